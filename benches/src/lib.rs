@@ -1,0 +1,1 @@
+//! Benchmarks of Ramet beside its peers.

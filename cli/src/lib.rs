@@ -1,0 +1,1 @@
+//! Linux VMs for long-running agents, which sleep, wake and fork.

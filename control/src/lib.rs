@@ -1,0 +1,1 @@
+//! The daemon: database, lifecycle and HTTP API.

@@ -1,0 +1,1 @@
+//! An emulated host with a real KVM, for machines that have none.

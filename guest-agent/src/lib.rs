@@ -1,0 +1,1 @@
+//! The init and agent inside each guest.

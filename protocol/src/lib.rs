@@ -1,0 +1,6 @@
+//! The wire types and limits that Ramet's programs share.
+
+pub mod limits;
+pub mod size;
+pub mod unix;
+pub mod vmm;

@@ -1,0 +1,36 @@
+//! The one table of limits.
+
+use crate::size::{GIB, MIB, Size};
+
+/// The most vCPUs of a VM.
+pub const MAX_CPUS: u32 = 32;
+/// The least memory in which the guest kernel starts its agent.
+pub const MIN_MEMORY: Size = Size(64 * MIB);
+/// The most memory of a VM.
+pub const MAX_MEMORY: Size = Size(256 * GIB);
+/// The largest disk of a VM.
+pub const MAX_DISK: Size = Size(1024 * GIB);
+/// The most children of one fork.
+pub const MAX_FORK_COUNT: u32 = 256;
+/// The longest kernel command line that a caller may give; the VMM adds its own part.
+pub const MAX_KERNEL_ARGS_BYTES: usize = 1536;
+/// The largest request, head and body, on a VMM's socket.
+pub const MAX_VMM_REQUEST_BYTES: usize = 1 << 20;
+/// The most clients of a VMM's socket at once.
+pub const MAX_VMM_CLIENTS: usize = 64;
+/// A console log is cut to its newer half when it reaches this size.
+pub const MAX_CONSOLE_LOG_BYTES: u64 = 2 * MIB;
+
+/// Says why no VM can have this many vCPUs and this much memory, if that is so.
+pub fn check_machine(cpus: u32, memory: Size) -> Result<(), String> {
+    if !(1..=MAX_CPUS).contains(&cpus) {
+        return Err(format!("a VM has 1 to {MAX_CPUS} vCPUs, not {cpus}"));
+    }
+    if !(MIN_MEMORY..=MAX_MEMORY).contains(&memory) {
+        return Err(format!("a VM has {MIN_MEMORY} to {MAX_MEMORY} of memory, not {memory}"));
+    }
+    if !memory.0.is_multiple_of(MIB) {
+        return Err(format!("memory is a whole number of MiB, which {memory} is not"));
+    }
+    Ok(())
+}

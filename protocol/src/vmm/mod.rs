@@ -1,0 +1,191 @@
+//! The socket of `ramet-vmm --socket PATH [--dir DIR] [--pool DIR]`: HTTP/1.1 with JSON.
+//!
+//! Once it listens, the process prints one line on standard output. It holds at most one VM, keeps
+//! that VM's files in `--dir`, and exits when the VM ends, leaving [`EXIT_FILE`] there. A failed
+//! request leaves the VM, or the lack of one, as it was.
+//!
+//! | route | body | reply |
+//! |---|---|---|
+//! | `GET /vm` | | [`Status`] |
+//! | `GET /console` | | the console log, as text |
+//! | `POST /boot` | [`Boot`] | [`Status`] |
+//! | `POST /restore` | [`Restore`] | [`Status`] |
+//! | `POST /pause`, `/resume` | | [`Status`] |
+//! | `POST /snapshot` | [`Snapshot`] | [`Saved`], once it is safe on disk |
+//! | `POST /suspend` | | [`Saved`], once the VM is safe in `--dir`; the process then exits |
+//! | `POST /fork` | [`Fork`] | [`Forked`], once all children run |
+//! | `POST /sync` | | [`Status`], once `--dir` would survive a power cut |
+//! | `POST /kill` | | `{}`; the process then exits |
+//!
+//! An error is a [`Failure`].
+
+pub mod client;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::size::Size;
+
+/// In a VM's directory: its console output.
+pub const CONSOLE_FILE: &str = "console.log";
+/// In a VM's directory: an [`Exit`] as JSON. Absent while the VM runs, and if its process was killed.
+pub const EXIT_FILE: &str = "exit.json";
+
+/// The socket that reaches the guest's vsock ports, beside the VMM's own. A client sends
+/// `CONNECT <port>\n`, and reads `OK <number>\n` or, if nothing listens there, the end of the stream.
+pub fn vsock_path(socket: &Path) -> PathBuf {
+    let mut path = socket.as_os_str().to_owned();
+    path.push(".vsock");
+    path.into()
+}
+
+/// Boots a kernel. If the directory already holds a VM, this boots that VM's disk, discards its
+/// saved memory, and takes each absent field from its last boot.
+///
+/// The VMM never writes to the files named here. It links those that have no write permission into
+/// the directory, and copies the others.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Boot {
+    /// A vmlinux or a bzImage.
+    pub kernel: Option<PathBuf>,
+    pub initrd: Option<PathBuf>,
+    /// Appended to the VMM's own kernel arguments, which set up the console and `quiet`.
+    pub args: Option<String>,
+    /// Default 1.
+    pub cpus: Option<u32>,
+    /// Default 512 MiB.
+    pub memory: Option<Size>,
+    /// A raw image: the first content of `/dev/vda`. Refused if the directory holds a VM.
+    pub disk: Option<PathBuf>,
+    /// At least the present size, which is the default.
+    pub disk_size: Option<Size>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Restore {
+    /// A snapshot's directory; the VMM's own must then hold no VM. When absent, the VM that is
+    /// suspended in the VMM's own directory resumes.
+    pub snapshot: Option<PathBuf>,
+    #[serde(default)]
+    pub paused: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Snapshot {
+    /// A directory to create.
+    pub path: PathBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Fork {
+    /// All start, or none.
+    pub children: Vec<Child>,
+}
+
+/// The `--socket` and `--dir` of a fork's process. It shares its parent's `--pool`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Child {
+    pub socket: PathBuf,
+    pub dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Forked {
+    /// In the order of the request.
+    pub pids: Vec<u32>,
+    pub seal: SealReport,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Saved {
+    /// What this request wrote; layers that were on disk already are shared.
+    pub written_bytes: u64,
+    pub seal: SealReport,
+}
+
+/// What one seal cost.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SealReport {
+    /// How long the vCPUs stood still.
+    pub pause_micros: u64,
+    pub copied_before_pause_bytes: u64,
+    pub copied_in_pause_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum State {
+    /// No VM has been booted or restored yet.
+    #[default]
+    Empty,
+    Running,
+    Paused,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub state: State,
+    /// The launcher, which serves this socket. The VM ends with it.
+    pub pid: u32,
+    /// The confined process that runs the guest.
+    pub runner_pid: Option<u32>,
+    pub cpus: u32,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+    pub counters: BTreeMap<String, u64>,
+    /// The phases of the boot, restore or fork that started this VM, in order.
+    pub last_start: Vec<Phase>,
+    /// The phases of the last fork that this VM was the parent of.
+    pub last_fork: Vec<Phase>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Phase {
+    pub name: String,
+    pub micros: u64,
+}
+
+/// Why a VM's process ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", tag = "reason")]
+pub enum Exit {
+    PoweredOff,
+    Suspended,
+    Killed,
+    Panicked,
+    Crashed { message: String },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub code: FailureCode,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum FailureCode {
+    /// 400: the request, or a file that it names, is not usable.
+    BadRequest,
+    /// 404: no such route.
+    NotFound,
+    /// 409: not possible in the VM's present state.
+    WrongState,
+    /// 507: the host's disk is full.
+    NoSpace,
+    /// 500.
+    Internal,
+}

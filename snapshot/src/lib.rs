@@ -1,0 +1,1 @@
+//! Sealed layers of memory and disk, and the folders that store them.

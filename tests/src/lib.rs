@@ -1,0 +1,1 @@
+//! Whole-product tests, with real guests.

@@ -1,0 +1,1 @@
+//! The process that runs one VM, and its launcher.
