@@ -1,5 +1,6 @@
 //! The wire types and limits that Ramet's programs share.
 
+pub mod agent;
 pub mod limits;
 pub mod size;
 pub mod unix;

@@ -20,6 +20,20 @@ pub const MAX_VMM_REQUEST_BYTES: usize = 1 << 20;
 pub const MAX_VMM_CLIENTS: usize = 64;
 /// A console log is cut to its newer half when it reaches this size.
 pub const MAX_CONSOLE_LOG_BYTES: u64 = 2 * MIB;
+/// The largest message between the host and an agent, and so the longest command or directory listing.
+pub const MAX_AGENT_FRAME_BYTES: usize = 4 << 20;
+/// The most connections that an agent serves at once.
+pub const MAX_AGENT_CONNECTIONS: usize = 1024;
+/// The most commands that run in a VM at once.
+pub const MAX_RUNNING_COMMANDS: usize = 1024;
+/// How much of a command's newest output is kept for a client that attaches later.
+pub const MAX_KEPT_OUTPUT_BYTES: usize = 1 << 20;
+/// How many ended commands a guest remembers.
+pub const MAX_ENDED_COMMANDS: usize = 64;
+/// How much output a guest keeps of all its ended commands together.
+pub const MAX_ENDED_OUTPUT_BYTES: usize = 4 << 20;
+/// The most output, of both streams together, in the reply to an awaited command.
+pub const MAX_EXEC_AWAIT_OUTPUT_BYTES: usize = 16 << 20;
 
 /// Says why no VM can have this many vCPUs and this much memory, if that is so.
 pub fn check_machine(cpus: u32, memory: Size) -> Result<(), String> {

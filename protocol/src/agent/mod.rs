@@ -1,0 +1,279 @@
+//! What the host and the agent in a guest say to each other.
+//!
+//! The host connects to vsock port [`PORT`]; the guest never connects out. Both sides send
+//! [`frame`]s. An operation starts with a [`Request`] and ends with exactly one last [`Reply`],
+//! which is [`Reply::Failed`] if anything went wrong. **A stream that ends before that reply is a
+//! lost connection**, and says nothing about the operation: a command goes on running, and a copy
+//! into the guest leaves each file either old or new.
+//!
+//! | request | then, from the host | from the agent |
+//! |---|---|---|
+//! | `Hello` | | `Hello` |
+//! | `Exec`, `Attach` | data, [`Input`] | `Started`, data and error data, `Exited` |
+//! | `Signal`, `Shutdown` | | `Done` |
+//! | `ListCommands` | | `Commands` |
+//! | `ReadFile` | | `Directory`; or `Ready`, data, `Done` |
+//! | `Pack` | | `Ready`, data, `Done` |
+//! | `WriteFile`, `Unpack` | after `Ready`: data, [`Input::End`] | `Ready`, `Done` |
+//!
+//! Another request may follow on the same stream, except after the four that move files.
+//!
+//! A suspended guest holds the agent that it booted with, so this protocol only grows: unknown
+//! fields are ignored, a new field has a default, and an unknown request is refused as
+//! [`FailureCode::Unsupported`]. Raise [`VERSION`] when the host must know what an agent can do.
+
+pub mod client;
+pub mod frame;
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+/// The vsock port that the agent listens on.
+pub const PORT: u32 = 1024;
+/// `ramet.agent=NAME` on the kernel's command line makes the agent serve that virtio-serial port
+/// too, for VMMs without vsock.
+pub const SERIAL_PORT_ARG: &str = "ramet.agent";
+/// The status of a command that was killed at its timeout, as with `timeout(1)`.
+pub const TIMED_OUT_STATUS: i32 = 124;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Request {
+    Hello(Hello),
+    Exec(Exec),
+    /// Replays the output that was kept, and then follows the command.
+    Attach {
+        id: String,
+    },
+    /// To the command's process group. It is an operation of its own so that it never waits
+    /// behind input that the command does not read.
+    Signal {
+        id: String,
+        signal: i32,
+    },
+    ListCommands,
+    ReadFile {
+        path: String,
+    },
+    /// Replaces the file in one step, and makes its missing parent directories.
+    WriteFile {
+        path: String,
+    },
+    /// A tar archive of a file, link or directory.
+    Pack {
+        path: String,
+    },
+    /// Unpacks a tar archive as `cp -a` would copy its one top entry to `path`.
+    Unpack {
+        path: String,
+    },
+    /// Ends all processes, makes the disk clean and powers off. The reply comes first.
+    Shutdown,
+}
+
+/// Tells a guest who and when it is, after each boot, resume, fork and rollback.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hello {
+    pub vm_id: String,
+    pub host_name: String,
+    pub unix_nanos: u64,
+    pub entropy: [u8; 32],
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Exec {
+    pub command: Program,
+    /// `USER[:GROUP]`, by name or number. Default root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// Default, and base of a relative path: the user's home, or `/` if there is none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    /// Counts only the time for which the VM runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_ms: Option<u64>,
+    /// Whether input will be sent. Without it and without a terminal, input is `/dev/null`.
+    #[serde(default)]
+    pub stdin: bool,
+    /// Runs the command on a terminal of this size. All its output is then data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tty: Option<WindowSize>,
+}
+
+impl Exec {
+    pub fn shell(script: impl Into<String>) -> Self {
+        Self { command: Program::Shell(script.into()), ..Self::default() }
+    }
+
+    pub fn argv(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { command: Program::Argv(argv.into_iter().map(Into::into).collect()), ..Self::default() }
+    }
+}
+
+/// In JSON, a string or an array of strings.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "a shell command, or an array of a program and its arguments")]
+pub enum Program {
+    /// For `/bin/bash` if the guest has it, or else `/bin/sh`.
+    Shell(String),
+    /// A program, found on the command's `PATH`, and its arguments.
+    Argv(Vec<String>),
+}
+
+impl Default for Program {
+    fn default() -> Self {
+        Self::Shell(String::new())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub cols: u16,
+}
+
+/// What the host may say in the course of an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Input {
+    /// All data has been sent.
+    End,
+    Resize(WindowSize),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Reply {
+    Hello { version: u32 },
+    Started(Started),
+    Exited(Exited),
+    Commands { commands: Vec<Command> },
+    Directory { entries: Vec<DirectoryEntry> },
+    Ready,
+    Done,
+    Failed(Failure),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Started {
+    pub id: String,
+    pub tty: bool,
+    /// How much of the oldest output is no longer kept, and so will not be replayed.
+    pub dropped_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Exited {
+    /// As a shell reports it: 128 plus the number of a fatal signal, 126 or 127 for a program that
+    /// cannot be run or found. [`TIMED_OUT_STATUS`] after a timeout.
+    pub exit_code: i32,
+    pub timed_out: bool,
+}
+
+/// A command that runs, or that ended lately.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Command {
+    pub id: String,
+    /// The start of its text.
+    pub command: String,
+    /// In the guest. Absent if it never started.
+    pub pid: Option<u32>,
+    /// Absent while it runs.
+    pub exit_code: Option<i32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DirectoryEntry {
+    pub name: String,
+    pub kind: FileKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum FileKind {
+    File,
+    Directory,
+    Symlink,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub code: FailureCode,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum FailureCode {
+    BadRequest,
+    /// No such file or command.
+    NotFound,
+    /// The guest's disk is full.
+    NoSpace,
+    /// The guest is out of memory, processes or descriptors, or a limit of the agent is reached.
+    Exhausted,
+    /// The agent is too old for this request.
+    Unsupported,
+    #[serde(other)]
+    Internal,
+}
+
+impl Failure {
+    pub fn new(code: FailureCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::*;
+        let code = match error.kind() {
+            NotFound => FailureCode::NotFound,
+            StorageFull | QuotaExceeded => FailureCode::NoSpace,
+            OutOfMemory | WouldBlock => FailureCode::Exhausted,
+            AlreadyExists | ArgumentListTooLong | DirectoryNotEmpty | InvalidData | InvalidFilename
+            | InvalidInput | IsADirectory | NotADirectory | PermissionDenied | ReadOnlyFilesystem
+            | UnexpectedEof => FailureCode::BadRequest,
+            _ => FailureCode::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_from_a_newer_host_is_read_without_its_new_fields() {
+        let request = serde_json::from_str(r#"{"type":"exec","command":["ls"],"novel":1}"#);
+        assert_eq!(request.ok(), Some(Request::Exec(Exec::argv(["ls"]))));
+    }
+
+    #[test]
+    fn what_the_first_agents_send_is_still_understood() {
+        let reply = |text| serde_json::from_str::<Reply>(text).unwrap();
+        assert_eq!(reply(r#"{"type":"hello","version":1}"#), Reply::Hello { version: 1 });
+        assert_eq!(
+            reply(r#"{"type":"started","id":"a","tty":false,"droppedBytes":0}"#),
+            Reply::Started(Started { id: "a".into(), tty: false, dropped_bytes: 0 })
+        );
+        assert_eq!(
+            reply(r#"{"type":"exited","exitCode":3,"timedOut":false}"#),
+            Reply::Exited(Exited { exit_code: 3, timed_out: false })
+        );
+    }
+}
