@@ -18,6 +18,14 @@ pub const MAX_KERNEL_ARGS_BYTES: usize = 1536;
 pub const MAX_VMM_REQUEST_BYTES: usize = 1 << 20;
 /// The most clients of a VMM's socket at once.
 pub const MAX_VMM_CLIENTS: usize = 64;
+/// The most vsock connections of a VM. Further clients wait until one ends.
+pub const MAX_VSOCK_CONNECTIONS: usize = 1024;
+/// The longest `CONNECT <port>` line, with its newline.
+pub const MAX_VSOCK_HANDSHAKE_BYTES: usize = 32;
+/// The most that a VMM holds for one vsock client that does not read.
+pub const MAX_VSOCK_BACKLOG_BYTES: u32 = 256 << 10;
+/// The most console output that waits for a slow reader. What follows is dropped.
+pub const MAX_CONSOLE_BACKLOG_BYTES: usize = 64 << 10;
 /// A console log is cut to its newer half when it reaches this size.
 pub const MAX_CONSOLE_LOG_BYTES: u64 = 2 * MIB;
 /// The largest message between the host and an agent, and so the longest command or directory listing.
@@ -34,6 +42,32 @@ pub const MAX_ENDED_COMMANDS: usize = 64;
 pub const MAX_ENDED_OUTPUT_BYTES: usize = 4 << 20;
 /// The most output, of both streams together, in the reply to an awaited command.
 pub const MAX_EXEC_AWAIT_OUTPUT_BYTES: usize = 16 << 20;
+/// The longest name of a VM or snapshot: a DNS label.
+pub const MAX_NAME_BYTES: usize = 63;
+/// The largest JSON body of a lifecycle request to the daemon.
+pub const MAX_API_BODY_BYTES: usize = 1 << 20;
+/// The most bytes in the names and values of a VM's environment.
+pub const MAX_VM_ENV_BYTES: usize = 64 << 10;
+/// How long a guest has to answer once it is started. Ten times this on an emulated host.
+pub const GUEST_START_SECONDS: u64 = 30;
+/// How long a guest has to shut down before its power is cut. Ten times this on an emulated host.
+pub const GUEST_STOP_SECONDS: u64 = 30;
+/// How many deleted VMs and snapshots are remembered, so that deleting one again succeeds.
+pub const MAX_REMEMBERED_DELETIONS: u32 = 10_000;
+/// The least memory of an emulated host.
+pub const MIN_EMULATOR_MEMORY: Size = Size(512 * MIB);
+/// The most memory that an emulated host gets unasked; each GiB adds to its boot time.
+pub const MAX_DEFAULT_EMULATOR_MEMORY: Size = Size(16 * GIB);
+/// The most memory of an emulated host, whose CPU has 40 address bits.
+pub const MAX_EMULATOR_MEMORY: Size = Size(512 * GIB);
+/// The largest disk of an emulated host.
+pub const MAX_EMULATED_DISK: Size = Size(1024 * GIB);
+/// How long an emulated host may take to boot, and then its daemon to listen.
+pub const EMULATOR_BOOT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
+/// The most connections that one listener forwards into an emulated host at once; more wait.
+pub const MAX_FORWARDED_CONNECTIONS: usize = 1024;
+/// The most bytes on their way in each direction of a forwarded connection.
+pub const FORWARD_WINDOW_BYTES: usize = 256 << 10;
 
 /// Says why no VM can have this many vCPUs and this much memory, if that is so.
 pub fn check_machine(cpus: u32, memory: Size) -> Result<(), String> {

@@ -1,1 +1,0 @@
-//! Linux VMs for long-running agents, which sleep, wake and fork.

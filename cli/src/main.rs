@@ -1,0 +1,54 @@
+//! The `ramet` command.
+
+mod autostart;
+mod client;
+mod output;
+mod snapshot;
+mod vm;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::output::Output;
+
+/// Linux VMs for long-running agents, which sleep on disk, wake fast and fork.
+///
+/// Any command starts the local daemon if none runs. RAMET_HOME names its data directory;
+/// RAMET_URL and RAMET_API_KEY name a daemon elsewhere.
+#[derive(Parser)]
+#[command(name = "ramet", version)]
+struct Cli {
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Create, fork, suspend and use VMs
+    #[command(subcommand)]
+    Vm(vm::Command),
+    /// List, check and delete snapshots
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    run(cli.command, Output { json: cli.json }).unwrap_or_else(|error| {
+        output::report(&error);
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command, output: Output) -> Result<ExitCode> {
+    match command {
+        Command::Vm(command) => return vm::run(command, output),
+        Command::Snapshot(command) => snapshot::run(command, output)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

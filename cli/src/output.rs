@@ -1,0 +1,64 @@
+//! Results go to standard output, notices and errors to standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints `value` under `--json`, and else `text`, which ends each of its own lines.
+    pub fn result(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        let text = if self.json { serde_json::to_string_pretty(value)? + "\n" } else { text() };
+        let mut stdout = io::stdout();
+        match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+            // The reader has all that it wants, as `head` does.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            result => result.context("cannot write the result"),
+        }
+    }
+}
+
+pub fn notice(message: impl Display) {
+    // There is nowhere left to report a failure of this.
+    let _ = writeln!(io::stderr(), "ramet: {message}");
+}
+
+pub fn report(error: &anyhow::Error) {
+    notice(format_args!("{error:#}"));
+}
+
+/// Lines up the columns of some rows.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        format!("{}\n", cells.trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// One row for each field that has a value.
+pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) -> String {
+    table(fields.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?])))
+}
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn columns_line_up_and_no_line_ends_in_a_space() {
+        let rows = [["ID", "STATE"], ["vm-1", "up"]].map(|row| row.map(String::from));
+        assert_eq!(super::table(rows), "ID    STATE\nvm-1  up\n");
+    }
+}

@@ -1,0 +1,88 @@
+//! `ramet snapshot`.
+
+use anyhow::Result;
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Args, Subcommand};
+use ramet_protocol::api::{DeletedSnapshot, Empty, Snapshot, SnapshotDetails, SnapshotList};
+use ramet_protocol::size::Size;
+
+use crate::client::{Client, escape};
+use crate::output::{Output, fields, or_dash, table};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the snapshots
+    List,
+    /// Show a snapshot's settings and layers
+    Inspect(Target),
+    /// Check every stored byte of a snapshot against its checksums
+    Verify(Target),
+    /// Remove a snapshot; VMs that were made from it go on
+    Delete(Target),
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// The snapshot's id or name
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    snapshot: String,
+}
+
+impl Target {
+    fn route(&self, rest: &str) -> String {
+        format!("/v1/vms/snapshots/{}{rest}", escape(&self.snapshot))
+    }
+}
+
+pub fn run(command: Command, output: Output) -> Result<()> {
+    let client = Client::from_env()?;
+    match command {
+        Command::List => {
+            let SnapshotList { snapshots, .. } = client.get("/v1/vms/snapshots")?;
+            output.result(&snapshots, || list(&snapshots))
+        }
+        Command::Inspect(target) => {
+            let details: SnapshotDetails = client.get(&target.route(""))?;
+            output.result(&details, || format!("{}{:#}\n", describe(&details.snapshot), details.storage))
+        }
+        Command::Verify(target) => {
+            let snapshot: Snapshot = client.post(&target.route("/verify"), &Empty {})?;
+            output.result(&snapshot, || format!("{} is intact\n", snapshot.id))
+        }
+        Command::Delete(target) => {
+            output.result(&client.delete::<DeletedSnapshot>(&target.route(""))?, String::new)
+        }
+    }
+}
+
+fn memory(snapshot: &Snapshot) -> String {
+    if snapshot.has_memory { Size(snapshot.memory_bytes).to_string() } else { "not saved".to_owned() }
+}
+
+fn list(snapshots: &[Snapshot]) -> String {
+    let head = ["ID", "NAME", "VM", "MEMORY", "DISK", "CREATED"].map(String::from);
+    let rows = snapshots.iter().map(|snapshot| {
+        [
+            snapshot.id.to_string(),
+            or_dash(snapshot.name.as_ref()),
+            snapshot.source_vm_id.to_string(),
+            memory(snapshot),
+            Size(snapshot.disk_bytes).to_string(),
+            snapshot.created_at.clone(),
+        ]
+    });
+    table([head].into_iter().chain(rows))
+}
+
+fn describe(snapshot: &Snapshot) -> String {
+    fields([
+        ("id", Some(snapshot.id.to_string())),
+        ("name", snapshot.name.as_ref().map(ToString::to_string)),
+        ("vm", Some(snapshot.source_vm_id.to_string())),
+        ("cpus", Some(snapshot.cpus.to_string())),
+        ("memory", Some(memory(snapshot))),
+        ("disk", Some(Size(snapshot.disk_bytes).to_string())),
+        ("image", Some(snapshot.image.clone())),
+        ("created", Some(snapshot.created_at.clone())),
+    ])
+}

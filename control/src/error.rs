@@ -1,0 +1,92 @@
+//! The daemon's one error type.
+
+use std::fmt::Display;
+use std::io;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use ramet_protocol::api::{Code, Failure};
+use ramet_protocol::vmm::{self, FailureCode};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub code: Code,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(code: Code, message: impl Display) -> Self {
+        Self { code, message: message.to_string() }
+    }
+
+    pub fn bad_request(message: impl Display) -> Self {
+        Self::new(Code::BadRequest, message)
+    }
+
+    pub fn internal(message: impl Display) -> Self {
+        Self::new(Code::Internal, message)
+    }
+}
+
+pub trait Context<T> {
+    /// Puts what was being done before the cause, and keeps the cause's code.
+    fn context(self, what: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<Error>> Context<T> for Result<T, E> {
+    fn context(self, what: impl Display) -> Result<T> {
+        self.map_err(|error| {
+            let Error { code, message } = error.into();
+            Error { code, message: format!("{what}: {message}") }
+        })
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::new(Code::NoSpace, error),
+            _ => Self::internal(error),
+        }
+    }
+}
+
+impl From<rustix::io::Errno> for Error {
+    fn from(error: rustix::io::Errno) -> Self {
+        io::Error::from(error).into()
+    }
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        let full = error.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull);
+        Self::new(if full { Code::NoSpace } else { Code::Internal }, format!("database: {error}"))
+    }
+}
+
+impl From<vmm::client::Error> for Error {
+    fn from(error: vmm::client::Error) -> Self {
+        let vmm::client::Error::Refused(failure) = &error else { return Self::internal(error) };
+        let code = match failure.code {
+            FailureCode::BadRequest => Code::BadRequest,
+            FailureCode::WrongState => Code::WrongState,
+            FailureCode::NoSpace => Code::NoSpace,
+            FailureCode::NotFound | FailureCode::Internal => Code::Internal,
+        };
+        Self::new(code, error)
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let status =
+            StatusCode::from_u16(self.code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        // A message may quote a client or a guest, and must stay one line that is safe on a terminal.
+        let message = self.message.replace(char::is_control, " ");
+        (status, Json(Failure { code: self.code, message })).into_response()
+    }
+}

@@ -1,0 +1,92 @@
+//! What the routes that talk to a guest's agent know of its VM.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ramet_protocol::api::Code;
+use tokio::sync::watch;
+
+use crate::error::Error;
+
+/// How long after a connection drops the end of its VM's process can still be the reason.
+const EXIT_NOTICE: Duration = Duration::from_millis(500);
+
+/// A running VM, from [`Daemon::guest`](crate::Daemon::guest). Holding it delays no verb.
+#[derive(Clone)]
+pub struct Guest {
+    /// The VM's name, or else its id, for messages.
+    pub label: String,
+    /// The socket that reaches the guest's vsock ports.
+    pub vsock: PathBuf,
+    /// The VM's `--env`.
+    pub env: BTreeMap<String, String>,
+    /// What to multiply a timeout by on this host.
+    pub slowness: u32,
+    pub(crate) presence: watch::Receiver<Presence>,
+}
+
+/// Why a VM's process ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gone {
+    Suspended,
+    RolledBack,
+    Stopped,
+    Killed,
+    Deleted,
+    Crashed(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Here,
+    /// A verb is ending the process. It is set before any connection drops, and is taken back if
+    /// the verb fails.
+    Leaving(Gone),
+    Gone(Gone),
+}
+
+impl Guest {
+    /// Waits for the VM's process to end.
+    pub async fn gone(&self) -> Gone {
+        wait_until_gone(self.presence.clone()).await
+    }
+
+    /// After a connection to the agent failed or dropped: why the VM went away, or nothing if it is
+    /// still there.
+    pub async fn why_dropped(&self) -> Option<Gone> {
+        let mut presence = self.presence.clone();
+        let noticed = presence.wait_for(|now| *now != Presence::Here);
+        tokio::time::timeout(EXIT_NOTICE * self.slowness, noticed).await.ok()?.ok()?;
+        match &*presence.wait_for(|now| !matches!(now, Presence::Leaving(_))).await.ok()? {
+            Presence::Gone(why) => Some(why.clone()),
+            _ => None,
+        }
+    }
+
+    /// The error for a caller whose VM went away: "build-7 was suspended".
+    pub fn gone_error(&self, why: &Gone) -> Error {
+        Error::new(Code::VmGone, format!("{} {why}", self.label))
+    }
+}
+
+pub(crate) async fn wait_until_gone(mut presence: watch::Receiver<Presence>) -> Gone {
+    match presence.wait_for(|now| matches!(now, Presence::Gone(_))).await.as_deref() {
+        Ok(Presence::Gone(why)) => why.clone(),
+        _ => Gone::Crashed("the daemon lost track of its process".into()),
+    }
+}
+
+impl fmt::Display for Gone {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Suspended => f.write_str("was suspended"),
+            Self::RolledBack => f.write_str("was rolled back"),
+            Self::Stopped => f.write_str("was stopped"),
+            Self::Killed => f.write_str("was killed"),
+            Self::Deleted => f.write_str("was deleted"),
+            Self::Crashed(message) => write!(f, "crashed: {message}"),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The daemon's HTTP API.
+//!
+//! A request refuses fields that it does not know, so that no option is ever ignored. A reply
+//! accepts them, so that an older client can read a newer daemon.
+
+mod names;
+mod snapshot;
+mod vm;
+
+use serde::{Deserialize, Serialize};
+
+pub use names::{BadName, Name, SnapshotId, VmId};
+pub use snapshot::*;
+pub use vm::*;
+
+/// The body of every error.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[error("{message}")]
+pub struct Failure {
+    pub code: Code,
+    /// One line: what failed, on what, and what to do.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Code {
+    BadRequest,
+    UnsupportedOption,
+    Unauthorized,
+    Forbidden,
+    NotFound,
+    VmNotFound,
+    SnapshotNotFound,
+    MethodNotAllowed,
+    NameTaken,
+    WrongState,
+    /// The VM was suspended, rolled back or ended during the request.
+    VmGone,
+    TooLarge,
+    /// Stored data is cut, changed or not Ramet's.
+    Damaged,
+    /// The guest did not come up, or did not answer.
+    GuestFailed,
+    ShuttingDown,
+    NoSpace,
+    /// Also stands for any code of a later release.
+    #[serde(other)]
+    Internal,
+}
+
+impl Code {
+    pub fn http_status(self) -> u16 {
+        match self {
+            Self::BadRequest | Self::UnsupportedOption => 400,
+            Self::Unauthorized => 401,
+            Self::Forbidden => 403,
+            Self::NotFound | Self::VmNotFound | Self::SnapshotNotFound => 404,
+            Self::MethodNotAllowed => 405,
+            Self::NameTaken | Self::WrongState | Self::VmGone => 409,
+            Self::TooLarge => 413,
+            Self::Damaged | Self::GuestFailed => 422,
+            Self::Internal => 500,
+            Self::ShuttingDown => 503,
+            Self::NoSpace => 507,
+        }
+    }
+}
+
+/// A body with no fields.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(deny_unknown_fields)]
+pub struct Empty {}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct Health {
+    pub ok: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct DaemonStatus {
+    pub version: String,
+    /// Where the API listens on TCP.
+    pub url: String,
+    /// The bearer key that `url` needs.
+    pub api_key: String,
+    /// Null when no SSH gateway listens.
+    pub ssh_port: Option<u16>,
+    /// Whether the VMs run inside an emulated host.
+    pub emulated: bool,
+    /// What the data directory takes on disk, with each shared layer counted once.
+    pub data_bytes: u64,
+    #[serde(flatten)]
+    pub vms: VmCounts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct ShutDown {
+    /// The VMs that were running.
+    pub suspended: Vec<VmId>,
+}

@@ -1,0 +1,59 @@
+//! The bodies of the snapshot routes.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Name, SnapshotId, VmId};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct SnapshotVm {
+    pub name: Option<Name>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct Snapshot {
+    pub id: SnapshotId,
+    /// The same as `id`, for Freestyle's clients.
+    pub snapshot_id: SnapshotId,
+    pub name: Option<Name>,
+    /// It may have been deleted since.
+    pub source_vm_id: VmId,
+    /// False for a snapshot of a stopped VM, which boots instead of resuming.
+    pub has_memory: bool,
+    pub cpus: u32,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+    pub image: String,
+    /// RFC 3339, in UTC.
+    pub created_at: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct SnapshotDetails {
+    #[serde(flatten)]
+    pub snapshot: Snapshot,
+    /// The layers and their sizes, as the snapshot format describes them.
+    #[cfg_attr(feature = "openapi", schema(value_type = Object))]
+    pub storage: serde_json::Value,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct SnapshotList {
+    /// Oldest first.
+    pub snapshots: Vec<Snapshot>,
+    pub total_count: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct DeletedSnapshot {
+    pub id: SnapshotId,
+    /// The same as `id`, spelled as Freestyle's clients read it.
+    pub snapshot_id: SnapshotId,
+}
