@@ -1,1 +1,33 @@
 //! An emulated host with a real KVM, for machines that have none.
+//!
+//! QEMU emulates a CPU with AMD-V and boots Ramet's guest kernel on it, with the running executable
+//! as its [`init`]. The process outside is its supervisor. docs/emulation.md has the whole picture.
+
+mod command;
+mod daemon;
+mod disk;
+mod error;
+mod host;
+mod init;
+mod initramfs;
+mod job;
+mod link;
+mod machine;
+mod probe;
+mod qemu;
+mod tools;
+
+pub use command::{Command, THROTTLED_DIR_VARIABLE};
+pub use daemon::{Daemon, has_disk, inner_home};
+pub use disk::Throttle;
+pub use error::{Error, Result};
+pub use init::init;
+pub use link::{Listener, Target};
+pub use machine::memory;
+pub use probe::{NoKvm, cpu_has_virtualization, kvm_runs_guests, probe_kvm};
+pub use tools::{find_mke2fs, find_qemu};
+
+/// Is `1` for every process in an emulated host.
+pub const EMULATED_VARIABLE: &str = "RAMET_EMULATED";
+/// The one argument with which the executable is started as init. It must then call [`init`].
+pub const INIT_SUBCOMMAND: &str = "emulated-init";

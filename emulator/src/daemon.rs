@@ -1,0 +1,80 @@
+//! Runs the daemon in an emulated host, with its data on a disk in the real data directory.
+
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::thread;
+
+use ramet_protocol::parts::{self, GUEST_DIR_VARIABLE};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::disk::Disk;
+use crate::error::{Context, Result};
+use crate::host::Host;
+use crate::job::{DISK, Job, Kind, PROGRAMS};
+use crate::link::{Frame, Listener, Message, Target};
+
+/// The daemon's data directory, as the emulated host sees it.
+pub fn inner_home() -> PathBuf {
+    Path::new(DISK).join("home")
+}
+
+/// Whether an emulated host keeps its data in this data directory.
+pub fn has_disk(home: &Path) -> bool {
+    disk_path(home).exists()
+}
+
+fn disk_path(home: &Path) -> PathBuf {
+    home.join("emulated/disk.ext4")
+}
+
+pub struct Daemon<'a> {
+    /// The real data directory, whose lock the caller holds.
+    pub home: &'a Path,
+    /// The arguments of `ramet` that serve [`inner_home`].
+    pub args: Vec<OsString>,
+    /// Listeners here, each with where its connections go there.
+    pub forwards: Vec<(Listener, Target)>,
+}
+
+impl Daemon<'_> {
+    /// Passes on the daemon's output and signals to stop it, and returns its last exit status.
+    pub fn run(self) -> Result<u8> {
+        let action = "start an emulated host";
+        let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).cannot(action)?;
+        // A disk makes the directory an emulated one for good, so first see that nothing is lacking.
+        let kernel = parts::kernel().cannot(action)?;
+        let vmm = parts::vmm().cannot(action)?;
+        crate::find_qemu()?;
+        crate::memory()?;
+
+        let path = disk_path(self.home);
+        let directory = path.parent().unwrap_or(self.home);
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(directory);
+        made.cannot(format_args!("create {}", directory.display()))?;
+        let disk = Disk::persistent(&path)?;
+
+        let mut job = Job::new(Kind::Daemon, format!("{PROGRAMS}/ramet").into(), self.args);
+        job.needed.push(self.home.into());
+        job.needed.push(parts::guest_dir().into());
+        job.env.push(("RAMET_HOME".into(), inner_home().into()));
+        job.env.push((GUEST_DIR_VARIABLE.into(), parts::guest_dir().into()));
+        let host = Host::start(&kernel, &job, &[disk], &[vmm])?;
+
+        for (listener, target) in self.forwards {
+            listener.forward(host.link(), target).cannot("forward a port")?;
+        }
+        let link = host.link();
+        let stop = move || signals.forever().try_for_each(|_| link.send(&Frame::Message(Message::Stop)));
+        thread::Builder::new().spawn(stop).cannot(action)?;
+
+        let pid_file = path.with_file_name("qemu.pid");
+        fs::write(&pid_file, format!("{}\n", host.pid()))
+            .cannot(format_args!("write {}", pid_file.display()))?;
+        let status = host.supervise();
+        let _ = fs::remove_file(pid_file);
+        status
+    }
+}

@@ -1,0 +1,121 @@
+//! Process 1 of the emulated host.
+
+mod clock;
+mod mounts;
+mod network;
+mod process;
+
+use std::fs::{self, File};
+use std::io::{self, BufReader};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ramet_protocol::limits::EMULATOR_BOOT_TIMEOUT;
+use rustix::process::{Resource, Rlimit, getpid, setrlimit};
+use rustix::system::{RebootCommand, reboot, sethostname};
+
+use crate::error::{Context, Error, Result};
+use crate::job::{JOB_FILE, Job};
+use crate::link::{Frame, Link, Message, Target};
+use process::Runner;
+
+/// The first port of the first virtio device.
+const LINK_DEVICE: &str = "/dev/vport0p1";
+
+/// Sets the emulated host up, does its job, and powers it off. Returns only to say why it could not.
+pub fn init() -> Error {
+    if !getpid().is_init() || !Path::new("/").join(JOB_FILE).exists() {
+        return Error("this command is only for the first process of an emulated host".into());
+    }
+    let runner = Arc::new(Runner::default());
+    let link = match open_link(&runner) {
+        Ok(link) => link,
+        Err(error) => return error,
+    };
+    let last = match work(&link, &runner) {
+        Ok(status) => Message::Exited(status),
+        Err(error) => Message::Failed(error.to_string()),
+    };
+    let _ = link.send(&Frame::Message(last));
+    // The supervisor cuts the power once it has read that; to do so here could lose output that
+    // waits for a slow reader.
+    loop {
+        thread::park();
+    }
+}
+
+fn work(link: &Arc<Link>, runner: &Runner) -> Result<u8> {
+    let job = fs::read(Path::new("/").join(JOB_FILE)).cannot("read its job")?;
+    let job: Job = serde_json::from_slice(&job).cannot("read its job")?;
+    mounts::enter_root(&job)?;
+    network::start().cannot("set up its network")?;
+    lift_limits().cannot("set its limits")?;
+    sethostname(b"localhost").cannot("set its name")?;
+    let status = runner.run(&job, link)?;
+    link.drain(Duration::from_secs(1));
+    mounts::unmount_disk(job.kind)?;
+    Ok(status)
+}
+
+/// Returns once the clock is right.
+fn open_link(runner: &Arc<Runner>) -> Result<Arc<Link>> {
+    let action = "open the link to the supervisor";
+    mounts::mount_devices()?;
+    // The driver learns of its ports a moment after it has started.
+    let port = retry(|| File::options().read(true).write(true).open(LINK_DEVICE), || true).cannot(action)?;
+    let waiter = runner.clone();
+    let connect = move |target: &Target| connect(target, &waiter);
+    let link = Link::new(port.try_clone().cannot(action)?, Some(Box::new(connect)));
+    // A write waits until the port's other end is known to be open; a read would see its end.
+    clock::ask(&link).cannot(action)?;
+
+    let (clock_set, wait_for_clock) = mpsc::sync_channel(1);
+    let (receiver, runner) = (link.clone(), runner.clone());
+    thread::spawn(move || {
+        let mut port = BufReader::with_capacity(1 << 16, port);
+        while let Ok(frame) = receiver.receive(&mut port) {
+            match frame {
+                Frame::Message(Message::Time { asked, now }) => {
+                    clock::adjust(asked, now);
+                    let _ = clock_set.try_send(());
+                }
+                Frame::Message(Message::Stop) => runner.stop(),
+                _ => break,
+            }
+        }
+        let _ = reboot(RebootCommand::PowerOff);
+    });
+    wait_for_clock.recv().cannot(action)?;
+    let asker = link.clone();
+    thread::spawn(move || clock::keep_asking(&asker));
+    Ok(link)
+}
+
+/// A client that arrives while the daemon is starting, or starting again, waits for it.
+fn connect(target: &Target, runner: &Runner) -> io::Result<OwnedFd> {
+    retry(|| target.connect(), || !runner.is_stopping())
+}
+
+fn retry<T>(attempt: impl Fn() -> io::Result<T>, worth_it: impl Fn() -> bool) -> io::Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if worth_it() && start.elapsed() < EMULATOR_BOOT_TIMEOUT => {
+                thread::sleep(
+                    (start.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(200)),
+                );
+            }
+            result => return result,
+        }
+    }
+}
+
+/// Guests map much more memory than they touch, and in many pieces.
+fn lift_limits() -> io::Result<()> {
+    fs::write("/proc/sys/vm/overcommit_memory", "1")?;
+    fs::write("/proc/sys/vm/max_map_count", "1048576")?;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?)
+}
