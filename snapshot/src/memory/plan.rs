@@ -1,0 +1,114 @@
+//! How a stack is laid into memory with a bounded number of mappings.
+
+use std::io;
+
+use super::mapping::Mapping;
+use crate::{Pages, Runs, Stack};
+
+/// Well under Linux's default `vm.max_map_count` of 65,530, which freed pages also draw on.
+pub const MAX_MAPPINGS: usize = 4096;
+
+/// Pages, and the index of the layer that they come from; `None` is zeros.
+type Piece = (Pages, Option<usize>);
+
+#[derive(Debug)]
+pub struct Plan {
+    stack: Stack,
+    /// Covers every page, in order.
+    mapped: Vec<Piece>,
+    /// The pieces that differ from what is mapped under them, and are copied in.
+    copied: Vec<Piece>,
+}
+
+impl Plan {
+    /// Maps the largest pieces. Each stretch of small ones between them is mapped from the layer
+    /// that has most of it, and the rest is copied.
+    pub fn new(stack: Stack, max_mappings: usize) -> Self {
+        let pieces: Vec<Piece> = stack.indexed_pieces(stack.all()).collect();
+        if pieces.len() <= max_mappings {
+            return Self { stack, mapped: pieces, copied: Vec::new() };
+        }
+        let mut sizes: Vec<u64> = pieces.iter().map(|(pages, _)| pages.count()).collect();
+        let small = *sizes.select_nth_unstable_by((max_mappings - 1) / 2, |a, b| b.cmp(a)).1;
+
+        let (mut mapped, mut copied): (Vec<Piece>, Vec<Piece>) = Default::default();
+        let mut shares = vec![0; stack.layers().len() + 1];
+        for group in pieces.chunk_by(|a, b| a.0.count() <= small && b.0.count() <= small) {
+            shares.fill(0);
+            group
+                .iter()
+                .for_each(|(pages, layer)| shares[layer.map_or(0, |index| index + 1)] += pages.count());
+            let main =
+                (0..shares.len()).max_by_key(|&slot| shares[slot]).and_then(|slot| slot.checked_sub(1));
+            copied.extend(group.iter().filter(|(_, layer)| *layer != main));
+            let whole = Pages::new(group[0].0.start, group[group.len() - 1].0.end);
+            match mapped.last_mut() {
+                Some((last, layer)) if *layer == main => last.end = whole.end,
+                _ => mapped.push((whole, main)),
+            }
+        }
+        Self { stack, mapped, copied }
+    }
+
+    pub fn mappings(&self) -> usize {
+        self.mapped.len()
+    }
+
+    pub fn copied_pages(&self) -> u64 {
+        self.copied.iter().map(|(pages, _)| pages.count()).sum()
+    }
+
+    /// Lays the whole stack into a mapping that is all zeros.
+    pub fn apply_to_zeros(&self, mapping: &Mapping) -> io::Result<()> {
+        for stretch in self.mapped.split(|(_, layer)| layer.is_none()).filter(|stretch| !stretch.is_empty()) {
+            // The oldest layer shows between most others. One mapping of it under them all nearly
+            // halves the system calls.
+            let oldest = stretch.iter().map(|(_, layer)| *layer).min().flatten();
+            let whole = Pages::new(stretch[0].0.start, stretch[stretch.len() - 1].0.end);
+            mapping.map_private(whole, self.file(oldest))?;
+            for &(pages, layer) in stretch.iter().filter(|(_, layer)| *layer != oldest) {
+                mapping.map_private(pages, self.file(layer))?;
+            }
+        }
+        self.copy_in(mapping, mapping.all())
+    }
+
+    /// Makes `pages` of the mapping show the stack, whatever they held.
+    pub fn apply(&self, mapping: &Mapping, pages: Pages) -> io::Result<()> {
+        within(&self.mapped, pages)
+            .try_for_each(|(piece, layer)| mapping.map_private(piece, self.file(layer)))?;
+        self.copy_in(mapping, pages)
+    }
+
+    /// The pages that `old` maps from somewhere else.
+    pub fn differences(&self, old: &Self) -> Runs {
+        let mut runs = Runs::default();
+        for &(pages, layer) in &self.mapped {
+            for (piece, old_layer) in within(&old.mapped, pages) {
+                let same = match (layer, old_layer) {
+                    (Some(new), Some(was)) => self.stack.layers()[new].is(&old.stack.layers()[was]),
+                    (new, was) => new == was,
+                };
+                if !same {
+                    runs.push(piece);
+                }
+            }
+        }
+        runs
+    }
+
+    fn copy_in(&self, mapping: &Mapping, pages: Pages) -> io::Result<()> {
+        within(&self.copied, pages).try_for_each(|(piece, layer)| mapping.load(piece, self.file(layer)))
+    }
+
+    fn file(&self, layer: Option<usize>) -> Option<&std::fs::File> {
+        layer.map(|index| self.stack.layers()[index].file())
+    }
+}
+
+fn within(pieces: &[Piece], pages: Pages) -> impl Iterator<Item = Piece> {
+    let rest = &pieces[pieces.partition_point(|(piece, _)| piece.end <= pages.start)..];
+    rest.iter()
+        .take_while(move |(piece, _)| piece.start < pages.end)
+        .map(move |(piece, layer)| (piece.intersect(pages), *layer))
+}

@@ -1,0 +1,60 @@
+//! Moving a running memory onto other layers with the same content.
+//!
+//! This one step frees the private pages that a seal has copied, leaves layers in RAM for their
+//! files on disk, and lets go of layers that were merged.
+
+use std::collections::VecDeque;
+
+use super::{Backing, Memory, Plan, WriteLog};
+use crate::{Context, Error, Pages, Result, Stack};
+
+/// The most that one pause remaps (8 MiB), and in how many pieces.
+const STEP_PAGES: u64 = 2048;
+const STEP_PIECES: usize = 128;
+
+/// A rebase under way. It may be given up between steps, at the cost of repeating them later.
+pub struct Rebase {
+    plan: Plan,
+    pending: VecDeque<Pages>,
+}
+
+impl Memory {
+    /// `new` must have the content of the present stack. Seals build on it from now on, and the
+    /// returned steps, which a seal or a trim makes void, move the mappings.
+    pub fn begin_rebase(&mut self, new: Stack) -> Result<Rebase> {
+        let Backing::Stacked { stack, mapped } = &mut self.backing else {
+            return Err(Error::Invalid("memory that was never sealed has no layers to leave".to_owned()));
+        };
+        *stack = new.clone();
+        let plan = Plan::new(new, self.max_mappings);
+        let pending = plan.differences(mapped).iter().flat_map(|run| run.split(STEP_PAGES)).collect();
+        Ok(Rebase { plan, pending })
+    }
+
+    /// Remaps a bounded part, and returns what is left to do. Nothing may write to the memory
+    /// during this call, and after an error the guest must not run.
+    pub fn continue_rebase(&mut self, mut rebase: Rebase, log: &impl WriteLog) -> Result<Option<Rebase>> {
+        let mut changes = self.shared.changes();
+        log.drain(&mut changes.written).doing("read the log of written pages")?;
+        let mapping = &self.shared.mapping;
+        let (mut pages, mut pieces) = (0, 0);
+        while pages < STEP_PAGES && pieces < STEP_PIECES {
+            let Some(next) = rebase.pending.pop_front() else {
+                if let Backing::Stacked { mapped, .. } = &mut self.backing {
+                    *mapped = rebase.plan;
+                }
+                return Ok(None);
+            };
+            // Released pages are anonymous already, and must stay zeros.
+            for (piece, _) in changes.released.pieces(next).filter(|(_, released)| !released) {
+                let written: Vec<_> =
+                    changes.written.runs_within(piece).map(|run| (run.start, mapping.read(run))).collect();
+                rebase.plan.apply(mapping, piece).doing("remap the guest's memory")?;
+                written.iter().for_each(|(first, bytes)| mapping.write(*first, bytes));
+            }
+            pages += next.count();
+            pieces += 1;
+        }
+        Ok(Some(rebase))
+    }
+}

@@ -1,0 +1,23 @@
+//! Captures on disk.
+//!
+//! Each VM and each snapshot is a [`Folder`] with a hard link to every layer that it needs. The
+//! file system thus counts the references: a layer is freed when the last folder lets go of it.
+
+mod folder;
+mod manifest_file;
+mod pool;
+mod report;
+
+use std::path::{Path, PathBuf};
+
+pub use folder::Folder;
+pub use pool::Pool;
+pub use report::{LayerReport, Report, stored_bytes};
+
+use crate::LayerId;
+
+const LAYER_EXTENSION: &str = "layer";
+
+fn layer_path(directory: &Path, id: LayerId) -> PathBuf {
+    directory.join(format!("{id}.{LAYER_EXTENSION}"))
+}
