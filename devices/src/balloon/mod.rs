@@ -1,5 +1,8 @@
 //! The virtio balloon (virtio 1.2, 5.5), for free page reporting alone: it is never inflated.
 
+#[cfg(test)]
+mod tests;
+
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::GuestAddress;

@@ -1,5 +1,8 @@
 //! The virtio block device (virtio 1.2, 5.2).
 
+#[cfg(test)]
+mod tests;
+
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::offset_of;
 

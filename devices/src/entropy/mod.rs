@@ -1,5 +1,8 @@
 //! The virtio entropy device (virtio 1.2, 5.4), fed by the host's `getrandom`.
 
+#[cfg(test)]
+mod tests;
+
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;

@@ -1,6 +1,8 @@
 //! A 16550 UART whose line is a Unix socket.
 
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::cell::Cell;
 use std::convert::Infallible;

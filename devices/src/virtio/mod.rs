@@ -1,6 +1,10 @@
 //! Virtio 1.x: the MMIO transport, split queues, and what a device must provide.
 
 mod buffers;
+#[cfg(test)]
+pub(crate) mod conformance;
+#[cfg(test)]
+pub(crate) mod fake;
 mod mmio;
 mod queue;
 mod registers;

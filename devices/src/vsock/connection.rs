@@ -77,7 +77,7 @@ impl Connection {
     }
 
     /// Whether the guest has been told of this connection.
-    pub fn is_known_to_guest(&self) -> bool {
+    fn is_known_to_guest(&self) -> bool {
         !matches!(self.phase, Phase::Handshake | Phase::Calling)
     }
 
@@ -96,6 +96,14 @@ impl Connection {
             }
         }
         self.relay_shutdown();
+    }
+
+    /// A driver starts with a reset, which must not turn away the clients that wait for it.
+    pub fn on_device_reset(&mut self) {
+        if self.is_known_to_guest() {
+            self.phase = Phase::Closed;
+            self.relay_shutdown();
+        }
     }
 
     pub fn on_packet(&mut self, header: &Header, payload: &Buffers) {

@@ -9,6 +9,8 @@ mod client;
 mod connection;
 mod packet;
 mod reset;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;
@@ -244,8 +246,10 @@ impl Device for Vsock {
     }
 
     fn reset(&mut self) {
-        // A driver starts with a reset, which must not turn away the clients that wait for it.
-        self.connections.retain(|_, connection| !connection.is_known_to_guest());
+        self.connections.retain(|_, connection| {
+            connection.on_device_reset();
+            !connection.is_finished()
+        });
         self.line.retain(|port| self.connections.contains_key(port));
         self.refusals.clear();
         self.transport_reset = TransportReset::Settled;
