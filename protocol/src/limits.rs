@@ -40,6 +40,8 @@ pub const MAX_KEPT_OUTPUT_BYTES: usize = 1 << 20;
 pub const MAX_ENDED_COMMANDS: usize = 64;
 /// How much output a guest keeps of all its ended commands together.
 pub const MAX_ENDED_OUTPUT_BYTES: usize = 4 << 20;
+/// The most entries in the listing of a directory.
+pub const MAX_DIRECTORY_ENTRIES: usize = 50_000;
 /// The most output, of both streams together, in the reply to an awaited command.
 pub const MAX_EXEC_AWAIT_OUTPUT_BYTES: usize = 16 << 20;
 /// The longest name of a VM or snapshot: a DNS label.

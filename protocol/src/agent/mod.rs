@@ -201,11 +201,10 @@ pub struct DirectoryEntry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum FileKind {
-    File,
+    /// Or a link to one.
     Directory,
-    Symlink,
-    #[serde(other)]
-    Other,
+    /// Anything else.
+    File,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

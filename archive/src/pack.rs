@@ -1,0 +1,124 @@
+//! From a file or tree to an archive.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use tar::{Builder, EntryType, Header};
+
+use crate::{at, invalid};
+
+/// A path that can be packed. Its last part is not followed if it is a link.
+pub struct Source(PathBuf);
+
+impl Source {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        match entry_type(&path.symlink_metadata().map_err(at(path))?) {
+            Some(_) => Ok(Self(path.to_owned())),
+            None => Err(at(path)(invalid("a device or socket cannot be copied"))),
+        }
+    }
+
+    /// After an error, what was written must be thrown away, though it may look whole.
+    pub fn pack(self, output: impl Write) -> io::Result<()> {
+        let mut packer = Packer { builder: Builder::new(output), links: HashMap::new() };
+        let mut todo = vec![(PathBuf::from(top_name(&self.0)), self.0)];
+        while let Some((name, path)) = todo.pop() {
+            let children = packer.add(&name, &path).map_err(at(&path))?;
+            todo.extend(children.into_iter().map(|child| (name.join(&child), path.join(&child))));
+        }
+        packer.builder.into_inner()?.flush()
+    }
+}
+
+/// The name of the top entry in the archive of `path`.
+pub(crate) fn top_name(path: &Path) -> &OsStr {
+    let last = path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
+    match last {
+        None | Some(b"..") => OsStr::new("."),
+        Some(name) => OsStr::from_bytes(name),
+    }
+}
+
+fn entry_type(metadata: &Metadata) -> Option<EntryType> {
+    match metadata.file_type() {
+        kind if kind.is_file() => Some(EntryType::Regular),
+        kind if kind.is_dir() => Some(EntryType::Directory),
+        kind if kind.is_symlink() => Some(EntryType::Symlink),
+        kind if kind.is_fifo() => Some(EntryType::Fifo),
+        _ => None,
+    }
+}
+
+struct Packer<W: Write> {
+    builder: Builder<W>,
+    /// The first name of each file that has several, by device and inode.
+    links: HashMap<(u64, u64), PathBuf>,
+}
+
+impl<W: Write> Packer<W> {
+    /// Returns the names in a directory.
+    fn add(&mut self, name: &Path, path: &Path) -> io::Result<Vec<PathBuf>> {
+        let metadata = path.symlink_metadata()?;
+        let Some(kind) = entry_type(&metadata) else { return Ok(Vec::new()) };
+        let mut header = Header::new_gnu();
+        header.set_entry_type(kind);
+        header.set_mode(metadata.mode() & 0o7777);
+        header.set_mtime(metadata.mtime().max(0) as u64);
+        header.set_uid(metadata.uid().into());
+        header.set_gid(metadata.gid().into());
+        header.set_size(0);
+        match kind {
+            EntryType::Regular => self.add_file(header, name, path, &metadata)?,
+            EntryType::Symlink => self.add_link(header, name, &fs::read_link(path)?)?,
+            _ => self.builder.append_data(&mut header, name, io::empty())?,
+        }
+        if !metadata.is_dir() {
+            return Ok(Vec::new());
+        }
+        fs::read_dir(path)?.map(|entry| Ok(entry?.file_name().into())).collect()
+    }
+
+    fn add_file(
+        &mut self,
+        mut header: Header,
+        name: &Path,
+        path: &Path,
+        metadata: &Metadata,
+    ) -> io::Result<()> {
+        if metadata.nlink() > 1 {
+            let first = self.links.entry((metadata.dev(), metadata.ino())).or_insert_with(|| name.to_owned());
+            if first != name {
+                let first = first.clone();
+                header.set_entry_type(EntryType::Link);
+                return self.add_link(header, name, &first);
+            }
+        }
+        header.set_size(metadata.len());
+        self.builder.append_data(&mut header, name, Exactly(File::open(path)?.take(metadata.len())))
+    }
+
+    fn add_link(&mut self, mut header: Header, name: &Path, target: &Path) -> io::Result<()> {
+        // `append_link` tidies a target that fits in the header, which changes what a link says.
+        match header.set_link_name_literal(target.as_os_str().as_bytes()) {
+            Ok(()) => self.builder.append_data(&mut header, name, io::empty()),
+            Err(_) => self.builder.append_link(&mut header, name, target),
+        }
+    }
+}
+
+/// Gives as many bytes as the header promised, or an error.
+struct Exactly(io::Take<File>);
+
+impl Read for Exactly {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.0.read(buffer)? {
+            0 if self.0.limit() > 0 && !buffer.is_empty() => Err(invalid("it shrank while it was read")),
+            count => Ok(count),
+        }
+    }
+}

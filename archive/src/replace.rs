@@ -1,0 +1,100 @@
+//! Replaces a directory's entry in one step, so that a broken copy leaves the old one whole.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, linkat, openat, renameat, statat, unlinkat};
+use rustix::io::Errno;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::{at, invalid};
+
+/// Writes a file as a shell's `>` would, following links and keeping its mode and owner, but in one
+/// step. Makes its missing parent directories.
+pub fn write_file(path: &Path, mut content: impl Read) -> io::Result<()> {
+    let mut write = || {
+        if path.as_os_str().as_bytes().ends_with(b"/") {
+            return Err(Errno::ISDIR.into());
+        }
+        let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let (parent, name) = split(&path)?;
+        fs::create_dir_all(parent)?;
+        let old = path.metadata();
+        file(open_directory(parent)?.as_fd(), name, |file| {
+            io::copy(&mut content, file)?;
+            match old {
+                Ok(old) => fchown(&file, Some(old.uid()), Some(old.gid()))
+                    .and(file.set_permissions(old.permissions())),
+                Err(_) => file.set_permissions(PermissionsExt::from_mode(0o644)),
+            }
+        })
+    };
+    write().map_err(at(path))
+}
+
+/// A path's directory and last part.
+pub(crate) fn split(path: &Path) -> io::Result<(&Path, &OsStr)> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::ISDIR)?;
+    Ok((if parent.as_os_str().is_empty() { Path::new(".") } else { parent }, name))
+}
+
+pub(crate) fn open_directory(path: &Path) -> io::Result<OwnedFd> {
+    Ok(openat(CWD, path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// Gives `name` to a new file, once `fill` has written it.
+pub(crate) fn file(
+    directory: BorrowedFd,
+    name: &OsStr,
+    fill: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
+    let replaces = check_replaceable(directory, name)?;
+    // Without the sync, a power cut could leave the name on a file whose data was never written.
+    let fill = |file: &mut File| fill(file).and_then(|()| if replaces { file.sync_data() } else { Ok(()) });
+    let (flags, mode) = (OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
+    // A file with no name leaves nothing behind even if this process is killed.
+    match openat(directory, ".", flags | OFlags::TMPFILE, mode).map(File::from) {
+        Ok(mut file) => {
+            fill(&mut file)?;
+            let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
+            entry(directory, name, |new| Ok(linkat(CWD, &unnamed, directory, new, AtFlags::SYMLINK_FOLLOW)?))
+        }
+        Err(Errno::OPNOTSUPP) => entry(directory, name, |new| {
+            fill(&mut openat(directory, new, flags | OFlags::CREATE | OFlags::EXCL, mode)?.into())
+        }),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Gives `name` to what `create` makes under a passing name.
+pub(crate) fn entry(
+    directory: BorrowedFd,
+    name: &OsStr,
+    create: impl FnOnce(&str) -> io::Result<()>,
+) -> io::Result<()> {
+    check_replaceable(directory, name)?;
+    let mut random = [0; 8];
+    getrandom(&mut random, GetRandomFlags::empty())?;
+    let passing = format!(".ramet-{:016x}", u64::from_ne_bytes(random));
+    let result = create(&passing).and_then(|()| Ok(renameat(directory, &passing, directory, name)?));
+    // It is still there after a failure, and after a rename between two links to one file.
+    let _ = unlinkat(directory, &passing, AtFlags::empty());
+    result
+}
+
+/// Says whether there is something to replace.
+fn check_replaceable(directory: BorrowedFd, name: &OsStr) -> io::Result<bool> {
+    match statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).map(|stat| FileType::from_raw_mode(stat.st_mode))
+    {
+        Ok(FileType::RegularFile | FileType::Symlink | FileType::Fifo) => Ok(true),
+        Ok(FileType::Directory) => Err(Errno::ISDIR.into()),
+        Ok(_) => Err(invalid("a device or socket is not replaced")),
+        Err(Errno::NOENT) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}

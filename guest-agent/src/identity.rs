@@ -1,0 +1,150 @@
+//! What makes this guest differ from the others that came from the same snapshot.
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+use ramet_protocol::agent::Hello;
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use crate::server::Machine;
+use crate::{cannot, init, log};
+
+/// A process that outlives a fork finds its new id here; its `RAMET_VM_ID` is stale.
+pub const VM_ID_FILE: &str = "/run/ramet/vm-id";
+const HOSTS_FILE: &str = "/etc/hosts";
+/// Marks our line of the hosts file, and is followed by the VM's id. The line also gives the guest
+/// its identity back when it reboots, which the host does not notice.
+const MARK: &str = " # ramet ";
+/// A larger hosts file is someone's block list, and is left alone.
+const MAX_HOSTS_BYTES: u64 = 1 << 20;
+
+// From linux/random.h.
+const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Identity {
+    vm_id: String,
+    host_name: String,
+}
+
+/// The real guest.
+pub struct Guest {
+    random: File,
+    identity: Identity,
+}
+
+impl Guest {
+    pub fn open() -> io::Result<Self> {
+        let random = File::open("/dev/urandom").map_err(cannot("open /dev/urandom"))?;
+        let mut guest = Self { random, identity: Identity::default() };
+        if let Some(identity) = read_hosts().ok().as_deref().and_then(recorded_identity) {
+            guest.assume(identity).unwrap_or_else(log);
+        }
+        Ok(guest)
+    }
+
+    fn assume(&mut self, identity: Identity) -> io::Result<()> {
+        rustix::system::sethostname(identity.host_name.as_bytes()).map_err(cannot("set the host name"))?;
+        // A guest that has filled or broken its file systems must still resume and fork.
+        overwrite(VM_ID_FILE, &format!("{}\n", identity.vm_id)).unwrap_or_else(log);
+        self.identity = identity;
+        Ok(())
+    }
+
+    /// Mixed-in entropy alone would reach the kernel's generator only at its next timed reseed.
+    fn reseed(&self, entropy: [u8; 32]) -> io::Result<()> {
+        #[repr(C)]
+        struct PoolInfo {
+            bits: libc::c_int,
+            length: libc::c_int,
+            bytes: [u8; 32],
+        }
+        let info = PoolInfo { bits: 256, length: 32, bytes: entropy };
+        let random = self.random.as_raw_fd();
+        // SAFETY: `info` is a `rand_pool_info` followed by `length` bytes. The second call has no argument.
+        let failed = unsafe {
+            libc::ioctl(random, RNDADDENTROPY, &raw const info) != 0
+                || libc::ioctl(random, RNDRESEEDCRNG) != 0
+        };
+        if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+}
+
+impl Machine for Guest {
+    /// After a resume this is three system calls; only a new identity touches files.
+    fn greet(&mut self, hello: Hello) -> io::Result<()> {
+        const NANOS: u64 = 1_000_000_000;
+        let now =
+            Timespec { tv_sec: (hello.unix_nanos / NANOS) as _, tv_nsec: (hello.unix_nanos % NANOS) as _ };
+        clock_settime(ClockId::Realtime, now).map_err(cannot("set the clock"))?;
+        self.reseed(hello.entropy).map_err(cannot("renew the random state"))?;
+        let identity = Identity { vm_id: hello.vm_id, host_name: hello.host_name };
+        if identity != self.identity {
+            self.assume(identity)?;
+            read_hosts()
+                .and_then(|hosts| overwrite(HOSTS_FILE, &with_identity(&hosts, &self.identity)))
+                .unwrap_or_else(log);
+        }
+        Ok(())
+    }
+
+    fn vm_id(&self) -> &str {
+        &self.identity.vm_id
+    }
+
+    fn power_off(&mut self) -> io::Result<()> {
+        init::request_power_off()
+    }
+}
+
+fn read_hosts() -> io::Result<String> {
+    let mut hosts = String::new();
+    let file = match File::open(HOSTS_FILE) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok("127.0.0.1 localhost\n".into()),
+        file => file,
+    };
+    match file.and_then(|file| file.take(MAX_HOSTS_BYTES).read_to_string(&mut hosts)) {
+        Ok(length) if length as u64 == MAX_HOSTS_BYTES => Err(io::ErrorKind::FileTooLarge.into()),
+        result => result.map(|_| hosts),
+    }
+    .map_err(cannot("read /etc/hosts"))
+}
+
+/// Writes in place, which needs no free space and waits for no disk.
+fn overwrite(path: &str, text: &str) -> io::Result<()> {
+    let write = || {
+        let file = fs::OpenOptions::new().write(true).create(true).truncate(false).open(path)?;
+        file.write_all_at(text.as_bytes(), 0)?;
+        if file.metadata()?.len() > text.len() as u64 { file.set_len(text.len() as u64) } else { Ok(()) }
+    };
+    write().map_err(cannot(format_args!("write {path}")))
+}
+
+fn with_identity(hosts: &str, Identity { vm_id, host_name }: &Identity) -> String {
+    let others: String =
+        hosts.lines().filter(|line| !line.contains(MARK)).flat_map(|line| [line, "\n"]).collect();
+    format!("{others}127.0.1.1 {host_name}{MARK}{vm_id}\n")
+}
+
+fn recorded_identity(hosts: &str) -> Option<Identity> {
+    let (entry, vm_id) = hosts.lines().find_map(|line| line.split_once(MARK))?;
+    Some(Identity { vm_id: vm_id.into(), host_name: entry.split_whitespace().nth(1)?.into() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_identity_replaces_the_old_one_and_keeps_the_users_hosts() {
+        let identity = |name: &str| Identity { vm_id: format!("id-{name}"), host_name: name.into() };
+        let parent = with_identity("127.0.0.1 localhost", &identity("parent")) + "10.0.0.1 db\n";
+        let child = with_identity(&parent, &identity("child"));
+        assert_eq!(child, "127.0.0.1 localhost\n10.0.0.1 db\n127.0.1.1 child # ramet id-child\n");
+        assert_eq!(recorded_identity(&child), Some(identity("child")));
+    }
+}

@@ -1,0 +1,99 @@
+//! A cgroup for each command, which holds all its descendants however they detach themselves.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use crate::cannot;
+
+const ROOT: &str = "/sys/fs/cgroup";
+const PARENT: &str = "/sys/fs/cgroup/ramet";
+/// How many empty cgroups are kept for the next commands, which then need not make one.
+const MAX_IDLE: usize = 4;
+
+pub struct Cgroup {
+    path: String,
+    directory: File,
+    /// Some kernels kill whatever is later born into a cgroup that was killed once.
+    killed: bool,
+}
+
+impl Cgroup {
+    pub fn kill(&mut self) -> io::Result<()> {
+        self.killed = true;
+        fs::write(format!("{}/cgroup.kill", self.path), "1")
+    }
+
+    fn is_populated(&self) -> bool {
+        fs::read_to_string(format!("{}/cgroup.events", self.path))
+            .is_ok_and(|text| text.contains("populated 1"))
+    }
+}
+
+impl AsFd for Cgroup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.directory.as_fd()
+    }
+}
+
+pub struct Cgroups {
+    next_number: u64,
+    max_pids_each: u64,
+    idle: Vec<Cgroup>,
+    /// Their commands have ended, and left processes behind.
+    lingering: VecDeque<Cgroup>,
+}
+
+impl Cgroups {
+    pub fn create() -> io::Result<Self> {
+        let limit = |name| fs::read_to_string(name)?.trim().parse::<u64>().map_err(io::Error::other);
+        let pids = limit("/proc/sys/kernel/threads-max")?.min(limit("/proc/sys/kernel/pid_max")?);
+        fs::write(format!("{ROOT}/cgroup.subtree_control"), "+pids")?;
+        fs::create_dir_all(PARENT)?;
+        fs::write(format!("{PARENT}/cgroup.subtree_control"), "+pids")?;
+        // All commands together leave processes for the agent, and each leaves some for the next.
+        fs::write(format!("{PARENT}/pids.max"), (pids / 8 * 7).to_string())?;
+        let mut cgroups = Self {
+            next_number: 0,
+            max_pids_each: pids / 4 * 3,
+            idle: Vec::new(),
+            lingering: VecDeque::new(),
+        };
+        let first = cgroups.make()?;
+        cgroups.idle.push(first);
+        Ok(cgroups)
+    }
+
+    pub fn take(&mut self) -> io::Result<Cgroup> {
+        self.idle.pop().map_or_else(|| self.make().map_err(cannot("make a cgroup")), Ok)
+    }
+
+    fn make(&mut self) -> io::Result<Cgroup> {
+        loop {
+            self.next_number += 1;
+            let path = format!("{PARENT}/{}", self.next_number);
+            match fs::create_dir(&path) {
+                // An agent before this one made it.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
+                result => result?,
+            }
+            fs::write(format!("{path}/pids.max"), self.max_pids_each.to_string())?;
+            return Ok(Cgroup { directory: File::open(&path)?, path, killed: false });
+        }
+    }
+
+    /// Also looks at two older cgroups, which keeps up with their number at a fixed cost.
+    pub fn release(&mut self, cgroup: Cgroup) {
+        let older = [self.lingering.pop_front(), self.lingering.pop_front()];
+        for cgroup in older.into_iter().flatten().chain([cgroup]) {
+            if cgroup.is_populated() {
+                self.lingering.push_back(cgroup);
+            } else if !cgroup.killed && self.idle.len() < MAX_IDLE {
+                self.idle.push(cgroup);
+            } else {
+                let _ = fs::remove_dir(&cgroup.path);
+            }
+        }
+    }
+}

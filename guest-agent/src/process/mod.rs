@@ -1,0 +1,211 @@
+//! Starts the process of a command, and ends it with all that it started.
+
+mod cgroup;
+mod stdio;
+mod user;
+mod vfork;
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use ramet_protocol::agent::{Exec, Failure, FailureCode, Program};
+use rustix::fs::Access;
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, waitpid};
+
+use crate::{BIN_DIRECTORY, cannot, log};
+use cgroup::{Cgroup, Cgroups};
+pub use stdio::{Streams, resize};
+use user::User;
+use vfork::{Plan, Step};
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub struct Process {
+    pid: Pid,
+    pidfd: OwnedFd,
+    cgroup: Option<Cgroup>,
+}
+
+pub enum Spawned {
+    Running(Process, Streams),
+    /// The program is missing or cannot be run. As in a shell, that is the command's own failure.
+    NotRun {
+        exit_code: i32,
+        message: String,
+    },
+}
+
+/// The default uses no cgroups and needs no privilege.
+#[derive(Default)]
+pub struct Spawner {
+    cgroups: Option<Cgroups>,
+    /// This process's `oom_score_adj`.
+    oom_score: Option<File>,
+}
+
+impl Spawner {
+    /// Also shields this process from the out-of-memory killer.
+    pub fn in_guest() -> Self {
+        let cgroups = Cgroups::create().map_err(cannot("use cgroups, so a timeout may miss processes"));
+        let oom_score = File::options().write(true).open("/proc/self/oom_score_adj");
+        let spawner = Self { cgroups: cgroups.map_err(log).ok(), oom_score: oom_score.map_err(log).ok() };
+        spawner.set_shielded(true);
+        spawner
+    }
+
+    fn set_shielded(&self, shielded: bool) {
+        if let Some(mut score) = self.oom_score.as_ref() {
+            let _ = score.write(if shielded { b"-1000" } else { b"0" });
+        }
+    }
+
+    pub fn spawn(&mut self, exec: &Exec, vm_id: &str) -> Result<Spawned, Failure> {
+        let user = User::find(exec.user.as_deref())?;
+        let argv = match &exec.command {
+            Program::Shell(script) => vec![shell(), "-c", script],
+            Program::Argv(argv) => argv.iter().map(String::as_str).collect(),
+        };
+        let program = *argv.first().ok_or_else(|| bad_request("the command names no program"))?;
+        let environment = environment(exec, &user, vm_id)?;
+        let (streams, child_ends) = stdio::open(exec, &user).map_err(cannot("make the command's streams"))?;
+        let plan = Plan {
+            programs: c_strings(candidates(program, &environment["PATH"]))?,
+            argv: c_strings(argv)?,
+            environment: c_strings(environment.iter().map(|(name, value)| format!("{name}={value}")))?,
+            home: c_string(user.home.as_str())?,
+            workdir: exec.workdir.as_deref().map(c_string).transpose()?,
+            credentials: user.credentials.as_ref(),
+            stdio: child_ends.each_ref().map(AsFd::as_fd),
+            tty: exec.tty.is_some(),
+        };
+
+        // A command without a cgroup is better than none: it may be the one that repairs the guest.
+        let cgroup = self.cgroups.as_mut().and_then(|cgroups| cgroups.take().map_err(log).ok());
+        // A child inherits the score. Changing ours twice is cheaper than a lookup of its own in /proc.
+        self.set_shielded(false);
+        let result = vfork::spawn(&plan, cgroup.as_ref().map(AsFd::as_fd));
+        self.set_shielded(true);
+        match result {
+            Ok((pid, pidfd)) => Ok(Spawned::Running(Process { pid, pidfd, cgroup }, streams)),
+            Err((step, errno)) => {
+                self.release(cgroup);
+                explain(step, errno, program, exec)
+            }
+        }
+    }
+
+    /// Takes back what a process that has ended was given.
+    pub fn retire(&mut self, process: Process) {
+        self.release(process.cgroup);
+    }
+
+    fn release(&mut self, cgroup: Option<Cgroup>) {
+        if let Some((cgroups, cgroup)) = self.cgroups.as_mut().zip(cgroup) {
+            cgroups.release(cgroup);
+        }
+    }
+}
+
+impl Process {
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw_nonzero().get().unsigned_abs()
+    }
+
+    /// Signals its process group.
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        Ok(kill_process_group(self.pid, signal)?)
+    }
+
+    /// With a cgroup, this reaches the descendants that left the process group too.
+    pub fn kill_tree(&mut self) {
+        if let Some(cgroup) = &mut self.cgroup {
+            cgroup.kill().map_err(cannot("kill a command's cgroup")).unwrap_or_else(log);
+        }
+        let _ = self.signal(Signal::KILL);
+    }
+
+    /// The exit code, as a shell reports it, once the process has ended.
+    pub fn reap(&self) -> Option<i32> {
+        let (_, status) = waitpid(Some(self.pid), WaitOptions::NOHANG).ok()??;
+        status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal))
+    }
+}
+
+/// Readable once the process has ended.
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+}
+
+fn explain(step: Step, errno: Errno, program: &str, exec: &Exec) -> Result<Spawned, Failure> {
+    let error = io::Error::from(errno);
+    match (step, errno) {
+        (Step::Clone, Errno::AGAIN) => Err(Failure::new(
+            FailureCode::Exhausted,
+            "cannot start the command: the guest has run out of processes",
+        )),
+        (Step::Clone | Step::Prepare, _) => Err(cannot("start the command")(error).into()),
+        (Step::Workdir, _) => {
+            let workdir = exec.workdir.as_deref().unwrap_or_default();
+            Err(bad_request(format!("cannot enter the directory {workdir:?}: {error}")))
+        }
+        (Step::Execute, Errno::NOENT) => {
+            Ok(Spawned::NotRun { exit_code: 127, message: format!("{program}: not found\n") })
+        }
+        (Step::Execute, _) => {
+            Ok(Spawned::NotRun { exit_code: 126, message: format!("{program}: {error}\n") })
+        }
+    }
+}
+
+fn shell() -> &'static str {
+    if rustix::fs::access("/bin/bash", Access::EXEC_OK).is_ok() { "/bin/bash" } else { "/bin/sh" }
+}
+
+fn environment<'a>(exec: &'a Exec, user: &User, vm_id: &str) -> Result<BTreeMap<&'a str, String>, Failure> {
+    let mut environment = BTreeMap::from([
+        ("PATH", format!("{PATH}:{BIN_DIRECTORY}")),
+        ("HOME", user.home.clone()),
+        ("USER", user.name.clone()),
+        ("LOGNAME", user.name.clone()),
+        ("RAMET_VM_ID", vm_id.to_owned()),
+    ]);
+    if exec.tty.is_some() {
+        environment.insert("TERM", "xterm".into());
+    }
+    for (name, value) in &exec.env {
+        if name.is_empty() || name.contains('=') {
+            return Err(bad_request(format!("{name:?} cannot be the name of an environment variable")));
+        }
+        environment.insert(name, value.clone());
+    }
+    Ok(environment)
+}
+
+/// The files to try, in order.
+fn candidates(program: &str, path: &str) -> Vec<String> {
+    if program.is_empty() || program.contains('/') {
+        return vec![program.to_owned()];
+    }
+    let in_directory =
+        |directory: &str| format!("{}/{program}", if directory.is_empty() { "." } else { directory });
+    path.split(':').map(in_directory).collect()
+}
+
+fn c_string(text: impl Into<Vec<u8>>) -> Result<CString, Failure> {
+    CString::new(text)
+        .map_err(|_| bad_request("a command, its directory and its environment cannot hold a zero byte"))
+}
+
+fn c_strings(texts: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Result<Vec<CString>, Failure> {
+    texts.into_iter().map(c_string).collect()
+}
+
+fn bad_request(message: impl Into<String>) -> Failure {
+    Failure::new(FailureCode::BadRequest, message)
+}

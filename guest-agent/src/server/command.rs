@@ -1,0 +1,256 @@
+//! A command, from its start until it is forgotten. It belongs to no connection.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use ramet_protocol::agent::frame::{Frame, Kind};
+use ramet_protocol::agent::{self, Exec, Exited, Failure, Input, Program, Started, TIMED_OUT_STATUS};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::process::Signal;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use super::kept::Kept;
+use super::{Interest, readable};
+use crate::process::{self, Process, Spawned, Spawner};
+
+/// How much of a command's text is listed.
+const SUMMARY_CHARS: usize = 200;
+/// More than a terminal holds unread.
+const TERMINAL_BYTES: usize = 128 << 10;
+/// Ctrl-D.
+const END_OF_INPUT: u8 = 4;
+const OUTPUT_KINDS: [Kind; 2] = [Kind::Data, Kind::ErrorData];
+
+pub struct Command {
+    id: String,
+    summary: String,
+    pid: Option<u32>,
+    tty: bool,
+    kept: Kept,
+    state: State,
+}
+
+enum State {
+    Running(Running),
+    Ended(Exited, Instant),
+}
+
+struct Running {
+    process: Process,
+    input: Option<OwnedFd>,
+    /// At most one frame.
+    unread_input: Vec<u8>,
+    mid_line: bool,
+    /// In the order of [`OUTPUT_KINDS`].
+    outputs: [Option<OwnedFd>; 2],
+    deadline: Option<Instant>,
+    timed_out: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Event {
+    Input,
+    Output(usize),
+    Exit,
+}
+
+pub struct Remains {
+    pub exit: Exited,
+    pub process: Process,
+    /// Those that a background process still holds.
+    pub outputs: Vec<OwnedFd>,
+}
+
+impl Command {
+    pub fn start(exec: &Exec, spawner: &mut Spawner, vm_id: &str) -> Result<Self, Failure> {
+        // A counter would give one id to different commands across a rollback or a reboot.
+        let mut random = [0; 8];
+        getrandom(&mut random[..6], GetRandomFlags::INSECURE).map_err(io::Error::from)?;
+        let mut kept = Kept::default();
+        let (pid, state) = match spawner.spawn(exec, vm_id)? {
+            Spawned::Running(process, streams) => {
+                let running = Running {
+                    process,
+                    input: streams.input,
+                    unread_input: Vec::new(),
+                    mid_line: false,
+                    outputs: [Some(streams.output), streams.error],
+                    deadline: exec
+                        .timeout_ms
+                        .and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
+                    timed_out: false,
+                };
+                (Some(running.process.pid()), State::Running(running))
+            }
+            Spawned::NotRun { exit_code, message } => {
+                kept.push(Kind::ErrorData, message.as_bytes());
+                (None, State::Ended(Exited { exit_code, timed_out: false }, Instant::now()))
+            }
+        };
+        let summary = match &exec.command {
+            Program::Shell(script) => script.chars().take(SUMMARY_CHARS).collect(),
+            Program::Argv(argv) => argv.join(" ").chars().take(SUMMARY_CHARS).collect(),
+        };
+        let id = format!("{:012x}", u64::from_le_bytes(random));
+        Ok(Self { id, summary, pid, tty: exec.tty.is_some(), kept, state })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub fn kept(&self) -> &Kept {
+        &self.kept
+    }
+
+    pub fn started(&self) -> Started {
+        Started { id: self.id.clone(), tty: self.tty, dropped_bytes: self.kept.dropped_bytes() }
+    }
+
+    pub fn describe(&self) -> agent::Command {
+        let exit_code = self.exit().map(|exit| exit.exit_code);
+        agent::Command { id: self.id.clone(), command: self.summary.clone(), pid: self.pid, exit_code }
+    }
+
+    pub fn exit(&self) -> Option<Exited> {
+        if let State::Ended(exit, _) = self.state { Some(exit) } else { None }
+    }
+
+    pub fn ended_at(&self) -> Option<Instant> {
+        if let State::Ended(_, at) = self.state { Some(at) } else { None }
+    }
+
+    fn running(&self) -> Option<&Running> {
+        if let State::Running(running) = &self.state { Some(running) } else { None }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.running()?.deadline
+    }
+
+    pub fn enforce_timeout(&mut self, now: Instant) {
+        if let State::Running(running) = &mut self.state
+            && running.deadline.take_if(|deadline| *deadline <= now).is_some()
+        {
+            running.timed_out = true;
+            running.process.kill_tree();
+        }
+    }
+
+    /// A signal that comes after the end has nothing left to do.
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        self.running().map_or(Ok(()), |running| running.process.signal(signal))
+    }
+
+    pub fn interests(&self, output_held: bool) -> impl Iterator<Item = (Event, Interest<'_>)> {
+        let interests = self.running().map(|running| {
+            let input = running.input.as_ref().filter(|_| !running.unread_input.is_empty());
+            let output = |index: usize| {
+                let output = running.outputs[index].as_ref().filter(|_| !output_held)?;
+                Some((Event::Output(index), readable(output)))
+            };
+            let input = input.map(|input| (Event::Input, (input.as_fd(), PollFlags::OUT)));
+            [input, output(0), output(1), Some((Event::Exit, readable(&running.process)))]
+        });
+        interests.into_iter().flatten().flatten()
+    }
+
+    pub fn has_unread_input(&self) -> bool {
+        self.running().is_some_and(|running| !running.unread_input.is_empty())
+    }
+
+    /// Takes a frame from a client. Call it only while no input is unread.
+    pub fn give(&mut self, frame: Frame) {
+        let State::Running(running) = &mut self.state else { return };
+        let Some(input) = &running.input else { return };
+        if frame.kind == Kind::Data {
+            running.mid_line = frame.payload.last() != Some(&b'\n');
+            running.unread_input = frame.payload;
+        } else {
+            match frame.message() {
+                // In the middle of a line, a terminal's first Ctrl-D only hands that line over.
+                Ok(Input::End) if self.tty => {
+                    running.unread_input = vec![END_OF_INPUT; 1 + usize::from(running.mid_line)]
+                }
+                Ok(Input::End) => running.input = None,
+                Ok(Input::Resize(size)) => _ = process::resize(input, size),
+                Err(_) => {}
+            }
+        }
+        self.flush_input();
+    }
+
+    pub fn flush_input(&mut self) {
+        let State::Running(running) = &mut self.state else { return };
+        let Some(input) = running.input.as_ref().filter(|_| !running.unread_input.is_empty()) else { return };
+        match rustix::io::write(input, &running.unread_input) {
+            Ok(count) => _ = running.unread_input.drain(..count),
+            // A terminal that nothing has open would never take it.
+            Err(_) if self.tty && running.outputs[0].is_none() => running.unread_input.clear(),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(_) => (running.input, running.unread_input) = (None, Vec::new()),
+        }
+    }
+
+    /// Keeps and forwards one read's worth of an output, and returns its length.
+    pub fn read_output(
+        &mut self,
+        index: usize,
+        buffer: &mut [u8],
+        forward: &mut impl FnMut(Kind, &[u8]),
+    ) -> usize {
+        let State::Running(Running { outputs, .. }) = &mut self.state else { return 0 };
+        match outputs[index].as_ref().and_then(|output| read_some(output, buffer)) {
+            Some([]) => 0,
+            Some(bytes) => {
+                self.kept.push(OUTPUT_KINDS[index], bytes);
+                forward(OUTPUT_KINDS[index], bytes);
+                bytes.len()
+            }
+            None => {
+                outputs[index] = None;
+                0
+            }
+        }
+    }
+
+    /// Ends the command if its process has ended. It does not wait for the end of the output, which
+    /// a background process may hold open and go on filling, but takes what can be there now.
+    pub fn reap(&mut self, buffer: &mut [u8], forward: &mut impl FnMut(Kind, &[u8])) -> Option<Remains> {
+        let running = self.running()?;
+        let (exit_code, timed_out) = (running.process.reap()?, running.timed_out);
+        let exit = Exited { exit_code: if timed_out { TIMED_OUT_STATUS } else { exit_code }, timed_out };
+        let capacities = running.outputs.each_ref().map(|output| {
+            output
+                .as_ref()
+                .map_or(0, |output| rustix::pipe::fcntl_getpipe_size(output).unwrap_or(TERMINAL_BYTES))
+        });
+        for (index, mut left) in capacities.into_iter().enumerate() {
+            while left > 0
+                && let count @ 1.. = self.read_output(index, buffer, forward)
+            {
+                left = left.saturating_sub(count);
+            }
+        }
+        let State::Running(running) = std::mem::replace(&mut self.state, State::Ended(exit, Instant::now()))
+        else {
+            return None;
+        };
+        Some(Remains {
+            exit,
+            process: running.process,
+            outputs: running.outputs.into_iter().flatten().collect(),
+        })
+    }
+}
+
+/// What can be read without waiting, or `None` at the end of the stream.
+pub fn read_some<'a>(stream: &OwnedFd, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    match rustix::io::read(stream, &mut *buffer) {
+        Err(Errno::AGAIN | Errno::INTR) => Some(&[]),
+        Ok(0) | Err(_) => None,
+        Ok(count) => Some(&buffer[..count]),
+    }
+}

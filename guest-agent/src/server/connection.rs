@@ -1,0 +1,146 @@
+//! A stream to the host, read and written without ever waiting.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use ramet_protocol::agent::Reply;
+use ramet_protocol::agent::frame::{self, Frame, HEADER_BYTES, Kind};
+use rustix::event::{PollFlags, Timespec, epoll};
+use rustix::io::{Errno, ioctl_fionbio};
+
+use super::command::read_some;
+use super::{Interest, Key, readable};
+
+pub struct Connection {
+    /// Absent once closed.
+    stream: Option<OwnedFd>,
+    serial: Option<Serial>,
+    /// At most one frame and one read.
+    inbox: Vec<u8>,
+    outbox: Vec<u8>,
+    /// How much of `outbox` has been written.
+    sent: usize,
+    /// The command whose output this connection gets, and whose input it gives.
+    pub following: Option<Key>,
+}
+
+/// A serial port outlives its host's connections. Between them it polls as ready all the time, so
+/// the wait for the next one goes through an edge-triggered epoll.
+struct Serial {
+    changes: OwnedFd,
+    hung_up: bool,
+}
+
+impl Connection {
+    pub fn new(stream: OwnedFd) -> Self {
+        Self {
+            stream: Some(stream),
+            serial: None,
+            inbox: Vec::new(),
+            outbox: Vec::new(),
+            sent: 0,
+            following: None,
+        }
+    }
+
+    pub fn serial(port: OwnedFd) -> io::Result<Self> {
+        ioctl_fionbio(&port, true)?;
+        let changes = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(
+            &changes,
+            &port,
+            epoll::EventData::new_u64(0),
+            epoll::EventFlags::IN | epoll::EventFlags::ET,
+        )?;
+        Ok(Self { serial: Some(Serial { changes, hung_up: false }), ..Self::new(port) })
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.stream.is_some()
+    }
+
+    pub fn is_serial(&self) -> bool {
+        self.serial.is_some()
+    }
+
+    /// Whether the host has yet to take something.
+    pub fn is_behind(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    pub fn interest(&self) -> Option<Interest<'_>> {
+        if let Some(Serial { changes, hung_up: true }) = &self.serial {
+            return Some(readable(changes));
+        }
+        let mut flags = PollFlags::empty();
+        flags.set(PollFlags::IN, self.wants_more());
+        flags.set(PollFlags::OUT, self.is_behind());
+        Some((self.stream.as_ref()?.as_fd(), flags)).filter(|_| !flags.is_empty())
+    }
+
+    pub fn on_ready(&mut self, buffer: &mut [u8]) {
+        if let Some(serial) = self.serial.as_mut().filter(|serial| serial.hung_up) {
+            let _ = epoll::wait(&serial.changes, &mut [MaybeUninit::uninit(); 1], Some(&Timespec::default()));
+            serial.hung_up = false;
+        }
+        if let Some(stream) = self.stream.as_ref().filter(|_| self.wants_more()) {
+            match read_some(stream, buffer) {
+                Some(bytes) => self.inbox.extend(bytes),
+                None => self.close(),
+            }
+        }
+    }
+
+    /// The next frame's kind and length, once all of it is here.
+    fn whole_frame(&self) -> io::Result<Option<(Kind, usize)>> {
+        let Some((header, rest)) = self.inbox.split_first_chunk() else { return Ok(None) };
+        Ok(Some(frame::parse_header(*header)?).filter(|(_, length)| *length <= rest.len()))
+    }
+
+    fn wants_more(&self) -> bool {
+        matches!(self.whole_frame(), Ok(None))
+    }
+
+    pub fn next_frame(&mut self) -> Option<Frame> {
+        let (kind, length) = self.whole_frame().map_err(|_| self.close()).ok()??;
+        let payload = self.inbox[HEADER_BYTES..][..length].to_vec();
+        self.inbox.drain(..HEADER_BYTES + length);
+        Some(Frame { kind, payload })
+    }
+
+    pub fn reply(&mut self, reply: &Reply) {
+        match frame::message(reply) {
+            Ok(message) => self.outbox.extend(message),
+            Err(error) => self.reply(&Reply::Failed(error.into())),
+        }
+    }
+
+    pub fn data(&mut self, kind: Kind, bytes: &[u8]) {
+        frame::put_data(&mut self.outbox, kind, bytes);
+    }
+
+    pub fn flush(&mut self) {
+        while let Some(stream) = self.stream.as_ref().filter(|_| self.sent < self.outbox.len()) {
+            match rustix::io::write(stream, &self.outbox[self.sent..]) {
+                Ok(0) | Err(Errno::AGAIN | Errno::INTR) => return,
+                Ok(count) => self.sent += count,
+                Err(_) => self.close(),
+            }
+        }
+        self.outbox.clear();
+        self.sent = 0;
+    }
+
+    pub fn duplicate_stream(&self) -> io::Result<OwnedFd> {
+        self.stream.as_ref().ok_or(io::ErrorKind::NotConnected)?.try_clone()
+    }
+
+    pub fn close(&mut self) {
+        (self.inbox, self.outbox, self.sent, self.following) = (Vec::new(), Vec::new(), 0, None);
+        match &mut self.serial {
+            Some(serial) => serial.hung_up = true,
+            None => self.stream = None,
+        }
+    }
+}

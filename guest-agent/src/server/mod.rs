@@ -1,0 +1,211 @@
+//! The agent's one loop, which serves every connection and command.
+//!
+//! Nothing in it waits for a peer, and it has no timer but commands' timeouts. Only file transfers,
+//! which wait for the disk, get threads.
+
+mod command;
+mod connection;
+mod kept;
+mod requests;
+mod transfer;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use ramet_protocol::agent::frame::{CHUNK_BYTES, Kind};
+use ramet_protocol::agent::{Failure, FailureCode, Hello, Reply};
+use ramet_protocol::limits::{MAX_AGENT_CONNECTIONS, MAX_ENDED_COMMANDS, MAX_ENDED_OUTPUT_BYTES};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{SocketFlags, accept_with};
+
+use crate::process::Spawner;
+use command::{Command, Event, read_some};
+use connection::Connection;
+use transfer::Transfers;
+
+/// What the agent does to the system as a whole.
+pub trait Machine {
+    fn greet(&mut self, hello: Hello) -> io::Result<()>;
+    fn vm_id(&self) -> &str;
+    fn power_off(&mut self) -> io::Result<()>;
+}
+
+/// Names a command or a stray within this process. Later ones have higher keys.
+type Key = u64;
+
+pub struct Server<M> {
+    listener: OwnedFd,
+    machine: M,
+    spawner: Spawner,
+    transfers: Transfers,
+    connections: Vec<Connection>,
+    commands: BTreeMap<Key, Command>,
+    /// The output of background processes whose command has ended. It is read and dropped, so that
+    /// they neither block nor die of SIGPIPE.
+    strays: BTreeMap<Key, OwnedFd>,
+    last_key: Key,
+    buffer: Vec<u8>,
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Listener,
+    Connection(usize),
+    Command(Key, Event),
+    Stray(Key),
+}
+
+impl<M: Machine> Server<M> {
+    /// `listener` must not block.
+    pub fn new(listener: OwnedFd, machine: M, spawner: Spawner) -> Self {
+        Self {
+            listener,
+            machine,
+            spawner,
+            transfers: Transfers::default(),
+            connections: Vec::new(),
+            commands: BTreeMap::new(),
+            strays: BTreeMap::new(),
+            last_key: 0,
+            buffer: vec![0; CHUNK_BYTES],
+        }
+    }
+
+    pub fn add_serial_port(&mut self, port: File) -> io::Result<()> {
+        self.connections.push(Connection::serial(port.into())?);
+        Ok(())
+    }
+
+    pub fn run(mut self) -> io::Result<()> {
+        loop {
+            for source in self.wait()? {
+                match source {
+                    Source::Listener => self.accept(),
+                    Source::Connection(index) => self.connections[index].on_ready(&mut self.buffer),
+                    Source::Command(key, event) => self.on_command(key, event),
+                    Source::Stray(key) => self.on_stray(key),
+                }
+            }
+            let now = Instant::now();
+            self.commands.values_mut().for_each(|command| command.enforce_timeout(now));
+            (0..self.connections.len()).for_each(|index| self.serve(index));
+            self.connections.retain(Connection::is_open);
+        }
+    }
+
+    fn wait(&self) -> io::Result<Vec<Source>> {
+        let (mut sources, mut fds) = (Vec::new(), Vec::new());
+        let mut watch = |source, (fd, flags)| {
+            sources.push(source);
+            fds.push(PollFd::from_borrowed_fd(fd, flags));
+        };
+        watch(Source::Listener, readable(&self.listener));
+        for (index, connection) in self.connections.iter().enumerate() {
+            connection.interest().into_iter().for_each(|interest| watch(Source::Connection(index), interest));
+        }
+        for (key, command) in &self.commands {
+            // A slow reader holds the command back, as a pipe would.
+            let held =
+                self.connections.iter().any(|other| other.following == Some(*key) && other.is_behind());
+            command
+                .interests(held)
+                .for_each(|(event, interest)| watch(Source::Command(*key, event), interest));
+        }
+        self.strays.iter().for_each(|(key, stray)| watch(Source::Stray(*key), readable(stray)));
+
+        let deadline = self.commands.values().filter_map(Command::deadline).min();
+        let timeout = deadline.and_then(|at| at.saturating_duration_since(Instant::now()).try_into().ok());
+        match poll(&mut fds, timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(sources
+            .into_iter()
+            .zip(fds)
+            .filter(|(_, fd)| !fd.revents().is_empty())
+            .map(|(source, _)| source)
+            .collect())
+    }
+
+    fn accept(&mut self) {
+        match accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).map(Connection::new) {
+            Ok(connection) if self.connections.len() + self.transfers.count() < MAX_AGENT_CONNECTIONS => {
+                self.connections.push(connection);
+            }
+            Ok(mut connection) => {
+                let message = format!("the guest serves at most {MAX_AGENT_CONNECTIONS} connections at once");
+                connection.reply(&Reply::Failed(Failure::new(FailureCode::Exhausted, message)));
+                connection.flush();
+            }
+            // The connection stays queued, and trying again at once would spin.
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn on_command(&mut self, key: Key, event: Event) {
+        let Some(command) = self.commands.get_mut(&key) else { return };
+        let connections = &mut self.connections;
+        let mut forward =
+            |kind: Kind, bytes: &[u8]| followers(connections, key).for_each(|to| to.data(kind, bytes));
+        match event {
+            Event::Input => command.flush_input(),
+            Event::Output(index) => _ = command.read_output(index, &mut self.buffer, &mut forward),
+            Event::Exit => {
+                let Some(remains) = command.reap(&mut self.buffer, &mut forward) else { return };
+                for follower in followers(connections, key) {
+                    follower.following = None;
+                    follower.reply(&Reply::Exited(remains.exit));
+                    follower.flush();
+                }
+                // The caller has its answer, and does not wait for the tidying up.
+                self.spawner.retire(remains.process);
+                for output in remains.outputs {
+                    let key = self.new_key();
+                    self.strays.insert(key, output);
+                }
+                self.forget_old_commands();
+            }
+        }
+    }
+
+    fn on_stray(&mut self, key: Key) {
+        if self.strays.get(&key).is_some_and(|stray| read_some(stray, &mut self.buffer).is_none()) {
+            self.strays.remove(&key);
+        }
+    }
+
+    fn forget_old_commands(&mut self) {
+        let mut ended: Vec<_> =
+            self.commands.iter().filter_map(|(key, command)| Some((command.ended_at()?, *key))).collect();
+        ended.sort_unstable();
+        let mut bytes = 0;
+        for (newer, (_, key)) in ended.into_iter().rev().enumerate() {
+            bytes += self.commands[&key].kept().cost();
+            if newer >= MAX_ENDED_COMMANDS || bytes > MAX_ENDED_OUTPUT_BYTES {
+                self.commands.remove(&key);
+            }
+        }
+    }
+
+    fn new_key(&mut self) -> Key {
+        self.last_key += 1;
+        self.last_key
+    }
+}
+
+type Interest<'a> = (BorrowedFd<'a>, PollFlags);
+
+fn readable(fd: &impl AsFd) -> Interest<'_> {
+    (fd.as_fd(), PollFlags::IN)
+}
+
+fn followers(connections: &mut [Connection], key: Key) -> impl Iterator<Item = &mut Connection> {
+    connections.iter_mut().filter(move |connection| connection.following == Some(key))
+}

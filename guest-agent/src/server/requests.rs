@@ -1,0 +1,116 @@
+//! What the agent does with each frame from the host.
+
+use ramet_protocol::agent::frame::{Frame, Kind};
+use ramet_protocol::agent::{Exec, Failure, FailureCode, Input, Reply, Request, VERSION};
+use ramet_protocol::limits::MAX_RUNNING_COMMANDS;
+use rustix::process::Signal;
+
+use super::command::Command;
+use super::transfer::Transfer;
+use super::{Key, Machine, Server};
+
+impl<M: Machine> Server<M> {
+    /// Handles what a connection has sent, as far as there is room for the results.
+    pub(super) fn serve(&mut self, index: usize) {
+        loop {
+            let connection = &mut self.connections[index];
+            connection.flush();
+            match connection.following.and_then(|key| self.commands.get_mut(&key)) {
+                Some(command) if command.has_unread_input() => return,
+                Some(command) => match connection.next_frame() {
+                    Some(frame) => command.give(frame),
+                    None => return,
+                },
+                None if connection.is_behind() => return,
+                None => match connection.next_frame() {
+                    Some(frame) => {
+                        if let Err(failure) = self.on_frame(index, &frame) {
+                            self.connections[index].reply(&Reply::Failed(failure));
+                        }
+                    }
+                    None => return,
+                },
+            }
+        }
+    }
+
+    fn on_frame(&mut self, index: usize, frame: &Frame) -> Result<(), Failure> {
+        match frame.message() {
+            Ok(request) => self.on_request(index, request),
+            // It was on its way to a command that has since ended.
+            Err(_) if frame.kind != Kind::Message || frame.message::<Input>().is_ok() => Ok(()),
+            Err(error) => Err(Failure::new(
+                FailureCode::Unsupported,
+                format!("the guest's agent is too old for this; stop and start the VM to renew it ({error})"),
+            )),
+        }
+    }
+
+    fn on_request(&mut self, index: usize, request: Request) -> Result<(), Failure> {
+        let connection = &mut self.connections[index];
+        match request {
+            Request::Hello(hello) => {
+                self.machine.greet(hello)?;
+                connection.reply(&Reply::Hello { version: VERSION });
+            }
+            Request::Exec(exec) => {
+                let key = self.start(&exec)?;
+                self.attach(index, key);
+                if self.commands[&key].exit().is_some() {
+                    self.forget_old_commands();
+                }
+            }
+            Request::Attach { id } => self.attach(index, self.find(&id)?),
+            Request::Signal { id, signal } => {
+                let signal = Signal::from_named_raw(signal).ok_or_else(|| {
+                    Failure::new(FailureCode::BadRequest, format!("{signal} is not a signal"))
+                })?;
+                self.commands[&self.find(&id)?].signal(signal)?;
+                self.connections[index].reply(&Reply::Done);
+            }
+            Request::ListCommands => {
+                connection.reply(&Reply::Commands {
+                    commands: self.commands.values().map(Command::describe).collect(),
+                });
+            }
+            Request::ReadFile { path } => self.transfers.start(Transfer::ReadFile, path, connection)?,
+            Request::WriteFile { path } => self.transfers.start(Transfer::WriteFile, path, connection)?,
+            Request::Pack { path } => self.transfers.start(Transfer::Pack, path, connection)?,
+            Request::Unpack { path } => self.transfers.start(Transfer::Unpack, path, connection)?,
+            Request::Shutdown => {
+                connection.reply(&Reply::Done);
+                connection.flush();
+                self.machine.power_off().unwrap_or_else(crate::log);
+            }
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, exec: &Exec) -> Result<Key, Failure> {
+        if self.commands.values().filter(|command| command.exit().is_none()).count() >= MAX_RUNNING_COMMANDS {
+            let message = format!("a VM runs at most {MAX_RUNNING_COMMANDS} commands at once");
+            return Err(Failure::new(FailureCode::Exhausted, message));
+        }
+        let command = Command::start(exec, &mut self.spawner, self.machine.vm_id())?;
+        let key = self.new_key();
+        self.commands.insert(key, command);
+        Ok(key)
+    }
+
+    fn attach(&mut self, index: usize, key: Key) {
+        let (connection, command) = (&mut self.connections[index], &self.commands[&key]);
+        connection.reply(&Reply::Started(command.started()));
+        command.kept().chunks().for_each(|(kind, bytes)| connection.data(kind, bytes));
+        match command.exit() {
+            Some(exit) => connection.reply(&Reply::Exited(exit)),
+            None => connection.following = Some(key),
+        }
+    }
+
+    fn find(&self, id: &str) -> Result<Key, Failure> {
+        let found = self.commands.iter().find(|(_, command)| command.id() == id);
+        found
+            .map(|(key, _)| *key)
+            .ok_or_else(|| Failure::new(FailureCode::NotFound, format!("the VM has no command {id:?}")))
+    }
+}
