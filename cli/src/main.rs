@@ -2,6 +2,9 @@
 
 mod autostart;
 mod client;
+mod doctor;
+mod emulated;
+mod on_kvm;
 mod output;
 mod snapshot;
 mod vm;
@@ -35,6 +38,12 @@ enum Command {
     /// List, check and delete snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// Show what this host can do, and how to fix what it cannot
+    Doctor,
+    /// Run a command where KVM works: here if it does, or else in an emulated host
+    OnKvm(on_kvm::OnKvm),
+    #[command(name = ramet_emulator::INIT_SUBCOMMAND, hide = true)]
+    EmulatedInit,
 }
 
 fn main() -> ExitCode {
@@ -49,6 +58,9 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
     match command {
         Command::Vm(command) => return vm::run(command, output),
         Command::Snapshot(command) => snapshot::run(command, output)?,
+        Command::Doctor => return doctor::run(output),
+        Command::OnKvm(options) => return Ok(on_kvm::run(options)),
+        Command::EmulatedInit => return Err(ramet_emulator::init().into()),
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -35,6 +35,8 @@ pub struct Daemon<'a> {
     pub home: &'a Path,
     /// The arguments of `ramet` that serve [`inner_home`].
     pub args: Vec<OsString>,
+    /// What to add to this process's environment for it.
+    pub env: Vec<(OsString, OsString)>,
     /// Listeners here, each with where its connections go there.
     pub forwards: Vec<(Listener, Target)>,
 }
@@ -59,6 +61,7 @@ impl Daemon<'_> {
         let mut job = Job::new(Kind::Daemon, format!("{PROGRAMS}/ramet").into(), self.args);
         job.needed.push(self.home.into());
         job.needed.push(parts::guest_dir().into());
+        job.env.extend(self.env);
         job.env.push(("RAMET_HOME".into(), inner_home().into()));
         job.env.push((GUEST_DIR_VARIABLE.into(), parts::guest_dir().into()));
         let host = Host::start(&kernel, &job, &[disk], &[vmm])?;

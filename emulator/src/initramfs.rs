@@ -64,7 +64,7 @@ mod tests {
         file.rewind().unwrap();
         let text = io::read_to_string(file).unwrap();
         assert_eq!((&text[14..22], &text[54..62], &text[94..102]), ("000081ed", "00000005", "00000003"));
-        assert_eq!(&text[110..130], "ab\0\0\0\012345\0\0\0070701");
+        assert_eq!(&text[110..130], concat!("ab\0\0\0\0", "12345\0\0\0", "070701"));
         assert!(text.ends_with("TRAILER!!!\0\0\0\0"));
     }
 }

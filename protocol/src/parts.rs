@@ -9,8 +9,8 @@ pub const GUEST_DIR_VARIABLE: &str = "RAMET_GUEST_DIR";
 #[derive(Debug, thiserror::Error)]
 #[error("{} is missing; {remedy}", path.display())]
 pub struct Missing {
-    path: PathBuf,
-    remedy: &'static str,
+    pub path: PathBuf,
+    pub remedy: &'static str,
 }
 
 /// `$RAMET_GUEST_DIR`, else `guest` beside this executable, else `../lib/ramet/guest` from it.
@@ -32,6 +32,10 @@ pub fn kernel() -> Result<PathBuf, Missing> {
 
 pub fn initrd() -> Result<PathBuf, Missing> {
     guest_file("initrd")
+}
+
+pub fn default_image() -> Result<PathBuf, Missing> {
+    guest_file("default.img")
 }
 
 pub fn vmm() -> Result<PathBuf, Missing> {

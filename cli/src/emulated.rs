@@ -1,0 +1,95 @@
+//! `ramet serve` on a host where no guest runs natively: this process keeps the lock and the
+//! sockets, and another `ramet serve`, in an emulated host, answers what comes in.
+
+use std::env;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use ramet_control::home::Home;
+use ramet_control::listen::{Access, Listeners};
+use ramet_emulator::{Daemon, Listener, Target, has_disk, inner_home, probe_kvm};
+
+use crate::output::notice;
+
+/// With these the outer process tells the inner daemon how clients reach it.
+const OUTER_URL: &str = "RAMET_OUTER_URL";
+const OUTER_API_KEY: &str = "RAMET_OUTER_API_KEY";
+
+/// Whether to serve this directory from an emulated host. Says why, unless that was `asked` for.
+pub fn is_chosen(home: &Home, asked: bool) -> Result<bool> {
+    if has_disk(home.path()) {
+        if !asked {
+            notice("starting the emulated host that holds this data directory's VMs");
+        }
+        return Ok(true);
+    }
+    if asked {
+        check_nothing_is_hidden(home)?;
+        return Ok(true);
+    }
+    let Err(why) = probe_kvm() else { return Ok(false) };
+    check_nothing_is_hidden(home).map_err(|error| error.context(why.to_string()))?;
+    notice(format_args!("{why}, so VMs run in an emulated host, which is slower; see ramet doctor"));
+    Ok(true)
+}
+
+/// An emulated host has a disk of its own, and would show none of what a native daemon has stored.
+pub fn check_nothing_is_hidden(home: &Home) -> Result<()> {
+    let has_entries =
+        |name: &&str| home.path().join(name).read_dir().is_ok_and(|mut all| all.next().is_some());
+    ensure!(
+        has_disk(home.path()) || !["vms", "snapshots"].iter().any(has_entries),
+        "{} holds VMs or snapshots of a native daemon, which an emulated host cannot serve; make KVM work, \
+         or set RAMET_HOME to another directory",
+        home.path().display()
+    );
+    Ok(())
+}
+
+/// The inner daemon reports that it is ready on the standard output that it shares with this one.
+pub fn serve(home: &Home, Listeners { lock: _lock, unix, tcp, access }: Listeners) -> Result<ExitCode> {
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, tcp.local_addr()?.port()));
+    let daemon = Daemon {
+        home: home.path(),
+        args: vec!["serve".into(), format!("--listen={address}").into()],
+        env: vec![(OUTER_URL.into(), access.url.into()), (OUTER_API_KEY.into(), access.api_key.into())],
+        // TCP goes to TCP, so it is the daemon that asks for the key, as it does natively.
+        forwards: vec![
+            (Listener::Unix(unix), Target::Unix(Home::at(&inner_home())?.socket().into())),
+            (Listener::Tcp(tcp), Target::Tcp(address)),
+        ],
+    };
+    Ok(daemon.run()?.into())
+}
+
+/// For the inner daemon: the URL and key of the outer one, which stand for its own.
+pub fn outer_access(home: &Home) -> Option<Access> {
+    let access = Access { url: env::var(OUTER_URL).ok()?, api_key: env::var(OUTER_API_KEY).ok()? };
+    (home.path() == inner_home()).then_some(access)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn native_vms_are_never_hidden_by_an_emulated_host() {
+        let root = tempfile::tempdir().unwrap();
+        let home = Home::at(root.path()).unwrap();
+        fs::create_dir(root.path().join("vms")).unwrap();
+        assert!(is_chosen(&home, true).unwrap());
+        fs::create_dir(root.path().join("vms/vm-000000000001")).unwrap();
+        assert!(is_chosen(&home, true).unwrap_err().to_string().contains("native daemon"));
+    }
+
+    #[test]
+    fn a_directory_with_an_emulated_disk_stays_emulated() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir(root.path().join("emulated")).unwrap();
+        fs::write(root.path().join("emulated/disk.ext4"), "").unwrap();
+        assert!(is_chosen(&Home::at(root.path()).unwrap(), false).unwrap());
+    }
+}
