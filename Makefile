@@ -1,0 +1,85 @@
+# make           installs and builds what is lacking, and leaves target/release/ramet ready to use
+# make demo      boots, suspends, resumes and forks a VM
+# make lint      rustfmt, clippy and shellcheck
+# make test      the unit tests, then the tests with real guests; test-all adds the slow ones
+# make bench     the benchmarks
+#
+# Every path here is relative, so the checkout's own may hold spaces.
+
+TRIPLE := x86_64-unknown-linux-gnu
+BUILT := target/$(TRIPLE)/release
+GUEST := $(BUILT)/guest
+RAMET := target/release/ramet
+LINKS := $(RAMET) $(RAMET)-vmm $(RAMET)-guest
+
+# Where rustup puts cargo, for a shell that was opened before it did.
+export PATH := $(PATH):$(HOME)/.cargo/bin
+export CARGO_TARGET_DIR := target
+# The variable replaces the flags in .cargo/config.toml, and the programs must stay static.
+ifneq ($(origin RUSTFLAGS),undefined)
+export RUSTFLAGS += -C target-feature=+crt-static
+endif
+
+# An emulated host has one CPU, which more tests at once would only share.
+TEST_THREADS ?= 2
+TEST_ARGS ?=
+GUEST_TESTS := cargo test --locked -p ramet-tests
+ON_KVM := --config 'target.$(TRIPLE).runner = ["$(RAMET)", "on-kvm", "--"]'
+
+.PHONY: all tools programs demo lint test test-all test-unit test-vm test-emulated bench clean
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
+
+all: $(LINKS) $(GUEST)/vmlinux $(GUEST)/initrd
+
+tools:
+	@command -v cargo >/dev/null || { echo "cargo is missing; install Rust from https://rustup.rs" >&2; exit 1; }
+	@scripts/install-packages.sh
+
+programs: tools
+	cargo build --locked --release --bin ramet --bin ramet-vmm --bin ramet-guest
+
+# The empty recipe makes make look at the file again once cargo has run.
+$(BUILT)/ramet-guest: programs ;
+
+$(LINKS): | programs
+	@mkdir -p $(@D) && ln -sfn ../$(TRIPLE)/release/$(@F) $@
+
+# A new file takes the old one's name, because VMs link to the parts that are read-only.
+$(GUEST)/vmlinux: guest-kernel/build.sh $(wildcard guest-kernel/config/* $(RAMET_KERNEL_SOURCE)) | tools
+	@mkdir -p $(@D)
+	@kernel=$$(guest-kernel/build.sh) && for file in bzImage vmlinux; do \
+		install -m 444 "$$kernel/$$file" $(@D)/$$file.new && mv -f $(@D)/$$file.new $(@D)/$$file || exit; \
+	done
+
+$(GUEST)/initrd: $(BUILT)/ramet-guest guest-agent/build.sh $(wildcard guest-agent/etc/*)
+	guest-agent/build.sh $< $(@D)
+
+demo: all
+	@scripts/demo.sh
+
+lint: tools
+	@command -v shellcheck >/dev/null || scripts/install-packages.sh shellcheck
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	find . -path ./target -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
+
+test: test-unit test-vm test-emulated
+
+test-all: override TEST_ARGS += --include-ignored
+test-all: test
+
+test-unit: all
+	cargo test --locked --workspace --exclude ramet-tests -- $(TEST_ARGS)
+
+test-vm: all
+	$(GUEST_TESTS) --test vm $(ON_KVM) -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
+
+test-emulated: all
+	$(GUEST_TESTS) --test emulated -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
+
+bench: all
+	$(RAMET) bench
+
+clean:
+	cargo clean
