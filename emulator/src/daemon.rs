@@ -4,10 +4,11 @@ use std::ffi::OsString;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread;
 
 use ramet_protocol::parts::{self, GUEST_DIR_VARIABLE};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::disk::Disk;
@@ -24,6 +25,22 @@ pub fn inner_home() -> PathBuf {
 /// Whether an emulated host keeps its data in this data directory.
 pub fn has_disk(home: &Path) -> bool {
     disk_path(home).exists()
+}
+
+/// Whether this data directory's QEMU has been killed. Its supervisor learns that only once QEMU's
+/// memory is freed, and until then accepts connections that nothing will answer.
+pub fn is_losing_power(home: &Path) -> bool {
+    let pending_signals = || {
+        let pid: u32 = fs::read_to_string(pid_path(home)).ok()?.trim().parse().ok()?;
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        let mask = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"))?;
+        u64::from_str_radix(mask.trim(), 16).ok()
+    };
+    pending_signals().is_some_and(|mask| mask & (1 << (SIGKILL - 1)) != 0)
+}
+
+fn pid_path(home: &Path) -> PathBuf {
+    home.join("emulated/qemu.pid")
 }
 
 fn disk_path(home: &Path) -> PathBuf {
@@ -64,20 +81,43 @@ impl Daemon<'_> {
         job.env.extend(self.env);
         job.env.push(("RAMET_HOME".into(), inner_home().into()));
         job.env.push((GUEST_DIR_VARIABLE.into(), parts::guest_dir().into()));
-        let host = Host::start(&kernel, &job, &[disk], &[vmm])?;
+        let mut host = Host::start(&kernel, &job, &[disk], &[vmm])?;
 
+        let mut listeners = Vec::new();
         for (listener, target) in self.forwards {
-            listener.forward(host.link(), target).cannot("forward a port")?;
+            let listener = Arc::new(listener);
+            listener.clone().forward(host.link(), target).cannot("forward a port")?;
+            listeners.push(listener);
         }
         let link = host.link();
         let stop = move || signals.forever().try_for_each(|_| link.send(&Frame::Message(Message::Stop)));
         thread::Builder::new().spawn(stop).cannot(action)?;
 
-        let pid_file = path.with_file_name("qemu.pid");
+        let pid_file = pid_path(self.home);
         fs::write(&pid_file, format!("{}\n", host.pid()))
             .cannot(format_args!("write {}", pid_file.display()))?;
         let status = host.supervise();
+        // Before QEMU is reaped, so that a client sees either this or `is_losing_power`.
+        listeners.iter().for_each(|listener| listener.close());
         let _ = fs::remove_file(pid_file);
         status
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_power_cut_shows_at_once() {
+        let home = tempfile::tempdir().unwrap();
+        assert!(!is_losing_power(home.path()));
+        let mut process = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        fs::create_dir(home.path().join("emulated")).unwrap();
+        fs::write(pid_path(home.path()), process.id().to_string()).unwrap();
+        let before = is_losing_power(home.path());
+        process.kill().unwrap();
+        assert_eq!((before, is_losing_power(home.path())), (false, true));
+        process.wait().unwrap();
     }
 }

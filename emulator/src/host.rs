@@ -23,7 +23,7 @@ use crate::qemu::Qemu;
 use crate::{EMULATED_VARIABLE, machine};
 
 const CONSOLE_TAIL_BYTES: usize = 8192;
-const CONSOLE_TAIL_LINES: usize = 30;
+const CONSOLE_TAIL_LINES: usize = 60;
 
 /// A running emulated host. Its power is cut when this is dropped, or the starting thread ends.
 pub struct Host {
@@ -102,7 +102,7 @@ impl Host {
     }
 
     /// Passes on the job's output and forwarded connections, and returns its exit status.
-    pub fn supervise(mut self) -> Result<u8> {
+    pub fn supervise(&mut self) -> Result<u8> {
         loop {
             let passed_on = match self.link.receive(&mut self.socket) {
                 Ok(Frame::Stdout(bytes)) => {
@@ -136,7 +136,7 @@ impl Host {
     }
 
     fn failure(&mut self, cause: &io::Error) -> Error {
-        self.cut_power();
+        let _ = self.qemu.kill();
         let what = match cause.kind() {
             io::ErrorKind::WouldBlock => format!("did not boot in {} s", EMULATOR_BOOT_TIMEOUT.as_secs()),
             io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => "stopped early".to_owned(),
@@ -151,16 +151,12 @@ impl Host {
         let _ = writeln!(io::stderr(), "{console}");
         Error(format!("the emulated host {what}; the last lines of its console are above"))
     }
-
-    fn cut_power(&mut self) {
-        let _ = self.qemu.kill();
-        let _ = self.qemu.wait();
-    }
 }
 
 impl Drop for Host {
     fn drop(&mut self) {
-        self.cut_power();
+        let _ = self.qemu.kill();
+        let _ = self.qemu.wait();
     }
 }
 

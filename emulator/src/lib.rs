@@ -18,7 +18,7 @@ mod qemu;
 mod tools;
 
 pub use command::{Command, THROTTLED_DIR_VARIABLE};
-pub use daemon::{Daemon, has_disk, inner_home};
+pub use daemon::{Daemon, has_disk, inner_home, is_losing_power};
 pub use disk::Throttle;
 pub use error::{Error, Result};
 pub use init::init;

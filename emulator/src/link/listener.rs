@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use ramet_protocol::limits::MAX_FORWARDED_CONNECTIONS;
 use ramet_protocol::unix;
+use rustix::net::{Shutdown, shutdown};
 
 use super::{Link, Target};
 
@@ -27,9 +28,17 @@ impl Listener {
         }
     }
 
+    /// Refuses connections from now on.
+    pub(crate) fn close(&self) {
+        let _ = match self {
+            Self::Unix(listener) => shutdown(listener, Shutdown::Read),
+            Self::Tcp(listener) => shutdown(listener, Shutdown::Read),
+        };
+    }
+
     /// Forwards every connection to `target`, from a thread of its own. Each listener has its own
     /// limit, so that a crowd at a TCP port cannot shut the owner out of the Unix socket.
-    pub(crate) fn forward(self, link: Arc<Link>, target: Target) -> io::Result<()> {
+    pub(crate) fn forward(self: Arc<Self>, link: Arc<Link>, target: Target) -> io::Result<()> {
         let (ended, endings) = mpsc::channel();
         let mut open = 0;
         let accept_all = move || {
@@ -47,6 +56,8 @@ impl Listener {
                 });
                 match started {
                     Ok(_) => open += 1,
+                    // It was closed.
+                    Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
                     // Out of descriptors or threads, until some connection ends.
                     Err(_) => thread::sleep(Duration::from_millis(50)),
                 }

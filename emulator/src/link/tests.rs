@@ -129,7 +129,7 @@ fn connections_at_once_keep_their_own_bytes() {
     let rig = Rig::new();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
-    Listener::Tcp(listener).forward(rig.outer.clone(), rig.target.clone()).unwrap();
+    Arc::new(Listener::Tcp(listener)).forward(rig.outer.clone(), rig.target.clone()).unwrap();
     let clients: Vec<_> = (0..100).map(|_| TcpStream::connect(address).unwrap()).collect();
     for (n, mut client) in clients.iter().enumerate() {
         client.write_all(&[n as u8; 100]).unwrap();
@@ -144,6 +144,14 @@ fn connections_at_once_keep_their_own_bytes() {
         assert_eq!(read_all(client), [n as u8; 100]);
     }
     rig.assert_all_freed();
+}
+
+#[test]
+fn a_closed_listener_refuses_connections() {
+    let rig = Rig::new();
+    let Target::Unix(path) = &rig.target else { unreachable!() };
+    Listener::Unix(rig.server.try_clone().unwrap()).close();
+    assert_eq!(UnixStream::connect(path).unwrap_err().kind(), ErrorKind::ConnectionRefused);
 }
 
 #[test]
