@@ -15,7 +15,7 @@ use ramet_protocol::unix;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// An emulated host on a busy machine takes minutes to start, or to suspend its VMs and end.
-const PATIENCE: Duration = Duration::from_secs(600);
+pub const PATIENCE: Duration = Duration::from_secs(600);
 const LOCK_POLL: Duration = Duration::from_millis(10);
 const LOG_POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
@@ -23,6 +23,10 @@ pub fn connect(home: &Home) -> Result<UnixStream> {
     let deadline = Instant::now() + PATIENCE;
     let mut started = false;
     loop {
+        if ramet_emulator::is_losing_power(home.path()) && home.holder()?.is_some() && Instant::now() < deadline {
+            sleep(LOCK_POLL);
+            continue;
+        }
         match unix::connect(&home.socket()) {
             Ok(stream) => return Ok(stream),
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {}

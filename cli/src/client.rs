@@ -22,7 +22,7 @@ const MAX_HEAD_BYTES: u64 = 64 << 10;
 const MAX_JSON_BYTES: u64 = 1 << 30;
 
 pub enum Client {
-    Local(Home),
+    Local { home: Home, may_start: bool },
     Remote { authority: String, api_key: Option<String> },
 }
 
@@ -45,7 +45,9 @@ impl Client {
     pub fn from_env() -> Result<Self> {
         let var =
             |name| env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
-        let Some(url) = var("RAMET_URL") else { return Ok(Self::Local(Home::from_env()?)) };
+        let Some(url) = var("RAMET_URL") else {
+            return Ok(Self::Local { home: Home::from_env()?, may_start: true });
+        };
         let api_key = var("RAMET_API_KEY");
         ensure!(
             api_key.as_deref().is_none_or(is_one_word),
@@ -70,7 +72,7 @@ impl Client {
     pub fn send(&self, method: &str, route: &str, headers: &[(&str, &str)], body: &[u8]) -> Result<Reply> {
         let mut head = format!("{method} {route} HTTP/1.1\r\nContent-Length: {}\r\n", body.len());
         match self {
-            Self::Local(_) => head += "Host: localhost\r\n",
+            Self::Local { .. } => head += "Host: localhost\r\n",
             Self::Remote { authority, api_key } => {
                 head += &format!("Host: {authority}\r\n");
                 head.extend(api_key.iter().map(|key| format!("Authorization: Bearer {key}\r\n")));
@@ -91,7 +93,8 @@ impl Client {
 
     pub fn connect(&self) -> Result<Socket> {
         let descriptor: OwnedFd = match self {
-            Self::Local(home) => autostart::connect(home)?.into(),
+            Self::Local { home, may_start: true } => autostart::connect(home)?.into(),
+            Self::Local { home, may_start: false } => ramet_protocol::unix::connect(&home.socket())?.into(),
             Self::Remote { authority, .. } => connect_tcp(authority)
                 .with_context(|| format!("cannot reach the daemon at {authority}, which RAMET_URL names"))?
                 .into(),

@@ -2,6 +2,7 @@
 
 mod autostart;
 mod client;
+mod daemon;
 mod doctor;
 mod emulated;
 mod on_kvm;
@@ -38,6 +39,12 @@ enum Command {
     /// List, check and delete snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// Run the daemon in the foreground, and print its URL when it is ready
+    Serve(daemon::Serve),
+    /// Show the daemon's address and what it holds; --json adds the API key
+    Status,
+    /// Suspend every VM, then end the daemon
+    Shutdown,
     /// Show what this host can do, and how to fix what it cannot
     Doctor,
     /// Run a command where KVM works: here if it does, or else in an emulated host
@@ -58,8 +65,14 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
     match command {
         Command::Vm(command) => return vm::run(command, output),
         Command::Snapshot(command) => snapshot::run(command, output)?,
+        Command::Serve(options) => return daemon::serve(options),
+        Command::Status => daemon::status(output)?,
+        Command::Shutdown => daemon::shutdown(output)?,
         Command::Doctor => return doctor::run(output),
-        Command::OnKvm(options) => return Ok(on_kvm::run(options)),
+        Command::OnKvm(options) => {
+            ramet_control::imports::map_images();
+            return Ok(on_kvm::run(options));
+        }
         Command::EmulatedInit => return Err(ramet_emulator::init().into()),
     }
     Ok(ExitCode::SUCCESS)

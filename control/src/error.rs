@@ -68,6 +68,22 @@ impl From<rusqlite::Error> for Error {
     }
 }
 
+impl From<ramet_protocol::parts::Missing> for Error {
+    fn from(error: ramet_protocol::parts::Missing) -> Self {
+        Self::internal(error)
+    }
+}
+
+impl From<ramet_snapshot::Error> for Error {
+    fn from(error: ramet_snapshot::Error) -> Self {
+        match error {
+            _ if error.is_no_space() => Self::new(Code::NoSpace, error),
+            ramet_snapshot::Error::Io { .. } => Self::internal(error),
+            _ => Self::new(Code::Damaged, error),
+        }
+    }
+}
+
 impl From<vmm::client::Error> for Error {
     fn from(error: vmm::client::Error) -> Self {
         let vmm::client::Error::Refused(failure) = &error else { return Self::internal(error) };

@@ -1,16 +1,52 @@
 //! The daemon: the record of VMs and snapshots, their lifecycle, and the HTTP API.
 
 mod daemon;
+mod database;
 pub mod error;
 pub mod guest;
 pub mod home;
 pub mod http;
+pub mod imports;
+mod layout;
+mod lifecycle;
 pub mod listen;
 pub mod process;
+mod queue;
+mod recovery;
+mod serve;
+mod turn;
+mod verbs;
+mod vmm;
 
-use std::io;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use daemon::Daemon;
+pub use serve::serve;
+
+use crate::error::{Error, Result};
+
+/// Starts work that blocks, at once and on another thread. It runs to its end even if the future
+/// is dropped.
+fn blocking<T, F>(work: F) -> impl Future<Output = Result<T>> + use<T, F>
+where
+    T: Send + 'static,
+    F: FnOnce() -> Result<T> + Send + 'static,
+{
+    let task = tokio::task::spawn_blocking(work);
+    async { task.await.map_err(Error::internal)? }
+}
+
+/// No code leaves what it locks half changed, so a panic elsewhere is no reason to fail here.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Unlike `eprintln!`, this survives a full disk or a closed terminal.
+fn log(message: impl Display) {
+    let _ = io::stderr().write_all(format!("ramet: {} {message}\n", database::now()).as_bytes());
+}
 
 fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];

@@ -3,8 +3,18 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// A pidfd becomes readable when its process ends.
+pub(crate) fn watch(pidfd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, with one number, for as long as the `AsyncFd` owns it.
+    Ok(unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?)
+}
 
 /// Frees a command from its starter's terminal, working directory, input and open descriptors.
 /// The caller decides where its output goes.

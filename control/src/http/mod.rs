@@ -1,7 +1,13 @@
 //! The HTTP API: its routes, and the OpenAPI description that is made from them.
 
 mod auth;
+mod description;
 pub mod extract;
+mod snapshots;
+mod system;
+#[cfg(test)]
+mod tests;
+mod vms;
 
 use std::sync::Arc;
 
@@ -9,8 +15,6 @@ use axum::http::{Method, Uri};
 use axum::routing::get;
 use axum::{Json, Router, middleware};
 use ramet_protocol::api::Code;
-use utoipa::OpenApi;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::Daemon;
@@ -18,23 +22,16 @@ use crate::error::Error;
 
 pub type Routes = OpenApiRouter<Arc<Daemon>>;
 
-#[derive(OpenApi)]
-#[openapi(
-    info(title = "Ramet", description = "Linux VMs that sleep on disk, wake fast and fork."),
-    security(("apiKey" = []))
-)]
-struct Description;
-
 fn routes() -> Routes {
-    Routes::with_openapi(Description::openapi())
+    let without_queries = vms::routes().merge(snapshots::routes()).merge(system::routes());
+    Routes::with_openapi(description::base())
+        .merge(without_queries.route_layer(middleware::from_fn(extract::refuse_query)))
 }
 
 /// The API as the Unix socket serves it.
 pub fn router(daemon: Arc<Daemon>) -> Router {
-    let (router, mut description) = routes().split_for_parts();
-    let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    description.components.get_or_insert_default().add_security_scheme("apiKey", scheme);
-    let description = Arc::new(description);
+    let (router, description) = routes().split_for_parts();
+    let description = Arc::new(description::complete(description));
     router
         .route("/openapi.json", get(move || async move { Json((*description).clone()) }))
         .fallback(|uri: Uri| async move {

@@ -3,12 +3,14 @@
 //! A request refuses fields that it does not know, so that no option is ever ignored. A reply
 //! accepts them, so that an older client can read a newer daemon.
 
+mod guest;
 mod names;
 mod snapshot;
 mod vm;
 
 use serde::{Deserialize, Serialize};
 
+pub use guest::*;
 pub use names::{BadName, Name, SnapshotId, VmId};
 pub use snapshot::*;
 pub use vm::*;

@@ -202,6 +202,7 @@ pub struct VmCounts {
     pub running_count: u64,
     pub suspended_count: u64,
     pub stopped_count: u64,
-    /// VMs that a create or a fork is still making. They are not listed yet.
+    /// VMs that a create or a fork is still making. They are listed as running, and a request
+    /// to one waits until it is.
     pub starting_count: u64,
 }

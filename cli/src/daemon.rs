@@ -1,0 +1,125 @@
+//! `ramet serve`, `ramet status` and `ramet shutdown`.
+
+use std::env;
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use ramet_control::home::Home;
+use ramet_control::listen::Listeners;
+use ramet_protocol::api::{DaemonStatus, Empty, Failure, ShutDown};
+use ramet_protocol::size::MIB;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{PidfdFlags, pidfd_open};
+
+use crate::client::Client;
+use crate::output::{Output, fields, notice};
+use crate::{autostart, emulated};
+
+const END_POLL: Duration = Duration::from_millis(20);
+
+#[derive(Args)]
+pub struct Serve {
+    /// Where the API listens on TCP [default: a port on 127.0.0.1, the same as last time if it is free]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+    /// Run the VMs in an emulated host even if KVM works
+    #[arg(long)]
+    emulate: bool,
+    /// Started by another command, which is content with any daemon
+    #[arg(long, hide = true)]
+    on_demand: bool,
+}
+
+pub fn serve(options: Serve) -> Result<ExitCode> {
+    let home = Home::from_env()?;
+    let Some(mut listeners) = Listeners::open(&home, options.listen)? else {
+        if options.on_demand {
+            return Ok(ExitCode::SUCCESS);
+        }
+        bail!("a daemon already serves {}; `ramet shutdown` ends it", home.path().display());
+    };
+    if options.listen.is_some_and(|address| !address.ip().is_loopback()) {
+        notice("the API is plain HTTP; across a network, put a TLS proxy or a tunnel in front of it");
+    }
+    match emulated::outer_access(&home) {
+        Some(access) => listeners.access = access,
+        None if emulated::is_chosen(&home, options.emulate)? => {
+            ramet_control::imports::map_images();
+            return emulated::serve(&home, listeners);
+        }
+        None => {}
+    }
+    let is_emulated = env::var_os(ramet_emulator::EMULATED_VARIABLE).is_some_and(|value| value == "1");
+    ramet_control::serve(home, listeners, is_emulated)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn status(output: Output) -> Result<()> {
+    let status: DaemonStatus = Client::from_env()?.get("/v1/status")?;
+    let vms = &status.vms;
+    let running = vms.running_count + vms.starting_count;
+    // The key is left to --json, so that it does not end up in a pasted report.
+    output.result(&status, || {
+        fields([
+            ("version", Some(status.version.clone())),
+            ("url", Some(status.url.clone())),
+            ("host", Some(if status.emulated { "emulated" } else { "native" }.to_owned())),
+            (
+                "vms",
+                Some(format!(
+                    "{running} running, {} suspended, {} stopped",
+                    vms.suspended_count, vms.stopped_count
+                )),
+            ),
+            ("data", Some(format!("{} MiB", status.data_bytes.div_ceil(MIB)))),
+        ])
+    })
+}
+
+pub fn shutdown(output: Output) -> Result<()> {
+    let done = match Client::from_env()? {
+        Client::Local { home, .. } => shut_down_local(home)?,
+        remote => {
+            let done = remote.post("/v1/shutdown", &Empty {})?;
+            while remote.connect().is_ok() {
+                sleep(END_POLL);
+            }
+            done
+        }
+    };
+    output.result(&done, String::new)
+}
+
+/// Returns when the process that held the data directory is gone.
+fn shut_down_local(home: Home) -> Result<ShutDown> {
+    let nothing = ShutDown { suspended: Vec::new() };
+    let Some(holder) = home.holder()? else { return Ok(nothing) };
+    let process = holder.pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    let is_alive = || anyhow::Ok(home.holder()?.is_some_and(|now| now.pid == holder.pid));
+
+    let client = Client::Local { home: home.clone(), may_start: false };
+    let deadline = Instant::now() + autostart::PATIENCE;
+    let done = loop {
+        match client.post("/v1/shutdown", &Empty {}) {
+            Ok(done) => break done,
+            Err(error) if error.is::<Failure>() || Instant::now() > deadline => {
+                return Err(error).context("the daemon is still running");
+            }
+            // It does not listen yet, or is ending already.
+            Err(_) if is_alive()? => sleep(END_POLL),
+            Err(_) => break nothing,
+        }
+    };
+    if let Some(process) = process {
+        // If this is interrupted, the lock still tells.
+        let _ = poll(&mut [PollFd::new(&process, PollFlags::IN)], None);
+    }
+    while is_alive()? {
+        sleep(END_POLL);
+    }
+    Ok(done)
+}

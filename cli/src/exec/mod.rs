@@ -1,0 +1,235 @@
+//! `ramet vm exec` and `ramet vm commands`.
+
+mod signals;
+mod terminal;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+use std::{env, thread};
+
+use anyhow::{Context, Result, anyhow};
+use clap::builder::NonEmptyStringValueParser;
+use clap::{ArgGroup, Args};
+use ramet_control::agent::CollectedOutput;
+use ramet_protocol::agent::frame::{CHUNK_BYTES, Kind};
+use ramet_protocol::agent::{Exited, Input, Program, Started};
+use ramet_protocol::api::{CommandList, Empty, Encoding, ExecStream, SignalCommand, StreamEvent};
+use signal_hook::consts::SIGPIPE;
+
+use crate::client::{Client, escape};
+use crate::output::{self, Output, or_dash, table};
+use crate::stream::{self, Received, Receiver, Sender, out_of_turn};
+use crate::vm::parse_variable;
+
+/// The exit status when Ramet fails, as opposed to the command.
+const OWN_FAILURE: u8 = 125;
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("what").required(true).args(["script", "argv", "attach"]))]
+#[command(override_usage = "ramet vm exec VM [OPTIONS] 'SHELL COMMAND' | -- PROGRAM [ARG]... | --attach ID")]
+pub struct Options {
+    /// The VM's id or name
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    vm: String,
+    /// A command for the guest's shell, as one argument
+    #[arg(value_name = "SHELL COMMAND")]
+    script: Option<String>,
+    /// A program and its arguments, which no shell reads
+    #[arg(last = true, value_name = "PROGRAM")]
+    argv: Vec<String>,
+    /// Follow a command that was started before; `ramet vm commands` lists them
+    #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(conflicts_with_all = ["user", "workdir", "env", "timeout", "tty"])]
+    attach: Option<String>,
+    /// USER[:GROUP], by name or number [default: root]
+    #[arg(long, short)]
+    user: Option<String>,
+    /// [default: the user's home]
+    #[arg(long, short, value_name = "DIR")]
+    workdir: Option<String>,
+    /// A variable for the command; may be repeated
+    #[arg(long, short, value_name = "K=V", value_parser = parse_variable)]
+    env: Vec<(String, String)>,
+    /// Kill the command and its descendants after this long, with status 124
+    #[arg(long, value_name = "SECONDS", value_parser = parse_timeout)]
+    timeout: Option<u64>,
+    /// Pass standard input on
+    #[arg(long, short)]
+    interactive: bool,
+    /// Run the command on a terminal
+    #[arg(long, short)]
+    tty: bool,
+}
+
+/// Returns milliseconds.
+fn parse_timeout(text: &str) -> Result<u64, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let milliseconds = duration.and_then(|duration| duration.as_millis().try_into().ok());
+    milliseconds.filter(|milliseconds| *milliseconds > 0).ok_or("write a number of seconds above zero")
+}
+
+impl Options {
+    fn into_request(self) -> ExecStream {
+        let term = env::var("TERM").ok().filter(|_| self.tty).map(|term| ("TERM".to_owned(), term));
+        ExecStream {
+            command: self.script.map_or(Program::Argv(self.argv), Program::Shell),
+            user: self.user,
+            workdir: self.workdir,
+            env: term.into_iter().chain(self.env).collect(),
+            timeout_ms: self.timeout,
+            stdin: self.interactive,
+            tty: self.tty.then(|| terminal::size().unwrap_or(terminal::DEFAULT_SIZE)),
+        }
+    }
+}
+
+/// What the threads that serve one command share.
+struct Session {
+    client: Client,
+    vm: String,
+    sender: Mutex<Sender>,
+    started: OnceLock<Started>,
+}
+
+impl Session {
+    fn send<T>(&self, action: impl FnOnce(&mut Sender) -> T) -> T {
+        action(&mut self.sender.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Waits for the command to start.
+    fn signal(&self, signal: i32) {
+        let route = format!("/v1/vms/{}/commands/{}/signal", escape(&self.vm), escape(&self.started.wait().id));
+        if let Err(error) = self.client.post::<Empty>(&route, &SignalCommand { signal }) {
+            output::report(&error);
+        }
+    }
+}
+
+pub fn run(options: Options, output: Output) -> ExitCode {
+    let result = exec(options, output);
+    terminal::restore();
+    ExitCode::from(result.unwrap_or_else(|error| {
+        output::report(&error);
+        OWN_FAILURE
+    }))
+}
+
+fn exec(options: Options, output: Output) -> Result<u8> {
+    let client = Client::from_env()?;
+    let (vm, interactive) = (options.vm.clone(), options.interactive);
+    let route = options.attach.as_deref().map_or("exec".into(), |id| format!("commands/{}/attach", escape(id)));
+    let (mut receiver, sender) = stream::open(&client, &format!("/v1/vms/{}/{route}", escape(&vm)))?;
+    let session = Arc::new(Session { client, vm, sender: sender.into(), started: OnceLock::new() });
+    signals::pass_on(Arc::clone(&session))?;
+    let attaching = options.attach.is_some();
+    if !attaching {
+        session.send(|sender| sender.message(&options.into_request())).context("cannot send the command")?;
+    }
+    let Received::Event(StreamEvent::Started(started)) = receiver.next()? else { return Err(out_of_turn()) };
+    let started = session.started.get_or_init(|| started);
+
+    if started.dropped_bytes > 0 {
+        output::notice(format_args!("the first {} bytes of the output were not kept", started.dropped_bytes));
+    }
+    if started.tty && attaching {
+        terminal::send_size(&session);
+    }
+    if started.tty && interactive {
+        terminal::make_raw();
+    }
+    if interactive {
+        let session = Arc::clone(&session);
+        thread::spawn(move || pass_input(&session));
+    }
+
+    let mut collected = CollectedOutput::default();
+    let followed = if output.json {
+        follow(&mut receiver, |kind, bytes| {
+            collected.push(kind, bytes);
+            Ok(())
+        })
+    } else {
+        // Unbuffered, so that the two streams keep their order and a prompt shows at once.
+        let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        follow(&mut receiver, |kind, bytes| match kind {
+            Kind::ErrorData => io::stderr().write_all(bytes),
+            _ => stdout.write_all(bytes),
+        })
+    };
+    terminal::restore();
+    match followed {
+        Ok(exited) => {
+            if exited.timed_out && !output.json {
+                output::notice("the command timed out, and was killed");
+            }
+            output.result(&collected.into_result(started.clone(), exited, Encoding::Utf8), String::new)?;
+            Ok(exited.exit_code.try_into().unwrap_or(OWN_FAILURE))
+        }
+        // As in a local pipeline. Someone who only looked in on a command does not end it.
+        Err(error) if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) => {
+            if !attaching {
+                session.signal(SIGPIPE);
+            }
+            Ok(128 + SIGPIPE as u8)
+        }
+        Err(error) => Err(anyhow!("{error:#} (command {})", printable(&started.id))),
+    }
+}
+
+fn follow(receiver: &mut Receiver, mut write: impl FnMut(Kind, &[u8]) -> io::Result<()>) -> Result<Exited> {
+    loop {
+        match receiver.next()? {
+            Received::Data(kind, bytes) => write(kind, &bytes).context("cannot write the output")?,
+            Received::Event(StreamEvent::Exited(exited)) => return Ok(exited),
+            Received::Event(_) => return Err(out_of_turn()),
+        }
+    }
+}
+
+/// A failure to send is left for the receiver to report, which knows its cause.
+fn pass_input(session: &Session) -> io::Result<()> {
+    let mut buffer = vec![0; CHUNK_BYTES];
+    loop {
+        match io::stdin().read(&mut buffer) {
+            Ok(0) => break,
+            Ok(count) => session.send(|sender| sender.write_all(&buffer[..count]))?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => {
+                output::notice(format_args!("cannot read the input: {error}"));
+                break;
+            }
+        }
+    }
+    session.send(|sender| sender.message(&Input::End))
+}
+
+pub fn list(client: &Client, route: &str, output: Output) -> Result<()> {
+    let CommandList { commands } = client.get(route)?;
+    output.result(&commands, || {
+        let rows = commands.iter().map(|command| {
+            let status = command.exit_code.map_or_else(|| "running".to_owned(), |code| format!("exited {code}"));
+            [printable(&command.id), or_dash(command.pid), status, printable(&command.command)]
+        });
+        table([["ID", "PID", "STATE", "COMMAND"].map(String::from)].into_iter().chain(rows))
+    })
+}
+
+/// A guest's text, made safe for a line on a terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_timeout_is_a_positive_number_of_seconds() {
+        assert_eq!(super::parse_timeout("1.5"), Ok(1500));
+        for text in ["0", "-1", "nan", "inf", "1e30", "2s", ""] {
+            assert!(super::parse_timeout(text).is_err(), "{text}");
+        }
+    }
+}

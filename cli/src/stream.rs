@@ -1,0 +1,90 @@
+//! The daemon's WebSocket streams. Each direction has its own half, so that neither waits for the other.
+
+use std::io::{self, Write};
+use std::net::Shutdown;
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ramet_protocol::agent::frame::{CHUNK_BYTES, Kind};
+use ramet_protocol::api::{STDERR, StreamEvent};
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::Serialize;
+use socket2::Socket;
+use tungstenite::protocol::{Role, WebSocketConfig};
+use tungstenite::{Bytes, Message, WebSocket};
+
+use crate::client::Client;
+
+pub struct Receiver(WebSocket<Socket>);
+
+/// What is written to it goes as data.
+pub struct Sender(WebSocket<Socket>);
+
+pub enum Received {
+    /// Never [`StreamEvent::Error`], which comes as an error.
+    Event(StreamEvent),
+    Data(Kind, Bytes),
+}
+
+pub fn open(client: &Client, route: &str) -> Result<(Receiver, Sender)> {
+    let mut key = [0; 16];
+    getrandom(&mut key, GetRandomFlags::empty())?;
+    let key = BASE64_STANDARD.encode(key);
+    let headers =
+        [("Connection", "Upgrade"), ("Upgrade", "websocket"), ("Sec-WebSocket-Version", "13"), ("Sec-WebSocket-Key", &key)];
+    let reply = client.send("GET", route, &headers, &[])?;
+    ensure!(reply.status == 101, "the server answered HTTP {} and opened no WebSocket", reply.status);
+    let (early, socket) = (reply.stream.buffer().to_vec(), reply.stream.into_inner());
+    // The library clears its whole buffer before each read.
+    let config = |bytes| Some(WebSocketConfig::default().read_buffer_size(bytes));
+    let sender = WebSocket::from_raw_socket(socket.try_clone()?, Role::Client, config(0));
+    Ok((Receiver(WebSocket::from_partially_read(socket, early, Role::Client, config(32 << 10))), Sender(sender)))
+}
+
+impl Receiver {
+    pub fn next(&mut self) -> Result<Received> {
+        const LOST: &str = "the connection to the daemon was lost";
+        loop {
+            match self.0.read().ok().context(LOST)? {
+                Message::Text(text) => {
+                    return match serde_json::from_str(&text).context("cannot read the daemon's message")? {
+                        StreamEvent::Error(failure) => Err(failure.into()),
+                        event => Ok(Received::Event(event)),
+                    };
+                }
+                Message::Binary(bytes) if !bytes.is_empty() => {
+                    let kind = if bytes[0] == STDERR { Kind::ErrorData } else { Kind::Data };
+                    return Ok(Received::Data(kind, bytes.slice(1..)));
+                }
+                Message::Close(_) => bail!(LOST),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Sender {
+    pub fn message(&mut self, message: &impl Serialize) -> io::Result<()> {
+        self.0.send(Message::text(serde_json::to_string(message)?)).map_err(io::Error::other)
+    }
+
+    /// Ends the stream without the message that says it is whole.
+    pub fn abandon(self) {
+        let _ = self.0.get_ref().shutdown(Shutdown::Both);
+    }
+}
+
+impl Write for Sender {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let chunk = &bytes[..bytes.len().min(CHUNK_BYTES)];
+        self.0.send(Message::binary(chunk.to_vec())).map(|()| chunk.len()).map_err(io::Error::other)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn out_of_turn() -> anyhow::Error {
+    anyhow::anyhow!("the daemon sent a message out of turn")
+}

@@ -1,0 +1,155 @@
+//! A connection to a guest's agent. The guest is not trusted: its frames are bounded, and so is the
+//! wait for anything that it should answer at once.
+
+use std::io;
+use std::time::Duration;
+
+use ramet_protocol::agent::client::{MAX_HANDSHAKE_BYTES, check_handshake};
+use ramet_protocol::agent::frame::{self, Frame, HEADER_BYTES, Kind};
+use ramet_protocol::agent::{Failure, FailureCode, Input, PORT, Reply, Request};
+use ramet_protocol::api::Code;
+use ramet_protocol::unix;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+
+use crate::error::{Error, Result};
+use crate::guest::Guest;
+
+/// How long a guest has for what it should do at once. It may be rebooting, or short of memory.
+const PATIENCE: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+/// How much of an agent's error is passed on.
+const MAX_MESSAGE_CHARS: usize = 1000;
+
+pub enum Received {
+    Reply(Reply),
+    Data(Kind, Vec<u8>),
+}
+
+pub struct Receiver {
+    guest: Guest,
+    stream: BufReader<OwnedReadHalf>,
+}
+
+/// A failure to send is never reported: the [`Receiver`] then learns of it too, and of its cause.
+pub struct Sender(OwnedWriteHalf);
+
+/// Starts an operation, and returns its first reply. Dropping the sender ends the operation.
+pub async fn request(guest: &Guest, request: &Request) -> Result<(Reply, Receiver, Sender)> {
+    let request = frame::message(request).map_err(|error| Error::new(Code::TooLarge, error))?;
+    in_time(guest, async {
+        let (mut receiver, mut sender) = tokio::select! {
+            biased;
+            // After a rollback, the same socket leads to another VM than the caller meant.
+            why = guest.gone() => return Err(guest.gone_error(&why)),
+            link = connect(guest) => link,
+        };
+        sender.send(&request).await;
+        match receiver.next().await? {
+            Received::Reply(reply) => Ok((reply, receiver, sender)),
+            Received::Data(..) => Err(out_of_turn()),
+        }
+    })
+    .await
+}
+
+/// Bounds the wait for something that a healthy guest does at once.
+pub async fn in_time<T>(guest: &Guest, step: impl Future<Output = Result<T>>) -> Result<T> {
+    let patience = PATIENCE * guest.slowness;
+    tokio::time::timeout(patience, step).await.unwrap_or_else(|_| {
+        let seconds = patience.as_secs();
+        Err(Error::new(Code::GuestFailed, format!("the guest did not answer in {seconds} s; see its logs")))
+    })
+}
+
+pub fn out_of_turn() -> Error {
+    Error::new(Code::GuestFailed, "the guest's agent replied out of turn")
+}
+
+async fn connect(guest: &Guest) -> (Receiver, Sender) {
+    loop {
+        match handshake(guest).await {
+            Ok(link) => return link,
+            Err(_) => tokio::time::sleep(RETRY_INTERVAL * guest.slowness).await,
+        }
+    }
+}
+
+async fn handshake(guest: &Guest) -> io::Result<(Receiver, Sender)> {
+    let stream = match UnixStream::connect(&guest.vsock).await {
+        // The path is too long to be an address.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+            let path = guest.vsock.clone();
+            let stream = tokio::task::spawn_blocking(move || unix::connect(&path)).await??;
+            stream.set_nonblocking(true)?;
+            UnixStream::from_std(stream)?
+        }
+        stream => stream?,
+    };
+    let (reader, mut writer) = stream.into_split();
+    writer.write_all(format!("CONNECT {PORT}\n").as_bytes()).await?;
+    let mut stream = BufReader::new(reader);
+    let mut line = Vec::new();
+    (&mut stream).take(MAX_HANDSHAKE_BYTES as u64).read_until(b'\n', &mut line).await?;
+    check_handshake(&line)?;
+    Ok((Receiver { guest: guest.clone(), stream }, Sender(writer)))
+}
+
+impl Sender {
+    pub async fn data(&mut self, bytes: &[u8]) {
+        self.send(&frame::data(bytes)).await;
+    }
+
+    pub async fn input(&mut self, input: Input) {
+        self.send(&frame::message(&input).unwrap_or_default()).await;
+    }
+
+    async fn send(&mut self, frames: &[u8]) {
+        let _ = self.0.write_all(frames).await;
+    }
+}
+
+impl Receiver {
+    /// The agent's refusal is an error, and so is the end of the stream, which then says why.
+    pub async fn next(&mut self) -> Result<Received> {
+        match self.read().await {
+            Ok(Received::Reply(Reply::Failed(failure))) => Err(refusal(failure)),
+            Ok(received) => Ok(received),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                Err(Error::new(Code::GuestFailed, format!("the guest's agent is broken: {}", short(&error.to_string()))))
+            }
+            Err(_) => Err(match self.guest.why_dropped().await {
+                Some(why) => self.guest.gone_error(&why),
+                None => Error::new(Code::GuestFailed, "the connection was lost; the guest rebooted, or its agent was killed"),
+            }),
+        }
+    }
+
+    async fn read(&mut self) -> io::Result<Received> {
+        let mut header = [0; HEADER_BYTES];
+        self.stream.read_exact(&mut header).await?;
+        let (kind, length) = frame::parse_header(header)?;
+        let mut payload = vec![0; length];
+        self.stream.read_exact(&mut payload).await?;
+        match kind {
+            Kind::Message => Frame { kind, payload }.message().map(Received::Reply),
+            _ => Ok(Received::Data(kind, payload)),
+        }
+    }
+}
+
+fn refusal(failure: Failure) -> Error {
+    let code = match failure.code {
+        FailureCode::BadRequest => Code::BadRequest,
+        FailureCode::NotFound => Code::NotFound,
+        FailureCode::NoSpace => Code::NoSpace,
+        FailureCode::Unsupported => Code::UnsupportedOption,
+        FailureCode::Exhausted | FailureCode::Internal => Code::GuestFailed,
+    };
+    Error::new(code, short(&failure.message))
+}
+
+fn short(text: &str) -> String {
+    text.chars().take(MAX_MESSAGE_CHARS).collect()
+}

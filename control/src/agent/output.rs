@@ -1,0 +1,40 @@
+//! A command's output, gathered for one reply.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ramet_protocol::agent::frame::Kind;
+use ramet_protocol::agent::{Exited, Started};
+use ramet_protocol::api::{Encoding, ExecResult};
+use ramet_protocol::limits::MAX_EXEC_AWAIT_OUTPUT_BYTES;
+
+#[derive(Default)]
+pub struct CollectedOutput {
+    stdout: Vec<u8>,
+    stderr: Vec<u8>,
+    truncated: bool,
+}
+
+impl CollectedOutput {
+    /// Drops what is over the limit.
+    pub fn push(&mut self, kind: Kind, bytes: &[u8]) {
+        let room = MAX_EXEC_AWAIT_OUTPUT_BYTES - self.stdout.len() - self.stderr.len();
+        self.truncated |= bytes.len() > room;
+        let stream = if kind == Kind::ErrorData { &mut self.stderr } else { &mut self.stdout };
+        stream.extend(&bytes[..bytes.len().min(room)]);
+    }
+
+    pub fn into_result(self, started: Started, exited: Exited, encoding: Encoding) -> ExecResult {
+        let encode = |bytes: Vec<u8>| match encoding {
+            Encoding::Utf8 => String::from_utf8_lossy(&bytes).into_owned(),
+            Encoding::Base64 => BASE64_STANDARD.encode(bytes),
+        };
+        ExecResult {
+            id: started.id,
+            stdout: encode(self.stdout),
+            stderr: encode(self.stderr),
+            exit_code: exited.exit_code,
+            status_code: exited.exit_code,
+            timed_out: exited.timed_out,
+            truncated: self.truncated || started.dropped_bytes > 0,
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The schema, as the steps that built it. A step that has been released never changes.
+
+use rusqlite::Connection;
+
+use crate::error::{Error, Result};
+
+const STEPS: &[&str] = &["
+    CREATE TABLE vms (
+        position    INTEGER PRIMARY KEY,
+        id          TEXT NOT NULL UNIQUE,
+        name        TEXT UNIQUE,
+        folder      TEXT NOT NULL,
+        state       TEXT NOT NULL,
+        settings    TEXT NOT NULL,
+        created_at  TEXT NOT NULL,
+        parent_id   TEXT,
+        snapshot_id TEXT,
+        last_exit   TEXT,
+        -- While a create or fork is making the VM: the host's boot id.
+        pending     TEXT
+    ) STRICT;
+    CREATE INDEX vms_by_state ON vms (state);
+
+    CREATE TABLE snapshots (
+        position     INTEGER PRIMARY KEY,
+        id           TEXT NOT NULL UNIQUE,
+        name         TEXT UNIQUE,
+        source_vm_id TEXT NOT NULL,
+        has_memory   INTEGER NOT NULL,
+        settings     TEXT NOT NULL,
+        created_at   TEXT NOT NULL,
+        -- 0 while it is being written or removed.
+        whole        INTEGER NOT NULL
+    ) STRICT;
+
+    -- VM folders that no VM owns. Each is to be removed, with any process that serves it.
+    CREATE TABLE scrap (folder TEXT PRIMARY KEY) STRICT;
+
+    CREATE TABLE deleted (
+        position INTEGER PRIMARY KEY,
+        kind     TEXT NOT NULL,
+        id       TEXT NOT NULL,
+        name     TEXT
+    ) STRICT;
+"];
+
+pub fn apply(connection: &mut Connection) -> Result<()> {
+    let version: usize = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if version > STEPS.len() {
+        return Err(Error::internal(format!(
+            "a newer Ramet wrote it (schema {version}; this one knows {}), so use that release",
+            STEPS.len()
+        )));
+    }
+    for (index, step) in STEPS.iter().enumerate().skip(version) {
+        let transaction = connection.transaction()?;
+        transaction.execute_batch(step)?;
+        transaction.pragma_update(None, "user_version", index + 1)?;
+        transaction.commit()?;
+    }
+    Ok(())
+}

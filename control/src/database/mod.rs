@@ -1,0 +1,139 @@
+//! The record of VMs and snapshots. It holds no path, so a data directory can be moved.
+//!
+//! A write is quick and survives the daemon's death. It survives a power cut only after
+//! [`Database::sync`], which takes no lock: a verb can run it beside other work, and never makes
+//! another VM wait for the disk.
+
+mod migrations;
+mod snapshots;
+#[cfg(test)]
+pub mod tests;
+mod vms;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use ramet_protocol::api::{Code, Name};
+use ramet_protocol::limits::MAX_REMEMBERED_DELETIONS;
+use rusqlite::types::Type;
+use rusqlite::{Connection, OptionalExtension, Row};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use snapshots::SnapshotRecord;
+pub use vms::VmRecord;
+
+use crate::error::{Context, Error, Result};
+use crate::{blocking, locked};
+
+pub struct Database {
+    connection: Mutex<Connection>,
+    /// SQLite keeps this one file for as long as the connection is open.
+    write_ahead_log: Arc<File>,
+}
+
+/// What a fork or a snapshot inherits. Stored as JSON, so a new field needs a default.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Settings {
+    pub cpus: u32,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+    pub image: String,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Database {
+    pub fn open(directory: &Path) -> Result<Self> {
+        let path = directory.join("ramet.db");
+        // A VM's environment may be secret. SQLite gives its log the same mode.
+        File::options().append(true).create(true).mode(0o600).open(&path)?;
+        let mut connection = Connection::open(path)?;
+        connection.execute_batch(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;",
+        )?;
+        migrations::apply(&mut connection)?;
+        let write_ahead_log = Arc::new(File::open(directory.join("ramet.db-wal"))?);
+        File::open(directory)?.sync_all()?;
+        Ok(Self { connection: Mutex::new(connection), write_ahead_log })
+    }
+
+    /// Starts at once to make every earlier write durable. Await it to know that they are.
+    pub fn sync(&self) -> impl Future<Output = Result<()>> + use<> {
+        let log = self.write_ahead_log.clone();
+        blocking(move || log.sync_data().context("cannot write the database"))
+    }
+
+    fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        let mut connection = locked(&self.connection);
+        let transaction = connection.transaction()?;
+        let result = change(&transaction)?;
+        transaction.commit()?;
+        Ok(result)
+    }
+
+    fn rows<T>(
+        &self,
+        query: &str,
+        params: impl rusqlite::Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        let connection = locked(&self.connection);
+        let rows = connection.prepare_cached(query)?.query_map(params, read)?.collect::<Result<_, _>>()?;
+        Ok(rows)
+    }
+
+    fn deleted<T: FromStr>(&self, kind: &str, id_or_name: &str) -> Result<Option<T>> {
+        let query = "SELECT id FROM deleted WHERE kind = ?1 AND (id = ?2 OR name = ?2) ORDER BY position";
+        Ok(self.rows(query, [kind, id_or_name], |row| parsed(row, "id"))?.pop())
+    }
+}
+
+fn remember_deletion(connection: &Connection, kind: &str, id: &str, name: Option<&Name>) -> Result<()> {
+    let name = name.map(Name::as_str);
+    connection.execute("INSERT INTO deleted (kind, id, name) VALUES (?, ?, ?)", (kind, id, name))?;
+    let forget = "DELETE FROM deleted WHERE position <= last_insert_rowid() - ?";
+    connection.execute(forget, [MAX_REMEMBERED_DELETIONS])?;
+    Ok(())
+}
+
+fn check_name_is_free(connection: &Connection, table: &str, name: Option<&Name>) -> Result<()> {
+    let Some(name) = name else { return Ok(()) };
+    let query = format!("SELECT id FROM {table} WHERE name = ?");
+    match connection.query_row(&query, [name.as_str()], |row| row.get::<_, String>(0)).optional()? {
+        Some(id) => {
+            Err(Error::new(Code::NameTaken, format!("{id} is already named {name}; choose another name")))
+        }
+        None => Ok(()),
+    }
+}
+
+pub fn now() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
+fn to_json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(Error::internal)
+}
+
+fn optional<T>(row: &Row, column: &str, read: impl FnOnce(&str) -> Option<T>) -> rusqlite::Result<Option<T>> {
+    let text: Option<String> = row.get(column)?;
+    text.map(|text| read(&text).ok_or_else(|| unreadable(column))).transpose()
+}
+
+fn parsed<T: FromStr>(row: &Row, column: &str) -> rusqlite::Result<T> {
+    row.get::<_, String>(column)?.parse().map_err(|_| unreadable(column))
+}
+
+fn from_json<T: DeserializeOwned>(row: &Row, column: &str) -> rusqlite::Result<T> {
+    serde_json::from_str(&row.get::<_, String>(column)?).map_err(|_| unreadable(column))
+}
+
+fn unreadable(column: &str) -> rusqlite::Error {
+    rusqlite::Error::FromSqlConversionFailure(0, Type::Text, format!("{column} is damaged").into())
+}

@@ -1,0 +1,47 @@
+//! The routes of the daemon itself.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use ramet_protocol::api::{DaemonStatus, Empty, Health, ShutDown};
+use utoipa_axum::routes;
+
+use super::Routes;
+use super::extract::Body;
+use crate::error::{Context, Error, Result};
+use crate::{Daemon, blocking, verbs};
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(health)).routes(routes!(status)).routes(routes!(shutdown))
+}
+
+/// Whether the daemon answers. It needs no key.
+#[utoipa::path(get, path = "/healthz", security(()), responses((status = OK, body = Health)))]
+async fn health() -> Json<Health> {
+    Json(Health { ok: true })
+}
+
+/// Describe the daemon.
+#[utoipa::path(get, path = "/v1/status", responses((status = OK, body = DaemonStatus)))]
+async fn status(State(daemon): State<Arc<Daemon>>) -> Result<Json<DaemonStatus>> {
+    let home = daemon.home.clone();
+    let stored =
+        blocking(move || ramet_snapshot::stored_bytes(home.path()).context("cannot measure the data"));
+    Ok(Json(DaemonStatus {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        url: daemon.access.url.clone(),
+        api_key: daemon.access.api_key.clone(),
+        ssh_port: None,
+        emulated: daemon.emulated,
+        data_bytes: stored.await?,
+        vms: daemon.database.vm_counts()?,
+    }))
+}
+
+/// Suspend every VM, reply, and end the daemon. If a VM cannot be suspended, the daemon goes on.
+#[utoipa::path(post, path = "/v1/shutdown", responses((status = OK, body = ShutDown)))]
+async fn shutdown(State(daemon): State<Arc<Daemon>>, _: Body<Empty>) -> Result<Json<ShutDown>> {
+    let suspended = tokio::spawn(verbs::shutdown::shutdown(daemon)).await.map_err(Error::internal)??;
+    Ok(Json(ShutDown { suspended }))
+}

@@ -1,0 +1,217 @@
+//! The API through its router, with no VMM: everything here is refused, or needs no process.
+
+use std::fs;
+use std::slice::from_ref;
+
+use axum::body::{Body, to_bytes};
+use axum::http::Request;
+use ramet_protocol::api::VmState;
+use serde_json::{Value, json};
+use tower::ServiceExt;
+
+use super::*;
+use crate::database::{VmRecord, tests as records};
+use crate::home::Home;
+use crate::listen::Access;
+use crate::recovery::recover;
+
+struct Api {
+    daemon: Arc<Daemon>,
+    _home: tempfile::TempDir,
+}
+
+impl Api {
+    fn new() -> Self {
+        let home = tempfile::tempdir().unwrap();
+        let access = Access { url: "http://127.0.0.1:1".into(), api_key: "key".into() };
+        Self { daemon: Daemon::open(Home::at(home.path()).unwrap(), access, false).unwrap(), _home: home }
+    }
+
+    async fn call(&self, method: &str, route: &str, body: &str) -> (u16, Value) {
+        let request = Request::builder().method(method).uri(route).body(Body::from(body.to_owned()));
+        answer(router(self.daemon.clone()), request.unwrap()).await
+    }
+
+    /// Checks that a request fails with this code and one line that holds `words`.
+    async fn refuses(&self, method: &str, route: &str, body: &str, code: &str, words: &str) {
+        let (status, reply) = self.call(method, route, body).await;
+        let message = reply["message"].as_str().unwrap_or_default();
+        assert!(
+            (400..500).contains(&status) && reply["code"] == code,
+            "{route} {body:.80}: {status} {reply}"
+        );
+        assert!(message.contains(words) && !message.contains('\n'), "{route} {body:.80}: {message}");
+    }
+
+    /// Records a VM as a create does, with a folder that holds these files.
+    fn add_vm(&self, name: &str, boot_id: &str, files: &[&str]) -> VmRecord {
+        let vm = records::vm(name);
+        self.daemon.database.add_vms(from_ref(&vm), boot_id).unwrap();
+        let dir = self.daemon.home.place(&vm.folder).dir;
+        fs::create_dir(&dir).unwrap();
+        files.iter().for_each(|file| fs::write(dir.join(file), "text").unwrap());
+        vm
+    }
+
+    fn add_stopped_vm(&self, name: &str) -> VmRecord {
+        let vm = VmRecord { state: VmState::Stopped, ..self.add_vm(name, "", &["manifest", "console.log"]) };
+        self.daemon.database.save_vms(from_ref(&vm)).unwrap();
+        vm
+    }
+
+    fn entries(&self, directory: &str) -> usize {
+        fs::read_dir(self.daemon.home.path().join(directory)).unwrap().count()
+    }
+}
+
+async fn answer(router: Router, request: Request<Body>) -> (u16, Value) {
+    let (head, body) = router.oneshot(request).await.unwrap().into_parts();
+    (head.status.as_u16(), serde_json::from_slice(&to_bytes(body, usize::MAX).await.unwrap()).unwrap())
+}
+
+#[tokio::test]
+async fn tcp_needs_the_key_everywhere_but_healthz() {
+    let api = Api::new();
+    let status = async |route: &str, authorization: Option<&str>| {
+        let mut request = Request::get(route);
+        if let Some(value) = authorization {
+            request = request.header("Authorization", value);
+        }
+        let router = with_key(router(api.daemon.clone()), api.daemon.clone());
+        answer(router, request.body(Body::empty()).unwrap()).await.0
+    };
+    for route in ["/v1/vms", "/v1/status", "/openapi.json", "/no-such-route"] {
+        for wrong in
+            [None, Some("Bearer "), Some("Bearer ke"), Some("Bearer keys"), Some("key"), Some("Basic key")]
+        {
+            assert_eq!(status(route, wrong).await, 401, "{route} {wrong:?}");
+        }
+    }
+    assert_eq!(status("/v1/vms", Some("bearer key")).await, 200);
+    assert_eq!(status("/healthz", None).await, 200);
+}
+
+#[tokio::test]
+async fn a_bad_create_is_refused_by_its_cause_and_leaves_nothing() {
+    let api = Api::new();
+    let huge = json!({"env": {"A": "x".repeat(2 << 20)}}).to_string();
+    for (body, code, words) in [
+        ("{", "BAD_REQUEST", "not valid JSON"),
+        ("[]", "BAD_REQUEST", "JSON object"),
+        (r#"{"cpus": "two"}"#, "BAD_REQUEST", "cpus"),
+        (r#"{"cpus": 0}"#, "BAD_REQUEST", "1 to 32 vCPUs"),
+        (r#"{"memory": "1M"}"#, "BAD_REQUEST", "not 1 MiB"),
+        (r#"{"memory": "lots"}"#, "BAD_REQUEST", "is not a size"),
+        (r#"{"disk": "9T"}"#, "BAD_REQUEST", "not 9 TiB"),
+        (r#"{"name": "Not\nA Label"}"#, "BAD_REQUEST", "DNS label"),
+        (r#"{"env": {"A=B": ""}}"#, "BAD_REQUEST", "A=B"),
+        (r#"{"kernel": "/no/such\nkernel"}"#, "BAD_REQUEST", "/no/such kernel"),
+        (r#"{"kernel": "vmlinux"}"#, "BAD_REQUEST", "absolute"),
+        (r#"{"kernel": "/"}"#, "BAD_REQUEST", "regular file"),
+        (r#"{"snapshotId": "../vms"}"#, "SNAPSHOT_NOT_FOUND", "../vms"),
+        (r#"{"image": "debian"}"#, "UNSUPPORTED_OPTION", "debian"),
+        (r#"{"ports": [], "template": null}"#, "UNSUPPORTED_OPTION", "\"ports\""),
+        (r#"{"idleTimeoutSeconds": 5}"#, "UNSUPPORTED_OPTION", "\"idleTimeoutSeconds\""),
+        (&huge, "TOO_LARGE", "1048576"),
+    ] {
+        api.refuses("POST", "/v1/vms", body, code, words).await;
+    }
+    assert_eq!(api.call("GET", "/v1/vms", "").await.1["totalCount"], 0);
+    assert_eq!(api.entries("vms") + api.entries("run"), 0);
+}
+
+#[tokio::test]
+async fn every_fault_of_a_request_has_a_code_and_a_message() {
+    let api = Api::new();
+    api.refuses("GET", "/v2", "", "NOT_FOUND", "/v2").await;
+    api.refuses("PUT", "/v1/vms", "", "METHOD_NOT_ALLOWED", "PUT").await;
+    api.refuses("GET", "/v1/vms/%ff", "", "BAD_REQUEST", "UTF-8").await;
+    api.refuses("GET", "/v1/vms?state=running", "", "UNSUPPORTED_OPTION", "\"state\"").await;
+    api.refuses("POST", "/v1/vms/a/kill", r#"{"signal": 9}"#, "UNSUPPORTED_OPTION", "\"signal\"").await;
+    api.refuses("POST", "/v1/vms/a/rollback", "", "BAD_REQUEST", "snapshotId").await;
+    api.refuses("POST", "/v1/vms/a/fork", r#"{"count": 0}"#, "BAD_REQUEST", "1 to 256").await;
+    api.refuses("DELETE", "/v1/vms/ghost", "", "VM_NOT_FOUND", "ghost").await;
+    api.refuses("DELETE", "/v1/vms/snapshots/ghost", "", "SNAPSHOT_NOT_FOUND", "ghost").await;
+    for verb in ["fork", "snapshot", "suspend", "start", "stop", "kill"] {
+        api.refuses("POST", &format!("/v1/vms/ghost/{verb}"), "", "VM_NOT_FOUND", "ghost").await;
+    }
+}
+
+#[tokio::test]
+async fn a_damaged_vm_is_named_as_such_and_can_be_deleted_twice() {
+    let api = Api::new();
+    let vm = api.add_stopped_vm("a");
+    for verb in ["start", "fork", "snapshot"] {
+        api.refuses("POST", &format!("/v1/vms/a/{verb}"), "", "DAMAGED", &format!("cannot {verb} a")).await;
+    }
+    assert_eq!(api.call("GET", "/v1/vms", "").await.1["totalCount"], 1);
+    assert_eq!(api.call("GET", "/v1/vms/a/logs", "").await.1, json!({"console": "text"}));
+    for _ in 0..2 {
+        assert_eq!(api.call("DELETE", "/v1/vms/a", "").await, (200, json!({"id": vm.id})));
+    }
+    api.refuses("GET", "/v1/vms/a", "", "VM_NOT_FOUND", "was deleted").await;
+    assert_eq!(api.entries("vms") + api.entries("snapshots"), 0);
+}
+
+#[tokio::test]
+async fn a_command_for_a_stopped_vm_is_told_to_start_it() {
+    let api = Api::new();
+    api.add_stopped_vm("a");
+    let error = api.daemon.guest("a", "run a command in").await.err().unwrap();
+    assert_eq!(error.message, "cannot run a command in a: it is stopped; start it with `ramet vm start a`");
+}
+
+#[tokio::test]
+async fn a_snapshot_decides_the_size_of_a_vm_made_from_it() {
+    let api = Api::new();
+    let snapshot = records::snapshot("s");
+    api.daemon.database.begin_snapshot(&snapshot).unwrap();
+    api.daemon.database.finish_snapshot(&snapshot.id).unwrap();
+    api.refuses("POST", "/v1/vms", r#"{"snapshotId": "s", "cpus": 3}"#, "BAD_REQUEST", "\"cpus\"").await;
+}
+
+#[tokio::test]
+async fn recovery_undoes_what_a_dead_daemon_left_half_done() {
+    let api = Api::new();
+    api.add_vm("half-made", &api.daemon.boot_id, &["manifest"]);
+    api.daemon.database.delete_vm(&api.add_stopped_vm("half-deleted")).unwrap();
+    let snapshot = records::snapshot("half-written");
+    api.daemon.database.begin_snapshot(&snapshot).unwrap();
+    fs::create_dir(api.daemon.home.snapshot(&snapshot.id)).unwrap();
+
+    recover(&api.daemon).unwrap().await.unwrap();
+    assert_eq!(api.daemon.database.vms().unwrap(), []);
+    assert_eq!(api.daemon.database.scrap().unwrap(), [""; 0]);
+    assert_eq!(api.daemon.database.partial_snapshots().unwrap(), []);
+    assert_eq!(api.entries("vms") + api.entries("snapshots"), 0);
+}
+
+#[tokio::test]
+async fn after_a_power_cut_a_new_vm_with_anything_on_disk_is_kept() {
+    let api = Api::new();
+    api.add_vm("stored", "an earlier boot", &["manifest"]);
+    api.add_vm("empty", "an earlier boot", &[]);
+
+    recover(&api.daemon).unwrap().await.unwrap();
+    let vm = api.call("GET", "/v1/vms/stored", "").await.1;
+    assert_eq!((&vm["state"], &vm["lastExit"]["reason"]), (&json!("stopped"), &json!("crashed")));
+    assert_eq!((api.daemon.database.vms().unwrap().len(), api.entries("vms")), (1, 1));
+}
+
+#[tokio::test]
+async fn no_verb_is_admitted_after_a_shutdown() {
+    let api = Api::new();
+    assert_eq!(api.call("POST", "/v1/shutdown", "").await, (200, json!({"suspended": []})));
+    let (status, reply) = api.call("POST", "/v1/vms", "").await;
+    assert_eq!((status, &reply["code"]), (503, &json!("SHUTTING_DOWN")));
+}
+
+#[tokio::test]
+async fn the_description_defines_every_schema_that_it_names() {
+    let description = Api::new().call("GET", "/openapi.json", "").await.1;
+    assert_eq!(description["paths"]["/v1/vms/{id}/fork"]["post"]["parameters"][0]["name"], "id");
+    for rest in description.to_string().split("#/components/schemas/").skip(1) {
+        let name = rest.split('"').next().unwrap();
+        assert!(description["components"]["schemas"][name].is_object(), "{name}");
+    }
+}

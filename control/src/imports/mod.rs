@@ -1,0 +1,148 @@
+//! Read-only copies of the kernel, initrd and images in the data directory, which a VMM can link
+//! into each VM's folder instead of copying them.
+
+mod extents;
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use ramet_protocol::parts;
+use ramet_protocol::size::Size;
+
+use crate::error::{Context, Error, Result};
+use crate::home::Home;
+use crate::locked;
+
+/// The default image at each size that it comes in, largest first. A guest can only grow one.
+const IMAGES: [&str; 2] = ["default.img", "default-small.img"];
+const PAGE_BYTES: usize = 4096;
+const CHUNK_BYTES: u64 = 1 << 20;
+
+/// Only first uses wait here, and they need the same files.
+static IMPORTING: Mutex<()> = Mutex::new(());
+
+pub(crate) fn kernel(home: &Home) -> Result<PathBuf> {
+    import(&parts::kernel()?, &home.parts())
+}
+
+pub(crate) fn initrd(home: &Home) -> Result<PathBuf> {
+    import(&parts::initrd()?, &home.parts())
+}
+
+/// The largest form of the default image that fits on a disk.
+pub(crate) fn default_image(home: &Home, disk: Size) -> Result<PathBuf> {
+    let mut least = Size::default();
+    for name in IMAGES {
+        let image = parts::guest_file(name)?;
+        least = Size(fs::metadata(&image)?.len());
+        if least <= disk {
+            return import(&image, &home.parts());
+        }
+    }
+    Err(Error::bad_request(format!("the default image needs a disk of at least {least}, not {disk}")))
+}
+
+/// Call it before starting an emulated host. That sees this host's files without their holes, and
+/// would read gigabytes of zeros to import an image, so this leaves it a map.
+pub fn map_images() {
+    for image in IMAGES.iter().filter_map(|name| parts::guest_file(name).ok()) {
+        // Without a map the import is slow, but right.
+        let _ = version(&image).and_then(|version| extents::remember(&File::open(&image)?, &version));
+    }
+}
+
+/// A name for the file as it is now: `NAME@LENGTH-TIME`.
+fn version(path: &Path) -> io::Result<String> {
+    let (name, file) = (path.file_name().unwrap_or_default().display(), fs::metadata(path)?);
+    Ok(format!("{name}@{}-{}.{:09}", file.len(), file.mtime(), file.mtime_nsec()))
+}
+
+/// Removes the other versions of a file. VMs that use one have their own link to it.
+fn remove_others(directory: &Path, version: &str) -> io::Result<()> {
+    let stem = |name: &str| name.rsplit_once('@').map(|(stem, _)| stem.to_owned());
+    for entry in fs::read_dir(directory)? {
+        let name = entry?.file_name();
+        if name != version && stem(&name.to_string_lossy()) == stem(version) {
+            fs::remove_file(directory.join(name))?;
+        }
+    }
+    Ok(())
+}
+
+fn import(source: &Path, directory: &Path) -> Result<PathBuf> {
+    let import = || -> io::Result<PathBuf> {
+        let version = version(source)?;
+        let path = directory.join(&version);
+        if path.exists() {
+            return Ok(path);
+        }
+        let _alone = locked(&IMPORTING);
+        if !path.exists() {
+            let draft = directory.join("partial");
+            let copied =
+                copy(&File::open(source)?, &version, &draft).and_then(|()| fs::rename(&draft, &path));
+            copied.inspect_err(|_| drop(fs::remove_file(&draft)))?;
+            remove_others(directory, &version)?;
+        }
+        Ok(path)
+    };
+    import().context(format!("cannot import {}", source.display()))
+}
+
+/// Leaves a hole for every page of zeros.
+fn copy(source: &File, version: &str, path: &Path) -> io::Result<()> {
+    crate::layout::unless_missing(fs::remove_file(path))?;
+    let copy = File::create_new(path)?;
+    copy.set_len(source.metadata()?.len())?;
+    let mut buffer = vec![0; CHUNK_BYTES as usize];
+    for extent in extents::of(source, version)? {
+        for offset in extent.clone().step_by(CHUNK_BYTES as usize) {
+            let chunk = &mut buffer[..CHUNK_BYTES.min(extent.end - offset) as usize];
+            source.read_exact_at(chunk, offset)?;
+            for (page, at) in chunk.chunks(PAGE_BYTES).zip((offset..).step_by(PAGE_BYTES)) {
+                if *page != [0; PAGE_BYTES][..page.len()] {
+                    copy.write_all_at(page, at)?;
+                }
+            }
+        }
+    }
+    copy.set_permissions(Permissions::from_mode(0o444))?;
+    copy.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_import_is_an_equal_sparse_and_read_only_copy() {
+        let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let source = from.path().join("image");
+        let file = File::create(&source).unwrap();
+        file.write_all_at(&[0; 1 << 20], 0).unwrap();
+        file.write_all_at(b"middle", 3 << 20).unwrap();
+        file.write_all_at(b"end", 8 << 20).unwrap();
+
+        let copy = import(&source, to.path()).unwrap();
+        assert!(fs::read(&copy).unwrap() == fs::read(&source).unwrap());
+        let copy = fs::metadata(copy).unwrap();
+        assert!(copy.permissions().readonly());
+        assert!(copy.blocks() * 512 < 1 << 19);
+    }
+
+    #[test]
+    fn a_part_is_imported_again_only_when_it_changes() {
+        let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let source = from.path().join("initrd");
+        fs::write(&source, "old").unwrap();
+        let inode = || fs::metadata(import(&source, to.path()).unwrap()).unwrap().ino();
+        assert_eq!(inode(), inode());
+
+        fs::write(&source, "newer").unwrap();
+        assert_eq!(fs::read(import(&source, to.path()).unwrap()).unwrap(), b"newer");
+        assert_eq!(fs::read_dir(to.path()).unwrap().count(), 1);
+    }
+}

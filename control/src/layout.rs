@@ -1,0 +1,107 @@
+//! Where the daemon keeps VMs and snapshots in its data directory.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use ramet_protocol::api::SnapshotId;
+use ramet_protocol::vmm::CONSOLE_FILE;
+
+use crate::error::{Context, Result};
+use crate::home::{Home, private_directory};
+
+/// How much of the console an error quotes.
+const QUOTED_LINES: usize = 3;
+const QUOTED_LINE_CHARS: usize = 160;
+
+/// A VM's folder, and the socket of the process that runs it.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub dir: PathBuf,
+    pub socket: PathBuf,
+}
+
+impl Home {
+    pub(crate) fn create_layout(&self) -> Result<()> {
+        ["vms", "snapshots", "pool", "parts", "run"].iter().try_for_each(|name| {
+            let path = self.path().join(name);
+            private_directory(&path).context(format!("cannot make {}", path.display()))
+        })
+    }
+
+    pub(crate) fn place(&self, folder: &str) -> Place {
+        Place {
+            dir: self.path().join("vms").join(folder),
+            socket: self.path().join("run").join(format!("{folder}.sock")),
+        }
+    }
+
+    pub(crate) fn snapshot(&self, id: &SnapshotId) -> PathBuf {
+        self.path().join("snapshots").join(id.as_str())
+    }
+
+    pub(crate) fn pool(&self) -> PathBuf {
+        self.path().join("pool")
+    }
+
+    pub(crate) fn parts(&self) -> PathBuf {
+        self.path().join("parts")
+    }
+
+    pub(crate) fn vmm_log(&self) -> PathBuf {
+        self.path().join("vmm.log")
+    }
+}
+
+impl Place {
+    pub fn console(&self) -> io::Result<String> {
+        let bytes = unless_missing(fs::read(self.dir.join(CONSOLE_FILE)))?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// `message`, and then the console's last lines if it has any.
+    pub fn with_console(&self, message: &str) -> String {
+        quote_console(message, &self.console().unwrap_or_default())
+    }
+}
+
+fn quote_console(message: &str, console: &str) -> String {
+    let lines: Vec<_> = console.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    // A panic's first line gives its cause, and a trace follows.
+    let last =
+        match lines.iter().rposition(|line| line.contains("Kernel panic") && !line.contains("---[ end")) {
+            Some(panic) => &lines[(panic + 1).saturating_sub(QUOTED_LINES)..=panic],
+            None => &lines[lines.len().saturating_sub(QUOTED_LINES)..],
+        };
+    let tame =
+        |line: &&str| line.chars().filter(|c| !c.is_control()).take(QUOTED_LINE_CHARS).collect::<String>();
+    match last.iter().map(tame).collect::<Vec<_>>().join(" | ") {
+        quoted if quoted.is_empty() => message.to_owned(),
+        quoted => format!("{message} (console: {quoted})"),
+    }
+}
+
+pub fn remove_folder(path: &Path) -> Result<()> {
+    unless_missing(fs::remove_dir_all(path)).context(format!("cannot remove {}", path.display()))
+}
+
+pub fn unless_missing<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(T::default()) } else { Err(error) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::quote_console;
+
+    #[test]
+    fn an_error_quotes_the_consoles_last_lines_on_one_line() {
+        assert_eq!(quote_console("died", "a\r\nb\r\n\r\nc\x1b\r\nd\r\n"), "died (console: b | c | d)");
+        assert_eq!(quote_console("died", "\n"), "died");
+    }
+
+    #[test]
+    fn a_panic_is_quoted_by_its_cause_and_not_its_trace() {
+        let console = "no init\nKernel panic - not syncing: x\nCall Trace:\n a\n b\n c\n";
+        assert_eq!(quote_console("died", console), "died (console: no init | Kernel panic - not syncing: x)");
+    }
+}

@@ -1,0 +1,74 @@
+//! Running the daemon on listeners that are already open.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+
+use crate::error::{Context, Result};
+use crate::home::Home;
+use crate::listen::{Listeners, report_ready};
+use crate::verbs::shutdown::shutdown;
+use crate::{Daemon, http, recovery};
+
+/// How long requests wait for recovery, so that the first list is right.
+const RECOVERY_WAIT: Duration = Duration::from_secs(3);
+/// How long the last replies have to reach their clients.
+const LAST_REPLIES: Duration = Duration::from_secs(1);
+/// Each guest that is starting takes a thread, and none may wait for another's.
+const MAX_BLOCKING_THREADS: usize = 8192;
+
+/// Serves until `ramet shutdown`, SIGTERM or SIGINT has suspended every VM. The caller then exits,
+/// which is what frees the data directory.
+pub fn serve(home: Home, listeners: Listeners, emulated: bool) -> Result<()> {
+    // Each running VM takes two descriptors, and each command two more. If the limit cannot be
+    // raised, the lower one holds.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .enable_all()
+        .build()
+        .context("cannot start the daemon's threads")?;
+    let result = runtime.block_on(run(home, listeners, emulated));
+    runtime.shutdown_background();
+    result
+}
+
+async fn run(home: Home, listeners: Listeners, emulated: bool) -> Result<()> {
+    let Listeners { lock, unix, tcp, access } = listeners;
+    std::mem::forget(lock);
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let daemon = Daemon::open(home, access, emulated)?;
+    // If it takes longer, it goes on in the background.
+    let _ = timeout(RECOVERY_WAIT * daemon.slowness(), recovery::recover(&daemon)?).await;
+
+    unix.set_nonblocking(true)?;
+    tcp.set_nonblocking(true)?;
+    let tcp = TcpListener::from_std(tcp)?.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let router = http::router(daemon.clone());
+    let on_tcp = axum::serve(tcp, http::with_key(router.clone(), daemon.clone()));
+    let on_unix = axum::serve(UnixListener::from_std(unix)?, router);
+    let on_tcp = tokio::spawn(on_tcp.with_graceful_shutdown(finished(daemon.clone())).into_future());
+    let on_unix = tokio::spawn(on_unix.with_graceful_shutdown(finished(daemon.clone())).into_future());
+    report_ready(&daemon.access.url);
+
+    let result = tokio::select! {
+        () = finished(daemon.clone()) => Ok(()),
+        _ = terminate.recv() => shutdown(daemon.clone()).await.map(drop),
+        _ = interrupt.recv() => shutdown(daemon.clone()).await.map(drop),
+    };
+    // A stale socket is harmless, and a client that lingers is not waited for.
+    let _ = std::fs::remove_file(daemon.home.socket());
+    let _ = timeout(LAST_REPLIES, async { tokio::join!(on_tcp, on_unix) }).await;
+    result
+}
+
+async fn finished(daemon: Arc<Daemon>) {
+    // The sender lives as long as `daemon`.
+    let _ = daemon.finished.subscribe().wait_for(|finished| *finished).await;
+}

@@ -1,0 +1,67 @@
+//! Fork: N new VMs from one, all or none. The forks run, whatever state their parent is in.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use ramet_protocol::api::{ForkVm, Forks, VmState};
+use ramet_protocol::limits::MAX_FORK_COUNT;
+use ramet_protocol::vmm::{Child, Fork, Forked};
+
+use super::launch::{Source, bring_up, make_all};
+use crate::Daemon;
+use crate::database::VmRecord;
+use crate::error::{Context, Error, Result};
+use crate::turn::Turn;
+use crate::vmm::Vmm;
+
+pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm) -> Result<Forks> {
+    let count = request.count.unwrap_or(1);
+    if !(1..=MAX_FORK_COUNT).contains(&count) {
+        return Err(Error::bad_request(format!("a fork makes 1 to {MAX_FORK_COUNT} VMs, not {count}")));
+    }
+    let parent = daemon.turn(&vm).await?;
+    let (parent_id, what) = (parent.vm.id.clone(), format!("cannot fork {}", parent.vm.label()));
+    let mut children = Vec::new();
+    for _ in 0..count {
+        let child = VmRecord::new(None, parent.vm.settings.clone())?;
+        children.push(daemon.first_turn(VmRecord { parent_id: Some(parent_id.clone()), ..child }).await);
+    }
+    let make = async {
+        match parent.process() {
+            Some(vmm) => fork_running(parent, &vmm, &children).await.map(Some),
+            None => fork_at_rest(&parent, &children).await.map(|()| None),
+        }
+    };
+    let pause_micros = make_all(&daemon, &children, make).await.context(what)?;
+    Ok(Forks { vm_id: parent_id, forks: children.iter().map(Turn::describe).collect(), pause_micros })
+}
+
+/// Returns how long the parent was paused.
+async fn fork_running(parent: Turn, vmm: &Vmm, children: &[Turn]) -> Result<u64> {
+    let places = children.iter().map(Turn::place);
+    let request =
+        Fork { children: places.map(|place| Child { socket: place.socket, dir: Some(place.dir) }).collect() };
+    let forked: Forked = vmm.post("/fork", request).await?;
+    // The children need nothing more from the parent, so its next verb need not wait for them.
+    drop(parent);
+    if forked.pids.len() != children.len() {
+        return Err(Error::internal(format!("its VMM made {} forks", forked.pids.len())));
+    }
+    let greetings = children.iter().zip(forked.pids).map(|(child, pid)| greet(child, pid));
+    join_all(greetings).await.into_iter().collect::<Result<()>>()?;
+    Ok(forked.seal.pause_micros)
+}
+
+async fn greet(child: &Turn, pid: u32) -> Result<()> {
+    let vmm = Vmm::watch(pid, child.place(), child.daemon.slowness())?;
+    child.take_process(vmm.clone());
+    vmm.greet((&child.vm).into()).await.context("a fork did not start")
+}
+
+/// A folder at rest is as good as a snapshot while its VM's turn is held.
+async fn fork_at_rest(parent: &Turn, children: &[Turn]) -> Result<()> {
+    let has_memory = parent.state_on_disk().await? == VmState::Suspended;
+    let starts =
+        children.iter().map(|child| bring_up(child, Source::Copy { dir: parent.place().dir, has_memory }));
+    join_all(starts).await.into_iter().collect()
+}

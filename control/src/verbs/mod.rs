@@ -1,0 +1,11 @@
+//! What each request does. A verb records what it is about to make before it makes it, so that
+//! [`crate::recovery`] can clear up after a daemon that dies half way.
+
+pub mod create;
+pub mod delete;
+pub mod fork;
+mod launch;
+pub mod power;
+pub mod rollback;
+pub mod shutdown;
+pub mod snapshot;

@@ -1,0 +1,69 @@
+//! Rollback: a snapshot takes a VM's place. It is started beside the VM and swapped in only once
+//! it runs and is safe on disk, so a failure harms nothing.
+
+use std::sync::Arc;
+
+use ramet_protocol::api::{RollbackVm, Vm, VmState};
+
+use super::delete::clear_scrap;
+use super::launch::{Source, launch};
+use crate::database::{Settings, SnapshotRecord, VmRecord};
+use crate::error::{Context, Result};
+use crate::guest::Gone;
+use crate::turn::Turn;
+use crate::vmm::Vmm;
+use crate::{Daemon, random};
+
+pub async fn rollback(daemon: Arc<Daemon>, vm: String, request: RollbackVm) -> Result<Vm> {
+    let mut turn = daemon.turn(&vm).await?;
+    let (snapshot, _held) = daemon.hold_snapshot(&request.snapshot_id).await?;
+    let what = format!("cannot roll {} back to {}", turn.vm.label(), snapshot.label());
+    replace(&mut turn, &snapshot).await.context(what)?;
+    Ok(turn.describe())
+}
+
+async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
+    let daemon = turn.daemon.clone();
+    let new = VmRecord {
+        folder: format!("{}.{:08x}", turn.vm.id, u32::from_le_bytes(random()?)),
+        state: VmState::Running,
+        settings: Settings { env: turn.vm.settings.env.clone(), ..snapshot.settings.clone() },
+        snapshot_id: Some(snapshot.id.clone()),
+        last_exit: None,
+        ..turn.vm.clone()
+    };
+    daemon.database.add_scrap(&new.folder)?;
+    let swapped = async {
+        let vmm = start_beside(&daemon, &new, snapshot).await?;
+        daemon.database.move_vm(&new, &turn.vm.folder)?;
+        Ok(vmm)
+    };
+    let vmm = match swapped.await {
+        Ok(vmm) => vmm,
+        Err(error) => {
+            clear_scrap(&daemon, &new.folder, None, Gone::Killed).await;
+            return Err(error);
+        }
+    };
+
+    let old = std::mem::replace(&mut turn.vm, new);
+    let old_vmm = turn.release_process();
+    turn.take_process(vmm);
+    // The old folder must outlast every record that names it.
+    let recorded = daemon.database.sync().await;
+    match (&recorded, old_vmm) {
+        (Ok(()), old_vmm) => clear_scrap(&daemon, &old.folder, old_vmm, Gone::RolledBack).await,
+        (Err(_), Some(old_vmm)) => old_vmm.kill(Gone::RolledBack).await,
+        (Err(_), None) => {}
+    }
+    recorded
+}
+
+async fn start_beside(daemon: &Daemon, new: &VmRecord, snapshot: &SnapshotRecord) -> Result<Arc<Vmm>> {
+    let recorded = daemon.database.sync();
+    let vmm = launch(daemon, daemon.home.place(&new.folder), Source::snapshot(daemon, snapshot)).await?;
+    vmm.greet(new.into()).await?;
+    vmm.sync().await?;
+    recorded.await?;
+    Ok(vmm)
+}

@@ -1,0 +1,144 @@
+//! The daemon's own words with a guest's agent: the hello after each start, and the shutdown.
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ramet_protocol::agent::client::{self, Client};
+use ramet_protocol::api::Code;
+use ramet_protocol::limits::{GUEST_START_SECONDS, GUEST_STOP_SECONDS};
+use ramet_protocol::vmm::vsock_path;
+use tokio::io::AsyncReadExt;
+use tokio::time::{sleep, timeout};
+
+use super::Vmm;
+use crate::blocking;
+use crate::database::VmRecord;
+use crate::error::{Error, Result};
+use crate::guest::{Gone, Presence};
+
+/// Keeps a guest that drops every connection from making the daemon spin.
+const HELLO_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub struct Identity {
+    vm_id: String,
+    host_name: String,
+}
+
+impl From<&VmRecord> for Identity {
+    fn from(vm: &VmRecord) -> Self {
+        Self { vm_id: vm.id.to_string(), host_name: vm.label().to_owned() }
+    }
+}
+
+impl Vmm {
+    /// Returns once a command can run in the guest. Whatever the result, the guest is then greeted
+    /// again after each reboot, for as long as the process lives.
+    pub async fn greet(self: &Arc<Self>, identity: Identity) -> Result<()> {
+        let (connection, result) = match self.hello(&identity).await {
+            Ok(connection) => (Some(connection), Ok(())),
+            Err(error) => (None, Err(error)),
+        };
+        self.keep_greeted(identity, connection);
+        result
+    }
+
+    /// Greets the guest whenever it has no connection that carried a hello. A reboot ends one.
+    pub fn keep_greeted(self: &Arc<Self>, identity: Identity, mut connection: Option<UnixStream>) {
+        let (vmm, watched) = (self.clone(), self.clone());
+        let keep = async move {
+            loop {
+                if connection.is_none() {
+                    connection = vmm.hello(&identity).await.ok();
+                }
+                if let Some(connection) = connection.take() {
+                    closed(connection).await;
+                }
+                vmm.greeted.send_replace(false);
+                sleep(HELLO_INTERVAL).await;
+            }
+        };
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = watched.gone() => {}
+                () = keep => {}
+            }
+        });
+    }
+
+    /// Waits out a reboot.
+    pub async fn until_greeted(&self) -> Result<()> {
+        let mut greeted = self.greeted.subscribe();
+        let limit = self.seconds(GUEST_START_SECONDS);
+        tokio::select! {
+            biased;
+            why = self.gone() => Err(Error::new(Code::VmGone, format!("it {why}"))),
+            _ = greeted.wait_for(|greeted| *greeted) => Ok(()),
+            () = sleep(limit) => Err(self.silent(limit)),
+        }
+    }
+
+    async fn hello(self: &Arc<Self>, identity: &Identity) -> Result<UnixStream> {
+        let limit = self.seconds(GUEST_START_SECONDS);
+        let Identity { vm_id, host_name } = identity.clone();
+        let said = self.with_agent(limit, move |mut agent| {
+            agent.hello(&vm_id, &host_name)?;
+            Ok(agent.stream().try_clone()?)
+        });
+        let error = match said.await? {
+            Ok(connection) => {
+                self.greeted.send_replace(true);
+                return Ok(connection);
+            }
+            Err(client::Error::Refused(failure)) => return Err(Error::new(Code::GuestFailed, failure)),
+            Err(error) => error,
+        };
+        Err(match timeout(HELLO_INTERVAL * self.slowness, self.gone()).await {
+            Ok(Gone::Stopped) => {
+                Error::new(Code::GuestFailed, self.place.with_console("the guest powered off"))
+            }
+            Ok(why) => Error::new(Code::GuestFailed, format!("it {why}")),
+            Err(_) => Error::new(Code::GuestFailed, self.place.with_console(&error.to_string())),
+        })
+    }
+
+    /// Returns once the process has ended: true if the guest shut down, false if its power was cut.
+    pub async fn shut_down(self: &Arc<Self>) -> bool {
+        self.intend(Presence::Leaving(Gone::Stopped));
+        let limit = self.seconds(GUEST_STOP_SECONDS);
+        let asked = self.with_agent(limit, |mut agent| agent.shutdown());
+        // The guest may power off before its reply arrives, so only the end of the process counts.
+        let in_time = timeout(limit, async { tokio::join!(asked, self.gone()) }).await.is_ok();
+        self.kill(Gone::Killed).await;
+        in_time
+    }
+
+    async fn with_agent<T: Send + 'static>(
+        self: &Arc<Self>,
+        limit: Duration,
+        talk: impl FnOnce(Client) -> Result<T, client::Error> + Send + 'static,
+    ) -> Result<Result<T, client::Error>> {
+        let vmm = self.clone();
+        let vsock = vsock_path(&self.place.socket);
+        blocking(move || Ok(Client::connect_while(&vsock, limit, || !vmm.has_ended()).and_then(talk))).await
+    }
+
+    fn silent(&self, limit: Duration) -> Error {
+        let message = format!("its agent has not answered for {} seconds", limit.as_secs());
+        Error::new(Code::GuestFailed, self.place.with_console(&message))
+    }
+
+    fn seconds(&self, seconds: u64) -> Duration {
+        Duration::from_secs(seconds) * self.slowness
+    }
+}
+
+/// The agent sends nothing unasked, so the first thing to happen is the end.
+async fn closed(connection: UnixStream) {
+    let watched =
+        connection.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(connection));
+    if let Ok(mut connection) = watched {
+        let _ = connection.read_u8().await;
+    }
+}

@@ -1,0 +1,170 @@
+//! One `ramet-vmm` process, as the daemon sees it: a socket to drive it by, and a pidfd to know
+//! when it ends.
+
+mod agent;
+mod attach;
+
+use std::fs;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ramet_protocol::vmm::{EXIT_FILE, Exit, client, vsock_path};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+};
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use tokio::io::unix::AsyncFd;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::error::{Context, Error, Result};
+use crate::guest::{Gone, Presence, wait_until_gone};
+use crate::layout::Place;
+use crate::{blocking, process};
+
+/// How long a VMM has for what should take no time: to answer, or to end when told to.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Vmm {
+    pub pid: u32,
+    pub place: Place,
+    pidfd: AsyncFd<OwnedFd>,
+    slowness: u32,
+    presence: watch::Sender<Presence>,
+    /// False while the guest starts or reboots, until its agent has had its hello.
+    greeted: watch::Sender<bool>,
+}
+
+impl Vmm {
+    pub fn watch(pid: u32, place: Place, slowness: u32) -> Result<Arc<Self>> {
+        let what = format!("cannot watch the VM's process {pid}");
+        let id = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or_else(|| Error::internal(&what))?;
+        let pidfd = pidfd_open(id, PidfdFlags::empty()).context(&what)?;
+        let vmm = Arc::new(Self {
+            pid,
+            place,
+            pidfd: process::watch(pidfd).context(what)?,
+            slowness,
+            presence: watch::Sender::new(Presence::Here),
+            greeted: watch::Sender::new(false),
+        });
+        tokio::spawn(vmm.clone().announce_end());
+        Ok(vmm)
+    }
+
+    async fn announce_end(self: Arc<Self>) {
+        // This fails only when the runtime is ending.
+        if self.pidfd.readable().await.is_err() {
+            return;
+        }
+        // This fails for a fork or an adopted process, which has another parent to reap it.
+        let _ = waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+        let intent = self.presence.borrow().clone();
+        let why = match intent {
+            // A suspend counts only if the process says that it finished.
+            Presence::Leaving(why) if why != Gone::Suspended => why,
+            _ => recorded_end(&self.place),
+        };
+        self.presence.send_replace(Presence::Gone(why));
+    }
+
+    pub fn presence(&self) -> watch::Receiver<Presence> {
+        self.presence.subscribe()
+    }
+
+    pub async fn gone(&self) -> Gone {
+        wait_until_gone(self.presence()).await
+    }
+
+    pub fn has_ended(&self) -> bool {
+        let mut pidfd = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        poll(&mut pidfd, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    /// Whether commands can be sent to the guest, and no verb is ending it.
+    pub fn is_ready(&self) -> bool {
+        *self.greeted.borrow() && *self.presence.borrow() == Presence::Here && !self.has_ended()
+    }
+
+    fn intend(&self, intent: Presence) {
+        self.presence.send_modify(|now| {
+            if !matches!(now, Presence::Gone(_)) {
+                *now = intent;
+            }
+        });
+    }
+
+    pub async fn post<T>(&self, route: &'static str, body: impl Serialize + Send + 'static) -> Result<T>
+    where
+        T: DeserializeOwned + Send + 'static,
+    {
+        let socket = self.place.socket.clone();
+        match blocking(move || Ok(client::post(&socket, route, &body))).await? {
+            Err(error @ client::Error::Unreachable(_)) => match timeout(self.patience(), self.gone()).await {
+                Ok(why) => Err(Error::internal(format!("it {why}"))),
+                Err(_) => Err(error.into()),
+            },
+            reply => Ok(reply?),
+        }
+    }
+
+    /// Returns once the VM's folder would survive a power cut.
+    pub async fn sync(&self) -> Result<()> {
+        self.post::<IgnoredAny>("/sync", ()).await.map(drop)
+    }
+
+    /// If this fails, the VM goes on running.
+    pub async fn suspend(&self) -> Result<()> {
+        self.intend(Presence::Leaving(Gone::Suspended));
+        let saved = self.post::<IgnoredAny>("/suspend", ()).await;
+        saved.inspect_err(|_| self.intend(Presence::Here))?;
+        self.gone().await;
+        Ok(())
+    }
+
+    /// Returns once the process has ended, by force if it does not do as it is told.
+    pub async fn kill(&self, why: Gone) {
+        if !self.has_ended() {
+            self.intend(Presence::Leaving(why));
+            let socket = self.place.socket.clone();
+            let asked = blocking(move || Ok(client::post::<IgnoredAny>(&socket, "/kill", &())?));
+            let obeyed = async {
+                asked.await?;
+                Ok::<_, Error>(self.gone().await)
+            };
+            if !matches!(timeout(self.patience(), obeyed).await, Ok(Ok(_))) {
+                // This fails if it has ended after all.
+                let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+            }
+        }
+        self.gone().await;
+    }
+
+    pub fn patience(&self) -> Duration {
+        PATIENCE * self.slowness
+    }
+}
+
+/// Why the last process in a folder ended.
+pub fn recorded_end(place: &Place) -> Gone {
+    let exit = fs::read(place.dir.join(EXIT_FILE)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+    match exit {
+        Some(Exit::PoweredOff) => Gone::Stopped,
+        Some(Exit::Suspended) => Gone::Suspended,
+        Some(Exit::Killed) => Gone::Killed,
+        Some(Exit::Panicked) => Gone::Crashed(place.with_console("its kernel panicked")),
+        Some(Exit::Crashed { message }) => Gone::Crashed(place.with_console(&message)),
+        None => Gone::Crashed(place.with_console("its process was killed, or the host went down")),
+    }
+}
+
+/// Removes what a process that was killed could not.
+pub fn remove_sockets(place: &Place) {
+    for path in [&place.socket, &vsock_path(&place.socket)] {
+        // A stale socket is harmless: the next process replaces it.
+        let _ = fs::remove_file(path);
+    }
+}
