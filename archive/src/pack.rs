@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -23,15 +24,17 @@ impl Source {
         }
     }
 
-    /// After an error, what was written must be thrown away, though it may look whole.
-    pub fn pack(self, output: impl Write) -> io::Result<()> {
-        let mut packer = Packer { builder: Builder::new(output), links: HashMap::new() };
+    pub fn pack(self, mut output: impl Write) -> io::Result<()> {
+        // A dropped builder writes the archive's end, which after an error could pass for a file's rest.
+        let mut builder = ManuallyDrop::new(Builder::new(&mut output));
+        let mut packer = Packer { builder: &mut builder, links: HashMap::new() };
         let mut todo = vec![(PathBuf::from(top_name(&self.0)), self.0)];
         while let Some((name, path)) = todo.pop() {
             let children = packer.add(&name, &path).map_err(at(&path))?;
             todo.extend(children.into_iter().map(|child| (name.join(&child), path.join(&child))));
         }
-        packer.builder.into_inner()?.flush()
+        builder.finish()?;
+        output.flush()
     }
 }
 
@@ -54,13 +57,13 @@ fn entry_type(metadata: &Metadata) -> Option<EntryType> {
     }
 }
 
-struct Packer<W: Write> {
-    builder: Builder<W>,
+struct Packer<'a, W: Write> {
+    builder: &'a mut Builder<W>,
     /// The first name of each file that has several, by device and inode.
     links: HashMap<(u64, u64), PathBuf>,
 }
 
-impl<W: Write> Packer<W> {
+impl<W: Write> Packer<'_, W> {
     /// Returns the names in a directory.
     fn add(&mut self, name: &Path, path: &Path) -> io::Result<Vec<PathBuf>> {
         let metadata = path.symlink_metadata()?;

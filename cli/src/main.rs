@@ -2,12 +2,15 @@
 
 mod autostart;
 mod client;
+mod cp;
 mod daemon;
 mod doctor;
 mod emulated;
+mod exec;
 mod on_kvm;
 mod output;
 mod snapshot;
+mod stream;
 mod vm;
 
 use std::process::ExitCode;

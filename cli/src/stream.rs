@@ -30,15 +30,22 @@ pub fn open(client: &Client, route: &str) -> Result<(Receiver, Sender)> {
     let mut key = [0; 16];
     getrandom(&mut key, GetRandomFlags::empty())?;
     let key = BASE64_STANDARD.encode(key);
-    let headers =
-        [("Connection", "Upgrade"), ("Upgrade", "websocket"), ("Sec-WebSocket-Version", "13"), ("Sec-WebSocket-Key", &key)];
+    let headers = [
+        ("Connection", "Upgrade"),
+        ("Upgrade", "websocket"),
+        ("Sec-WebSocket-Version", "13"),
+        ("Sec-WebSocket-Key", &key),
+    ];
     let reply = client.send("GET", route, &headers, &[])?;
     ensure!(reply.status == 101, "the server answered HTTP {} and opened no WebSocket", reply.status);
     let (early, socket) = (reply.stream.buffer().to_vec(), reply.stream.into_inner());
     // The library clears its whole buffer before each read.
     let config = |bytes| Some(WebSocketConfig::default().read_buffer_size(bytes));
     let sender = WebSocket::from_raw_socket(socket.try_clone()?, Role::Client, config(0));
-    Ok((Receiver(WebSocket::from_partially_read(socket, early, Role::Client, config(32 << 10))), Sender(sender)))
+    Ok((
+        Receiver(WebSocket::from_partially_read(socket, early, Role::Client, config(32 << 10))),
+        Sender(sender),
+    ))
 }
 
 impl Receiver {

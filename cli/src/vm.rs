@@ -19,6 +19,12 @@ use crate::output::{self, Output, fields, or_dash, table};
 pub enum Command {
     /// Create a VM and print its id, once a command can run in it
     Create(Create),
+    /// Run a command in a VM, and pass on its exit status
+    Exec(crate::exec::Options),
+    /// List a VM's running and recent commands
+    Commands(Target),
+    /// Copy a file or directory into or out of a VM
+    Cp(crate::cp::Options),
     /// Copy a VM, with its memory and processes, and print the id of each fork
     Fork {
         #[command(flatten)]
@@ -118,6 +124,9 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
     let quietly = |vm: Vm| output.result(&vm, String::new);
     match command {
         Command::Create(options) => create(&client?, options, output)?,
+        Command::Exec(options) => return Ok(crate::exec::run(options, output)),
+        Command::Commands(vm) => crate::exec::list(&client?, &vm.route("/commands"), output)?,
+        Command::Cp(options) => return crate::cp::run(options, output),
         Command::Fork { vm, count } => {
             let Forks { forks, .. } = client?.post(&vm.route("/fork"), &ForkVm { count: Some(count) })?;
             output.result(&forks, || forks.iter().map(|fork| format!("{}\n", fork.id)).collect())?;

@@ -1,5 +1,6 @@
 //! The daemon: the record of VMs and snapshots, their lifecycle, and the HTTP API.
 
+pub mod agent;
 mod daemon;
 mod database;
 pub mod error;

@@ -40,6 +40,10 @@ pub const MAX_KEPT_OUTPUT_BYTES: usize = 1 << 20;
 pub const MAX_ENDED_COMMANDS: usize = 64;
 /// How much output a guest keeps of all its ended commands together.
 pub const MAX_ENDED_OUTPUT_BYTES: usize = 4 << 20;
+/// The largest file that is read or written as JSON. An archive has no limit.
+pub const MAX_JSON_FILE: Size = Size(32 * MIB);
+/// The largest message from a client on a WebSocket.
+pub const MAX_STREAM_MESSAGE_BYTES: usize = 4 << 20;
 /// The most entries in the listing of a directory.
 pub const MAX_DIRECTORY_ENTRIES: usize = 50_000;
 /// The most output, of both streams together, in the reply to an awaited command.

@@ -102,7 +102,8 @@ impl Session {
 
     /// Waits for the command to start.
     fn signal(&self, signal: i32) {
-        let route = format!("/v1/vms/{}/commands/{}/signal", escape(&self.vm), escape(&self.started.wait().id));
+        let route =
+            format!("/v1/vms/{}/commands/{}/signal", escape(&self.vm), escape(&self.started.wait().id));
         if let Err(error) = self.client.post::<Empty>(&route, &SignalCommand { signal }) {
             output::report(&error);
         }
@@ -121,7 +122,8 @@ pub fn run(options: Options, output: Output) -> ExitCode {
 fn exec(options: Options, output: Output) -> Result<u8> {
     let client = Client::from_env()?;
     let (vm, interactive) = (options.vm.clone(), options.interactive);
-    let route = options.attach.as_deref().map_or("exec".into(), |id| format!("commands/{}/attach", escape(id)));
+    let route =
+        options.attach.as_deref().map_or("exec".into(), |id| format!("commands/{}/attach", escape(id)));
     let (mut receiver, sender) = stream::open(&client, &format!("/v1/vms/{}/{route}", escape(&vm)))?;
     let session = Arc::new(Session { client, vm, sender: sender.into(), started: OnceLock::new() });
     signals::pass_on(Arc::clone(&session))?;
@@ -170,7 +172,11 @@ fn exec(options: Options, output: Output) -> Result<u8> {
             Ok(exited.exit_code.try_into().unwrap_or(OWN_FAILURE))
         }
         // As in a local pipeline. Someone who only looked in on a command does not end it.
-        Err(error) if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) => {
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
             if !attaching {
                 session.signal(SIGPIPE);
             }
@@ -211,7 +217,8 @@ pub fn list(client: &Client, route: &str, output: Output) -> Result<()> {
     let CommandList { commands } = client.get(route)?;
     output.result(&commands, || {
         let rows = commands.iter().map(|command| {
-            let status = command.exit_code.map_or_else(|| "running".to_owned(), |code| format!("exited {code}"));
+            let status =
+                command.exit_code.map_or_else(|| "running".to_owned(), |code| format!("exited {code}"));
             [printable(&command.id), or_dash(command.pid), status, printable(&command.command)]
         });
         table([["ID", "PID", "STATE", "COMMAND"].map(String::from)].into_iter().chain(rows))

@@ -42,7 +42,9 @@ fn leave(session: &Session, signal: i32) -> ! {
     terminal::restore();
     if let Some(started) = session.started.get() {
         let (vm, id) = (&session.vm, printable(&started.id));
-        output::notice(format_args!("the command goes on; follow it with `ramet vm exec {vm} --attach {id}`"));
+        output::notice(format_args!(
+            "the command goes on; follow it with `ramet vm exec {vm} --attach {id}`"
+        ));
     }
     process::exit(128 + signal)
 }

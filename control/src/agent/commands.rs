@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
 use ramet_protocol::agent::{Exec, Reply, Request};
-use ramet_protocol::api::{CommandList, Empty, ExecAwait, ExecResult, ExecStream, Failure, SignalCommand};
+use ramet_protocol::api::{CommandList, Empty, ExecAwait, ExecResult, ExecStream, SignalCommand};
 use utoipa_axum::routes;
 
 use super::link::{self, Received, out_of_turn};
@@ -33,8 +33,8 @@ pub fn routes() -> Routes {
 /// Run a command to its end
 ///
 /// If the caller or the VM goes away first, the command is not ended.
-#[utoipa::path(post, path = "/v1/vms/{id}/exec-await", params(("id" = String, Path)), request_body = ExecAwait,
-    responses((status = OK, body = ExecResult), (status = "default", body = Failure)))]
+#[utoipa::path(post, path = "/v1/vms/{id}/exec-await", request_body = ExecAwait,
+    responses((status = OK, body = ExecResult)))]
 async fn exec_await(
     State(daemon): State<Arc<Daemon>>,
     Params(vm): Params<String>,
@@ -47,7 +47,8 @@ async fn exec_await(
 
 pub(super) async fn run(guest: &Guest, asked: ExecAwait) -> Result<ExecResult> {
     let ExecAwait { command, user, workdir, env, timeout_ms, encoding } = asked;
-    let exec = Exec { command, user, workdir, env: environment(guest, env), timeout_ms, stdin: false, tty: None };
+    let exec =
+        Exec { command, user, workdir, env: environment(guest, env), timeout_ms, stdin: false, tty: None };
     let (reply, mut receiver, _sender) =
         link::request(guest, &Request::Exec(exec)).await.context(format!("cannot {RUN} {}", guest.label))?;
     let Reply::Started(started) = reply else { return Err(out_of_turn()) };
@@ -56,7 +57,9 @@ pub(super) async fn run(guest: &Guest, asked: ExecAwait) -> Result<ExecResult> {
     loop {
         match receiver.next().await.context(&what)? {
             Received::Data(kind, bytes) => output.push(kind, &bytes),
-            Received::Reply(Reply::Exited(exited)) => return Ok(output.into_result(started, exited, encoding)),
+            Received::Reply(Reply::Exited(exited)) => {
+                return Ok(output.into_result(started, exited, encoding));
+            }
             Received::Reply(_) => return Err(out_of_turn()),
         }
     }
@@ -72,8 +75,7 @@ pub(super) async fn run(guest: &Guest, asked: ExecAwait) -> Result<ExecResult> {
 /// first byte is 1 for standard output or 2 for standard error; and last
 /// `{"type": "exited", "exitCode", "timedOut"}` or `{"type": "error", "code", "message"}`.
 /// Closing the socket does not end the command.
-#[utoipa::path(get, path = "/v1/vms/{id}/exec", params(("id" = String, Path)),
-    responses((status = SWITCHING_PROTOCOLS), (status = "default", body = Failure)))]
+#[utoipa::path(get, path = "/v1/vms/{id}/exec", responses((status = SWITCHING_PROTOCOLS)))]
 async fn exec_stream(
     State(daemon): State<Arc<Daemon>>,
     Params(vm): Params<String>,
@@ -88,9 +90,12 @@ async fn exec_stream(
 }
 
 /// List the commands that run, and the last 64 that ended
-#[utoipa::path(get, path = "/v1/vms/{id}/commands", params(("id" = String, Path)),
-    responses((status = OK, body = CommandList), (status = "default", body = Failure)))]
-async fn list_commands(State(daemon): State<Arc<Daemon>>, Params(vm): Params<String>) -> Result<Json<CommandList>> {
+#[utoipa::path(get, path = "/v1/vms/{id}/commands",
+    responses((status = OK, body = CommandList)))]
+async fn list_commands(
+    State(daemon): State<Arc<Daemon>>,
+    Params(vm): Params<String>,
+) -> Result<Json<CommandList>> {
     match ask(&daemon, &vm, "list the commands of", Request::ListCommands).await? {
         Reply::Commands { commands } => Ok(Json(CommandList { commands })),
         _ => Err(out_of_turn()),
@@ -100,9 +105,7 @@ async fn list_commands(State(daemon): State<Arc<Daemon>>, Params(vm): Params<Str
 /// Attach to a command, on a WebSocket
 ///
 /// As `exec`, with no first message. Up to 1 MiB of the newest output is sent again.
-#[utoipa::path(get, path = "/v1/vms/{id}/commands/{command}/attach",
-    params(("id" = String, Path), ("command" = String, Path)),
-    responses((status = SWITCHING_PROTOCOLS), (status = "default", body = Failure)))]
+#[utoipa::path(get, path = "/v1/vms/{id}/commands/{command}/attach", responses((status = SWITCHING_PROTOCOLS)))]
 async fn attach(
     State(daemon): State<Arc<Daemon>>,
     Params((vm, id)): Params<(String, String)>,
@@ -113,9 +116,8 @@ async fn attach(
 }
 
 /// Send a signal to a command's process group
-#[utoipa::path(post, path = "/v1/vms/{id}/commands/{command}/signal",
-    params(("id" = String, Path), ("command" = String, Path)), request_body = SignalCommand,
-    responses((status = OK, body = Empty), (status = "default", body = Failure)))]
+#[utoipa::path(post, path = "/v1/vms/{id}/commands/{command}/signal", request_body = SignalCommand,
+    responses((status = OK, body = Empty)))]
 async fn signal(
     State(daemon): State<Arc<Daemon>>,
     Params((vm, id)): Params<(String, String)>,

@@ -10,7 +10,7 @@ use axum::routing::get;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ramet_protocol::agent::frame::CHUNK_BYTES;
 use ramet_protocol::agent::{Input, Reply, Request};
-use ramet_protocol::api::{Code, Empty, Encoding, Failure, FileOrDirectory, WriteFile};
+use ramet_protocol::api::{Code, Empty, Encoding, FileOrDirectory, WriteFile};
 use ramet_protocol::limits::MAX_JSON_FILE;
 use utoipa::OpenApi;
 
@@ -38,8 +38,8 @@ pub fn routes() -> Routes {
 }
 
 /// Read a file of at most 32 MiB, or list a directory
-#[utoipa::path(get, path = "/v1/vms/{id}/files/{path}", params(("id" = String, Path), ("path" = String, Path)),
-    responses((status = OK, body = FileOrDirectory), (status = "default", body = Failure)))]
+#[utoipa::path(get, path = "/v1/vms/{id}/files/{path}",
+    responses((status = OK, body = FileOrDirectory)))]
 async fn read_file(
     State(daemon): State<Arc<Daemon>>,
     Params((vm, path)): Params<(String, String)>,
@@ -61,7 +61,9 @@ pub(super) async fn read(guest: &Guest, path: String) -> Result<FileOrDirectory>
     let mut content = Vec::new();
     loop {
         match in_time(guest, receiver.next()).await? {
-            Received::Data(_, bytes) if content.len() + bytes.len() > MAX_FILE_BYTES => return Err(too_large()),
+            Received::Data(_, bytes) if content.len() + bytes.len() > MAX_FILE_BYTES => {
+                return Err(too_large());
+            }
             Received::Data(_, bytes) => content.extend(bytes),
             Received::Reply(Reply::Done) => break,
             Received::Reply(_) => return Err(out_of_turn()),
@@ -77,8 +79,8 @@ pub(super) async fn read(guest: &Guest, path: String) -> Result<FileOrDirectory>
 /// Write a file of at most 32 MiB
 ///
 /// The file is replaced in one step and keeps its mode and owner. Missing directories are made.
-#[utoipa::path(put, path = "/v1/vms/{id}/files/{path}", params(("id" = String, Path), ("path" = String, Path)),
-    request_body = WriteFile, responses((status = OK, body = Empty), (status = "default", body = Failure)))]
+#[utoipa::path(put, path = "/v1/vms/{id}/files/{path}",
+    request_body = WriteFile, responses((status = OK, body = Empty)))]
 async fn write_file(
     State(daemon): State<Arc<Daemon>>,
     Params((vm, path)): Params<(String, String)>,
@@ -106,7 +108,8 @@ fn decode(body: &[u8]) -> Result<Vec<u8>> {
 }
 
 async fn write(guest: &Guest, path: String, content: &[u8]) -> Result<()> {
-    let (Reply::Ready, mut receiver, mut sender) = link::request(guest, &Request::WriteFile { path }).await? else {
+    let (Reply::Ready, mut receiver, mut sender) = link::request(guest, &Request::WriteFile { path }).await?
+    else {
         return Err(out_of_turn());
     };
     // After a failure the agent still takes all the data, so its reply can wait.
@@ -128,8 +131,7 @@ async fn write(guest: &Guest, path: String, content: &[u8]) -> Result<()> {
 /// The daemon sends `{"type": "ready"}`; then the archive, in binary messages that each start with
 /// a byte of 1; and last `{"type": "done"}` or `{"type": "error", "code", "message"}`. The archive's
 /// one top entry has the path's last name, which is `.` for a path that ends in `/.`.
-#[utoipa::path(get, path = "/v1/vms/{id}/pack/{path}", params(("id" = String, Path), ("path" = String, Path)),
-    responses((status = SWITCHING_PROTOCOLS), (status = "default", body = Failure)))]
+#[utoipa::path(get, path = "/v1/vms/{id}/pack/{path}", responses((status = SWITCHING_PROTOCOLS)))]
 async fn pack(
     State(daemon): State<Arc<Daemon>>,
     Params((vm, path)): Params<(String, String)>,
@@ -147,8 +149,7 @@ async fn pack(
 /// entry lands inside the path if that is a directory, and otherwise becomes the path. Each file is
 /// replaced in one step. The daemon sends `{"type": "ready"}`, and last `{"type": "done"}` or
 /// `{"type": "error", "code", "message"}`.
-#[utoipa::path(get, path = "/v1/vms/{id}/unpack/{path}", params(("id" = String, Path), ("path" = String, Path)),
-    responses((status = SWITCHING_PROTOCOLS), (status = "default", body = Failure)))]
+#[utoipa::path(get, path = "/v1/vms/{id}/unpack/{path}", responses((status = SWITCHING_PROTOCOLS)))]
 async fn unpack(
     State(daemon): State<Arc<Daemon>>,
     Params((vm, path)): Params<(String, String)>,
@@ -164,7 +165,10 @@ fn only_as_root(AsUser(user): AsUser) -> Result<()> {
     if user.is_none_or(|user| user == "root") {
         return Ok(());
     }
-    Err(Error::new(Code::UnsupportedOption, format!("files are read and written as root; leave out {USER_HEADER}")))
+    Err(Error::new(
+        Code::UnsupportedOption,
+        format!("files are read and written as root; leave out {USER_HEADER}"),
+    ))
 }
 
 fn too_large() -> Error {

@@ -116,12 +116,16 @@ impl Receiver {
         match self.read().await {
             Ok(Received::Reply(Reply::Failed(failure))) => Err(refusal(failure)),
             Ok(received) => Ok(received),
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                Err(Error::new(Code::GuestFailed, format!("the guest's agent is broken: {}", short(&error.to_string()))))
-            }
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(Error::new(
+                Code::GuestFailed,
+                format!("the guest's agent is broken: {}", short(&error.to_string())),
+            )),
             Err(_) => Err(match self.guest.why_dropped().await {
                 Some(why) => self.guest.gone_error(&why),
-                None => Error::new(Code::GuestFailed, "the connection was lost; the guest rebooted, or its agent was killed"),
+                None => Error::new(
+                    Code::GuestFailed,
+                    "the connection was lost; the guest rebooted, or its agent was killed",
+                ),
             }),
         }
     }

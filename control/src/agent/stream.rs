@@ -29,10 +29,12 @@ impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         match WebSocketUpgrade::from_request_parts(parts, state).await {
-            Ok(upgrade) => {
-                Ok(Self(upgrade.max_message_size(MAX_STREAM_MESSAGE_BYTES).max_frame_size(MAX_STREAM_MESSAGE_BYTES)))
+            Ok(upgrade) => Ok(Self(
+                upgrade.max_message_size(MAX_STREAM_MESSAGE_BYTES).max_frame_size(MAX_STREAM_MESSAGE_BYTES),
+            )),
+            Err(fault) => {
+                Err(Error::bad_request(format!("this route is a WebSocket: {}", fault.body_text())))
             }
-            Err(fault) => Err(Error::bad_request(format!("this route is a WebSocket: {}", fault.body_text()))),
         }
     }
 }
@@ -40,7 +42,9 @@ impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
 impl Upgrade {
     /// `action` is as for [`Daemon::guest`](crate::Daemon::guest).
     pub fn relay(self, guest: Guest, action: &'static str, request: Request) -> Response {
-        self.0.on_upgrade(move |socket| async move { Client::new(socket).relay(&guest, action, Ok(request)).await })
+        self.0.on_upgrade(move |socket| async move {
+            Client::new(socket).relay(&guest, action, Ok(request)).await
+        })
     }
 
     /// As [`Self::relay`], with a request that is made from the client's first message.
@@ -118,7 +122,9 @@ async fn to_client(mut receiver: Receiver, sink: &mut SplitSink<WebSocket, Messa
         match receiver.next().await? {
             Received::Data(kind, bytes) => {
                 let stream = if kind == Kind::ErrorData { STDERR } else { STDOUT };
-                sink.send(Message::binary([&[stream], &bytes[..]].concat())).await.map_err(Error::bad_request)?;
+                sink.send(Message::binary([&[stream], &bytes[..]].concat()))
+                    .await
+                    .map_err(Error::bad_request)?;
             }
             Received::Reply(Reply::Exited(exited)) => return Ok(StreamEvent::Exited(exited)),
             Received::Reply(Reply::Done) => return Ok(StreamEvent::Done),
@@ -145,7 +151,9 @@ async fn next_message(source: &mut SplitStream<WebSocket>) -> Result<Message> {
     loop {
         match source.next().await {
             Some(Ok(Message::Ping(_) | Message::Pong(_))) => {}
-            Some(Ok(Message::Close(_))) | None => return Err(Error::new(Code::BadRequest, "the client left")),
+            Some(Ok(Message::Close(_))) | None => {
+                return Err(Error::new(Code::BadRequest, "the client left"));
+            }
             Some(message) => return message.map_err(Error::bad_request),
         }
     }

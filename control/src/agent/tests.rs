@@ -53,15 +53,21 @@ fn command() -> ExecAwait {
 async fn output_over_the_limit_is_cut_and_the_reply_says_so() {
     let output = frame::data(&vec![b'a'; MAX_EXEC_AWAIT_OUTPUT_BYTES + 1]);
     let exited = reply(Reply::Exited(Exited { exit_code: 3, timed_out: false }));
-    let result = commands::run(&guest(vec![started(), output, exited], Presence::Here), command()).await.unwrap();
+    let result =
+        commands::run(&guest(vec![started(), output, exited], Presence::Here), command()).await.unwrap();
     assert_eq!((result.stdout.len(), result.truncated), (MAX_EXEC_AWAIT_OUTPUT_BYTES, true));
     assert_eq!((result.exit_code, result.status_code), (3, 3));
 }
 
 #[tokio::test]
 async fn a_caller_is_told_why_its_vm_went_away() {
-    let error = commands::run(&guest(vec![started()], Presence::Gone(Gone::RolledBack)), command()).await.unwrap_err();
-    assert_eq!((error.code, &*error.message), (Code::VmGone, "cannot follow command c1: web was rolled back"));
+    let error = commands::run(&guest(vec![started()], Presence::Gone(Gone::RolledBack)), command())
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (error.code, &*error.message),
+        (Code::VmGone, "cannot follow command c1: web was rolled back")
+    );
 }
 
 #[tokio::test]
@@ -74,7 +80,9 @@ async fn a_broken_agent_is_an_error_and_never_an_exit_status() {
 
 #[tokio::test]
 async fn a_binary_file_comes_as_base64_and_a_large_one_is_refused() {
-    let file = |content: &[u8]| guest(vec![reply(Reply::Ready), frame::data(content), reply(Reply::Done)], Presence::Here);
+    let file = |content: &[u8]| {
+        guest(vec![reply(Reply::Ready), frame::data(content), reply(Reply::Done)], Presence::Here)
+    };
     let read = files::read(&file(&[255]), "f".into()).await.unwrap();
     assert_eq!(read, FileOrDirectory::File { content: "/w==".into(), encoding: Encoding::Base64 });
     let large = file(&vec![0; MAX_JSON_FILE.0 as usize + 1]);

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 
 use crate::cannot;
 
@@ -20,14 +21,25 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
-    pub fn kill(&mut self) -> io::Result<()> {
+    /// The processes take a while to die, which the result lets the caller wait for.
+    pub fn kill(&mut self) -> io::Result<Events> {
         self.killed = true;
-        fs::write(format!("{}/cgroup.kill", self.path), "1")
+        fs::write(format!("{}/cgroup.kill", self.path), "1")?;
+        self.events()
     }
 
-    fn is_populated(&self) -> bool {
-        fs::read_to_string(format!("{}/cgroup.events", self.path))
-            .is_ok_and(|text| text.contains("populated 1"))
+    fn events(&self) -> io::Result<Events> {
+        File::open(format!("{}/cgroup.events", self.path)).map(Events)
+    }
+}
+
+/// A cgroup's `cgroup.events`. It polls as `PRI` once it has changed since it was last read.
+pub struct Events(pub File);
+
+impl Events {
+    pub fn is_populated(&self) -> bool {
+        let mut text = [0; 64];
+        self.0.read_at(&mut text, 0).is_ok() && text.starts_with(b"populated 1")
     }
 }
 
@@ -87,7 +99,7 @@ impl Cgroups {
     pub fn release(&mut self, cgroup: Cgroup) {
         let older = [self.lingering.pop_front(), self.lingering.pop_front()];
         for cgroup in older.into_iter().flatten().chain([cgroup]) {
-            if cgroup.is_populated() {
+            if cgroup.events().is_ok_and(|events| events.is_populated()) {
                 self.lingering.push_back(cgroup);
             } else if !cgroup.killed && self.idle.len() < MAX_IDLE {
                 self.idle.push(cgroup);

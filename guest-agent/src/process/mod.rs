@@ -12,12 +12,13 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use ramet_protocol::agent::{Exec, Failure, FailureCode, Program};
+use rustix::event::PollFlags;
 use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, waitpid};
 
 use crate::{BIN_DIRECTORY, cannot, log};
-use cgroup::{Cgroup, Cgroups};
+use cgroup::{Cgroup, Cgroups, Events};
 pub use stdio::{Streams, resize};
 use user::User;
 use vfork::{Plan, Step};
@@ -28,6 +29,8 @@ pub struct Process {
     pid: Pid,
     pidfd: OwnedFd,
     cgroup: Option<Cgroup>,
+    /// After a kill, the process counts as ended only once its cgroup is empty.
+    dying: Option<Events>,
 }
 
 pub enum Spawned {
@@ -90,7 +93,7 @@ impl Spawner {
         let result = vfork::spawn(&plan, cgroup.as_ref().map(AsFd::as_fd));
         self.set_shielded(true);
         match result {
-            Ok((pid, pidfd)) => Ok(Spawned::Running(Process { pid, pidfd, cgroup }, streams)),
+            Ok((pid, pidfd)) => Ok(Spawned::Running(Process { pid, pidfd, cgroup, dying: None }, streams)),
             Err((step, errno)) => {
                 self.release(cgroup);
                 explain(step, errno, program, exec)
@@ -123,22 +126,32 @@ impl Process {
     /// With a cgroup, this reaches the descendants that left the process group too.
     pub fn kill_tree(&mut self) {
         if let Some(cgroup) = &mut self.cgroup {
-            cgroup.kill().map_err(cannot("kill a command's cgroup")).unwrap_or_else(log);
+            self.dying = cgroup.kill().map_err(cannot("kill a command's cgroup")).map_err(log).ok();
         }
         let _ = self.signal(Signal::KILL);
     }
 
+    /// For descendants that are stuck in the kernel and cannot die.
+    pub fn stop_waiting_for_tree(&mut self) {
+        self.dying = None;
+    }
+
+    fn dying(&self) -> Option<&Events> {
+        self.dying.as_ref().filter(|events| events.is_populated())
+    }
+
+    /// What to poll for before trying [`Self::reap`].
+    pub fn end(&self) -> (BorrowedFd<'_>, PollFlags) {
+        self.dying().map_or((self.pidfd.as_fd(), PollFlags::IN), |events| (events.0.as_fd(), PollFlags::PRI))
+    }
+
     /// The exit code, as a shell reports it, once the process has ended.
     pub fn reap(&self) -> Option<i32> {
+        if self.dying().is_some() {
+            return None;
+        }
         let (_, status) = waitpid(Some(self.pid), WaitOptions::NOHANG).ok()??;
         status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal))
-    }
-}
-
-/// Readable once the process has ended.
-impl AsFd for Process {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.pidfd.as_fd()
     }
 }
 

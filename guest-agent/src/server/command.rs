@@ -19,6 +19,8 @@ use crate::process::{self, Process, Spawned, Spawner};
 const SUMMARY_CHARS: usize = 200;
 /// More than a terminal holds unread.
 const TERMINAL_BYTES: usize = 128 << 10;
+/// How long the report of a timeout waits for the killed descendants to be gone.
+const DYING_TIME: Duration = Duration::from_secs(5);
 /// Ctrl-D.
 const END_OF_INPUT: u8 = 4;
 const OUTPUT_KINDS: [Kind; 2] = [Kind::Data, Kind::ErrorData];
@@ -134,8 +136,12 @@ impl Command {
         if let State::Running(running) = &mut self.state
             && running.deadline.take_if(|deadline| *deadline <= now).is_some()
         {
-            running.timed_out = true;
-            running.process.kill_tree();
+            if running.timed_out {
+                running.process.stop_waiting_for_tree();
+            } else {
+                (running.timed_out, running.deadline) = (true, Some(now + DYING_TIME));
+                running.process.kill_tree();
+            }
         }
     }
 
@@ -152,7 +158,7 @@ impl Command {
                 Some((Event::Output(index), readable(output)))
             };
             let input = input.map(|input| (Event::Input, (input.as_fd(), PollFlags::OUT)));
-            [input, output(0), output(1), Some((Event::Exit, readable(&running.process)))]
+            [input, output(0), output(1), Some((Event::Exit, running.process.end()))]
         });
         interests.into_iter().flatten().flatten()
     }

@@ -119,6 +119,7 @@ impl Exec {
 
 /// In JSON, a string or an array of strings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(untagged, expecting = "a shell command, or an array of a program and its arguments")]
 pub enum Program {
     /// For `/bin/bash` if the guest has it, or else `/bin/sh`.
@@ -181,6 +182,7 @@ pub struct Exited {
 
 /// A command that runs, or that ended lately.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct Command {
     pub id: String,
@@ -193,12 +195,14 @@ pub struct Command {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 pub struct DirectoryEntry {
     pub name: String,
     pub kind: FileKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub enum FileKind {
     /// Or a link to one.

@@ -1,0 +1,127 @@
+//! Commands and files in a running VM.
+//!
+//! What streams goes over a WebSocket. The daemon's text messages are [`StreamEvent`]s, and its
+//! binary messages are a byte that names the stream, [`STDOUT`] or [`STDERR`], and then data. A
+//! client's text messages are [`Input`](crate::agent::Input)s, and its binary messages are data.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Failure;
+use crate::agent::{Command, DirectoryEntry, Exited, Program, Started, WindowSize};
+
+/// A command's standard output, or an archive.
+pub const STDOUT: u8 = 1;
+pub const STDERR: u8 = 2;
+
+/// How bytes are written in a JSON string.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "lowercase")]
+pub enum Encoding {
+    #[default]
+    Utf8,
+    Base64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct ExecAwait {
+    pub command: Program,
+    /// `USER[:GROUP]`, by name or number. Default root.
+    pub user: Option<String>,
+    /// Default: the user's home.
+    pub workdir: Option<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// After this much of the VM's running time, the command and its descendants are killed.
+    pub timeout_ms: Option<u64>,
+    /// Of the output. `utf8` replaces what is not valid UTF-8.
+    #[serde(default)]
+    pub encoding: Encoding,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct ExecResult {
+    /// The command's.
+    pub id: String,
+    pub stdout: String,
+    pub stderr: String,
+    /// As a shell reports it, or 124 after a timeout.
+    pub exit_code: i32,
+    /// The same as `exitCode`.
+    pub status_code: i32,
+    pub timed_out: bool,
+    /// The output reached its limit of 16 MiB, and the rest was dropped. A stream has no limit.
+    pub truncated: bool,
+}
+
+/// A client's first message on a stream that starts a command. The fields are those of
+/// [`Exec`](crate::agent::Exec).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct ExecStream {
+    pub command: Program,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    pub timeout_ms: Option<u64>,
+    #[serde(default)]
+    pub stdin: bool,
+    pub tty: Option<WindowSize>,
+}
+
+/// A stream that ends without `exited`, `done` or `error` was cut.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum StreamEvent {
+    Started(Started),
+    Exited(Exited),
+    /// An archive follows, or may now be sent.
+    Ready,
+    Done,
+    Error(Failure),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct CommandList {
+    /// Oldest first.
+    pub commands: Vec<Command>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(deny_unknown_fields)]
+pub struct SignalCommand {
+    /// Its number in Linux on x86-64.
+    pub signal: i32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(deny_unknown_fields)]
+pub struct WriteFile {
+    pub content: String,
+    /// Default `utf8`.
+    pub encoding: Option<Encoding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(untagged)]
+pub enum FileOrDirectory {
+    /// In `base64` only if it is not valid UTF-8.
+    File {
+        content: String,
+        encoding: Encoding,
+    },
+    Directory {
+        files: Vec<DirectoryEntry>,
+    },
+}
