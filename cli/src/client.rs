@@ -37,7 +37,11 @@ pub struct Reply {
 /// Makes a user's text one segment of a route, or one value in a query.
 pub fn escape(text: &str) -> String {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
-    utf8_percent_encode(text, RESERVED).to_string()
+    match text {
+        // Spelled plainly, it would lead to /v1/vms/snapshots.
+        "snapshots" => "%73napshots".to_owned(),
+        _ => utf8_percent_encode(text, RESERVED).to_string(),
+    }
 }
 
 impl Client {

@@ -22,6 +22,7 @@ use ramet_protocol::api::{Code, Name};
 use ramet_protocol::limits::MAX_REMEMBERED_DELETIONS;
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Row};
+use rustix::fs::{FallocateFlags, fallocate};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,10 @@ pub use vms::VmRecord;
 
 use crate::error::{Context, Error, Result};
 use crate::{blocking, locked};
+
+/// More than SQLite's log grows to between checkpoints. With this set aside, a full disk still lets
+/// the user delete something.
+const RESERVED_LOG_BYTES: u64 = 5 << 20;
 
 pub struct Database {
     connection: Mutex<Connection>,
@@ -58,7 +63,9 @@ impl Database {
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;",
         )?;
         migrations::apply(&mut connection)?;
-        let write_ahead_log = Arc::new(File::open(directory.join("ramet.db-wal"))?);
+        let write_ahead_log = Arc::new(File::options().write(true).open(directory.join("ramet.db-wal"))?);
+        // Not every file system can do this, and a full one cannot.
+        let _ = fallocate(&write_ahead_log, FallocateFlags::KEEP_SIZE, 0, RESERVED_LOG_BYTES);
         File::open(directory)?.sync_all()?;
         Ok(Self { connection: Mutex::new(connection), write_ahead_log })
     }

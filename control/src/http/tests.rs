@@ -130,6 +130,7 @@ async fn every_fault_of_a_request_has_a_code_and_a_message() {
     api.refuses("POST", "/v1/vms/a/kill", r#"{"signal": 9}"#, "UNSUPPORTED_OPTION", "\"signal\"").await;
     api.refuses("POST", "/v1/vms/a/rollback", "", "BAD_REQUEST", "snapshotId").await;
     api.refuses("POST", "/v1/vms/a/fork", r#"{"count": 0}"#, "BAD_REQUEST", "1 to 256").await;
+    api.refuses("GET", "/v1/vms/%73napshots", "", "VM_NOT_FOUND", "snapshots").await;
     api.refuses("DELETE", "/v1/vms/ghost", "", "VM_NOT_FOUND", "ghost").await;
     api.refuses("DELETE", "/v1/vms/snapshots/ghost", "", "SNAPSHOT_NOT_FOUND", "ghost").await;
     for verb in ["fork", "snapshot", "suspend", "start", "stop", "kill"] {
