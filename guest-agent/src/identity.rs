@@ -16,7 +16,7 @@ use crate::{cannot, init, log};
 pub const VM_ID_FILE: &str = "/run/ramet/vm-id";
 const HOSTS_FILE: &str = "/etc/hosts";
 /// Marks our line of the hosts file, and is followed by the VM's id. The line also gives the guest
-/// its identity back when it reboots, which the host does not notice.
+/// its identity back after a reboot, even while no daemon runs to greet it.
 const MARK: &str = " # ramet ";
 /// A larger hosts file is someone's block list, and is left alone.
 const MAX_HOSTS_BYTES: u64 = 1 << 20;
