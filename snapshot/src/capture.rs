@@ -51,6 +51,12 @@ impl Manifest {
     pub fn has_memory(&self) -> bool {
         self.memory.is_some()
     }
+
+    pub(crate) fn layer_ids(&self) -> Vec<LayerId> {
+        let stacks = self.disk.iter().chain(self.memory.iter().map(|saved| &saved.stack));
+        let boot = [&self.machine.kernel].into_iter().chain(&self.machine.initrd);
+        boot.chain(stacks.flat_map(|stack| &stack.layers)).map(|layer| layer.id).chain(self.top).collect()
+    }
 }
 
 impl<L> Machine<L> {

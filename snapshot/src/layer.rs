@@ -64,7 +64,7 @@ impl Layer {
     /// Checks the length, since a mapping raises SIGBUS past the end of its file.
     pub fn from_file(record: &LayerRecord, file: File) -> Result<Arc<Self>> {
         let LayerRecord { id, length, pages, hash } = *record;
-        let found = file.metadata().doing(format_args!("examine layer {id}"))?.len();
+        let found = length_of(id, &file)?;
         if found != length {
             return Err(Error::Invalid(format!("layer {id} has {found} bytes instead of {length}")));
         }
@@ -191,6 +191,11 @@ impl Layer {
     }
 }
 
+/// By `fstat`, which unlike the `statx` of `File::metadata` takes no path, so seccomp can allow it.
+fn length_of(id: LayerId, file: &File) -> Result<u64> {
+    Ok(rustix::fs::fstat(file).doing(format_args!("examine layer {id}"))?.st_size as u64)
+}
+
 /// Holders of a layer in RAM each take a shared lock, which ends with their last descriptor.
 #[allow(unsafe_code)]
 mod holders {
@@ -241,7 +246,7 @@ impl Draft {
 
     /// Ends the writing. `pages` is how many pages the layer gives to its stack.
     pub fn seal(self, pages: u64) -> Result<Arc<Layer>> {
-        let length = self.file.metadata().doing(format_args!("examine layer {}", self.id))?.len();
+        let length = length_of(self.id, &self.file)?;
         let layer = Layer::from_file(&LayerRecord { id: self.id, length, pages, hash: None }, self.file)?;
         if layer.in_ram {
             // Unlike F_SEAL_WRITE, this neither walks every page nor fails while a mapping remains.

@@ -124,7 +124,7 @@ impl Stack {
     }
 
     /// Like [`Stack::pieces`], with indexes into [`Stack::layers`].
-    pub(crate) fn indexed_pieces(&self, pages: Pages) -> impl Iterator<Item = (Pages, Option<usize>)> {
+    pub fn indexed_pieces(&self, pages: Pages) -> impl Iterator<Item = (Pages, Option<usize>)> {
         let mut rest =
             &self.extents[self.extents.partition_point(|extent| extent.pages.end <= pages.start)..];
         let mut start = pages.start;

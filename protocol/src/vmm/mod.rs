@@ -33,6 +33,10 @@ pub const CONSOLE_FILE: &str = "console.log";
 /// In a VM's directory: an [`Exit`] as JSON. Absent while the VM runs, and if its process was killed.
 pub const EXIT_FILE: &str = "exit.json";
 
+/// What every guest's kernel command line starts with. A warm reset tells a panic from a reboot,
+/// and no device needs a bounce buffer, which would take 64 MiB in a guest of over 3 GiB.
+pub const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 reboot=acpi,panic_warm pci=off swiotlb=noforce";
+
 /// The socket that reaches the guest's vsock ports, beside the VMM's own. A client sends
 /// `CONNECT <port>\n`, and reads `OK <number>\n` or, if nothing listens there, the end of the stream.
 pub fn vsock_path(socket: &Path) -> PathBuf {
@@ -52,7 +56,7 @@ pub struct Boot {
     /// A vmlinux or a bzImage.
     pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
-    /// Appended to the VMM's own kernel arguments, which set up the console and `quiet`.
+    /// Appended to [`KERNEL_ARGS`].
     pub args: Option<String>,
     /// Default 1.
     pub cpus: Option<u32>,

@@ -54,6 +54,12 @@ impl Folder {
         self.written.load(Ordering::Relaxed)
     }
 
+    /// Adds a layer that was written into a [`Folder::draft`] to [`Folder::written_bytes`].
+    pub fn count_written(&self, layer: &Layer) {
+        self.written
+            .fetch_add(layer.file().metadata().map_or(0, |found| found.blocks() * 512), Ordering::Relaxed);
+    }
+
     pub fn is_empty(&self) -> bool {
         !self.path.join(MANIFEST).exists()
     }
@@ -74,13 +80,21 @@ impl Folder {
     /// Opens the layers, and reads none. The top that a running VM left becomes one more layer:
     /// it is never written again, since a fork may already rest on it.
     pub fn load(&self) -> Result<Capture> {
-        let manifest = self.manifest()?;
+        self.open_layers(&self.manifest()?)
+    }
+
+    /// Like [`Folder::load`], whatever has become of the saved memory.
+    pub fn load_without_memory(&self) -> Result<Capture> {
+        self.open_layers(&Manifest { memory: None, ..self.manifest()? })
+    }
+
+    fn open_layers(&self, manifest: &Manifest) -> Result<Capture> {
         let mut open = |record: &LayerRecord| {
             let layer = Layer::from_file(record, self.open_layer(record.id)?)?;
             layer.note_synced();
             Ok(layer)
         };
-        let mut capture = Capture::from_manifest(&manifest, &mut open).map_err(|error| self.blame(error))?;
+        let mut capture = Capture::from_manifest(manifest, &mut open).map_err(|error| self.blame(error))?;
         if let (Some(id), Some(stack)) = (manifest.top, &mut capture.disk) {
             let file = self.open_layer(id).map_err(|error| self.blame(error))?;
             // The VM's process holds this lock, and may take a moment to die.
@@ -196,9 +210,11 @@ impl Folder {
         result.doing(format_args!("write the manifest in {}", self.path.display()))
     }
 
-    /// Removes every layer file but those of `keep`, which must include all that the manifest names.
-    pub fn prune(&self, keep: impl Iterator<Item = LayerId>) -> Result<()> {
-        let keep: HashSet<PathBuf> = keep.map(|id| layer_path(&self.path, id)).collect();
+    /// Removes the layer files that neither the manifest nor `in_use` names.
+    pub fn prune(&self, in_use: impl IntoIterator<Item = LayerId>) -> Result<()> {
+        let named = if self.is_empty() { Vec::new() } else { self.manifest()?.layer_ids() };
+        let keep: HashSet<PathBuf> =
+            named.into_iter().chain(in_use).map(|id| layer_path(&self.path, id)).collect();
         for entry in fs::read_dir(&self.path).doing(format_args!("list {}", self.path.display()))?.flatten() {
             let path = entry.path();
             if path.extension() == Some(LAYER_EXTENSION.as_ref()) && !keep.contains(&path) {
@@ -266,7 +282,7 @@ impl Folder {
 }
 
 /// Does not wait on a pipe or read from a device that is named by mistake.
-fn open_regular(path: &Path) -> io::Result<File> {
+pub fn open_regular(path: &Path) -> io::Result<File> {
     let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     if file.metadata()?.is_file() {
         Ok(file)

@@ -10,7 +10,7 @@ mod report;
 
 use std::path::{Path, PathBuf};
 
-pub use folder::Folder;
+pub use folder::{Folder, open_regular};
 pub use pool::Pool;
 pub use report::{LayerReport, Report, stored_bytes};
 

@@ -1,0 +1,103 @@
+//! Forking: seal the parent, which runs on, and start each child on the sealed stack.
+
+use std::path::Path;
+use std::process::Stdio;
+
+use ramet_protocol::limits::MAX_FORK_COUNT;
+use ramet_protocol::vmm::{Child, Fork, Forked};
+use ramet_snapshot::{Capture, Context, Manifest};
+
+use super::signals::Signals;
+use super::vm::{Vm, descriptors};
+use super::{Launcher, Options};
+use crate::channel::Channel;
+use crate::stopwatch::Stopwatch;
+use crate::{Error, Result, lock};
+
+/// The argument that makes `ramet-vmm` wait for its VM on standard input.
+pub const CHILD_FLAG: &str = "--child";
+
+impl Launcher {
+    pub(super) fn fork(&self, request: &Fork) -> Result<Forked> {
+        let count = request.children.len();
+        if !(1..=MAX_FORK_COUNT as usize).contains(&count) {
+            return Err(Error::bad_request(format_args!(
+                "a fork has 1 to {MAX_FORK_COUNT} children, not {count}"
+            )));
+        }
+        self.with_vm(|vm| {
+            let mut children = Vec::new();
+            let forked = self.start_children(vm, request, &mut children);
+            if forked.is_err() {
+                children.into_iter().for_each(Channel::dismiss);
+            }
+            forked
+        })
+    }
+
+    fn start_children(&self, vm: &mut Vm, request: &Fork, children: &mut Vec<Channel>) -> Result<Forked> {
+        let mut watch = Stopwatch::start();
+        // The processes start first, and get ready while the parent is sealed.
+        let mut pids = Vec::new();
+        for child in &request.children {
+            let (channel, pid) = self.spawn_child(child)?;
+            children.push(channel);
+            pids.push(pid);
+        }
+        watch.lap("spawn");
+
+        let (capture, seal) = vm.seal(&self.home.folder, false, &mut watch)?;
+        let (manifest, files) = (capture.manifest(), descriptors(capture.layers()).collect::<Vec<_>>());
+        // A child that has failed and gone cannot be sent to, but has left its reason.
+        children.iter().for_each(|child| drop(child.send(&manifest, &files)));
+        for (channel, child) in children.iter().zip(&request.children) {
+            channel.answer::<()>().map_err(|error| {
+                error.during(format_args!("start the child at {}", child.socket.display()))
+            })?;
+        }
+        watch.lap("restoreChildren");
+
+        // Until now each child was paused, and would have vanished if its channel had closed.
+        children.iter().for_each(|child| drop(child.send(&(), &[])));
+        children.iter().for_each(|child| drop(child.answer::<()>()));
+        watch.lap("resumeChildren");
+        lock(&self.status).last_fork = watch.finish();
+        Ok(Forked { pids, seal })
+    }
+
+    fn spawn_child(&self, child: &Child) -> Result<(Channel, u32)> {
+        let (channel, mut command) = Channel::to_new_process()?;
+        command.arg(CHILD_FLAG).stdout(Stdio::null());
+        let paths: [(_, Option<&Path>); 3] = [
+            ("--socket", Some(&child.socket)),
+            ("--dir", child.dir.as_deref()),
+            ("--pool", self.home.pool.as_ref().map(|pool| pool.path())),
+        ];
+        for (flag, path) in paths.into_iter().filter_map(|(flag, path)| Some((flag, path?))) {
+            command.arg(flag).arg(path);
+        }
+        Ok((channel, command.spawn().doing("start a child's process")?.id()))
+    }
+}
+
+/// The child's side. Its parent reports its errors.
+pub(super) fn become_child(options: &Options, signals: Signals) -> Result<()> {
+    // It outlives its parent, and its parent's terminal.
+    let _ = rustix::process::setsid();
+    let parent = Channel::from_stdin()?;
+    let launcher = match Launcher::new(options) {
+        Ok(launcher) => launcher,
+        Err(error) => return parent.send(&Err::<(), _>(error), &[]),
+    };
+    let restored = launcher.start(&mut launcher.vm(), true, || {
+        let (manifest, mut files) = parent.receive::<Manifest>()?;
+        launcher.adopt(&Capture::from_manifest(&manifest, &mut |layer| files.take_layer(layer))?)
+    });
+    let wanted = parent.send(&restored, &[]).and(restored).and_then(|()| parent.receive::<()>());
+    if wanted.is_err() {
+        launcher.withdraw();
+        return Ok(());
+    }
+    let _ = parent.send(&launcher.set_paused(false), &[]);
+    launcher.serve(signals)
+}

@@ -1,0 +1,157 @@
+//! The directory and the sockets that one launcher holds.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use ramet_protocol::unix;
+use ramet_protocol::vmm::{CONSOLE_FILE, EXIT_FILE, Exit, vsock_path};
+use ramet_snapshot::{Context, Folder, Pool};
+
+use super::{Options, warn};
+use crate::{Error, Result};
+
+/// How long a launcher that was just killed may take to let go of the directory.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Home {
+    pub folder: Folder,
+    pub pool: Option<Pool>,
+    pub api: Option<Socket>,
+    pub vsock: Socket,
+    directory: Directory,
+}
+
+struct Directory {
+    path: PathBuf,
+    lock: File,
+    origin: Origin,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Found,
+    Created,
+    /// Nobody named it, so it ends with the process.
+    Temporary,
+}
+
+pub struct Socket {
+    pub listener: UnixListener,
+    path: PathBuf,
+}
+
+impl Home {
+    pub fn claim(options: &Options) -> Result<Self> {
+        let directory = Directory::claim(options.dir.as_deref())?;
+        let pool = options.pool.as_deref().map(Pool::new);
+        let open = || -> Result<_> {
+            let folder = Folder::open(&directory.path)?.with_pool(pool.clone());
+            let api = options.socket.as_deref().map(Socket::bind).transpose()?;
+            let vsock = options.socket.as_deref().map_or_else(|| directory.path.join("vsock"), vsock_path);
+            let vsock = Socket::bind(&vsock).inspect_err(|_| api.iter().for_each(Socket::remove))?;
+            Ok((folder, api, vsock))
+        };
+        let (folder, api, vsock) = open().inspect_err(|_| directory.release(false))?;
+        Ok(Self { folder, pool, api, vsock, directory })
+    }
+
+    pub fn is_temporary(&self) -> bool {
+        self.directory.origin == Origin::Temporary
+    }
+
+    pub fn clear_exit(&self) {
+        let _ = fs::remove_file(self.folder.path().join(EXIT_FILE));
+    }
+
+    /// Without an `exit` there was no VM, and the directory goes back to what it was.
+    pub fn leave(&self, exit: Option<&Exit>) {
+        self.api.iter().chain([&self.vsock]).for_each(Socket::remove);
+        if let Some(Ok(json)) = exit.map(serde_json::to_vec) {
+            fs::write(self.folder.path().join(EXIT_FILE), json)
+                .doing("record why the VM ended")
+                .unwrap_or_else(warn);
+        } else if self.folder.is_empty() {
+            let _ = fs::remove_file(self.folder.path().join(CONSOLE_FILE));
+            self.folder.prune([]).unwrap_or_else(warn);
+        }
+        self.directory.release(exit.is_some());
+    }
+}
+
+impl Directory {
+    fn claim(named: Option<&Path>) -> Result<Self> {
+        let (path, origin) = match named {
+            Some(path) if path.is_dir() => (path.to_owned(), Origin::Found),
+            Some(path) => (path.to_owned(), Origin::Created),
+            None => (temporary_path()?, Origin::Temporary),
+        };
+        if origin != Origin::Found {
+            Folder::create(&path)?;
+        }
+        let lock = File::open(&path).doing(format_args!("open {}", path.display()))?;
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(Self { path, lock, origin }),
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(5))
+                }
+                Err(TryLockError::WouldBlock) => {
+                    return Err(Error::bad_request(format_args!(
+                        "another ramet-vmm is using {}",
+                        path.display()
+                    )));
+                }
+                Err(TryLockError::Error(error)) => {
+                    Err(error).doing(format_args!("lock {}", path.display()))?
+                }
+            }
+        }
+    }
+
+    fn release(&self, used: bool) {
+        let _ = match self.origin {
+            Origin::Temporary => fs::remove_dir_all(&self.path),
+            Origin::Created if !used => fs::remove_dir(&self.path),
+            _ => Ok(()),
+        };
+        let _ = self.lock.unlock();
+    }
+}
+
+/// Under `/var/tmp` by default, since `/tmp` is often in RAM and this will hold a disk.
+fn temporary_path() -> Result<PathBuf> {
+    let mut random = [0; 8];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
+        .doing("name a temporary directory")?;
+    let parent = std::env::var_os("TMPDIR").map_or_else(|| PathBuf::from("/var/tmp"), PathBuf::from);
+    Ok(parent.join(format!("ramet-vmm-{:016x}", u64::from_le_bytes(random))))
+}
+
+impl Socket {
+    /// Replaces a socket on which nobody listens, and nothing else.
+    fn bind(path: &Path) -> Result<Self> {
+        let is_stale = || {
+            fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket())
+                && unix::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        };
+        let listener = match unix::bind(path) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && is_stale() => {
+                fs::remove_file(path).and_then(|()| unix::bind(path))
+            }
+            result => result,
+        };
+        Ok(Self {
+            listener: listener.doing(format_args!("listen on {}", path.display()))?,
+            path: path.to_owned(),
+        })
+    }
+
+    fn remove(&self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}

@@ -1,0 +1,93 @@
+//! Deciding which of a VM's layers to merge, and putting the result in their place.
+
+use std::sync::Arc;
+
+use ramet_snapshot::{Draft, Folder, Layer, LayerId, Stack, merge};
+
+use super::vm::Vm;
+use crate::Result;
+
+/// A merge that is decided, and can be carried out without the VM's lock.
+pub struct Job {
+    stack: Stack,
+    layers: Vec<LayerId>,
+    draft: Draft,
+}
+
+pub struct Merged {
+    old: Vec<LayerId>,
+    new: Arc<Layer>,
+}
+
+impl Job {
+    /// For a stack that is too deep, or has a layer that is mostly dead and that no one else needs.
+    fn plan(stack: &Stack, folder: &Folder) -> Result<Option<Self>> {
+        let mut layers = merge::too_many(stack);
+        layers
+            .extend(merge::mostly_dead(stack).filter(|layer| !folder.shares(layer)).map(|layer| layer.id()));
+        if layers.is_empty() {
+            return Ok(None);
+        }
+        let in_ram = stack.layers().iter().any(|layer| layer.is_in_ram() && layers.contains(&layer.id()));
+        let draft =
+            if in_ram { Draft::in_ram(stack.all().count()) } else { folder.draft(stack.all().count()) }?;
+        Ok(Some(Self { stack: stack.clone(), layers, draft }))
+    }
+
+    pub fn id(&self) -> LayerId {
+        self.draft.id
+    }
+
+    pub fn run(self) -> Result<Merged> {
+        Ok(Merged { new: merge::merge(&self.stack, &self.layers, self.draft)?.reopen()?, old: self.layers })
+    }
+}
+
+impl Vm {
+    pub fn plan_merges(&self, folder: &Folder) -> Result<Vec<Job>> {
+        self.disk
+            .iter()
+            .chain(&self.memory)
+            .filter_map(|stack| Job::plan(stack, folder).transpose())
+            .collect()
+    }
+
+    pub fn apply_merges(&mut self, merged: Vec<Merged>) -> Result<()> {
+        for Merged { old, new } in merged {
+            if !new.is_in_ram() {
+                self.schedule.settle_soon();
+            }
+            for stack in self.disk.iter_mut().chain(&mut self.memory) {
+                *stack = stack.with_replacement(&old, new.clone());
+            }
+        }
+        self.rebase()
+    }
+
+    /// For seals that come faster than upkeep merges, as along a chain of forks.
+    pub fn merge_if_deepest(&mut self, folder: &Folder) -> Result<()> {
+        if self.disk.iter().chain(&self.memory).all(|stack| stack.layers().len() < merge::DEEPEST) {
+            return Ok(());
+        }
+        let merged = self.plan_merges(folder).and_then(|jobs| jobs.into_iter().map(Job::run).collect());
+        self.apply_merges(merged.inspect_err(|_| self.prune(folder))?)
+    }
+
+    /// Whether RAM would be freed if only the other VMs that use a layer let go of it.
+    pub fn waits_for_other_holders(&self) -> bool {
+        self.memory.iter().flat_map(merge::mostly_dead).any(|layer| layer.is_in_ram())
+    }
+}
+
+/// `stack`, with the live part of its mostly dead layers in RAM written to `folder` in their place.
+pub fn without_dead_ram(stack: &Stack, folder: &Folder) -> Result<Stack> {
+    let dead: Vec<_> =
+        merge::mostly_dead(stack).filter(|layer| layer.is_in_ram()).map(|layer| layer.id()).collect();
+    if dead.is_empty() {
+        return Ok(stack.clone());
+    }
+    let merged =
+        Job { stack: stack.clone(), layers: dead, draft: folder.draft(stack.all().count())? }.run()?;
+    folder.count_written(&merged.new);
+    Ok(stack.with_replacement(&merged.old, merged.new))
+}

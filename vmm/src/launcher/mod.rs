@@ -1,0 +1,162 @@
+//! The process that serves a VM's socket. It owns the VM's files and starts its runner.
+
+mod api;
+mod config;
+mod console;
+mod fork;
+mod home;
+mod http;
+mod merging;
+mod process;
+mod signals;
+mod snapshot;
+mod start;
+mod upkeep;
+mod vm;
+mod working_set;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use ramet_protocol::vmm::{Exit, State, Status};
+use ramet_snapshot::Context;
+
+use crate::{Error, Result, lock};
+use console::Console;
+pub use fork::CHILD_FLAG;
+use home::Home;
+use upkeep::Upkeep;
+use vm::Vm;
+
+#[derive(Default)]
+pub struct Options {
+    pub socket: Option<PathBuf>,
+    pub config: Option<PathBuf>,
+    pub dir: Option<PathBuf>,
+    pub pool: Option<PathBuf>,
+    /// Whether a parent's launcher sends the VM on standard input.
+    pub child: bool,
+}
+
+struct Launcher {
+    home: Home,
+    console: Console,
+    upkeep: Upkeep,
+    /// Requests that change the VM take turns on this lock.
+    vm: Mutex<Option<Vm>>,
+    /// Apart from the VM, so that it can be read during a long request.
+    status: Mutex<Status>,
+}
+
+/// Returns only if it cannot start; otherwise the process ends with the VM.
+pub fn run(options: &Options) -> Result<()> {
+    process::prepare_self();
+    let signals = signals::block()?;
+    if options.child {
+        return fork::become_child(options, signals);
+    }
+    let boot = options.config.as_deref().map(config::read).transpose()?;
+    let launcher = Launcher::new(options)?;
+    if let Some(boot) = boot {
+        launcher.console.attach_terminal();
+        launcher.boot(&boot).inspect_err(|_| launcher.withdraw())?;
+    } else if let Some(socket) = &options.socket {
+        say(&format!("listening on {}", socket.display()));
+    }
+    launcher.serve(signals)
+}
+
+/// Prints a line. A reader that has gone away is no reason to stop.
+pub fn say(line: &str) {
+    let _ = writeln!(std::io::stdout(), "{line}");
+}
+
+/// Reports trouble that no request is waiting to hear of.
+fn warn(error: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "ramet-vmm: {error}");
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    std::thread::Builder::new().name(name.to_owned()).spawn(work).doing("start a thread")?;
+    Ok(())
+}
+
+impl Launcher {
+    fn new(options: &Options) -> Result<Arc<Self>> {
+        let upkeep = Upkeep::new()?;
+        let home = Home::claim(options)?;
+        let console = Console::new(home.folder.path()).inspect_err(|_| home.leave(None))?;
+        let status = Status { pid: std::process::id(), ..Status::default() };
+        Ok(Arc::new(Self { home, console, upkeep, vm: Mutex::new(None), status: Mutex::new(status) }))
+    }
+
+    fn serve(self: &Arc<Self>, signals: signals::Signals) -> Result<()> {
+        let (for_api, for_upkeep) = (self.clone(), self.clone());
+        let started = spawn("api", move || for_api.accept_clients())
+            .and_then(|()| spawn("upkeep", move || for_upkeep.keep_up()));
+        if let Err(error) = started {
+            self.end_process(&mut self.vm(), &Exit::Crashed { message: error.to_string() });
+        }
+        self.watch(signals)
+    }
+
+    fn vm(&self) -> MutexGuard<'_, Option<Vm>> {
+        lock(&self.vm)
+    }
+
+    /// Runs `action` in its turn, on a VM that must exist.
+    fn with_vm<T>(&self, action: impl FnOnce(&mut Vm) -> Result<T>) -> Result<T> {
+        let result = action(self.vm().as_mut().ok_or_else(no_vm)?);
+        self.upkeep.reschedule();
+        result
+    }
+
+    fn set_paused(&self, paused: bool) -> Result<()> {
+        self.with_vm(|vm| {
+            vm.set_paused(paused)?;
+            lock(&self.status).state = if paused { State::Paused } else { State::Running };
+            Ok(())
+        })
+    }
+
+    fn status(&self) -> Status {
+        // During a long request, the counters are as they last were.
+        let counters = self.vm.try_lock().ok().and_then(|vm| vm.as_ref().map(Vm::counters));
+        let mut status = lock(&self.status);
+        status.counters.extend(counters.into_iter().flatten());
+        status.clone()
+    }
+
+    /// Ends the VM and gives up the directory and the sockets. The process must then exit, with the
+    /// lock still held.
+    fn end(&self, vm: &mut Option<Vm>, exit: &Exit) {
+        if let Some(vm) = vm.take() {
+            vm.end(&self.home, exit);
+        }
+        self.console.close();
+        self.home.leave((lock(&self.status).state != State::Empty).then_some(exit));
+    }
+
+    fn end_process(&self, vm: &mut Option<Vm>, exit: &Exit) -> ! {
+        self.end(vm, exit);
+        let failure = match exit {
+            Exit::PoweredOff | Exit::Suspended | Exit::Killed => std::process::exit(0),
+            Exit::Panicked => "the guest's kernel panicked",
+            Exit::Crashed { message } => message,
+        };
+        warn(failure);
+        std::process::exit(1)
+    }
+
+    /// Leaves nothing of a VM that is not to be.
+    fn withdraw(&self) {
+        self.vm().take();
+        self.console.close();
+        self.home.leave(None);
+    }
+}
+
+fn no_vm() -> Error {
+    Error::wrong_state("there is no VM yet; boot or restore one first")
+}

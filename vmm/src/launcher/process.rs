@@ -1,0 +1,90 @@
+//! The runner's process, as its launcher sees it.
+
+use std::io::Read;
+use std::os::fd::BorrowedFd;
+use std::process::{ChildStderr, Stdio};
+
+use ramet_protocol::vmm::Exit;
+use ramet_snapshot::Context;
+use rustix::fs::Mode;
+use rustix::process::{Pid, Resource, Signal, WaitStatus, getrlimit, kill_process, setrlimit};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::channel::Channel;
+use crate::orders::Ending;
+use crate::{Result, runner};
+
+/// Sets what the runner inherits too.
+pub fn prepare_self() {
+    // Whoever can reach a socket or a layer has the guest.
+    rustix::process::umask(Mode::RWXG | Mode::RWXO);
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    let _ = setrlimit(Resource::Nofile, files);
+}
+
+/// Dropping it kills the process. Only the holder of the VM's lock reaps, so the pid is never stale.
+pub struct Runner {
+    channel: Channel,
+    pid: Pid,
+    errors: Option<ChildStderr>,
+    reaped: bool,
+}
+
+impl Runner {
+    pub fn spawn() -> Result<Self> {
+        let (channel, mut command) = Channel::to_new_process()?;
+        let child =
+            command.arg(runner::FLAG).env_clear().stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+        let mut child = child.doing("start the VM's process")?;
+        Ok(Self { channel, pid: Pid::from_child(&child), errors: child.stderr.take(), reaped: false })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw_pid().cast_unsigned()
+    }
+
+    pub fn ask<T: DeserializeOwned>(
+        &self,
+        message: &impl Serialize,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<T> {
+        self.channel.send(message, descriptors)?;
+        self.channel.answer()
+    }
+
+    pub fn kill(&self) {
+        if !self.reaped {
+            let _ = kill_process(self.pid, Signal::KILL);
+        }
+    }
+
+    /// Takes note of a reaped process. If it was this one, says how the VM ended; `Ok` is by the guest's will.
+    pub fn note_reaped(&mut self, pid: Pid, status: WaitStatus) -> Option<std::result::Result<Ending, Exit>> {
+        self.reaped |= pid == self.pid;
+        (pid == self.pid)
+            .then(|| status.exit_status().and_then(Ending::from_status).ok_or_else(|| self.crash(status)))
+    }
+
+    fn crash(&mut self, status: WaitStatus) -> Exit {
+        let mut said = Vec::new();
+        let _ = self.errors.take().map(|errors| errors.take(1024).read_to_end(&mut said));
+        let said = String::from_utf8_lossy(&said).split_whitespace().collect::<Vec<_>>().join(" ");
+        let message = match status.terminating_signal() {
+            _ if !said.is_empty() => said,
+            Some(libc::SIGSYS) => "the VM's process made a system call that its filter forbids".to_owned(),
+            Some(libc::SIGKILL) => "the VM's process was killed, perhaps for lack of memory".to_owned(),
+            Some(libc::SIGBUS) => "a file under the VM's memory was cut or could not be read".to_owned(),
+            Some(signal) => format!("the VM's process ended on signal {signal}"),
+            None => "the VM's process ended".to_owned(),
+        };
+        Exit::Crashed { message }
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

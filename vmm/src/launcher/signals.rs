@@ -1,0 +1,59 @@
+//! Waiting for the runner to end, or for a signal to end it.
+#![allow(unsafe_code)]
+
+use ramet_protocol::vmm::{Boot, Exit};
+use ramet_snapshot::Context;
+use rustix::process::{WaitOptions, wait};
+use vmm_sys_util::signal::create_sigset;
+
+use super::Launcher;
+use crate::Result;
+use crate::orders::Ending;
+
+pub struct Signals(libc::sigset_t);
+
+/// Must come before the first thread starts, so that every thread has them blocked.
+pub fn block() -> Result<Signals> {
+    let set =
+        create_sigset(&[libc::SIGCHLD, libc::SIGHUP, libc::SIGINT, libc::SIGTERM]).doing("set signals up")?;
+    // SAFETY: the set is initialised, and the default action is no handler. If our starter ignored
+    // SIGCHLD, the runner's status would be thrown away.
+    unsafe {
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+    }
+    Ok(Signals(set))
+}
+
+impl Launcher {
+    pub(super) fn watch(&self, signals: Signals) -> ! {
+        loop {
+            let mut signal = 0;
+            // SAFETY: both pointers are to live values of the right type.
+            if unsafe { libc::sigwait(&signals.0, &mut signal) } != 0 {
+                continue;
+            }
+            let mut vm = self.vm();
+            if signal != libc::SIGCHLD {
+                self.end_process(&mut vm, &Exit::Killed);
+            }
+            // The launchers of this VM's forks are reaped here too.
+            while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+                let exit = match vm.as_mut().and_then(|vm| vm.runner.note_reaped(pid, status)) {
+                    None => continue,
+                    Some(Ok(Ending::PoweredOff)) => Exit::PoweredOff,
+                    Some(Ok(Ending::Panicked)) => Exit::Panicked,
+                    Some(Ok(Ending::Rebooted)) => {
+                        let stopped = vm.take().map_or(Ok(()), |vm| vm.commit(&self.home.folder));
+                        match stopped.and_then(|()| self.boot_into(&mut vm, &Boot::default())) {
+                            Ok(()) => continue,
+                            Err(error) => Exit::Crashed { message: error.during("reboot").to_string() },
+                        }
+                    }
+                    Some(Err(crash)) => crash,
+                };
+                self.end_process(&mut vm, &exit);
+            }
+        }
+    }
+}

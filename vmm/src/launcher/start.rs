@@ -1,0 +1,212 @@
+//! Booting a VM and restoring one.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use ramet_protocol::limits::{MAX_DISK, MAX_KERNEL_ARGS_BYTES, check_machine};
+use ramet_protocol::size::{MIB, Size};
+use ramet_protocol::vmm::{Boot, Restore, State};
+use ramet_snapshot::{Capture, Context, Draft, Folder, Layer, Machine, PAGE_SIZE, Stack};
+
+use super::process::Runner;
+use super::upkeep::Schedule;
+use super::vm::{Vm, descriptors};
+use super::{Launcher, warn, working_set};
+use crate::orders::{Start, Started};
+use crate::stopwatch::Stopwatch;
+use crate::x86::kernel;
+use crate::{Error, Result, lock};
+
+const DEFAULT_MEMORY: Size = Size(512 * MIB);
+/// Turns on [`Start::check_seals`].
+const CHECK_SEALS_VARIABLE: &str = "RAMET_CHECK_SEALS";
+
+impl Launcher {
+    pub(super) fn boot(&self, request: &Boot) -> Result<()> {
+        self.boot_into(&mut self.vm(), request)
+    }
+
+    pub(super) fn boot_into(&self, slot: &mut Option<Vm>, request: &Boot) -> Result<()> {
+        self.start(slot, false, || machine_to_boot(&self.home.folder, request))?;
+        *lock(&self.status).counters.entry("boots".to_owned()).or_default() += 1;
+        Ok(())
+    }
+
+    pub(super) fn restore(&self, request: &Restore) -> Result<()> {
+        let folder = &self.home.folder;
+        self.start(&mut self.vm(), request.paused, || {
+            let path = request.snapshot.as_deref().unwrap_or(folder.path());
+            let capture = Folder::open(path)?.load()?;
+            let Some(memory) = &capture.memory else {
+                return Err(Error::wrong_state(format_args!(
+                    "{} holds a disk but no memory; boot it",
+                    path.display()
+                )));
+            };
+            working_set::read_ahead(memory);
+            if request.snapshot.is_some() { self.adopt(&capture) } else { Ok(capture) }
+        })
+    }
+
+    /// Links another folder's layers into this one. Those in RAM stay there, with one more holder.
+    pub(super) fn adopt(&self, capture: &Capture) -> Result<Capture> {
+        let folder = &self.home.folder;
+        if !folder.is_empty() {
+            return Err(Error::wrong_state(format_args!("{} already holds a VM", folder.path().display())));
+        }
+        Ok(capture
+            .try_map(&mut |layer| if layer.is_in_ram() { layer.reopen() } else { folder.hold(layer) })?)
+    }
+
+    /// Runs what `prepare` puts in the folder. On an error the folder is as it was.
+    pub(super) fn start(
+        &self,
+        slot: &mut Option<Vm>,
+        paused: bool,
+        prepare: impl FnOnce() -> Result<Capture>,
+    ) -> Result<()> {
+        if slot.is_some() {
+            return Err(Error::wrong_state("this process already has a VM"));
+        }
+        let mut watch = Stopwatch::start();
+        // First, so that its start overlaps the rest.
+        let runner = Runner::spawn()?;
+        watch.lap("spawn");
+        let started = prepare().and_then(|capture| self.launch(runner, capture, paused, &mut watch));
+        let vm = started.inspect_err(|_| self.home.folder.prune([]).unwrap_or_else(warn))?;
+
+        self.home.clear_exit();
+        let mut status = lock(&self.status);
+        status.state = if paused { State::Paused } else { State::Running };
+        status.runner_pid = Some(vm.runner.pid());
+        status.cpus = vm.machine.cpus;
+        status.memory_bytes = vm.machine.memory_pages * PAGE_SIZE;
+        status.disk_bytes = vm.disk.as_ref().map_or(0, |disk| disk.all().bytes());
+        status.last_start = watch.finish();
+        *slot = Some(vm);
+        self.upkeep.reschedule();
+        Ok(())
+    }
+
+    fn launch(&self, runner: Runner, capture: Capture, paused: bool, watch: &mut Stopwatch) -> Result<Vm> {
+        check_limits(&capture)?;
+        let kvm = File::options().read(true).write(true).open("/dev/kvm");
+        let kvm = kvm.map_err(|error| {
+            Error::internal(format_args!("cannot open /dev/kvm: {error}; run `ramet doctor`"))
+        })?;
+        let top = capture.disk.as_ref().map(|disk| self.home.folder.top(disk.all().count())).transpose()?;
+        let fresh_memory =
+            capture.memory.is_none().then(|| Draft::in_ram(capture.machine.memory_pages)).transpose()?;
+        watch.lap("openLayers");
+
+        let order = Start {
+            manifest: capture.manifest(),
+            top: top.as_ref().map(|top| top.id),
+            fresh_memory: fresh_memory.as_ref().map(|memory| memory.id),
+            paused,
+            check_seals: std::env::var_os(CHECK_SEALS_VARIABLE).is_some(),
+        };
+        let fixed = [
+            kvm.as_fd(),
+            self.console.guest_end(),
+            self.home.vsock.listener.as_fd(),
+            self.upkeep.attention(),
+        ];
+        let drafts = top.iter().chain(&fresh_memory).map(|draft| draft.file.as_fd());
+        let files: Vec<_> = fixed.into_iter().chain(descriptors(capture.layers())).chain(drafts).collect();
+        let started: Started = runner.ask(&order, &files)?;
+        watch.lap_around("handOver", started.phases);
+
+        let schedule =
+            if capture.memory.is_some() { Schedule::after_restore() } else { Schedule::after_boot() };
+        let (memory, working_set) = capture.memory.map(|saved| (saved.stack, saved.working_set)).unzip();
+        Ok(Vm {
+            runner,
+            machine: capture.machine,
+            disk: capture.disk,
+            top,
+            memory,
+            fresh_memory,
+            memory_address: started.memory_address,
+            working_set: working_set.unwrap_or_default(),
+            paused,
+            merging: Vec::new(),
+            schedule,
+        })
+    }
+}
+
+/// The request, laid over the VM that the folder holds, if any.
+fn machine_to_boot(folder: &Folder, request: &Boot) -> Result<Capture> {
+    let before = (!folder.is_empty()).then(|| folder.load_without_memory()).transpose()?;
+    let (old, old_disk) = before.map_or((None, None), |before| (Some(before.machine), before.disk));
+    let cpus = request.cpus.or(old.as_ref().map(|old| old.cpus)).unwrap_or(1);
+    let old_memory = old.as_ref().map(|old| Size(old.memory_pages.saturating_mul(PAGE_SIZE)));
+    let memory = request.memory.or(old_memory).unwrap_or(DEFAULT_MEMORY);
+    check_machine(cpus, memory).map_err(Error::bad_request)?;
+
+    let kernel = match (&request.kernel, &old) {
+        (Some(path), _) => import_kernel(folder, path)?,
+        (None, Some(old)) => old.kernel.clone(),
+        (None, None) => return Err(Error::bad_request("a first boot needs a kernel")),
+    };
+    let initrd = request.initrd.as_deref().map(|path| folder.import(path)).transpose()?;
+    let disk = match &request.disk {
+        Some(_) if old.is_some() => {
+            return Err(Error::wrong_state(format_args!(
+                "{} already holds a VM; leave the disk out to boot it",
+                folder.path().display()
+            )));
+        }
+        Some(path) => Some(folder.import_disk(path)?),
+        None => old_disk,
+    };
+    let (old_initrd, old_args) = old.map_or((None, None), |old| (old.initrd, Some(old.args)));
+    let args = request.args.clone().or(old_args).unwrap_or_default();
+    let machine =
+        Machine { cpus, memory_pages: memory.0 / PAGE_SIZE, kernel, initrd: initrd.or(old_initrd), args };
+    Ok(Capture { machine, disk: resized(disk, request.disk_size)?, memory: None })
+}
+
+fn import_kernel(folder: &Folder, path: &Path) -> Result<Arc<Layer>> {
+    // Before the import, which would copy a wrong file whole.
+    let checked = ramet_snapshot::open_regular(path)
+        .doing("read it")
+        .map_err(Error::from)
+        .and_then(|file| kernel::recognise(&file));
+    checked.map_err(|error| {
+        Error::new(error.0.code, format_args!("{} is not a usable kernel: {error}", path.display()))
+    })?;
+    Ok(folder.import(path)?)
+}
+
+fn resized(disk: Option<Stack>, size: Option<Size>) -> Result<Option<Stack>> {
+    let Some(size) = size else { return Ok(disk) };
+    let disk = disk.unwrap_or_else(|| Stack::zeros(0));
+    let least = Size(disk.all().bytes().max(PAGE_SIZE));
+    if size < least || !size.0.is_multiple_of(PAGE_SIZE) {
+        return Err(Error::bad_request(format_args!(
+            "the disk's size must be a multiple of 4 KiB and at least {least}, not {size}"
+        )));
+    }
+    Ok(Some(disk.grown(size.0 / PAGE_SIZE)))
+}
+
+/// A stored VM is held to the limits as a new one is.
+fn check_limits(capture: &Capture) -> Result<()> {
+    let Machine { cpus, memory_pages, args, .. } = &capture.machine;
+    check_machine(*cpus, Size(memory_pages.saturating_mul(PAGE_SIZE))).map_err(Error::bad_request)?;
+    if args.len() > MAX_KERNEL_ARGS_BYTES || args.contains('\0') {
+        return Err(Error::bad_request(format_args!(
+            "kernel arguments are at most {MAX_KERNEL_ARGS_BYTES} bytes, none of them zero"
+        )));
+    }
+    match capture.disk.as_ref().map(|disk| Size(disk.all().bytes())) {
+        Some(size) if size > MAX_DISK => {
+            Err(Error::bad_request(format_args!("a disk has at most {MAX_DISK}, not {size}")))
+        }
+        _ => Ok(()),
+    }
+}

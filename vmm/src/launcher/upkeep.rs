@@ -1,0 +1,169 @@
+//! The work that follows a start or a seal, and that no request waits for. An idle VM has none.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ramet_snapshot::{Context, Runs};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+
+use super::merging::Job;
+use super::{Launcher, warn};
+use crate::Result;
+use crate::orders::Order;
+
+/// Keeps the syncs out of the way of a fork's or a resume's first command. A flush ends the wait.
+const SETTLE_DELAY: Duration = Duration::from_millis(200);
+/// Seals and freed memory come in bursts, and one tidying serves a whole burst.
+const TIDY_DELAY: Duration = Duration::from_secs(2);
+/// For what failed, or waits for another VM.
+const RETRY_DELAY: Duration = Duration::from_secs(3);
+/// What a guest touches this soon after a resume is its working set.
+const WORKING_SET_TIME: Duration = Duration::from_secs(30);
+
+/// When each chore is due, if it is.
+#[derive(Default)]
+pub struct Schedule {
+    /// Set while the folder's manifest is behind the VM.
+    pub settle: Option<Instant>,
+    pub working_set: Option<Instant>,
+    tidy: Option<Instant>,
+    tidying: bool,
+}
+
+impl Schedule {
+    pub fn after_boot() -> Self {
+        Self { settle: after(Duration::ZERO), tidy: after(TIDY_DELAY), ..Self::default() }
+    }
+
+    /// With no tidying: a hundred forks of one stack would each merge a copy of their own.
+    pub fn after_restore() -> Self {
+        Self { settle: after(SETTLE_DELAY), working_set: after(WORKING_SET_TIME), ..Self::default() }
+    }
+
+    pub fn after_seal(&mut self) {
+        self.settle_soon();
+        self.tidy = after(TIDY_DELAY);
+    }
+
+    pub fn settle_soon(&mut self) {
+        self.settle = self.settle.or(after(SETTLE_DELAY));
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.settle.is_some() || self.tidy.is_some() || self.tidying
+    }
+
+    fn next(&self) -> Option<Instant> {
+        [self.settle, self.working_set, self.tidy.filter(|_| !self.tidying)].into_iter().flatten().min()
+    }
+}
+
+fn after(delay: Duration) -> Option<Instant> {
+    Some(Instant::now() + delay)
+}
+
+fn is_due(time: Option<Instant>) -> bool {
+    time.is_some_and(|time| time <= Instant::now())
+}
+
+pub struct Upkeep {
+    /// The runner's call: a flush waits, or memory was freed.
+    attention: OwnedFd,
+    rescheduled: OwnedFd,
+}
+
+impl Upkeep {
+    pub fn new() -> Result<Self> {
+        let event = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("create an event");
+        Ok(Self { attention: event()?, rescheduled: event()? })
+    }
+
+    pub fn attention(&self) -> BorrowedFd<'_> {
+        self.attention.as_fd()
+    }
+
+    pub fn reschedule(&self) {
+        // An event that cannot be added to is signalled already.
+        let _ = rustix::io::write(&self.rescheduled, &1u64.to_ne_bytes());
+    }
+
+    /// Returns whether the runner has called.
+    fn sleep_until(&self, time: Option<Instant>) -> bool {
+        let timeout = time.and_then(|time| time.saturating_duration_since(Instant::now()).try_into().ok());
+        let _ = poll(
+            &mut [&self.attention, &self.rescheduled].map(|event| PollFd::new(event, PollFlags::IN)),
+            timeout.as_ref(),
+        );
+        let _ = rustix::io::read(&self.rescheduled, &mut [0; 8]);
+        rustix::io::read(&self.attention, &mut [0; 8]).is_ok()
+    }
+}
+
+impl Launcher {
+    pub(super) fn keep_up(self: Arc<Self>) {
+        let mut next = None;
+        loop {
+            let called = self.upkeep.sleep_until(next);
+            next = self.do_chores(called);
+        }
+    }
+
+    /// Returns when the next chore is due.
+    fn do_chores(self: &Arc<Self>, called: bool) -> Option<Instant> {
+        let unsettled = self.vm().as_ref().map(|vm| (vm.schedule.settle, vm.without_memory()));
+        let unsettled = unsettled.filter(|(time, _)| time.is_some() && (called || is_due(*time)));
+        if let Some((_, capture)) = &unsettled {
+            // The long part of settling, which needs no lock. The commit reports any error.
+            capture.layers().for_each(|layer| drop(layer.sync()));
+        }
+        let mut vm = self.vm();
+        let vm = vm.as_mut()?;
+        if unsettled.is_some()
+            && let Err(error) = vm.settle(&self.home.folder)
+        {
+            warn(error);
+            vm.prune(&self.home.folder);
+            vm.schedule.settle = after(RETRY_DELAY);
+        }
+        if is_due(vm.schedule.working_set) {
+            vm.record_working_set();
+        }
+        if called {
+            vm.schedule.tidy = vm.schedule.tidy.or(after(TIDY_DELAY));
+        }
+        if is_due(vm.schedule.tidy) && !vm.schedule.tidying {
+            // On a thread of its own, since a flush may need this one during a long merge.
+            let launcher = self.clone();
+            vm.schedule.tidy = None;
+            vm.schedule.tidying = super::spawn("tidy", move || launcher.tidy()).map_err(warn).is_ok();
+        }
+        vm.schedule.next()
+    }
+
+    /// Forgets freed pages, merges layers, and moves the runner onto the result.
+    fn tidy(&self) {
+        let folder = &self.home.folder;
+        let planned = self.with_vm(|vm| {
+            let freed: Runs = vm.runner.ask(&Order::Trim, &[])?;
+            vm.memory = vm.memory.as_ref().map(|stack| stack.with_zeros(&freed));
+            let jobs = vm.plan_merges(folder)?;
+            vm.merging = jobs.iter().map(Job::id).collect();
+            Ok(jobs)
+        });
+        let merged = planned.and_then(|jobs| jobs.into_iter().map(Job::run).collect());
+        let tidied = self.with_vm(|vm| {
+            // After a reboot this is another VM, whose folder has lost the merged files.
+            if !std::mem::take(&mut vm.schedule.tidying) {
+                return Ok(());
+            }
+            vm.merging.clear();
+            let applied = merged.and_then(|merged| vm.apply_merges(merged)).inspect_err(|_| vm.prune(folder));
+            if vm.waits_for_other_holders() {
+                vm.schedule.tidy = vm.schedule.tidy.or(after(RETRY_DELAY));
+            }
+            applied
+        });
+        tidied.unwrap_or_else(warn);
+    }
+}

@@ -1,0 +1,157 @@
+//! A running VM's layers, as its launcher keeps them.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use ramet_protocol::vmm::{Exit, SealReport};
+use ramet_snapshot::{Capture, Change, Draft, Folder, Layer, LayerId, Machine, Runs, SavedMemory, Stack};
+
+use super::home::Home;
+use super::process::Runner;
+use super::upkeep::Schedule;
+use super::warn;
+use crate::Result;
+use crate::orders::{Counters, Order, Sealed};
+use crate::stopwatch::Stopwatch;
+
+pub struct Vm {
+    pub runner: Runner,
+    pub machine: Machine,
+    pub disk: Option<Stack>,
+    /// Present with the disk.
+    pub top: Option<Draft>,
+    /// Absent until the first seal since boot, and `fresh_memory` present instead.
+    pub memory: Option<Stack>,
+    pub fresh_memory: Option<Draft>,
+    pub memory_address: u64,
+    pub working_set: Runs,
+    pub paused: bool,
+    /// Files that a merge is writing.
+    pub merging: Vec<LayerId>,
+    pub schedule: Schedule,
+}
+
+pub fn descriptors<'a>(
+    layers: impl IntoIterator<Item = &'a Arc<Layer>>,
+) -> impl Iterator<Item = BorrowedFd<'a>> {
+    layers.into_iter().map(|layer| layer.file().as_fd())
+}
+
+impl Vm {
+    pub fn set_paused(&mut self, paused: bool) -> Result<()> {
+        self.runner.ask::<()>(&if paused { Order::Pause } else { Order::Resume }, &[])?;
+        self.paused = paused;
+        Ok(())
+    }
+
+    /// Seals memory and disk at one instant, and returns the VM as it was then.
+    pub fn seal(
+        &mut self,
+        folder: &Folder,
+        stay_paused: bool,
+        watch: &mut Stopwatch,
+    ) -> Result<(Capture, SealReport)> {
+        self.merge_if_deepest(folder)?;
+        let layer = self.memory.as_ref().map(|stack| Draft::in_ram(stack.all().count())).transpose()?;
+        let next_top = self.disk.as_ref().map(|stack| folder.top(stack.all().count())).transpose()?;
+
+        let id = |draft: &Option<Draft>| draft.as_ref().map(|draft| draft.id);
+        let order = Order::Seal { memory: id(&layer), top: id(&next_top), stay_paused };
+        let files: Vec<_> = layer.iter().chain(&next_top).map(|draft| draft.file.as_fd()).collect();
+        self.schedule.after_seal();
+        let sealed: Sealed = self.runner.ask(&order, &files)?;
+
+        // A VM whose two sides disagree on its layers cannot go on. Its folder is right as it is.
+        let memory = self.follow(&sealed, layer, next_top).inspect_err(|_| {
+            self.runner.kill();
+            self.schedule = Schedule::default();
+        })?;
+        watch.lap_around("prepare", sealed.phases);
+
+        let saved = SavedMemory { stack: memory, state: sealed.state, working_set: self.working_set.clone() };
+        Ok((Capture { memory: Some(saved), ..self.without_memory() }, sealed.report))
+    }
+
+    /// Does to these stacks what the runner did to its own, and returns the memory's.
+    fn follow(&mut self, sealed: &Sealed, layer: Option<Draft>, next_top: Option<Draft>) -> Result<Stack> {
+        let stack = |below: &Stack, draft: Draft, change: &Change| -> Result<Stack> {
+            // On a read-only descriptor, which is the only kind that a fork is given.
+            Ok(below.with_layer(draft.seal(change.data.count())?.reopen()?, change))
+        };
+        if let (Some(below), Some(top)) = (&self.disk, std::mem::replace(&mut self.top, next_top)) {
+            self.disk = Some(stack(below, top, &sealed.disk)?);
+        }
+        let mut memory = self.memory.take().unwrap_or_else(|| Stack::zeros(self.machine.memory_pages));
+        if let Some(layer) = layer.or(self.fresh_memory.take()) {
+            memory = stack(&memory, layer, &sealed.memory)?;
+        }
+        Ok(self.memory.insert(memory).clone())
+    }
+
+    /// Records durably that the VM runs on its present layers and top, and lets its flushes complete.
+    pub fn settle(&mut self, folder: &Folder) -> Result<()> {
+        if self.schedule.settle.is_some() {
+            self.commit(folder)?;
+            self.runner.ask::<()>(&Order::Settled, &[])?;
+            self.schedule.settle = None;
+            self.prune(folder);
+        }
+        Ok(())
+    }
+
+    pub fn commit(&self, folder: &Folder) -> Result<()> {
+        Ok(folder.commit(&self.without_memory(), self.top.as_ref().map(|top| top.id))?)
+    }
+
+    /// Removes the files that this VM no longer needs.
+    pub fn prune(&self, folder: &Folder) {
+        let stacked = self.disk.iter().chain(&self.memory).flat_map(Stack::layers);
+        let layers =
+            stacked.chain([&self.machine.kernel]).chain(&self.machine.initrd).map(|layer| layer.id());
+        folder
+            .prune(layers.chain(self.top.as_ref().map(|top| top.id)).chain(self.merging.iter().copied()))
+            .unwrap_or_else(warn);
+    }
+
+    /// Moves the runner onto the layers that the stacks now have.
+    pub fn rebase(&self) -> Result<()> {
+        let order = Order::Rebase {
+            disk: self.disk.as_ref().map(Stack::record),
+            memory: self.memory.as_ref().map(Stack::record),
+        };
+        let files: Vec<_> =
+            descriptors(self.disk.iter().chain(&self.memory).flat_map(Stack::layers)).collect();
+        self.runner.ask(&order, &files)
+    }
+
+    pub fn counters(&self) -> Counters {
+        let mut counters: Counters = self.runner.ask(&Order::Count, &[]).unwrap_or_default();
+        for (name, stack) in [("memory", &self.memory), ("disk", &self.disk)] {
+            counters.insert(
+                format!("{name}.layers"),
+                stack.as_ref().map_or(0, |stack| stack.layers().len() as u64),
+            );
+            counters.insert(
+                format!("{name}.extents"),
+                stack.as_ref().map_or(0, |stack| stack.extent_count() as u64),
+            );
+        }
+        counters.insert("upkeepPending".to_owned(), self.schedule.is_busy().into());
+        counters
+    }
+
+    pub fn without_memory(&self) -> Capture {
+        Capture { machine: self.machine.clone(), disk: self.disk.clone(), memory: None }
+    }
+
+    /// Kills the runner, and leaves the folder with no more than the VM that it will hold.
+    pub fn end(self, home: &Home, exit: &Exit) {
+        let (stopped, top) = (self.without_memory(), self.top.as_ref().map(|top| top.id));
+        let unrecorded = self.schedule.settle.is_some() && *exit != Exit::Suspended;
+        drop(self);
+        if !home.is_temporary() {
+            let recorded = if unrecorded { home.folder.commit(&stopped, top) } else { Ok(()) };
+            recorded.and_then(|()| home.folder.prune([])).unwrap_or_else(warn);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Recording the pages that a resumed guest touches, and reading them ahead at its next resume.
+
+use std::fs::File;
+use std::io::{self, IoSliceMut};
+use std::num::NonZeroU64;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use ramet_snapshot::{Context, Layer, PAGE_SIZE, Pages, Runs, SavedMemory};
+use rustix::fs::{Advice, fadvise};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
+
+use super::vm::Vm;
+use super::warn;
+
+/// Bits 63 and 62 of a pagemap entry: present, or swapped out (admin-guide/mm/pagemap.rst).
+const TOUCHED: u64 = 0b11 << 62;
+/// Reading over a gap of this size (32 KiB) costs less than a second request.
+const GAP_PAGES: u64 = 8;
+/// Linux cuts advice off at the device's largest request, which may be as small as the second of these.
+const REQUEST_PAGES: [u64; 2] = [256, 32];
+const SAMPLES: usize = 8;
+
+impl Vm {
+    /// Does nothing unless the VM was restored, and this is the first call since.
+    pub fn record_working_set(&mut self) {
+        if self.schedule.working_set.take().is_some() {
+            match touched(self.runner.pid(), self.memory_address, self.machine.memory_pages)
+                .doing("record the working set")
+            {
+                Ok(pages) => self.working_set = pages,
+                Err(error) => warn(error),
+            }
+        }
+    }
+}
+
+fn touched(pid: u32, address: u64, pages: u64) -> io::Result<Runs> {
+    let pagemap = File::open(format!("/proc/{pid}/pagemap"))?;
+    let (mut runs, mut buffer) = (Runs::default(), vec![0; 8 << 13]);
+    for batch in Pages::new(0, pages).split(1 << 13) {
+        let entries = &mut buffer[..batch.count() as usize * 8];
+        pagemap.read_exact_at(entries, (address / PAGE_SIZE + batch.start) * 8)?;
+        for (entry, page) in entries.as_chunks().0.iter().zip(batch.start..) {
+            if u64::from_le_bytes(*entry) & TOUCHED != 0 {
+                runs.push(Pages::one(page));
+            }
+        }
+    }
+    Ok(runs)
+}
+
+/// Starts reading the working set into the page cache, unless it seems to be there.
+pub fn read_ahead(saved: &SavedMemory) {
+    let mut reads: Vec<(Arc<Layer>, Runs)> =
+        saved.stack.layers().iter().map(|layer| (layer.clone(), Runs::default())).collect();
+    for (piece, layer) in
+        saved.working_set.iter().flat_map(|run| saved.stack.indexed_pieces(run.intersect(saved.stack.all())))
+    {
+        if let Some(index) = layer {
+            reads[index].1.push_bridging(piece, GAP_PAGES);
+        }
+    }
+    reads.retain(|(layer, runs)| !seems_cached(layer, runs));
+    if reads.is_empty() {
+        return;
+    }
+    let advise = move || {
+        // The newest layers first: they hold what the kernel and the agent touch at once.
+        for (layer, runs) in reads.iter().rev() {
+            let requests =
+                REQUEST_PAGES.into_iter().flat_map(|size| runs.iter().flat_map(move |run| run.split(size)));
+            for request in requests {
+                let _ = fadvise(
+                    layer.file(),
+                    request.offset(),
+                    NonZeroU64::new(request.bytes()),
+                    Advice::WillNeed,
+                );
+            }
+        }
+    };
+    super::spawn("read-ahead", advise).unwrap_or_else(warn);
+}
+
+fn seems_cached(layer: &Layer, runs: &Runs) -> bool {
+    let mut samples = runs.iter().step_by(runs.iter().count().div_ceil(SAMPLES).max(1));
+    samples.all(|run| {
+        preadv2(layer.file(), &mut [IoSliceMut::new(&mut [0])], run.offset(), ReadWriteFlags::NOWAIT)
+            != Err(Errno::AGAIN)
+    })
+}

@@ -1,0 +1,71 @@
+//! The command line of `ramet-vmm`.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use ramet_vmm::launcher::{self, Options};
+use ramet_vmm::runner;
+
+const USAGE: &str = "\
+Runs one VM.
+
+Usage: ramet-vmm [--socket PATH] [--config FILE] [--dir DIR] [--pool DIR]
+
+  --socket PATH  serve the HTTP API on this Unix socket, and vsock on PATH.vsock
+  --config FILE  boot at once, with the console on the terminal; FILE is the JSON of POST /boot
+  --dir DIR      keep the VM's disk and saved memory here (default: a temporary directory)
+  --pool DIR     share written layers with other VMs through this directory
+
+One of --socket and --config is needed.";
+
+fn main() -> ExitCode {
+    let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let result = match arguments.first().and_then(|first| first.to_str()) {
+        Some("-h" | "--help") => return print(USAGE),
+        Some("-V" | "--version") => return print(concat!("ramet-vmm ", env!("CARGO_PKG_VERSION"))),
+        Some(runner::FLAG) => runner::run(),
+        _ => match parse(arguments) {
+            Ok(options) => launcher::run(&options),
+            Err(problem) => {
+                eprintln!("ramet-vmm: {problem}; see ramet-vmm --help");
+                return ExitCode::from(2);
+            }
+        },
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("ramet-vmm: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn print(text: &str) -> ExitCode {
+    launcher::say(text);
+    ExitCode::SUCCESS
+}
+
+/// By hand, as a parser library's start-up would be paid twice for every VM.
+fn parse(arguments: Vec<OsString>) -> Result<Options, String> {
+    let mut options = Options::default();
+    let mut arguments = arguments.into_iter();
+    while let Some(flag) = arguments.next() {
+        let slot = match flag.to_str() {
+            Some("--socket") => &mut options.socket,
+            Some("--config") => &mut options.config,
+            Some("--dir") => &mut options.dir,
+            Some("--pool") => &mut options.pool,
+            Some(launcher::CHILD_FLAG) => {
+                options.child = true;
+                continue;
+            }
+            _ => return Err(format!("unknown argument {flag:?}")),
+        };
+        *slot = Some(arguments.next().ok_or_else(|| format!("{} needs a path", flag.display()))?.into());
+    }
+    if options.socket.is_none() && options.config.is_none() {
+        return Err("give --socket or --config".to_owned());
+    }
+    Ok(options)
+}

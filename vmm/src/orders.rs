@@ -1,0 +1,79 @@
+//! What a launcher asks of its runner. Both are one build, so none of this is versioned.
+
+use std::collections::BTreeMap;
+
+use ramet_protocol::vmm::{Phase, SealReport};
+use ramet_snapshot::{Change, LayerId, Manifest, StackRecord};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// The first message; the answer is [`Started`]. A manifest with memory is restored, one without
+/// is booted.
+///
+/// Descriptors: `/dev/kvm`, the console, the vsock listener, the event that calls for the launcher's
+/// attention, each layer, and then the disk's top and the fresh memory, each if named here.
+#[derive(Serialize, Deserialize)]
+pub struct Start {
+    pub manifest: Manifest,
+    pub top: Option<LayerId>,
+    pub fresh_memory: Option<LayerId>,
+    pub paused: bool,
+    /// A test mode: compare all memory with its stack inside the pause of each seal.
+    pub check_seals: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Started {
+    /// Where the guest's memory is in the runner's address space.
+    pub memory_address: u64,
+    pub phases: Vec<Phase>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Pause,
+    Resume,
+    /// Descriptors: a layer for changed memory, and the disk's next top, each if named here.
+    /// The answer is [`Sealed`].
+    Seal {
+        memory: Option<LayerId>,
+        top: Option<LayerId>,
+        stay_paused: bool,
+    },
+    /// The folder names the present top, durably, so the guest's flushes may complete.
+    Settled,
+    /// The answer lists the pages that the guest has freed, which both sides take out of the stack.
+    Trim,
+    /// Other layers with the same content. Descriptors: the disk's layers, then the memory's.
+    Rebase {
+        disk: Option<StackRecord>,
+        memory: Option<StackRecord>,
+    },
+    /// The answer is [`Counters`].
+    Count,
+}
+
+pub type Counters = BTreeMap<String, u64>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Sealed {
+    pub memory: Change,
+    pub disk: Change,
+    pub state: ByteBuf,
+    pub report: SealReport,
+    pub phases: Vec<Phase>,
+}
+
+/// How a guest ended itself, as the runner's exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    PoweredOff = 10,
+    Rebooted = 11,
+    Panicked = 12,
+}
+
+impl Ending {
+    pub fn from_status(status: i32) -> Option<Self> {
+        [Self::PoweredOff, Self::Rebooted, Self::Panicked].into_iter().find(|ending| *ending as i32 == status)
+    }
+}

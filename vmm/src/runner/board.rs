@@ -1,0 +1,241 @@
+//! The devices of a VM, wired to KVM and to the addresses at which a vCPU reaches them.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use kvm_ioctls::{IoEventAddress, VmFd};
+use ramet_devices::GuestRam;
+use ramet_devices::balloon::Balloon;
+use ramet_devices::block::Block;
+use ramet_devices::entropy::Entropy;
+use ramet_devices::serial::Serial;
+use ramet_devices::virtio::{Device, Mmio, MmioState, QUEUE_NOTIFY, Registers};
+use ramet_devices::vsock::Vsock;
+use ramet_snapshot::disk::Disk;
+use ramet_snapshot::memory::Releaser;
+use ramet_snapshot::{Context, Pages};
+use vm_memory::{Bytes, GuestAddress};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use super::io_thread::Subscriber;
+use super::state::DevicesState;
+use super::storage::LayeredDisk;
+use crate::orders::{Counters, Ending};
+use crate::x86::layout::{self, Slot};
+use crate::{Error, Result};
+
+/// Freed memory is taken back in aligned pieces of this size, so that a guest cannot use up the
+/// host's mappings. It is also the least that Linux reports.
+const RELEASE_BYTES: u64 = 2 << 20;
+
+/// Tells the launcher that a flush waits for it, or that memory was freed.
+#[derive(Clone)]
+pub struct Attention(pub Arc<File>);
+
+impl Attention {
+    pub fn call(&self) {
+        // An event that cannot be added to is signalled already.
+        let _ = (&*self.0).write(&1u64.to_ne_bytes());
+    }
+}
+
+/// The host's side of the devices.
+pub struct Backends {
+    pub console: UnixStream,
+    pub vsock: UnixListener,
+    pub attention: Attention,
+    pub disk: Option<Disk>,
+    pub releaser: Releaser,
+}
+
+pub struct Board {
+    ram: GuestRam,
+    serial: Serial,
+    block: Option<Mmio<Block<LayeredDisk>>>,
+    vsock: Mmio<Vsock>,
+    entropy: Mmio<Entropy>,
+    balloon: Mmio<Balloon>,
+    settled: Arc<AtomicBool>,
+}
+
+impl Board {
+    /// New devices, or those of `state`.
+    pub fn new(vm: &VmFd, ram: &GuestRam, backends: Backends, state: Option<&DevicesState>) -> Result<Self> {
+        let Backends { console, vsock, attention, disk, releaser } = backends;
+        if state.is_some_and(|state| state.block.is_some() != disk.is_some()) {
+            return Err(Error::bad_request("its saved devices do not match its disk"));
+        }
+        let interrupt = interrupt_line(vm, layout::SERIAL_IRQ)?;
+        let serial = match state {
+            Some(state) => Serial::restore(console, interrupt, &state.serial)?,
+            None => Serial::new(console, interrupt)?,
+        };
+        let settled = Arc::new(AtomicBool::new(false));
+        let block = disk.map(|disk| {
+            Block::new(LayeredDisk { disk, settled: settled.clone(), attention: attention.clone() })
+        });
+        let block = block
+            .map(|block| plug(vm, ram, Slot::Block, block, state.and_then(|state| state.block.as_ref())));
+        let balloon = Balloon::new(Box::new(move |address, bytes| {
+            if release(&releaser, address, bytes) {
+                attention.call();
+            }
+        }));
+        Ok(Self {
+            ram: ram.clone(),
+            serial,
+            block: block.transpose()?,
+            vsock: plug(vm, ram, Slot::Vsock, Vsock::new(vsock)?, state.map(|state| &state.vsock))?,
+            entropy: plug(vm, ram, Slot::Entropy, Entropy::new(), state.map(|state| &state.entropy))?,
+            balloon: plug(vm, ram, Slot::Balloon, balloon, state.map(|state| &state.balloon))?,
+            settled,
+        })
+    }
+
+    pub fn save(&self) -> DevicesState {
+        DevicesState {
+            serial: self.serial.save(),
+            block: self.block.as_ref().map(Mmio::save),
+            vsock: self.vsock.save(),
+            entropy: self.entropy.save(),
+            balloon: self.balloon.save(),
+        }
+    }
+
+    /// The disk has a thread of its own, so that a slow flush delays nothing else.
+    pub fn disk_subscribers(&self) -> Vec<Subscriber> {
+        self.block.iter().map(|block| Box::new(block.clone()) as Subscriber).collect()
+    }
+
+    pub fn other_subscribers(&self) -> Vec<Subscriber> {
+        vec![
+            Box::new(self.serial.clone()),
+            Box::new(self.vsock.clone()),
+            Box::new(self.entropy.clone()),
+            Box::new(self.balloon.clone()),
+        ]
+    }
+
+    pub fn slots(&self) -> Vec<Slot> {
+        self.virtio().map(|(slot, _)| slot).collect()
+    }
+
+    pub fn with_disk<T>(&self, action: impl FnOnce(&mut Disk) -> T) -> Option<T> {
+        self.block.as_ref().map(|block| block.with(|block| action(&mut block.storage().disk)))
+    }
+
+    pub fn hold_flushes(&self) {
+        self.settled.store(false, Ordering::Release);
+    }
+
+    pub fn allow_flushes(&self) {
+        self.settled.store(true, Ordering::Release);
+        self.block.iter().for_each(Mmio::kick);
+    }
+
+    pub fn counters(&self) -> Counters {
+        let devices = [
+            ("block", self.block.as_ref().map(Mmio::counters).unwrap_or_default()),
+            ("vsock", self.vsock.counters()),
+            ("entropy", self.entropy.counters()),
+            ("balloon", self.balloon.counters()),
+        ];
+        let named = |(device, counters): (&'static str, Vec<(&'static str, u64)>)| {
+            counters.into_iter().map(move |(name, count)| (format!("{device}.{name}"), count))
+        };
+        devices.into_iter().flat_map(named).collect()
+    }
+
+    /// An address with no device reads as all ones, and ignores writes, as on a real bus.
+    pub fn read_mmio(&self, address: u64, data: &mut [u8]) {
+        match self.registers_at(address) {
+            Some((registers, offset)) => registers.read(offset, data),
+            None => data.fill(0xff),
+        }
+    }
+
+    pub fn write_mmio(&self, address: u64, data: &[u8]) {
+        if let Some((registers, offset)) = self.registers_at(address) {
+            registers.write(offset, data);
+        }
+    }
+
+    pub fn read_port(&self, port: u16, data: &mut [u8]) {
+        match (serial_offset(port), port) {
+            (Some(offset), _) => data.fill_with(|| self.serial.read(offset)),
+            // Linux waits for the keyboard controller to be idle before it resets through it.
+            (None, layout::RESET_PORT | layout::SLEEP_PORT) => data.fill(0),
+            (None, _) => data.fill(0xff),
+        }
+    }
+
+    /// Returns how the guest has ended itself, if this write does that.
+    pub fn write_port(&self, port: u16, data: &[u8]) -> Option<Ending> {
+        if let Some(offset) = serial_offset(port) {
+            data.iter().for_each(|byte| self.serial.write(offset, *byte));
+        }
+        match (port, data) {
+            (layout::SLEEP_PORT, [layout::SLEEP_POWER_OFF]) => Some(Ending::PoweredOff),
+            (layout::RESET_PORT, [layout::RESET_VALUE]) => {
+                Some(match self.ram.read_obj(layout::RESET_FLAG) {
+                    Ok(layout::WARM_RESET) => Ending::Panicked,
+                    _ => Ending::Rebooted,
+                })
+            }
+            _ => None,
+        }
+    }
+
+    fn virtio(&self) -> impl Iterator<Item = (Slot, &dyn Registers)> {
+        let others: [(Slot, &dyn Registers); 3] =
+            [(Slot::Vsock, &self.vsock), (Slot::Entropy, &self.entropy), (Slot::Balloon, &self.balloon)];
+        self.block.iter().map(|block| (Slot::Block, block as &dyn Registers)).chain(others)
+    }
+
+    fn registers_at(&self, address: u64) -> Option<(&dyn Registers, u64)> {
+        self.virtio().find_map(|(slot, registers)| Some((registers, slot.offset_of(address)?)))
+    }
+}
+
+fn serial_offset(port: u16) -> Option<u8> {
+    port.checked_sub(layout::SERIAL_PORT)
+        .filter(|offset| *offset < layout::SERIAL_PORTS)
+        .map(|offset| offset as u8)
+}
+
+fn interrupt_line(vm: &VmFd, irq: u32) -> Result<EventFd> {
+    let event = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC).doing("create an interrupt line")?;
+    vm.register_irqfd(&event, irq).doing("connect an interrupt line")?;
+    Ok(event)
+}
+
+fn plug<D: Device>(
+    vm: &VmFd,
+    ram: &GuestRam,
+    slot: Slot,
+    device: D,
+    state: Option<&MmioState<D::State>>,
+) -> Result<Mmio<D>> {
+    let interrupt = interrupt_line(vm, slot.irq())?;
+    let device = match state {
+        Some(state) => Mmio::restore(device, ram.clone(), interrupt, state)?,
+        None => Mmio::new(device, ram.clone(), interrupt)?,
+    };
+    for (event, queue) in device.queue_events().iter().zip(0u32..) {
+        vm.register_ioevent(event, &IoEventAddress::Mmio(slot.address() + QUEUE_NOTIFY), queue)
+            .doing("connect a device's queue")?;
+    }
+    Ok(device)
+}
+
+/// Returns whether anything was released. A guest may assume nothing of pages that it reports, so
+/// those that stay are no error.
+fn release(releaser: &Releaser, address: GuestAddress, bytes: u64) -> bool {
+    let offset = layout::memory_offset(address);
+    let (start, end) =
+        (offset.next_multiple_of(RELEASE_BYTES), (offset + bytes) / RELEASE_BYTES * RELEASE_BYTES);
+    start < end && releaser.release(Pages::inside(start, end - start)).is_ok()
+}

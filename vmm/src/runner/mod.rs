@@ -1,0 +1,94 @@
+//! The process that runs a guest. It opens no path and starts no program.
+
+mod board;
+mod gate;
+mod io_thread;
+mod ram;
+mod seal;
+mod seccomp;
+mod start;
+mod state;
+mod storage;
+mod vcpu;
+mod vm;
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use ramet_snapshot::{Draft, LayerId, Stack, StackRecord};
+
+use crate::channel::{Channel, Descriptors};
+use crate::orders::{Order, Started};
+use crate::{Error, Result};
+use vm::Vm;
+
+/// The argument that makes `ramet-vmm` a runner.
+pub const FLAG: &str = "--runner";
+
+/// How long the guest runs between two pauses of a rebase.
+const REBASE_GAP: Duration = Duration::from_millis(2);
+
+/// Serves the launcher on standard input, until that closes.
+pub fn run() -> Result<()> {
+    let channel = Channel::from_stdin()?;
+    let Ok((start, descriptors)) = channel.receive() else { return Ok(()) };
+    let (mut vm, started) = match start::start(&start, descriptors) {
+        Ok(started) => started,
+        Err(error) => return channel.send(&Err::<Started, _>(error), &[]),
+    };
+    drop(start);
+    let mut result = channel.send(&Ok::<_, Error>(started), &[]);
+    while result.is_ok() {
+        if vm.is_rebasing() && !channel.stirs_within(REBASE_GAP) {
+            vm.continue_rebase();
+        } else {
+            result = channel
+                .receive()
+                .and_then(|(order, descriptors)| obey(&mut vm, order, descriptors, &channel));
+        }
+    }
+    // The vCPUs still use the memory, so nothing may be dropped.
+    std::process::exit(0)
+}
+
+fn obey(vm: &mut Vm, order: Order, mut descriptors: Descriptors, channel: &Channel) -> Result<()> {
+    fn answer<T: serde::Serialize>(channel: &Channel, outcome: Result<T>) -> Result<()> {
+        channel.send(&outcome, &[])
+    }
+    match order {
+        Order::Pause | Order::Resume => {
+            vm.hold(matches!(order, Order::Pause));
+            answer(channel, Ok(()))
+        }
+        Order::Seal { memory, top, stay_paused } => {
+            let (memory, top) = (draft(memory, &mut descriptors)?, draft(top, &mut descriptors)?);
+            answer(channel, vm.seal(memory, top, stay_paused))
+        }
+        Order::Settled => {
+            vm.board.allow_flushes();
+            answer(channel, Ok(()))
+        }
+        Order::Trim => answer(channel, Ok(vm.trim())),
+        Order::Rebase { disk, memory } => {
+            let (disk, memory) = (stack(disk, &mut descriptors)?, stack(memory, &mut descriptors)?);
+            answer(channel, vm.rebase(disk, memory))
+        }
+        Order::Count => answer(channel, Ok(vm.counters())),
+    }
+}
+
+fn draft(id: Option<LayerId>, descriptors: &mut Descriptors) -> Result<Option<Draft>> {
+    id.map(|id| Ok(Draft { id, file: descriptors.take()? })).transpose()
+}
+
+fn stack(record: Option<StackRecord>, descriptors: &mut Descriptors) -> Result<Option<Stack>> {
+    record
+        .map(|record| Ok(Stack::from_record(&record, &mut |layer| descriptors.take_layer(layer))?))
+        .transpose()
+}
+
+/// Ends a VM that cannot go on. The launcher reports the reason.
+fn die(reason: impl Display) -> ! {
+    eprintln!("{reason}");
+    std::process::exit(1)
+}

@@ -1,0 +1,66 @@
+//! Sealing a running VM: copy, pause, save, resume.
+
+use ramet_protocol::vmm::SealReport;
+use ramet_snapshot::{Draft, PAGE_SIZE, cbor};
+
+use super::die;
+use super::state::VmState;
+use super::vm::Vm;
+use crate::Result;
+use crate::orders::Sealed;
+use crate::stopwatch::Stopwatch;
+use crate::x86::chipset;
+
+impl Vm {
+    /// On an error nothing is sealed, and the VM runs on.
+    pub fn seal(&mut self, layer: Option<Draft>, top: Option<Draft>, stay_paused: bool) -> Result<Sealed> {
+        let mut watch = Stopwatch::start();
+        self.rebase = None;
+        let first = self.memory.is_fresh();
+        let mut sealing = self.memory.begin_seal(layer, &self.ram)?;
+        if first {
+            self.ram.start_logging()?;
+        }
+        // The disk may be in a long flush, through which the guest goes on writing memory. It stays
+        // held until it is sealed, so that it agrees with the memory.
+        let _disk = self.threads.disk.hold();
+        sealing.catch_up(&self.ram)?;
+        watch.lap("copyAhead");
+
+        let pause = self.threads.pause();
+        // Devices before KVM, which holds the interrupts that they have raised.
+        let devices = self.board.save();
+        let vcpus = self.threads.vcpus.save(&pause.vcpus, &self.msr_list)?;
+        let state = VmState { devices, vcpus, chipset: chipset::save(&self.fd)?, tsc_khz: self.tsc_khz };
+        // Memory last, since saving a vCPU can write to it.
+        let captured = match sealing.capture(&self.ram) {
+            Err(error) if first => die(error),
+            captured => captured?,
+        };
+        let pause = (stay_paused || self.check_seals).then_some(pause);
+        let pause_micros = watch.lap("pause");
+
+        // The launcher cannot follow a seal that is half done.
+        let memory = captured.finish().unwrap_or_else(|error| die(error));
+        let disk = top.and_then(|top| self.board.with_disk(|disk| disk.seal(top)));
+        let disk = disk.transpose().unwrap_or_else(|error| die(error)).unwrap_or_default();
+        let state = cbor::encode(&state).unwrap_or_else(|error| die(error)).into();
+        self.board.hold_flushes();
+        if self.check_seals
+            && let Some(page) = self.memory.first_difference().unwrap_or_else(|error| die(error))
+        {
+            die(format_args!("page {page:#x} of the memory differs from its seal"));
+        }
+        if stay_paused {
+            self.held = pause;
+        }
+        watch.lap("stack");
+
+        let report = SealReport {
+            pause_micros,
+            copied_before_pause_bytes: memory.pages_copied_before_pause * PAGE_SIZE,
+            copied_in_pause_bytes: memory.pages_copied_in_pause * PAGE_SIZE,
+        };
+        Ok(Sealed { memory: memory.change, disk, state, report, phases: watch.finish() })
+    }
+}

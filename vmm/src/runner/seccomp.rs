@@ -1,0 +1,138 @@
+//! The system calls that a runner keeps once its guest can run.
+
+use std::collections::BTreeMap;
+
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    TargetArch,
+};
+
+use crate::{Error, Result};
+
+/// None of these opens a path, makes a socket, or starts a program or a thread.
+const ALLOWED: &[libc::c_long] = &[
+    // Descriptors that the runner was given.
+    libc::SYS_read,
+    libc::SYS_readv,
+    libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_pread64,
+    libc::SYS_preadv,
+    libc::SYS_pwrite64,
+    libc::SYS_pwritev,
+    libc::SYS_lseek,
+    libc::SYS_fallocate,
+    libc::SYS_fdatasync,
+    libc::SYS_fstat,
+    libc::SYS_close,
+    libc::SYS_accept4,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+    libc::SYS_shutdown,
+    // Waiting.
+    libc::SYS_epoll_ctl,
+    libc::SYS_epoll_wait,
+    libc::SYS_epoll_pwait,
+    libc::SYS_ppoll,
+    libc::SYS_futex,
+    libc::SYS_sched_yield,
+    libc::SYS_restart_syscall,
+    libc::SYS_clock_gettime,
+    // Memory.
+    libc::SYS_brk,
+    libc::SYS_madvise,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_getrandom,
+    // Signals, the first steps of a thread that was started just before the filter, and the end.
+    libc::SYS_getpid,
+    libc::SYS_gettid,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_rt_sigreturn,
+    libc::SYS_sigaltstack,
+    libc::SYS_rseq,
+    libc::SYS_set_robust_list,
+    libc::SYS_sched_getaffinity,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+];
+
+/// The type byte of every KVM ioctl.
+const KVM_IOCTL: u64 = 0xae00;
+
+/// Puts every thread of this process under the filter. Any other call ends the process.
+pub fn confine() -> Result<()> {
+    let result = filter().and_then(|program| seccompiler::apply_filter_all_threads(&program));
+    result.map_err(|error| Error::internal(error).during("confine the VM's process"))
+}
+
+fn filter() -> std::result::Result<BpfProgram, seccompiler::Error> {
+    let argument = |index, compare, value| {
+        SeccompRule::new(vec![SeccompCondition::new(index, SeccompCmpArgLen::Dword, compare, value)?])
+    };
+    let equals = |index, value: i32| argument(index, SeccompCmpOp::Eq, value as u64);
+    let not_executable = || argument(2, SeccompCmpOp::MaskedEq(libc::PROT_EXEC as u64), 0);
+    let commands = [libc::F_GETFD, libc::F_DUPFD_CLOEXEC, libc::F_GET_SEALS, libc::F_ADD_SEALS];
+
+    let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|call| (*call, Vec::new())).collect();
+    rules.extend([
+        (
+            libc::SYS_ioctl,
+            vec![argument(1, SeccompCmpOp::MaskedEq(0xff00), KVM_IOCTL)?, equals(1, libc::FIONBIO as i32)?],
+        ),
+        (libc::SYS_mmap, vec![not_executable()?]),
+        (libc::SYS_mprotect, vec![not_executable()?]),
+        (
+            libc::SYS_fcntl,
+            commands.into_iter().map(|command| equals(1, command)).collect::<std::result::Result<_, _>>()?,
+        ),
+        (libc::SYS_tgkill, vec![equals(0, std::process::id() as i32)?]),
+        (libc::SYS_prctl, vec![equals(0, libc::PR_SET_NAME)?]),
+    ]);
+    Ok(SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
+        .try_into()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    /// Runs `test` again in a process of its own, which confines itself and then does `action`.
+    fn signal_after(test: &str, action: fn()) -> Option<i32> {
+        if std::env::var_os("CONFINE").is_some() {
+            super::confine().unwrap();
+            action();
+            std::process::exit(0);
+        }
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        let output = command.args([test, "--test-threads=1"]).env("CONFINE", "1").output().unwrap();
+        assert!(output.status.success() || output.status.signal().is_some());
+        output.status.signal()
+    }
+
+    #[test]
+    fn a_confined_process_can_allocate() {
+        assert_eq!(
+            signal_after("a_confined_process_can_allocate", || drop(std::hint::black_box(vec![
+                1u8;
+                8 << 20
+            ]))),
+            None
+        );
+    }
+
+    #[test]
+    fn a_confined_process_cannot_open_a_path() {
+        let open = || drop(std::fs::File::open("/dev/null"));
+        assert_eq!(signal_after("a_confined_process_cannot_open_a_path", open), Some(libc::SIGSYS));
+    }
+
+    #[test]
+    fn a_confined_process_cannot_start_a_program() {
+        let start = || drop(Command::new("/bin/true").status());
+        assert_eq!(signal_after("a_confined_process_cannot_start_a_program", start), Some(libc::SIGSYS));
+    }
+}

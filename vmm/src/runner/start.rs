@@ -1,0 +1,161 @@
+//! Making a VM, by boot or by restore. No half-made one is ever handed out.
+
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::sync::Arc;
+
+use kvm_ioctls::{Cap, Kvm, VmFd};
+use ramet_devices::GuestRam;
+use ramet_snapshot::disk::Disk;
+use ramet_snapshot::memory::Memory;
+use ramet_snapshot::{Capture, Context, Machine, cbor};
+use rustix::rand::{GetRandomFlags, getrandom};
+use vm_memory::Bytes;
+
+use super::board::{Attention, Backends, Board};
+use super::io_thread::IoThread;
+use super::ram::Ram;
+use super::state::VmState;
+use super::vcpu::{Prepared, Vcpus};
+use super::vm::{Pause, Threads, Vm};
+use super::{draft, seccomp};
+use crate::channel::Descriptors;
+use crate::orders::{Start, Started};
+use crate::stopwatch::Stopwatch;
+use crate::x86::{boot, chipset, cpu, cpuid, layout};
+use crate::{Error, Result};
+
+const NEEDED: [Cap; 7] =
+    [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::ImmediateExit, Cap::AdjustClock, Cap::Xsave, Cap::Xcrs];
+
+pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started)> {
+    let mut watch = Stopwatch::start();
+    let kvm = open_kvm(descriptors.take()?)?;
+    let (console, vsock) = (descriptors.take()?, descriptors.take()?);
+    let attention = Attention(Arc::new(descriptors.take()?));
+    let capture = Capture::from_manifest(&order.manifest, &mut |layer| descriptors.take_layer(layer))?;
+    let Capture { machine, disk, memory: saved } = capture;
+    let disk = disk.zip(draft(order.top, &mut descriptors)?).map(|(stack, top)| Disk::new(stack, top));
+    let (memory, state) = match (saved, draft(order.fresh_memory, &mut descriptors)?) {
+        (Some(saved), _) => {
+            let state = cbor::decode::<VmState>(&saved.state);
+            let state = state.map_err(|error| {
+                Error::bad_request(format_args!("its saved state is not usable: {error}"))
+            })?;
+            (Memory::on_stack(saved.stack)?, Some(state))
+        }
+        (None, Some(fresh)) => (Memory::fresh(fresh, machine.memory_pages)?, None),
+        (None, None) => return Err(Error::internal("a VM needs memory")),
+    };
+    watch.lap("mapMemory");
+
+    let fd = Arc::new(kvm.create_vm().doing("create a VM")?);
+    // Memory first: later, a change of slots waits for the grace periods that other calls start.
+    let ram = Ram::attach(fd.clone(), &memory)?;
+    chipset::create(&fd)?;
+    watch.lap("createVm");
+
+    let backends = Backends { console, vsock, attention, disk, releaser: memory.releaser() };
+    let board = Arc::new(Board::new(&fd, ram.guest(), backends, state.as_ref().map(|state| &state.devices))?);
+    watch.lap("devices");
+
+    let vcpus = match &state {
+        Some(state) => restore(&kvm, &fd, &machine, state)?,
+        None => boot(&kvm, &fd, &machine, ram.guest(), &board)?,
+    };
+    let tsc_khz = match &state {
+        Some(state) => state.tsc_khz,
+        None => vcpus[0].0.get_tsc_khz().doing("read the TSC's rate")?,
+    };
+    new_generation(&fd, ram.guest(), state.is_some())?;
+    let msr_list = cpu::msr_list(&kvm)?;
+    watch.lap(if state.is_some() { "restoreVcpus" } else { "loadKernel" });
+
+    let (disk, _disk) = IoThread::spawn("disk", board.disk_subscribers())?;
+    let (devices, _devices) = IoThread::spawn("devices", board.other_subscribers())?;
+    let (vcpus, held_vcpus) = Vcpus::spawn(vcpus, &board)?;
+    let pause = Pause { vcpus: held_vcpus, _devices, _disk };
+    // Returning the error would drop the pause, and let the guest run unconfined.
+    seccomp::confine().unwrap_or_else(|error| super::die(error));
+    watch.lap("confine");
+
+    let memory_address = memory.mapping().address(memory.mapping().all()) as u64;
+    let (threads, held) = (Threads { disk, devices, vcpus }, order.paused.then_some(pause));
+    let vm = Vm {
+        fd,
+        memory,
+        ram,
+        board,
+        threads,
+        msr_list,
+        tsc_khz,
+        check_seals: order.check_seals,
+        held,
+        rebase: None,
+    };
+    Ok((vm, Started { memory_address, phases: watch.finish() }))
+}
+
+#[allow(unsafe_code)]
+fn open_kvm(descriptor: OwnedFd) -> Result<Kvm> {
+    // SAFETY: the descriptor is open, and its ownership moves into the result.
+    let kvm = unsafe { Kvm::from_raw_fd(descriptor.into_raw_fd()) };
+    match NEEDED.into_iter().find(|capability| !kvm.check_extension(*capability)) {
+        Some(capability) => {
+            Err(Error::internal(format_args!("this host's KVM lacks the capability {capability:?}")))
+        }
+        None => Ok(kvm),
+    }
+}
+
+fn boot(kvm: &Kvm, vm: &VmFd, machine: &Machine, ram: &GuestRam, board: &Board) -> Result<Vec<Prepared>> {
+    let entry = boot::load(ram, machine, &board.slots())?;
+    let offered = cpuid::offered(kvm)?;
+    let prepare = |id: u32| {
+        let (vcpu, shown) =
+            (vm.create_vcpu(id.into()).doing("create a vCPU")?, cpuid::for_vcpu(&offered, id, machine.cpus));
+        cpu::set_cpuid(&vcpu, &shown)?;
+        cpu::reset(&vcpu)?;
+        if id == 0 {
+            boot::enter(&vcpu, entry)?;
+        }
+        Ok((vcpu, shown))
+    };
+    (0..machine.cpus).map(prepare).collect()
+}
+
+fn restore(kvm: &Kvm, vm: &VmFd, machine: &Machine, state: &VmState) -> Result<Vec<Prepared>> {
+    if state.vcpus.len() != machine.cpus as usize {
+        return Err(Error::bad_request("its saved vCPUs do not match its machine"));
+    }
+    let offered = cpuid::offered(kvm)?;
+    let mut vcpus = Vec::new();
+    for (saved, id) in state.vcpus.iter().zip(0..) {
+        let shown: Vec<_> = saved.cpuid.iter().map(|entry| entry.0).collect();
+        cpuid::check(&shown, &offered)?;
+        let vcpu = vm.create_vcpu(id).doing("create a vCPU")?;
+        cpu::set_cpuid(&vcpu, &shown)?;
+        chipset::restore_tsc_rate(vm, &vcpu, state.tsc_khz)?;
+        vcpus.push((vcpu, shown));
+    }
+    // Only once all exist: creating a vCPU writes its TSC, which would part it from those restored before.
+    for ((vcpu, _), saved) in vcpus.iter().zip(&state.vcpus) {
+        cpu::restore(vcpu, &saved.cpu)?;
+        // Keeps the guest's watchdogs quiet. It fails if the guest had not set its clock up.
+        let _ = vcpu.kvmclock_ctrl();
+    }
+    chipset::restore(vm, &state.chipset)?;
+    Ok(vcpus)
+}
+
+/// Gives the guest a new VM generation id, so that no two restores share their random numbers.
+fn new_generation(vm: &VmFd, ram: &GuestRam, announce: bool) -> Result<()> {
+    let mut id = [0; 16];
+    getrandom(&mut id, GetRandomFlags::empty()).doing("draw a generation id")?;
+    ram.write_slice(&id, layout::GENERATION_ID).map_err(Error::internal)?;
+    if announce {
+        let edge =
+            [true, false].into_iter().try_for_each(|level| vm.set_irq_line(layout::GENERATION_IRQ, level));
+        edge.doing("announce the new generation")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! A running VM.
+
+use std::sync::Arc;
+
+use kvm_ioctls::VmFd;
+use ramet_snapshot::memory::{Memory, Rebase};
+use ramet_snapshot::{PAGE_SIZE, Runs, Stack};
+
+use super::board::Board;
+use super::gate::Closed;
+use super::io_thread::IoThread;
+use super::ram::Ram;
+use super::vcpu::Vcpus;
+use crate::Result;
+use crate::orders::Counters;
+
+pub struct Vm {
+    pub fd: Arc<VmFd>,
+    pub memory: Memory,
+    pub ram: Ram,
+    pub board: Arc<Board>,
+    pub threads: Threads,
+    pub msr_list: Vec<u32>,
+    pub tsc_khz: u32,
+    pub check_seals: bool,
+    /// The pause that a client asked for.
+    pub held: Option<Pause>,
+    pub rebase: Option<Rebase>,
+}
+
+pub struct Threads {
+    pub disk: IoThread,
+    pub devices: IoThread,
+    pub vcpus: Vcpus,
+}
+
+/// While this lives, no instruction runs, no request is in flight and no page changes.
+pub struct Pause {
+    pub vcpus: Closed,
+    pub _devices: Closed,
+    pub _disk: Closed,
+}
+
+impl Threads {
+    /// The disk comes first: the guest runs on while a flush finishes.
+    pub fn pause(&self) -> Pause {
+        let (_disk, _devices) = (self.disk.hold(), self.devices.hold());
+        Pause { vcpus: self.vcpus.hold(), _devices, _disk }
+    }
+}
+
+impl Vm {
+    pub fn hold(&mut self, paused: bool) {
+        self.held = paused.then(|| self.threads.pause());
+    }
+
+    pub fn trim(&mut self) -> Runs {
+        let released = self.memory.trim();
+        if !released.is_empty() {
+            self.rebase = None;
+        }
+        released
+    }
+
+    /// Moves the disk at once. The memory follows by [`Vm::continue_rebase`].
+    pub fn rebase(&mut self, disk: Option<Stack>, memory: Option<Stack>) -> Result<()> {
+        if let Some(stack) = disk {
+            self.board.with_disk(|disk| disk.rebase(stack));
+        }
+        self.rebase = memory.map(|stack| self.memory.begin_rebase(stack)).transpose()?;
+        Ok(())
+    }
+
+    pub fn is_rebasing(&self) -> bool {
+        self.rebase.is_some()
+    }
+
+    pub fn continue_rebase(&mut self) {
+        if let Some(rebase) = self.rebase.take() {
+            let _pause = self.threads.pause();
+            self.rebase =
+                self.memory.continue_rebase(rebase, &self.ram).unwrap_or_else(|error| super::die(error));
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        let (mappings, copied) = self.memory.layout();
+        let own = [
+            ("memory.mappings", mappings as u64),
+            ("memory.copiedInBytes", copied * PAGE_SIZE),
+            ("memory.rebasing", self.is_rebasing().into()),
+        ];
+        self.board.counters().into_iter().chain(own.map(|(name, count)| (name.to_owned(), count))).collect()
+    }
+}

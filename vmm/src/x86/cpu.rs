@@ -1,0 +1,162 @@
+//! Setting up, saving and restoring one vCPU. The order of the calls matters throughout.
+
+use kvm_bindings::{
+    CpuId, KVM_MAX_MSR_ENTRIES, Msrs, kvm_cpuid_entry2, kvm_debugregs, kvm_lapic_state, kvm_mp_state,
+    kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+};
+use kvm_ioctls::{Kvm, VcpuFd};
+use ramet_snapshot::Context;
+use serde::{Deserialize, Serialize};
+
+use super::raw::Raw;
+use crate::{Error, Result};
+
+const MSR_TSC: u32 = 0x10;
+const MSR_MISC_ENABLE: u32 = 0x1a0;
+const MSR_MTRR_DEFAULT: u32 = 0x2ff;
+const MSR_TSC_DEADLINE: u32 = 0x6e0;
+const FAST_STRINGS: u64 = 1;
+const MTRR_ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
+
+/// An index and a value.
+type Msr = (u32, u64);
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CpuState {
+    mp_state: Raw<kvm_mp_state>,
+    regs: Raw<kvm_regs>,
+    sregs: Raw<kvm_sregs>,
+    xsave: Raw<kvm_xsave>,
+    xcrs: Raw<kvm_xcrs>,
+    debug_regs: Raw<kvm_debugregs>,
+    lapic: Raw<kvm_lapic_state>,
+    msrs: Vec<Msr>,
+    events: Raw<kvm_vcpu_events>,
+}
+
+/// The MSRs that make up a vCPU's state on this host.
+pub fn msr_list(kvm: &Kvm) -> Result<Vec<u32>> {
+    let listed = kvm.get_msr_index_list().doing("ask KVM for its MSRs")?;
+    // A guest is shown neither VMX nor Hyper-V. KVM keeps the MTRRs without listing them.
+    let shown = listed
+        .as_slice()
+        .iter()
+        .copied()
+        .filter(|index| !matches!(index, 0x480..=0x49f | 0x4000_0000..=0x4000_01ff));
+    let mtrrs = (0x200..=0x20f).chain([0x250, 0x258, 0x259]).chain(0x268..=0x26f).chain([MSR_MTRR_DEFAULT]);
+    Ok(shown.chain(mtrrs).collect())
+}
+
+/// Comes first: KVM checks the rest of a vCPU's state against it.
+pub fn set_cpuid(vcpu: &VcpuFd, entries: &[kvm_cpuid_entry2]) -> Result<()> {
+    let cpuid =
+        CpuId::from_entries(entries).map_err(|_| Error::bad_request("the CPU has too many CPUID leaves"))?;
+    Ok(vcpu.set_cpuid2(&cpuid).doing("set a vCPU's features")?)
+}
+
+/// What firmware would have left.
+pub fn reset(vcpu: &VcpuFd) -> Result<()> {
+    let misc = read_msrs(vcpu, &[MSR_MISC_ENABLE])?.first().map_or(0, |(_, value)| *value);
+    write_msrs(vcpu, &[(MSR_MISC_ENABLE, misc | FAST_STRINGS), (MSR_MTRR_DEFAULT, MTRR_ENABLED_WRITE_BACK)])
+}
+
+/// The vCPU must have finished its last port or MMIO exit.
+pub fn save(vcpu: &VcpuFd, msr_list: &[u32]) -> Result<CpuState> {
+    Ok(CpuState {
+        // First, since reading it makes the vCPU accept a pending INIT or SIPI.
+        mp_state: Raw(vcpu.get_mp_state().doing("save a vCPU's run state")?),
+        regs: Raw(vcpu.get_regs().doing("save a vCPU's registers")?),
+        sregs: Raw(vcpu.get_sregs().doing("save a vCPU's system registers")?),
+        xsave: Raw(vcpu.get_xsave().doing("save a vCPU's vector registers")?),
+        xcrs: Raw(vcpu.get_xcrs().doing("save a vCPU's extended control registers")?),
+        debug_regs: Raw(vcpu.get_debug_regs().doing("save a vCPU's debug registers")?),
+        lapic: Raw(vcpu.get_lapic().doing("save a vCPU's APIC")?),
+        msrs: read_msrs(vcpu, msr_list)?,
+        // Last, since the calls above can queue events.
+        events: Raw(vcpu.get_vcpu_events().doing("save a vCPU's pending events")?),
+    })
+}
+
+#[allow(unsafe_code)]
+pub fn restore(vcpu: &VcpuFd, state: &CpuState) -> Result<()> {
+    vcpu.set_mp_state(state.mp_state.0).doing("restore a vCPU's run state")?;
+    // Before the events, since this drops a pending exception.
+    vcpu.set_regs(&state.regs.0).doing("restore a vCPU's registers")?;
+    // Before the APIC, whose base and mode are in here.
+    vcpu.set_sregs(&state.sregs.0).doing("restore a vCPU's system registers")?;
+    // SAFETY: KVM reads past these 4 KiB only in a process that has asked for AMX, and this never does.
+    unsafe { vcpu.set_xsave(&state.xsave.0) }.doing("restore a vCPU's vector registers")?;
+    vcpu.set_xcrs(&state.xcrs.0).doing("restore a vCPU's extended control registers")?;
+    vcpu.set_debug_regs(&state.debug_regs.0).doing("restore a vCPU's debug registers")?;
+    // Before the MSRs: the deadline is ignored unless the APIC's timer is in that mode.
+    vcpu.set_lapic(&state.lapic.0).doing("restore a vCPU's APIC")?;
+    write_msrs(vcpu, &in_restore_order(&state.msrs))?;
+    Ok(vcpu.set_vcpu_events(&state.events.0).doing("restore a vCPU's pending events")?)
+}
+
+/// Moves the timer's deadline after the TSC that it is measured on. A deadline of zero may be one
+/// that fired while the state was read; firing it again is harmless, and losing it hangs the guest.
+fn in_restore_order(msrs: &[Msr]) -> Vec<Msr> {
+    let value = |wanted| msrs.iter().find(|(index, _)| *index == wanted).map(|(_, value)| *value);
+    let deadline = value(MSR_TSC_DEADLINE)
+        .and_then(|deadline| if deadline == 0 { value(MSR_TSC) } else { Some(deadline) });
+    let others = msrs.iter().copied().filter(|(index, _)| *index != MSR_TSC_DEADLINE);
+    others.chain(deadline.map(|deadline| (MSR_TSC_DEADLINE, deadline))).collect()
+}
+
+/// Leaves out the MSRs that this vCPU does not have; KVM stops a batch at each of them.
+fn read_msrs(vcpu: &VcpuFd, mut indexes: &[u32]) -> Result<Vec<Msr>> {
+    let mut values = Vec::new();
+    while !indexes.is_empty() {
+        let mut batch = batch(indexes.iter().map(|index| (*index, 0)))?;
+        let read = vcpu.get_msrs(&mut batch).doing("save a vCPU's MSRs")?;
+        values.extend(batch.as_slice()[..read].iter().map(|entry| (entry.index, entry.data)));
+        indexes = &indexes[batch.as_slice().len().min(read + 1)..];
+    }
+    Ok(values)
+}
+
+fn write_msrs(vcpu: &VcpuFd, mut msrs: &[Msr]) -> Result<()> {
+    while !msrs.is_empty() {
+        let batch = batch(msrs.iter().copied())?;
+        let written = vcpu.set_msrs(&batch).doing("set a vCPU's MSRs")?;
+        if let Some(&kvm_msr_entry { index, data, .. }) = batch.as_slice().get(written) {
+            // Nothing is lost if it is read-only and right, or absent and was unused.
+            if read_msrs(vcpu, &[index])?.first().map_or(0, |(_, value)| *value) != data {
+                return Err(Error::bad_request(format_args!(
+                    "this host's KVM refuses {data:#x} for MSR {index:#x}"
+                )));
+            }
+        }
+        msrs = &msrs[batch.as_slice().len().min(written + 1)..];
+    }
+    Ok(())
+}
+
+/// As many of `msrs` as one call takes.
+fn batch(msrs: impl Iterator<Item = Msr>) -> Result<Msrs> {
+    let entries =
+        msrs.take(KVM_MAX_MSR_ENTRIES - 1).map(|(index, data)| kvm_msr_entry { index, data, reserved: 0 });
+    Msrs::from_entries(&entries.collect::<Vec<_>>()).map_err(Error::internal)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_deadline_is_restored_after_the_tsc() {
+        let order = in_restore_order(&[(MSR_TSC_DEADLINE, 900), (MSR_TSC, 500), (7, 7)]);
+        assert_eq!(order, [(MSR_TSC, 500), (7, 7), (MSR_TSC_DEADLINE, 900)]);
+    }
+
+    #[test]
+    fn a_deadline_that_has_fired_fires_again() {
+        assert_eq!(
+            in_restore_order(&[(MSR_TSC_DEADLINE, 0), (MSR_TSC, 500)]),
+            [(MSR_TSC, 500), (MSR_TSC_DEADLINE, 500)]
+        );
+        assert_eq!(in_restore_order(&[(MSR_TSC, 500)]), [(MSR_TSC, 500)]);
+    }
+}
