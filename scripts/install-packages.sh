@@ -6,7 +6,7 @@ set -euo pipefail
 wanted=(
     gcc libc6-dev make                        # Rust's linker, and SQLite
     bc bison flex libelf-dev bzip2 xz-utils   # the guest kernel
-    busybox-static cpio e2fsprogs             # the initrd and the default image
+    binutils busybox-static e2fsprogs         # the initrd and the default image
     qemu-system-x86                           # the emulated host, and the benchmarks' baseline
     curl                                      # the examples in the docs
     "$@"
