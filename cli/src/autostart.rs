@@ -23,7 +23,10 @@ pub fn connect(home: &Home) -> Result<UnixStream> {
     let deadline = Instant::now() + PATIENCE;
     let mut started = false;
     loop {
-        if ramet_emulator::is_losing_power(home.path()) && home.holder()?.is_some() && Instant::now() < deadline {
+        if ramet_emulator::is_losing_power(home.path())
+            && home.holder()?.is_some()
+            && Instant::now() < deadline
+        {
             sleep(LOCK_POLL);
             continue;
         }
