@@ -9,8 +9,6 @@ use std::{env, process};
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-use super::remove_others;
-
 type Extents = Vec<Range<u64>>;
 
 pub fn of(file: &File, version: &str) -> io::Result<Extents> {
@@ -19,14 +17,14 @@ pub fn of(file: &File, version: &str) -> io::Result<Extents> {
     Ok(shows_no_hole.then(|| recall(version)).flatten().unwrap_or(found))
 }
 
-/// Stores a file's extents in the user's cache, which an emulated host can read.
+/// Stores a file's extents in the user's cache, which an emulated host can read. The maps of other
+/// versions stay: they are small, and may belong to another installation that is in use.
 pub fn remember(file: &File, version: &str) -> io::Result<()> {
     let Some(directory) = cache().filter(|_| recall(version).is_none()) else { return Ok(()) };
     fs::create_dir_all(&directory)?;
     let draft = directory.join(format!("partial.{}", process::id()));
     fs::write(&draft, serde_json::to_vec(&find(file)?)?)?;
-    fs::rename(draft, directory.join(version))?;
-    remove_others(&directory, version)
+    fs::rename(draft, directory.join(version))
 }
 
 fn recall(version: &str) -> Option<Extents> {
