@@ -1,5 +1,7 @@
 //! Linux's 64-bit boot protocol (Documentation/arch/x86/boot.rst).
 
+use std::io::Seek;
+
 use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
@@ -43,6 +45,7 @@ pub fn load(ram: &GuestRam, machine: &Machine, slots: &[Slot]) -> Result<GuestAd
     params.hdr.type_of_loader = UNKNOWN_LOADER;
     params.hdr.cmd_line_ptr = layout::COMMAND_LINE.0 as u32;
     let root = if let Some(initrd) = &machine.initrd {
+        initrd.file().rewind().doing("load the initrd")?;
         let read = ram.read_exact_volatile_from(
             GuestAddress(initrd_start),
             &mut initrd.file(),
