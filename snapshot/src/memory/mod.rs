@@ -129,6 +129,10 @@ impl Memory {
 pub struct Releaser(Arc<Shared>);
 
 impl Releaser {
+    pub fn mapping(&self) -> &Mapping {
+        &self.0.mapping
+    }
+
     /// Afterwards `pages` are zeros. On an error they are as they were.
     pub fn release(&self, pages: Pages) -> io::Result<()> {
         let mut changes = self.0.changes();
