@@ -1,6 +1,7 @@
 //! The command line of `ramet-vmm`.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::process::ExitCode;
 
 use ramet_vmm::launcher::{self, Options};
@@ -42,8 +43,7 @@ fn main() -> ExitCode {
 }
 
 fn print(text: &str) -> ExitCode {
-    launcher::say(text);
-    ExitCode::SUCCESS
+    writeln!(std::io::stdout(), "{text}").map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 /// By hand, as a parser library's start-up would be paid twice for every VM.

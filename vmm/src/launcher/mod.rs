@@ -62,14 +62,11 @@ pub fn run(options: &Options) -> Result<()> {
         launcher.console.attach_terminal();
         launcher.boot(&boot).inspect_err(|_| launcher.withdraw())?;
     } else if let Some(socket) = &options.socket {
-        say(&format!("listening on {}", socket.display()));
+        // If its starter has died, nobody would ever find this process.
+        let said = writeln!(std::io::stdout(), "listening on {}", socket.display());
+        said.doing("report that the socket is ready").inspect_err(|_| launcher.withdraw())?;
     }
     launcher.serve(signals)
-}
-
-/// Prints a line. A reader that has gone away is no reason to stop.
-pub fn say(line: &str) {
-    let _ = writeln!(std::io::stdout(), "{line}");
 }
 
 /// Reports trouble that no request is waiting to hear of.
