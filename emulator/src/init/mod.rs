@@ -52,7 +52,7 @@ fn work(link: &Arc<Link>, runner: &Runner) -> Result<u8> {
     let job: Job = serde_json::from_slice(&job).cannot("read its job")?;
     mounts::enter_root(&job)?;
     network::start().cannot("set up its network")?;
-    lift_limits().cannot("set its limits")?;
+    tune_kernel().cannot("set its limits")?;
     sethostname(b"localhost").cannot("set its name")?;
     let status = runner.run(&job, link)?;
     link.drain(Duration::from_secs(1));
@@ -113,9 +113,11 @@ fn retry<T>(attempt: impl Fn() -> io::Result<T>, worth_it: impl Fn() -> bool) ->
     }
 }
 
-/// Guests map much more memory than they touch, and in many pieces.
-fn lift_limits() -> io::Result<()> {
+fn tune_kernel() -> io::Result<()> {
+    // Guests map much more memory than they touch.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
-    fs::write("/proc/sys/vm/max_map_count", "1048576")?;
+    // QEMU keeps translated code by its address, so at a random one each new process is translated
+    // afresh, which triples the time that a VMM takes to start.
+    fs::write("/proc/sys/kernel/randomize_va_space", "0")?;
     Ok(setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?)
 }
