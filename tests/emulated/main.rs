@@ -1,0 +1,94 @@
+//! `ramet serve --emulate`. These tests run directly on the host, and need no KVM.
+//!
+//! An emulated host takes long to start, so each test checks several things on one.
+
+use std::fs;
+
+use ramet_protocol::api::VmState;
+use ramet_tests::{Home, Job, host, text, wait_until};
+use rustix::process::Signal;
+
+fn serve(home: &Home) -> Job {
+    let mut daemon = home.start(&["serve", "--emulate"]);
+    assert!(daemon.line().contains("http://"));
+    assert!(home.status().emulated);
+    daemon
+}
+
+fn qemu_pid(home: &Home) -> u32 {
+    fs::read_to_string(home.path().join("emulated/qemu.pid")).unwrap().trim().parse().unwrap()
+}
+
+#[test]
+fn the_same_commands_work_and_a_process_survives_a_restart_of_the_host() {
+    let scratch = host::scratch();
+    let home = Home::at(scratch.path().join("a long, odd name ".repeat(8)));
+    let daemon = serve(&home);
+    let parent = home.boot(&[]);
+    let count = parent.start_counter();
+    let (file, bytes) = (scratch.path().join("file"), host::random_bytes(2_000_000));
+    fs::write(&file, &bytes).unwrap();
+    home.ramet(&["vm", "cp", text(&file), &parent.path("/root/file")]).ok();
+    let child = parent.fork();
+    assert_eq!(child.count(), count.plus(1));
+
+    let status = home.status();
+    let mut remote = home.command("ramet");
+    remote.env("RAMET_URL", status.url).env("RAMET_API_KEY", status.api_key);
+    assert!(Job::run(remote.args(["vm", "exec", child.id(), "cat /root/file"])).stdout == bytes);
+
+    let qemu = qemu_pid(&home);
+    daemon.signal(Signal::TERM);
+    daemon.finish().ok();
+    assert!(!host::is_alive(qemu));
+
+    // The directory stays an emulated one, with no flag and whatever KVM there is.
+    assert!(home.status().emulated);
+    for (vm, asked) in [(&parent, 1), (&child, 2)] {
+        assert_eq!(vm.inspect().state, VmState::Suspended);
+        vm.go_through(&["start"]);
+        vm.check_clock();
+        assert_eq!(vm.count(), count.plus(asked));
+    }
+    drop((parent, child));
+    let qemu = qemu_pid(&home);
+    home.ramet(&["shutdown"]).ok();
+    assert!(!host::is_alive(qemu));
+}
+
+#[test]
+fn flushed_writes_snapshots_and_suspended_vms_survive_a_power_cut() {
+    let home = Home::fresh();
+    let mut daemon = serve(&home);
+    let parent = home.boot(&[]);
+    let count = parent.start_counter();
+    parent.note("before");
+    let snapshot = parent.snapshot();
+    let sleeper = parent.fork();
+    sleeper.go_through(&["suspend"]);
+    // Only the child's flush makes this durable: the parent never asks for it to be.
+    parent.sh("echo inherited >>/root/notes");
+    let child = parent.fork();
+    child.note("child");
+    host::kill(qemu_pid(&home));
+    wait_until("the daemon ends with its host", || !daemon.is_running());
+
+    assert_eq!(
+        [&parent, &child, &sleeper].map(|vm| vm.inspect().state),
+        [VmState::Stopped, VmState::Stopped, VmState::Suspended]
+    );
+    [&parent, &child, &sleeper].iter().for_each(|vm| vm.go_through(&["start"]));
+    assert_eq!(child.notes(), ["", "before inherited child"]);
+    assert!(["before", "before inherited"].contains(&parent.notes()[1].as_str()));
+    assert_eq!(sleeper.count(), count.plus(1));
+    home.ramet(&["snapshot", "verify", &snapshot]).ok();
+
+    // Now the parent's side of a fork, with the cut straight after its flush.
+    drop((parent, child));
+    let child = sleeper.fork();
+    sleeper.note("parent");
+    host::kill(qemu_pid(&home));
+    sleeper.go_through(&["start"]);
+    assert_eq!(sleeper.notes(), ["", "before parent"]);
+    drop(child);
+}

@@ -1,0 +1,117 @@
+//! What tests run in a guest, and the checks of it.
+
+use std::fs;
+use std::process::Command;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::{Job, Vm, host};
+
+/// The count is a shell variable, so it lives only as long as that process's memory does.
+const COUNTER: &str = r#"
+    mkfifo /run/ask /run/answer
+    sh -c 'while read -r _; do n=$((n + 1)); echo $$ $n; done' <>/run/ask 1<>/run/answer 2>/dev/null &"#;
+
+/// Two workers rewrite files without end, one in memory and one on the disk. Each sums its bytes on
+/// their way into a file, and checks them before it next overwrites that file.
+const LOAD: &str = r#"
+    work() {
+        mkdir "$1" && cd "$1"
+        while [ ! -e /run/halt ]; do
+            slot=$((round % 8)) round=$((round + 1))
+            [ ! -e $slot ] || [ "$(dd if=$slot bs=256k $2 status=none | md5sum)" = "$(cat $slot.sum)" ] ||
+                echo "$1/$slot changed in round $round" >>/run/faults
+            rm -f $slot
+            dd if=/dev/urandom bs=256k count=1 status=none | tee $slot | md5sum >$slot.sum
+            [ $slot != 3 ] || sync $slot
+            touch started
+        done
+        touch halted
+    }
+    : >/run/faults
+    work /dev/shm/load >/dev/null 2>>/run/faults &
+    work /root/load iflag=direct >/dev/null 2>>/run/faults &
+    until [ -e /dev/shm/load/started ] && [ -e /root/load/started ]; do sleep 0.2; done"#;
+
+const CHECK_LOAD: &str = r#"
+    rm /dev/shm/load/started /root/load/started
+    until [ -s /run/faults ] || [ -e /dev/shm/load/started -a -e /root/load/started ]; do sleep 0.2; done
+    touch /run/halt
+    until [ -s /run/faults ] || [ -e /dev/shm/load/halted -a -e /root/load/halted ]; do sleep 0.2; done
+    sync; echo 3 >/proc/sys/vm/drop_caches
+    for file in /dev/shm/load/? /root/load/?; do
+        [ "$(md5sum <$file)" = "$(cat $file.sum)" ] || echo "$file changed"
+    done
+    cat /run/faults"#;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Count {
+    pid: u32,
+    count: u32,
+}
+
+impl Count {
+    /// What the same process answers when it has been asked `times` more.
+    pub fn plus(self, times: u32) -> Self {
+        Self { count: self.count + times, ..self }
+    }
+}
+
+impl Vm<'_> {
+    /// Starts a process that counts how often it is asked, and asks it once.
+    #[track_caller]
+    pub fn start_counter(&self) -> Count {
+        self.sh(COUNTER);
+        self.count()
+    }
+
+    #[track_caller]
+    pub fn count(&self) -> Count {
+        let answer = self.sh("echo >/run/ask; read -r answer </run/answer; echo $answer");
+        let (pid, count) = answer.split_once(' ').unwrap();
+        Count { pid: pid.parse().unwrap(), count: count.parse().unwrap() }
+    }
+
+    /// Adds a word to a file in memory and to one on the disk, and flushes that.
+    #[track_caller]
+    pub fn note(&self, word: &str) {
+        self.sh(&format!("echo {word} >>/run/notes; echo {word} >>/root/notes; sync"));
+    }
+
+    /// The words of [`Vm::note`] in memory, and those on the disk, read past the guest's cache.
+    #[track_caller]
+    pub fn notes(&self) -> [String; 2] {
+        let both = self.sh("echo $(cat /run/notes)/$(dd if=/root/notes bs=64k iflag=direct status=none)");
+        let (memory, disk) = both.split_once('/').unwrap();
+        [memory.to_owned(), disk.to_owned()]
+    }
+
+    #[track_caller]
+    pub fn start_load(&self) {
+        self.sh(LOAD);
+    }
+
+    /// Sees that the load goes on, ends it, and checks every file that it wrote.
+    #[track_caller]
+    pub fn check_load(&self) {
+        assert_eq!(self.sh(CHECK_LOAD), "");
+    }
+
+    /// Runs the host's `e2fsck` on the bytes of the guest's disk.
+    #[track_caller]
+    pub fn check_file_system(&self) {
+        let script = "fsfreeze --freeze / && dd if=/dev/vda bs=1M iflag=direct && fsfreeze --unfreeze /";
+        let (disk, scratch) = (self.attempt("exec", &[script]), host::scratch());
+        assert!(disk.status.success(), "{}", disk.stderr);
+        let image = scratch.path().join("disk");
+        fs::write(&image, disk.stdout).unwrap();
+        Job::run(Command::new("e2fsck").env("PATH", "/usr/sbin:/sbin:/usr/bin").arg("-fn").arg(image)).ok();
+    }
+
+    /// The guest's time must lie between the host's before and after it is asked.
+    #[track_caller]
+    pub fn check_clock(&self) {
+        let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+        let (before, guest, after) = (now(), self.sh("date +%s").parse::<u64>().unwrap(), now());
+        assert!((before - 1..=after + 1).contains(&guest), "the guest says {guest}, not {before} to {after}");
+    }
+}

@@ -1,0 +1,170 @@
+//! A data directory and its daemon.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{LazyLock, Mutex, OnceLock};
+use std::time::Instant;
+use std::{env, fs, thread};
+
+use ramet_protocol::api::{self, DaemonStatus};
+use ramet_protocol::unix;
+use serde::de::DeserializeOwned;
+
+use crate::{CHECK_SEALS, Ended, Job, Vm, host, programs, wait_until};
+
+/// Waits for the end of its input, which also comes if the tests exit or are interrupted.
+const JANITOR: &str = r#"read -r _; timeout 150 "$0" shutdown >/dev/null 2>&1; rm -rf "$1""#;
+const BASE: &str = "base";
+
+pub struct Home {
+    path: PathBuf,
+    check_seals: bool,
+    base_taken: OnceLock<Instant>,
+    janitor: Mutex<Option<Job>>,
+}
+
+/// For the tests that need no daemon to themselves.
+pub fn shared() -> &'static Home {
+    static SHARED: LazyLock<Home> = LazyLock::new(Home::fresh);
+    &SHARED
+}
+
+impl Home {
+    /// Its first command starts the daemon.
+    pub fn fresh() -> Self {
+        Self::at(host::scratch().keep())
+    }
+
+    pub fn at(path: PathBuf) -> Self {
+        let mut janitor = Command::new("sh");
+        janitor.args(["-c", JANITOR]).arg(programs().join("ramet")).arg(&path).process_group(0);
+        let janitor = Job::start(janitor.env("RAMET_HOME", &path).env_remove("RAMET_URL"));
+        Self { path, check_seals: true, base_taken: OnceLock::new(), janitor: Mutex::new(Some(janitor)) }
+    }
+
+    /// For guests that are too large, or sealed too often, to read whole each time.
+    pub fn without_seal_checks(mut self) -> Self {
+        self.check_seals = false;
+        self
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Any program, in the environment of a user of this directory.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let path = env::join_paths([programs()].into_iter().chain(env::split_paths(&inherited))).unwrap();
+        let mut command = Command::new(program);
+        command.env("PATH", path).env("RAMET_HOME", &self.path).env_remove("RAMET_URL");
+        command.envs(self.check_seals.then_some((CHECK_SEALS, "1")));
+        command
+    }
+
+    pub fn start(&self, args: &[&str]) -> Job {
+        Job::start(self.command(programs().join("ramet")).args(args))
+    }
+
+    #[track_caller]
+    pub fn ramet(&self, args: &[&str]) -> Ended {
+        self.start(args).finish()
+    }
+
+    #[track_caller]
+    pub fn json<T: DeserializeOwned>(&self, args: &[&str]) -> T {
+        serde_json::from_str(&self.ramet(&[&["--json"], args].concat()).ok()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> DaemonStatus {
+        self.json(&["status"])
+    }
+
+    #[track_caller]
+    pub fn list(&self) -> Vec<api::Vm> {
+        self.json(&["vm", "list"])
+    }
+
+    #[track_caller]
+    pub fn create(&self, options: &[&str]) -> Vm<'_> {
+        Vm::new(self, self.ramet(&[&["vm", "create"], options].concat()).ok())
+    }
+
+    /// Boots a small guest.
+    #[track_caller]
+    pub fn boot(&self, options: &[&str]) -> Vm<'_> {
+        self.create(&[&["--memory", "128M", "--disk", "64M"], options].concat())
+    }
+
+    /// A small guest from a snapshot, so that one boot serves many tests.
+    #[track_caller]
+    pub fn vm(&self) -> Vm<'_> {
+        self.base_taken();
+        self.create(&["--snapshot", BASE])
+    }
+
+    /// When the snapshot behind [`Home::vm`] was taken.
+    pub fn base_taken(&self) -> Instant {
+        *self.base_taken.get_or_init(|| {
+            self.ramet(&["vm", "snapshot", self.boot(&[]).id(), "--name", BASE]).ok();
+            Instant::now()
+        })
+    }
+
+    pub fn snapshot_folder(&self, id: &str) -> PathBuf {
+        self.path.join("snapshots").join(id)
+    }
+
+    /// The files of VMs and snapshots, and their sockets.
+    pub fn stored_files(&self) -> Vec<PathBuf> {
+        ["vms", "snapshots", "pool", "run"]
+            .iter()
+            .flat_map(|name| host::tree(&self.path.join(name)))
+            .collect()
+    }
+
+    /// Of the daemon that is running now; this starts none.
+    #[track_caller]
+    pub fn daemon_pid(&self) -> u32 {
+        let stream = unix::connect(&self.path.join("ramet.sock")).expect("no daemon listens");
+        rustix::net::sockopt::socket_peercred(&stream).unwrap().pid.as_raw_nonzero().get().unsigned_abs()
+    }
+
+    /// Waits until the VMMs that exist are just those of the listed VMs.
+    #[track_caller]
+    pub fn assert_no_orphans(&self) {
+        wait_until("every VMM is listed or gone", || {
+            self.status().vms.starting_count == 0 && {
+                let listed: BTreeSet<_> = self.list().iter().filter_map(|vm| vm.pid).collect();
+                listed == host::vmms_under(&self.path)
+            }
+        });
+    }
+
+    /// Part of the report of a failed test.
+    pub(crate) fn print_logs(&self) {
+        for name in ["daemon.log", "vmm.log"] {
+            let log = fs::read_to_string(self.path.join(name)).unwrap_or_default();
+            log.lines()
+                .rev()
+                .take(10)
+                .collect::<Vec<_>>()
+                .iter()
+                .rev()
+                .for_each(|l| eprintln!("{name}: {l}"));
+        }
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.print_logs();
+        }
+        self.janitor.get_mut().unwrap().take().map(Job::finish);
+    }
+}

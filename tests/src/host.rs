@@ -1,0 +1,138 @@
+//! What a test looks at on the host: processes, files and a small disk.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::process::{Pid, Signal, geteuid, kill_process};
+use tempfile::TempDir;
+
+use crate::{Job, text, wait_until};
+
+/// Not in `/tmp`, which is often in memory.
+pub fn scratch() -> TempDir {
+    let parent = std::env::var_os("TMPDIR").unwrap_or_else(|| "/var/tmp".into());
+    tempfile::Builder::new().prefix("ramet-test-").tempdir_in(parent).unwrap()
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// SIGKILL, and the wait for it to take effect.
+pub fn kill(pid: u32) {
+    signal(pid, Signal::KILL);
+    wait_until("a killed process is gone", || !is_alive(pid));
+}
+
+/// A zombie whose threads have all ended is not.
+pub fn is_alive(pid: u32) -> bool {
+    process_field(pid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']))
+        || process_field(pid, "Threads").is_some_and(|threads| threads.parse::<u32>().unwrap() > 1)
+}
+
+/// A line of `/proc/PID/status`.
+pub fn process_field(pid: u32, name: &str) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
+}
+
+pub fn peak_memory_bytes(pid: u32) -> u64 {
+    process_field(pid, "VmHWM").unwrap().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
+}
+
+fn processes() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+pub fn children(parent: u32) -> Vec<u32> {
+    processes().filter(|pid| process_field(*pid, "PPid") == Some(parent.to_string())).collect()
+}
+
+/// The VMMs whose socket is under `directory`.
+pub fn vmms_under(directory: &Path) -> BTreeSet<u32> {
+    let wanted = format!("\0--socket\0{}/", text(directory));
+    let matches = |pid: &u32| {
+        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|arguments| arguments.contains(&wanted))
+    };
+    processes().filter(matches).collect()
+}
+
+/// Everything under `directory`, at any depth, in order.
+pub fn tree(directory: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> =
+        fs::read_dir(directory).into_iter().flatten().flatten().map(|e| e.path()).collect();
+    paths.sort();
+    paths.into_iter().flat_map(|path| [path.clone()].into_iter().chain(tree(&path))).collect()
+}
+
+pub fn random_bytes(count: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    File::open("/dev/urandom").unwrap().take(count).read_to_end(&mut bytes).unwrap();
+    bytes
+}
+
+/// Runs `check` while a stored file is changed by `damage`. The change is to a copy, since the file
+/// may be a link to one that other VMs use.
+pub fn with_damaged(path: &Path, damage: impl FnOnce(&File), check: impl FnOnce()) {
+    let aside = scratch();
+    let original = aside.path().join("original");
+    fs::rename(path, &original).unwrap();
+    Job::run(Command::new("cp").arg("--sparse=always").args([&original, path])).ok();
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600)).unwrap();
+    damage(&File::options().read(true).write(true).open(path).unwrap());
+    fs::set_permissions(path, fs::metadata(&original).unwrap().permissions()).unwrap();
+    check();
+    fs::rename(original, path).unwrap();
+}
+
+pub fn flip_bit(file: &File, offset: u64) {
+    let mut byte = [0];
+    file.read_exact_at(&mut byte, offset).unwrap();
+    file.write_all_at(&[byte[0] ^ 0x10], offset).unwrap();
+}
+
+/// The file in `directory` that takes the most space.
+pub fn largest_file(directory: &Path) -> PathBuf {
+    tree(directory).into_iter().max_by_key(|path| path.metadata().unwrap().blocks()).unwrap()
+}
+
+/// A tmpfs in a mount namespace of its own, which needs no root and cannot be left mounted.
+pub struct SmallDisk {
+    holder: Job,
+    mount_point: TempDir,
+}
+
+impl SmallDisk {
+    pub fn new(size: &str) -> Self {
+        let (mount_point, flags) = (scratch(), if geteuid().is_root() { "-m" } else { "-rm" });
+        let script = r#"mount -t tmpfs -o "size=$0" small "$1" && echo mounted && read -r _"#;
+        let mut holder = Job::start(
+            Command::new("unshare").args([flags, "sh", "-c", script, size]).arg(mount_point.path()),
+        );
+        holder.line();
+        Self { holder, mount_point }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/{}/root{}", self.holder.pid(), text(self.mount_point.path())).into()
+    }
+
+    pub fn fill(&self, leaving: u64) {
+        let mut ballast = File::options().append(true).create(true).open(self.ballast()).unwrap();
+        let error = io::copy(&mut io::repeat(0), &mut ballast).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::StorageFull);
+        ballast.set_len(ballast.metadata().unwrap().len() - leaving).unwrap();
+    }
+
+    pub fn make_room(&self) {
+        fs::remove_file(self.ballast()).unwrap();
+    }
+
+    fn ballast(&self) -> PathBuf {
+        self.path().join("ballast")
+    }
+}

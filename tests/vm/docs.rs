@@ -1,0 +1,38 @@
+//! The examples in the docs, run as they are written.
+
+use std::fs;
+use std::process::Command;
+
+use ramet_tests::{Home, Job, host, programs, source};
+
+/// The shell examples of a page.
+fn examples(page: &str) -> Vec<String> {
+    let page = fs::read_to_string(source(page)).unwrap();
+    page.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0.to_owned()).collect()
+}
+
+#[test]
+fn the_examples_of_use_md_work() {
+    let home = Home::fresh().without_seal_checks();
+    let script = examples("docs/use.md").concat();
+    let output = Job::run(home.command("sh").args(["-ec", &script])).ok();
+    assert!(output.lines().any(|line| line == "one"), "the rollback did not bring the note back: {output}");
+    assert!(output.contains(r#""exitCode":0"#), "{output}");
+    for vm in home.list() {
+        home.ramet(&["vm", "delete", vm.id.as_str()]).ok();
+    }
+}
+
+#[test]
+fn curl_alone_boots_snapshots_restores_and_forks() {
+    let scratch = host::scratch();
+    let mut script = Command::new(source("docs/examples/fork-with-curl.sh"));
+    let output = Job::run(script.arg(programs()).env("TMPDIR", scratch.path())).ok();
+    let first_count = |name: &str| -> u32 {
+        let line = output.lines().find_map(|line| line.strip_prefix(name)).expect(&output);
+        line.split_whitespace().next().unwrap().parse().unwrap()
+    };
+    assert_eq!(first_count("booted:"), 1);
+    assert!(first_count("restored:") > 3 && first_count("forked:") > first_count("restored:"), "{output}");
+    assert_eq!((host::tree(scratch.path()), host::vmms_under(scratch.path())), Default::default());
+}
