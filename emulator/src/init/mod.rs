@@ -52,7 +52,7 @@ fn work(link: &Arc<Link>, runner: &Runner) -> Result<u8> {
     let job: Job = serde_json::from_slice(&job).cannot("read its job")?;
     mounts::enter_root(&job)?;
     network::start().cannot("set up its network")?;
-    tune_kernel().cannot("set its limits")?;
+    tune_kernel().cannot("tune its kernel")?;
     sethostname(b"localhost").cannot("set its name")?;
     let status = runner.run(&job, link)?;
     link.drain(Duration::from_secs(1));

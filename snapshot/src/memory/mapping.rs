@@ -74,6 +74,21 @@ impl Mapping {
         Ok(unsafe { mm::madvise(self.address(pages).cast(), pages.bytes() as usize, advice) }?)
     }
 
+    /// Backs the whole huge pages among `pages` of a shared file with huge pages now. Unlike a hint,
+    /// this works whatever the host's setting for files in RAM, from Linux 6.1 on.
+    pub fn fill_huge(&self, pages: Pages) -> io::Result<()> {
+        const COUNT: u64 = HUGE_PAGE_SIZE as u64 / PAGE_SIZE;
+        for huge in Pages::new(pages.start.next_multiple_of(COUNT), pages.end / COUNT * COUNT).split(COUNT) {
+            // Linux collapses only a range that has a page in it.
+            self.advise(Pages::one(huge.start), Advice::LinuxPopulateWrite)?;
+            // SAFETY: the range is inside the mapping, and its content does not change.
+            if unsafe { libc::madvise(self.address(huge).cast(), HUGE_PAGE_SIZE, libc::MADV_COLLAPSE) } != 0 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(())
+    }
+
     /// Copies `pages` to the same place in `file`.
     pub fn store(&self, pages: Pages, file: &File) -> io::Result<()> {
         // SAFETY: `transfer` passes a range inside the mapping.

@@ -65,6 +65,8 @@ impl Memory {
     pub fn fresh(draft: Draft, pages: u64) -> Result<Self> {
         let mapping = Mapping::new(pages).doing("reserve the guest's memory")?;
         mapping.map_shared(&draft.file).doing("map the guest's memory")?;
+        // Only a hint, which most hosts ignore for a file in RAM.
+        let _ = mapping.advise(mapping.all(), Advice::LinuxHugepage);
         let shared = Arc::new(Shared { mapping, changes: Mutex::default() });
         Ok(Self { shared, backing: Backing::Fresh(draft), max_mappings: MAX_MAPPINGS })
     }

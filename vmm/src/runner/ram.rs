@@ -51,7 +51,7 @@ impl Ram {
             ));
         }
         let ram = Self { vm, guest: GuestRam::from_regions(regions).map_err(Error::internal)?, slots };
-        ram.set_slots(if memory.is_fresh() { 0 } else { KVM_MEM_LOG_DIRTY_PAGES })?;
+        if memory.is_fresh() { ram.set_slots(0) } else { ram.start_logging() }?;
         Ok(ram)
     }
 
@@ -60,6 +60,9 @@ impl Ram {
     }
 
     pub fn start_logging(&self) -> Result<()> {
+        // KVM maps logged memory in small pages, so huge ones would only make each fork larger.
+        // SAFETY: this request takes no pointer.
+        unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) };
         self.set_slots(KVM_MEM_LOG_DIRTY_PAGES)
     }
 

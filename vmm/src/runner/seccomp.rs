@@ -89,7 +89,7 @@ fn filter() -> std::result::Result<BpfProgram, seccompiler::Error> {
             commands.into_iter().map(|command| equals(1, command)).collect::<std::result::Result<_, _>>()?,
         ),
         (libc::SYS_tgkill, vec![equals(0, std::process::id() as i32)?]),
-        (libc::SYS_prctl, vec![equals(0, libc::PR_SET_NAME)?]),
+        (libc::SYS_prctl, vec![equals(0, libc::PR_SET_NAME)?, equals(0, libc::PR_SET_THP_DISABLE)?]),
     ]);
     Ok(SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
         .try_into()?)

@@ -43,7 +43,14 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
             })?;
             (Memory::on_stack(saved.stack)?, Some(state))
         }
-        (None, Some(fresh)) => (Memory::fresh(fresh, machine.memory_pages)?, None),
+        (None, Some(fresh)) => {
+            let memory = Memory::fresh(fresh, machine.memory_pages)?;
+            // Saves most of a boot's page faults. Where it fails, the guest just takes them.
+            let _ = boot::filled_at_boot(machine.memory_pages)
+                .into_iter()
+                .try_for_each(|pages| memory.mapping().fill_huge(pages));
+            (memory, None)
+        }
         (None, None) => return Err(Error::internal("a VM needs memory")),
     };
     watch.lap("mapMemory");
