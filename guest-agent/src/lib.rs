@@ -6,6 +6,7 @@
 pub mod identity;
 pub mod init;
 pub mod listen;
+pub mod load;
 pub mod process;
 pub mod server;
 

@@ -1,9 +1,10 @@
 //! `ramet-guest`: the first process of a guest, and the agent that the host talks to.
 
+use std::ffi::OsStr;
 use std::process::ExitCode;
 use std::{env, fs, io};
 
-use ramet_guest::{identity, init, listen};
+use ramet_guest::{identity, init, listen, load};
 
 const USAGE: &str = "\
 usage: ramet-guest id       print this VM's id, which is new in each fork
@@ -14,6 +15,7 @@ fn main() -> ExitCode {
     let result = match arguments.as_slice() {
         [verb] if verb == "id" => print_id(),
         [verb] if verb == "agent" => listen::vsock().and_then(ramet_guest::serve),
+        [verb, order @ ..] if verb == "load" => load::run(&order.join(OsStr::new(" ")).to_string_lossy()),
         // The kernel hands its first process whatever arguments it does not know itself.
         _ if std::process::id() == 1 => init::run(),
         _ => {

@@ -1,0 +1,161 @@
+//! `ramet-guest load ORDER`: known work for benchmarks and tests.
+//!
+//! The first order starts a resident process, which keeps its memory from one order to the next.
+//!
+//! | order | does | prints |
+//! |---|---|---|
+//! | `fill SIZE` | holds that much new memory, with no two pages alike; `fill 0` frees it | |
+//! | `dirty SIZE` | changes that many pages in a row, from where it last stopped | |
+//! | `scatter SIZE` | changes that many pages, spread evenly over all it holds | |
+//! | `trickle SIZE` | goes on changing that much each second; `trickle 0` stops | |
+//! | `stall` | | the longest gap in the trickle since the last `stall`, in nanoseconds |
+//! | `sum SIZE` | reads that much, from the start | its checksum |
+//! | `spin STEPS` | computes, and changes words at random | nanoseconds |
+//! | `read SIZE`, `write SIZE` | direct I/O on a file, in order | nanoseconds |
+//! | `read-random SIZE`, `write-random SIZE` | the same, 4 KiB at a time anywhere in that file | nanoseconds |
+
+mod disk;
+mod memory;
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use ramet_protocol::size::Size;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::cannot;
+use disk::{Direction, Pattern};
+use memory::Memory;
+
+/// An abstract socket, so that nothing is written to the disk.
+const SOCKET: &str = "ramet-load";
+/// The order that makes this process the resident one, with its listener on standard input.
+const RESIDE: &str = "reside";
+const MAX_ORDER_BYTES: u64 = 256;
+const TRICKLE_STEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+
+/// Has the resident process carry out an order, and prints its answer.
+pub fn run(order: &str) -> io::Result<()> {
+    if order == RESIDE {
+        return reside(&io::stdin().as_fd().try_clone_to_owned()?.into());
+    }
+    let address = SocketAddr::from_abstract_name(SOCKET)?;
+    if let Ok(listener) = UnixListener::bind_addr(&address) {
+        let mut resident = Command::new("/proc/self/exe");
+        resident.args(["load", RESIDE]).process_group(0);
+        resident.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null());
+        resident.spawn().map_err(cannot("start the resident process"))?;
+    }
+    let mut stream = UnixStream::connect_addr(&address)?;
+    stream.write_all(format!("{order}\n").as_bytes())?;
+    match io::read_to_string(stream)?.split_once(' ') {
+        Some(("ok", answer)) => io::stdout().write_all(answer.as_bytes()),
+        Some((_, problem)) => Err(io::Error::other(format!("cannot {order}: {problem}"))),
+        None => Err(io::Error::other(format!("cannot {order}: the resident process ended"))),
+    }
+}
+
+fn reside(listener: &UnixListener) -> io::Result<()> {
+    let mut load = Load::default();
+    loop {
+        let timeout = load.trickle.as_ref().map(|_| &TRICKLE_STEP);
+        let is_called = poll(&mut [PollFd::new(listener, PollFlags::IN)], timeout) == Ok(1);
+        load.keep_trickling();
+        if is_called {
+            // A caller that has gone is no reason to drop the memory.
+            let _ = listener.accept().and_then(|(stream, _)| load.answer(&stream));
+        }
+    }
+}
+
+#[derive(Default)]
+struct Load {
+    memory: Memory,
+    trickle: Option<Trickle>,
+    longest_gap: Duration,
+}
+
+struct Trickle {
+    bytes_per_second: u64,
+    last_step: Instant,
+}
+
+impl Load {
+    fn answer(&mut self, mut stream: &UnixStream) -> io::Result<()> {
+        let mut order = String::new();
+        BufReader::new(stream.take(MAX_ORDER_BYTES)).read_line(&mut order)?;
+        let reply = match self.obey(order.trim()) {
+            Ok(Some(number)) => format!("ok {number}\n"),
+            Ok(None) => "ok ".to_owned(),
+            Err(error) => format!("failed {error}"),
+        };
+        stream.write_all(reply.as_bytes())
+    }
+
+    fn obey(&mut self, order: &str) -> io::Result<Option<u64>> {
+        let (verb, amount) = order.split_once(' ').unwrap_or((order, ""));
+        let amount = || amount.parse().map(|Size(amount)| amount).map_err(io::Error::other);
+        let start = Instant::now();
+        let timed = |()| Some(start.elapsed().as_nanos() as u64);
+        match verb {
+            "fill" => self.memory.fill(amount()?).map(|()| None),
+            "dirty" => self.memory.dirty(amount()?).map(|()| None),
+            "scatter" => self.memory.scatter(amount()?).map(|()| None),
+            "trickle" => {
+                let bytes_per_second = amount()?;
+                self.trickle =
+                    (bytes_per_second > 0).then_some(Trickle { bytes_per_second, last_step: start });
+                Ok(None)
+            }
+            "stall" => Ok(Some(std::mem::take(&mut self.longest_gap).as_nanos() as u64)),
+            "sum" => self.memory.sum(amount()?).map(Some),
+            "spin" => self.memory.spin(amount()?).map(timed),
+            "read" => disk::transfer(Direction::Read, Pattern::Sequential, amount()?).map(timed),
+            "write" => disk::transfer(Direction::Write, Pattern::Sequential, amount()?).map(timed),
+            "read-random" => disk::transfer(Direction::Read, Pattern::Random, amount()?).map(timed),
+            "write-random" => disk::transfer(Direction::Write, Pattern::Random, amount()?).map(timed),
+            _ => Err(io::Error::other("there is no such order")),
+        }
+    }
+
+    fn keep_trickling(&mut self) {
+        let Some(trickle) = &mut self.trickle else { return };
+        let gap = std::mem::replace(&mut trickle.last_step, Instant::now()).elapsed();
+        self.longest_gap = self.longest_gap.max(gap);
+        if self.memory.dirty((trickle.bytes_per_second as f64 * gap.as_secs_f64()) as u64).is_err() {
+            self.trickle = None;
+        }
+    }
+}
+
+/// Steps a linear congruential generator, and returns a number below `bound`.
+fn random_below(state: &mut u64, bound: u64) -> u64 {
+    *state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+    ((u128::from(*state) * u128::from(bound)) >> 64) as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Load;
+
+    #[test]
+    fn the_checksum_changes_with_each_write_and_only_then() {
+        let mut load = Load::default();
+        let mut sum_after = |order| load.obey(order).and_then(|_| load.obey("sum 1M")).unwrap().unwrap();
+        let sums = ["fill 1M", "dirty 4K", "scatter 8K", "spin 10"].map(&mut sum_after);
+        assert_eq!(std::collections::BTreeSet::from(sums).len(), 4);
+        assert_eq!(sum_after("stall"), sums[3]);
+    }
+
+    #[test]
+    fn an_order_that_cannot_be_met_is_refused() {
+        for order in ["", "dance 1M", "fill", "fill 99999T", "dirty 4K", "scatter 4K", "sum 4K", "spin 1"] {
+            assert!(Load::default().obey(order).is_err(), "{order}");
+        }
+    }
+}
