@@ -1,6 +1,7 @@
 //! The `ramet` command.
 
 mod autostart;
+mod bench;
 mod client;
 mod cp;
 mod daemon;
@@ -50,6 +51,8 @@ enum Command {
     Shutdown,
     /// Show what this host can do, and how to fix what it cannot
     Doctor,
+    /// Measure boot, resume and fork on this host, beside QEMU and Firecracker
+    Bench(bench::Bench),
     /// Run a command where KVM works: here if it does, or else in an emulated host
     OnKvm(on_kvm::OnKvm),
     #[command(name = ramet_emulator::INIT_SUBCOMMAND, hide = true)]
@@ -72,6 +75,7 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Status => daemon::status(output)?,
         Command::Shutdown => daemon::shutdown(output)?,
         Command::Doctor => return doctor::run(output),
+        Command::Bench(options) => return bench::run(options, output),
         Command::OnKvm(options) => {
             ramet_control::imports::map_images();
             return Ok(on_kvm::run(options));

@@ -1,0 +1,66 @@
+//! How fast a guest computes and reaches its disk, by its own clock.
+
+use anyhow::Result;
+use ramet_protocol::size::{MIB, Size};
+
+use super::steps::{self, GUEST, entrants};
+use super::{FIRECRACKER, LEVEL};
+use crate::host;
+use crate::lab::Lab;
+use crate::products::{AnyVm, Product};
+use crate::race::{Entrant, race};
+use crate::report::{Row, Unit};
+
+/// How many times more work hardware gets than an emulated host, so that a run is not over at once.
+fn scale() -> u64 {
+    if host::is_emulated() { 1 } else { 8 }
+}
+
+/// A guest that was never forked stands for "before", so that the runs can be interleaved.
+pub fn after_fork(lab: &Lab) -> Vec<Row> {
+    let order = format!("spin {}", 1_000_000 * scale());
+    let warm_guests = || -> Result<[AnyVm; 3]> {
+        let guest = || steps::guest(lab, Product::Ramet, GUEST, "64M");
+        let mut parent = guest()?;
+        let child = steps::fork(lab, &mut *parent)?.child;
+        let guests = [parent, child, guest()?];
+        for vm in &guests {
+            steps::settle(lab, &**vm)?;
+            vm.load("dirty 64M")?;
+            vm.load(&order)?;
+        }
+        Ok(guests)
+    };
+    let mut entrants = match warm_guests() {
+        Ok([parent, child, unforked]) => [("parent", parent), ("child", child), ("never forked", unforked)]
+            .map(|(name, vm)| Entrant::new(name, Ok(vm))),
+        Err(error) => return vec![Row::failed("work after a fork", Unit::Milliseconds, &error, LEVEL)],
+    };
+    let [times] = race(lab.runs, &mut entrants, |vm| Ok([steps::timed_work(lab, &**vm, &order)?]));
+    vec![
+        Row::times("work on CPU and memory after a fork, parent", &times, 2, LEVEL),
+        Row::times("work on CPU and memory after a fork, child", &times[1..], 1, LEVEL),
+    ]
+}
+
+pub fn disk(lab: &Lab) -> Vec<Row> {
+    let (large, small) = (Size(64 * MIB * scale()), Size(2 * MIB * scale()));
+    let mut entrants = entrants(lab, &[FIRECRACKER], |product| {
+        let vm = steps::guest(lab, product, GUEST, "0")?;
+        steps::work(lab, &*vm, &format!("write {large}"))?;
+        steps::settle(lab, &*vm)?;
+        Ok(vm)
+    });
+    let cases = [
+        ("sequential write", "write", large),
+        ("sequential read", "read", large),
+        ("4 KiB random write", "write-random", small),
+        ("4 KiB random read", "read-random", small),
+    ];
+    let rows = cases.map(|(title, verb, size)| {
+        let order = format!("{verb} {size}");
+        let [times] = race(lab.runs, &mut entrants, |vm| Ok([steps::timed_work(lab, &**vm, &order)?]));
+        Row::times(format!("disk: {title} of {size}"), &times, 1, LEVEL)
+    });
+    rows.into()
+}

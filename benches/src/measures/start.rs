@@ -1,0 +1,127 @@
+//! Boot and resume.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use ramet_protocol::size::{GIB, Size};
+
+use super::steps::{self, FIRST_COMMAND, GUEST, SMALL_GUEST, entrants, millis};
+use super::{FIRECRACKER, LEVEL};
+use crate::files;
+use crate::lab::Lab;
+use crate::products::daemon::Daemon;
+use crate::products::qemu::Ram;
+use crate::products::{AnyVm, Product};
+use crate::race::{Entrant, race};
+use crate::report::{Row, Series, Target, Unit};
+
+pub const SIZES: [Size; 2] = [Size(4 * GIB), SMALL_GUEST];
+const READ_WORKING_SET: &str = "sum 128M";
+
+pub fn boot_beside_qemu(lab: &Lab) -> Vec<Row> {
+    let times = boots(lab, Product::Qemu(Ram::Migrated), SMALL_GUEST);
+    vec![Row::times("boot, 512 MiB guest", &times, 1, Target::RatioAtMost(1.0))]
+}
+
+pub fn boot(lab: &Lab) -> Vec<Row> {
+    vec![Row::times("boot", &boots(lab, FIRECRACKER, GUEST), 1, LEVEL)]
+}
+
+fn boots(lab: &Lab, peer: Product, memory: Size) -> Vec<Series> {
+    let boot = |product: Product| steps::boot(lab, &mut *product.prepare(lab, memory, lab.scratch())?);
+    // The first boot brings the program into the page cache.
+    let mut entrants = entrants(lab, &[peer], |product| boot(product).map(|_| product));
+    let [times] = race(lab.runs, &mut entrants, |product| Ok([boot(*product)?]));
+    times
+}
+
+pub fn resume_beside_qemu(lab: &Lab) -> Vec<Row> {
+    let peers = [Ram::Migrated, Ram::Mapped].map(Product::Qemu);
+    let peers = if lab.has(peers[0]) { &peers[..] } else { &[] };
+    let times = resumes(lab, entrants(lab, peers, |product| suspended(lab, product, SMALL_GUEST)));
+    let row = |other, target| Row::times("resume, 512 MiB guest", &times, other, target);
+    let mut rows = vec![row(1, Target::RatioAtMost(1.0 / 3.0))];
+    rows.extend((times.len() > 2).then(|| row(2, Target::None)));
+    rows
+}
+
+pub fn resume(lab: &Lab) -> Vec<Row> {
+    let times = resumes(lab, entrants(lab, &[FIRECRACKER], |product| suspended(lab, product, GUEST)));
+    vec![Row::times("resume, files cached", &times, 1, LEVEL)]
+}
+
+pub fn resume_by_size(lab: &Lab) -> Vec<Row> {
+    let entrants = SIZES.map(|size| Entrant::new(size.to_string(), suspended(lab, Product::Ramet, size)));
+    vec![Row::times("resume, 4 GiB guest", &resumes(lab, entrants.into()), 1, Target::RatioAtMost(1.5))]
+}
+
+fn suspended(lab: &Lab, product: Product, memory: Size) -> Result<AnyVm<'_>> {
+    let mut vm = steps::guest(lab, product, memory, "1M")?;
+    steps::prepare_resumes(lab, &mut *vm)?;
+    Ok(vm)
+}
+
+fn resumes(lab: &Lab, mut entrants: Vec<Entrant<AnyVm>>) -> Vec<Series> {
+    let [times] = race(lab.runs, &mut entrants, |vm| steps::resume_and_suspend(lab, &mut **vm));
+    times
+}
+
+pub fn cold_resume(lab: &Lab) -> Vec<Row> {
+    let directory = lab.slow_dir();
+    let trial = |(vm, checksum): &mut (AnyVm, String)| {
+        files::evict(vm.dir())?;
+        let resumed = steps::resume(lab, &mut **vm)?;
+        let start = Instant::now();
+        ensure!(
+            steps::work(lab, &**vm, READ_WORKING_SET)? == *checksum,
+            "the resumed guest's memory is wrong"
+        );
+        let time = resumed + millis(start.elapsed());
+        vm.suspend()?;
+        Ok([time])
+    };
+    let mut entrants = entrants(lab, &[FIRECRACKER], |product| {
+        let mut vm = product.prepare(lab, GUEST, &directory)?;
+        steps::bring_up(lab, &mut *vm, "256M")?;
+        let checksum = vm.load(READ_WORKING_SET)?;
+        vm.suspend()?;
+        let mut state = (vm, checksum);
+        // The cycle in which Ramet learns the working set.
+        trial(&mut state)?;
+        Ok(state)
+    });
+    let [times] = race(lab.runs, &mut entrants, trial);
+    vec![Row::times("resume from a cold disk, then read 128 MiB", &times, 1, Target::RatioAtMost(0.5))]
+}
+
+pub fn through_daemon(lab: &Lab) -> Vec<Row> {
+    let trial = |daemon: &mut Daemon| {
+        let answer = |verb, start: Instant, vm| {
+            let started = millis(start.elapsed());
+            daemon.exec(vm, FIRST_COMMAND)?;
+            let answered = millis(start.elapsed());
+            let command = answered - started;
+            lab.trace(format_args!(
+                "daemon {verb}: {answered:.1} ms = reply {started:.1} + command {command:.1}"
+            ));
+            anyhow::Ok(answered)
+        };
+        let start = Instant::now();
+        let vm = daemon.create()?;
+        let create = answer("create", start, &vm)?;
+        daemon.apply(&vm, "suspend")?;
+        let start = Instant::now();
+        daemon.apply(&vm, "start")?;
+        let resume = answer("resume", start, &vm)?;
+        daemon.delete(&vm)?;
+        Ok([create, resume])
+    };
+    // The first create brings the kernel and the image into the data directory.
+    let daemon = Daemon::start(lab).and_then(|mut daemon| trial(&mut daemon).map(|_| daemon));
+    let [create, resume] = race(lab.runs, &mut [Entrant::new("Ramet", daemon)], trial);
+    let row = |verb, times: &[Series], limit| {
+        let measure = format!("{verb} through the daemon, 512 MiB guest");
+        Row::alone(measure, Unit::Milliseconds, times, Target::UnderOnHardware(limit))
+    };
+    vec![row("create", &create, 500.0), row("resume", &resume, 100.0)]
+}

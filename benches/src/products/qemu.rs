@@ -1,0 +1,184 @@
+//! QEMU's microvm. It has no vsock without root, so the agent is on a virtio-serial port.
+
+use std::fs::File;
+use std::io::Seek;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ramet_protocol::agent::SERIAL_PORT_ARG;
+use ramet_protocol::agent::client::Client;
+use ramet_protocol::size::{MIB, Size, TIB};
+use ramet_protocol::vmm::KERNEL_ARGS;
+use serde_json::json;
+use tempfile::{TempDir, tempfile_in};
+
+use super::qmp::Qmp;
+use super::{Fork, Product, TMPFS, Vm, copy_disk};
+use crate::lab::Lab;
+use crate::process::Process;
+use crate::{files, wait};
+
+/// No device, firmware step or table that the guest can do without.
+const MACHINE: &str = "microvm,memory-backend=ram,acpi=off,x-option-roms=off,rtc=off";
+/// The monitor and the agent's port are sockets on standard input and output, so nothing polls.
+const ARGUMENTS: &str = "-accel kvm -cpu host -smp 1 -nodefaults -no-user-config -no-reboot -display none \
+    -global virtio-mmio.force-legacy=false -serial file:console \
+    -chardev socket,id=monitor,fd=0 -mon chardev=monitor,mode=control \
+    -drive id=disk,file=disk,format=raw,if=none,cache=writeback -device virtio-blk-device,drive=disk \
+    -device virtio-serial-device,max_ports=2 -chardev socket,id=agent,fd=1 \
+    -device virtserialport,chardev=agent,name=agent";
+
+/// How the guest's memory is saved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ram {
+    /// In the migration file.
+    Migrated,
+    /// It is a file of its own, which a restore maps (`x-ignore-shared`). That cannot fork.
+    Mapped,
+}
+
+pub struct Qemu<'a> {
+    lab: &'a Lab,
+    memory: Size,
+    ram: Ram,
+    running: Option<Running>,
+    dir: TempDir,
+    next_child: Option<Box<Self>>,
+    /// What it was forked from. It is held so that freeing it is not on the clock.
+    origin: Option<File>,
+}
+
+struct Running {
+    process: Process,
+    monitor: Qmp,
+    agent: UnixStream,
+}
+
+impl<'a> Qemu<'a> {
+    pub fn prepare(lab: &'a Lab, memory: Size, parent: &Path, ram: Ram) -> Result<Self> {
+        Self::with_disk(lab, memory, parent, ram, &lab.image)
+    }
+
+    fn with_disk(lab: &'a Lab, memory: Size, parent: &Path, ram: Ram, disk: &Path) -> Result<Self> {
+        let dir = files::scratch_in(parent)?;
+        copy_disk(disk, dir.path())?;
+        Ok(Self { lab, memory, ram, running: None, dir, next_child: None, origin: None })
+    }
+
+    fn spawn(&mut self, is_restore: bool) -> Result<()> {
+        let size = format!("{}M", self.memory.0 / MIB);
+        let backend = match self.ram {
+            Ram::Migrated => "memory-backend-ram",
+            Ram::Mapped if is_restore => "memory-backend-file,mem-path=memory,share=off",
+            Ram::Mapped => "memory-backend-file,mem-path=memory,share=on",
+        };
+        let mut command = Command::new(self.lab.qemu.as_ref().context("there is no QEMU")?);
+        command.current_dir(self.dir()).args(["-M", MACHINE, "-m", &size]).args(ARGUMENTS.split_whitespace());
+        command.arg("-object").arg(format!("{backend},id=ram,size={size}"));
+        if is_restore {
+            command.args(["-incoming", "defer"]);
+        } else {
+            command.arg("-kernel").arg(&self.lab.kernel).arg("-initrd").arg(&self.lab.initrd);
+            command.arg("-append").arg(format!("{KERNEL_ARGS} {SERIAL_PORT_ARG}=agent"));
+        }
+        let ((monitor, its_monitor), (agent, its_agent)) = (UnixStream::pair()?, UnixStream::pair()?);
+        agent.set_read_timeout(Some(wait::patience()))?;
+        command.stdin(OwnedFd::from(its_monitor)).stdout(OwnedFd::from(its_agent));
+        let process = Process::spawn(&mut command, &self.dir().join("log"))?;
+        self.running = Some(Running { process, monitor: Qmp::new(monitor)?, agent });
+        Ok(())
+    }
+
+    fn monitor<T>(&mut self, talk: impl FnOnce(&mut Qmp) -> Result<T>) -> Result<T> {
+        let Running { process, monitor, .. } = self.running.as_mut().context("the VM does not run")?;
+        talk(monitor).with_context(|| format!("QEMU ({})", process.last_words()))
+    }
+
+    fn greet(&mut self) -> Result<()> {
+        self.monitor(|monitor| monitor.call("qmp_capabilities", json!({})))
+    }
+
+    fn prepare_migration(&mut self) -> Result<()> {
+        let capabilities = json!({"capabilities": [
+            {"capability": "events", "state": true},
+            {"capability": "x-ignore-shared", "state": self.ram == Ram::Mapped},
+        ]});
+        self.monitor(|monitor| monitor.call("migrate-set-capabilities", capabilities))
+    }
+
+    /// Lifts the limit of speed, and asks for a short pause.
+    fn prepare_saving(&mut self) -> Result<()> {
+        self.prepare_migration()?;
+        let parameters = json!({"max-bandwidth": TIB, "downtime-limit": 10});
+        self.monitor(|monitor| monitor.call("migrate-set-parameters", parameters))
+    }
+
+    fn restore(&mut self, state: &File) -> Result<()> {
+        self.greet()?;
+        self.prepare_migration()?;
+        self.monitor(|monitor| monitor.migrate("migrate-incoming", state))
+    }
+}
+
+impl<'a> Vm<'a> for Qemu<'a> {
+    fn name(&self) -> &'static str {
+        Product::Qemu(self.ram).name()
+    }
+
+    fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    fn boot(&mut self) -> Result<()> {
+        self.spawn(false)?;
+        self.greet()
+    }
+
+    fn suspend(&mut self) -> Result<()> {
+        let path = self.dir().join("state");
+        if !path.exists() {
+            let state = File::create(path)?;
+            self.prepare_saving()?;
+            self.monitor(|monitor| monitor.migrate("migrate", &state))?;
+            rustix::fs::syncfs(state)?;
+        }
+        self.running = None;
+        Ok(())
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.spawn(true)?;
+        self.restore(&File::open(self.dir().join("state"))?)
+    }
+
+    fn prepare_fork(&mut self) -> Result<()> {
+        let disk = self.dir().join("disk");
+        self.next_child =
+            Some(Box::new(Self::with_disk(self.lab, self.memory, self.lab.scratch(), self.ram, &disk)?));
+        self.prepare_saving()
+    }
+
+    /// A live migration to tmpfs, after which both sides run.
+    fn fork(&mut self) -> Result<Fork<'a>> {
+        let mut child = self.next_child.take().context("the fork was not prepared")?;
+        child.spawn(true)?;
+        let mut state = tempfile_in(TMPFS)?;
+        let pause = self.monitor(|monitor| {
+            monitor.migrate("migrate", &state)?;
+            monitor.resume_after_migration()?;
+            monitor.last_pause()
+        })?;
+        state.rewind()?;
+        child.restore(&state)?;
+        child.origin = Some(state);
+        Ok(Fork { child, pause, copying: Duration::ZERO })
+    }
+
+    fn agent(&self) -> Result<Client> {
+        Ok(Client::new(self.running.as_ref().context("the VM does not run")?.agent.try_clone()?))
+    }
+}

@@ -1,0 +1,176 @@
+//! `ramet-vmm`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ramet_protocol::agent::client::Client;
+use ramet_protocol::size::Size;
+use ramet_protocol::vmm::{self, Boot, Child, Forked, Phase, Restore, Saved, Snapshot, Status};
+use serde::de::IgnoredAny;
+use tempfile::TempDir;
+
+use super::{Api, Fork, Vm, connect_vsock};
+use crate::lab::Lab;
+use crate::process::Process;
+use crate::{files, wait};
+
+const SETTLE_POLL: Duration = Duration::from_millis(250);
+const KILL_LIMIT: Duration = Duration::from_secs(10);
+
+pub struct Ramet<'a> {
+    lab: &'a Lab,
+    memory: Size,
+    api: Api,
+    process: Option<Process>,
+    dir: TempDir,
+    /// Holds the pool and the directories of a VM and its forks, as a data directory would.
+    family: Rc<TempDir>,
+}
+
+impl<'a> Ramet<'a> {
+    pub fn prepare(lab: &'a Lab, memory: Size, parent: &Path) -> Result<Self> {
+        Self::in_family(lab, memory, Rc::new(files::scratch_in(parent)?))
+    }
+
+    fn in_family(lab: &'a Lab, memory: Size, family: Rc<TempDir>) -> Result<Self> {
+        let dir = files::scratch_in(family.path())?;
+        Ok(Self { lab, memory, api: Api(dir.path().join("api")), process: None, dir, family })
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.dir.path().join("vm")
+    }
+
+    fn spawn(&mut self) -> Result<()> {
+        let mut command = Command::new(&self.lab.vmm);
+        command.arg("--socket").arg(&self.api.0).arg("--dir").arg(self.folder());
+        command.arg("--pool").arg(self.family.path().join("pool"));
+        self.process = Some(Process::spawn_until_ready(&mut command, &self.dir.path().join("log"))?);
+        Ok(())
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        self.api.call("GET", "/vm", ())
+    }
+
+    /// Returns the children and the parent's pause.
+    pub fn fork_many(&self, count: usize) -> Result<(Vec<Self>, Duration)> {
+        let children = (0..count).map(|_| Self::in_family(self.lab, self.memory, self.family.clone()));
+        let mut children = children.collect::<Result<Vec<_>>>()?;
+        let places =
+            children.iter().map(|child| Child { socket: child.api.0.clone(), dir: Some(child.folder()) });
+        let forked: Forked = self.api.call("POST", "/fork", vmm::Fork { children: places.collect() })?;
+        for (child, pid) in children.iter_mut().zip(forked.pids) {
+            child.process = Some(Process::adopt(pid)?);
+        }
+        self.lab.trace(format_args!("{:?}", forked.seal));
+        Ok((children, Duration::from_micros(forked.seal.pause_micros)))
+    }
+
+    /// The snapshot is under the directory that is returned.
+    pub fn snapshot(&self) -> Result<TempDir> {
+        let holder = files::scratch_in(self.family.path())?;
+        let saved: Saved =
+            self.api.call("POST", "/snapshot", Snapshot { path: holder.path().join("snapshot") })?;
+        self.lab.trace(format_args!("{saved:?}"));
+        Ok(holder)
+    }
+
+    /// For after a request that makes the process exit.
+    fn await_exit(&mut self) {
+        if let Some(process) = self.process.take() {
+            process.ends_within(wait::patience());
+        }
+    }
+}
+
+impl<'a> Vm<'a> for Ramet<'a> {
+    fn name(&self) -> &'static str {
+        "Ramet"
+    }
+
+    fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    fn boot(&mut self) -> Result<()> {
+        self.spawn()?;
+        let boot = Boot {
+            kernel: Some(self.lab.kernel.clone()),
+            initrd: Some(self.lab.initrd.clone()),
+            disk: Some(self.lab.image.clone()),
+            memory: Some(self.memory),
+            ..Boot::default()
+        };
+        self.api.call("POST", "/boot", boot).map(|IgnoredAny| ())
+    }
+
+    fn suspend(&mut self) -> Result<()> {
+        let saved: Saved = self.api.call("POST", "/suspend", ())?;
+        self.lab.trace(format_args!("{saved:?}"));
+        self.await_exit();
+        Ok(())
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.spawn()?;
+        self.api.call("POST", "/restore", Restore::default()).map(|IgnoredAny| ())
+    }
+
+    fn prepare_fork(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn fork(&mut self) -> Result<Fork<'a>> {
+        let (mut children, pause) = self.fork_many(1)?;
+        let child = Box::new(children.pop().context("the fork has no child")?);
+        Ok(Fork { child, pause, copying: Duration::ZERO })
+    }
+
+    fn agent(&self) -> Result<Client> {
+        connect_vsock(&vmm::vsock_path(&self.api.0), self.process.as_ref())
+    }
+
+    fn settle(&self) -> Result<()> {
+        wait::until("the VMM's upkeep to end", SETTLE_POLL, || {
+            let counters = self.status()?.counters;
+            Ok(["upkeepPending", "memory.rebasing"]
+                .iter()
+                .all(|name| counters.get(*name).is_none_or(|n| *n == 0)))
+        })
+    }
+
+    fn details(&self) -> Result<Vec<String>> {
+        let status = self.status()?;
+        let phases = |phases: &[Phase]| -> String {
+            phases.iter().map(|phase| format!(" {}={:.1}", phase.name, phase.micros as f64 / 1e3)).collect()
+        };
+        let counters =
+            status.counters.iter().filter(|(name, value)| **value > 0 || name.starts_with("memory."));
+        let counters: String = counters.map(|(name, value)| format!(" {name}={value}")).collect();
+        let lines = [
+            ("lastStart, ms", phases(&status.last_start)),
+            ("lastFork, ms", phases(&status.last_fork)),
+            ("counters", counters),
+        ];
+        Ok(lines
+            .iter()
+            .filter(|(_, text)| !text.is_empty())
+            .map(|(name, text)| format!("{name}:{text}"))
+            .collect())
+    }
+}
+
+impl Drop for Ramet<'_> {
+    /// Asks first, since a launcher that is killed does not wait for its runner.
+    fn drop(&mut self) {
+        if self.process.is_some()
+            && self.api.call_within::<IgnoredAny>(KILL_LIMIT, "POST", "/kill", ()).is_ok()
+        {
+            self.await_exit();
+        }
+    }
+}
