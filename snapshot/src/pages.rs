@@ -68,8 +68,14 @@ impl Runs {
         self.push_bridging(pages, 0);
     }
 
-    /// Like [`Runs::push`], and fills the gap before it if that is at most `gap` pages.
-    pub fn push_bridging(&mut self, pages: Pages, gap: u64) {
+    /// These runs, with each gap of at most `gap` pages filled.
+    pub fn bridged(&self, gap: u64) -> Self {
+        let mut runs = Self::default();
+        self.iter().for_each(|run| runs.push_bridging(run, gap));
+        runs
+    }
+
+    fn push_bridging(&mut self, pages: Pages, gap: u64) {
         match self.0.last_mut() {
             _ if pages.is_empty() => {}
             Some(last) if pages.start <= last.end + gap => last.end = last.end.max(pages.end),

@@ -11,6 +11,9 @@ use crate::{Change, Context, Draft, Error, PageSet, Pages, Result, Runs, Stack, 
 /// Holes up to this size (256 KiB) stay part of the first layer, to keep its extents few. Larger
 /// ones become anonymous memory, since touching a hole of a file in RAM fills it for good.
 const SMALL_HOLE_PAGES: u64 = 64;
+/// A change in too many pieces to map would be copied in by every child and every resume. Copying
+/// gaps up to this size along with it, once, is cheaper, and leaves pieces that they can share.
+const SMALL_GAP_PAGES: u64 = 3;
 /// A round that copies no more than this (128 KiB) is as short as the pause can use.
 const FEW_PAGES: u64 = 32;
 const MAX_ROUNDS: usize = 8;
@@ -86,10 +89,7 @@ impl<'a> Sealing<'a> {
             .map(|(hole, _)| hole)
             .collect();
         for hole in holes {
-            let mut runs = Runs::default();
-            sparse::data_runs(&draft.file, hole)?
-                .iter()
-                .for_each(|run| runs.push_bridging(run, SMALL_HOLE_PAGES));
+            let runs = sparse::data_runs(&draft.file, hole)?.bridged(SMALL_HOLE_PAGES);
             runs.iter().for_each(|run| self.data.insert(run));
         }
         Ok(())
@@ -145,25 +145,26 @@ impl<'a> Sealing<'a> {
             self.zero.insert(run);
         }
         let mapping = self.memory.mapping();
-        for run in written.runs() {
-            let mut changed = Runs::default();
-            for page in run.start..run.end {
-                // The log also has pages that were only read, or written with what they held.
-                let unchanged = match below.as_deref_mut() {
-                    Some(_) if self.zero.contains(page) => mapping.page_equals(page, None),
-                    Some(below) if !self.data.contains(page) => below.equals(mapping, page)?,
-                    _ => false,
-                };
-                if !unchanged {
-                    changed.push(Pages::one(page));
-                }
+        let mut changed = Runs::default();
+        for page in written.runs().flat_map(|run| run.start..run.end) {
+            // The log also has pages that were only read, or written with what they held.
+            let unchanged = match below.as_deref_mut() {
+                Some(_) if self.zero.contains(page) => mapping.page_equals(page, None),
+                Some(below) if !self.data.contains(page) => below.equals(mapping, page)?,
+                _ => false,
+            };
+            if !unchanged {
+                changed.push(Pages::one(page));
             }
-            for run in changed.iter() {
-                mapping.store(run, &draft.file)?;
-                self.data.insert(run);
-                self.zero.remove(run);
-                self.copied += run.count();
-            }
+        }
+        if below.is_some() && changed.iter().count() >= self.memory.max_mappings {
+            changed = changed.bridged(SMALL_GAP_PAGES);
+        }
+        for run in changed.iter() {
+            mapping.store(run, &draft.file)?;
+            self.data.insert(run);
+            self.zero.remove(run);
+            self.copied += run.count();
         }
         Ok(written.count())
     }

@@ -147,7 +147,12 @@ impl Vm {
     /// Kills the runner, and leaves the folder with no more than the VM that it will hold.
     pub fn end(self, home: &Home, exit: &Exit) {
         let (stopped, top) = (self.without_memory(), self.top.as_ref().map(|top| top.id));
-        let unrecorded = self.schedule.settle.is_some() && *exit != Exit::Suspended;
+        let unrecorded = match exit {
+            Exit::Suspended => false,
+            // If it crashed right after a resume, the manifest still has its memory.
+            Exit::Crashed { .. } => home.folder.is_empty(),
+            _ => self.schedule.settle.is_some(),
+        };
         drop(self);
         if !home.is_temporary() {
             let recorded = if unrecorded { home.folder.commit(&stopped, top) } else { Ok(()) };

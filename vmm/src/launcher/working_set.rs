@@ -58,7 +58,7 @@ pub fn read_ahead(saved: &SavedMemory) {
         saved.working_set.iter().flat_map(|run| saved.stack.indexed_pieces(run.intersect(saved.stack.all())))
     {
         if let Some(index) = layer {
-            reads[index].1.push_bridging(piece, GAP_PAGES);
+            reads[index].1.push(piece);
         }
     }
     reads.retain(|(layer, runs)| !seems_cached(layer, runs));
@@ -68,6 +68,7 @@ pub fn read_ahead(saved: &SavedMemory) {
     let advise = move || {
         // The newest layers first: they hold what the kernel and the agent touch at once.
         for (layer, runs) in reads.iter().rev() {
+            let runs = runs.bridged(GAP_PAGES);
             let requests =
                 REQUEST_PAGES.into_iter().flat_map(|size| runs.iter().flat_map(move |run| run.split(size)));
             for request in requests {
