@@ -20,6 +20,7 @@ use crate::report::{Report, Row};
 use crate::{FIRECRACKER_VARIABLE, Options, THROTTLE, files, host, measures, wait};
 
 const EMULATED_RUNS: usize = 5;
+const EMULATED_LONG_RUNS: usize = 3;
 const NATIVE_RUNS: usize = 20;
 const IMAGE: &str = "image";
 
@@ -70,6 +71,15 @@ impl Lab {
 
     pub fn wants(&self, measure: &str) -> bool {
         self.options.only.is_empty() || self.options.only.iter().any(|word| measures::selects(word, measure))
+    }
+
+    /// The runs of a measure that writes hundreds of MiB in each, which takes an emulated host long.
+    pub fn long_runs(&self) -> usize {
+        if self.options.runs.is_some() || !host::is_emulated() {
+            return self.runs;
+        }
+        self.note(format!("Forks of a guest with 256 MiB or more in use have {EMULATED_LONG_RUNS} runs."));
+        EMULATED_LONG_RUNS
     }
 
     pub fn scratch(&self) -> &Path {

@@ -25,7 +25,7 @@ pub struct Bench {
     /// Only these measures; the first words of a name choose all that start so
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<String>,
-    /// Runs of each timed measure [default: 20, or 5 on an emulated host]
+    /// Runs of each timed measure [default: 20, or 3 to 5 on an emulated host]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1000))]
     runs: Option<u16>,
     /// Print the parts of each time, and the VMM's phases and counters

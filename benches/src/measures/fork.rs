@@ -66,7 +66,8 @@ pub fn by_size(lab: &Lab) -> Vec<Row> {
 
 pub fn first(lab: &Lab) -> Vec<Row> {
     let mut entrants = entrants(lab, &[DIFFS], Ok);
-    let [times, pauses] = race(lab.runs, &mut entrants, |product| first_fork(lab, *product, GUEST, "256M"));
+    let [times, pauses] =
+        race(lab.long_runs(), &mut entrants, |product| first_fork(lab, *product, GUEST, "256M"));
     vec![
         Row::times("first fork, 256 MiB in use", &times, 1, Target::RatioAtMost(0.2)),
         Row::times("pause in that fork", &pauses, 1, Target::None),
@@ -104,15 +105,15 @@ impl<'a> Family<'a> {
             self.parent.load("stall")?;
         }
         let fork = steps::fork(lab, &mut *self.parent)?;
-        self.child = fork.child;
         let mut stall = 0.0;
         if trickles {
             stall = steps::timed_work(lab, &*self.parent, "stall")?;
             self.parent.load("trickle 0")?;
-            self.child.load("trickle 0")?;
+            fork.child.load("trickle 0")?;
         } else {
-            steps::check_child(&*self.parent, &*self.child)?;
+            steps::check_child(&*self.parent, &*fork.child)?;
         }
+        self.child = fork.child;
         steps::settle(lab, &*self.parent)?;
         Ok([fork.to_answer, fork.to_answer - fork.copying, fork.pause, stall])
     }
@@ -141,7 +142,7 @@ pub fn later(lab: &Lab) -> Vec<Row> {
         CHANGES.iter().filter(|change| lab.wants(change.name))
     {
         let [times, uncopied, pauses, stalls] =
-            race(lab.runs, &mut entrants, |family| family.fork_after(lab, order, *trickles));
+            race(lab.long_runs(), &mut entrants, |family| family.fork_after(lab, order, *trickles));
         if !trickles {
             rows.push(Row::times(format!("later fork, {title}"), &times, best, Target::RatioAtMost(1.0)));
             if times.len() > 1 {
@@ -187,6 +188,7 @@ pub fn pause_by_change(lab: &Lab) -> Vec<Row> {
     };
     let mut entrants =
         [Entrant::new("Ramet", Ok("dirty 1G")), Entrant::new("16 MiB changed", Ok("dirty 16M"))];
-    let [_, _, pauses, _] = race(lab.runs, &mut entrants, |order| family.fork_after(lab, order, false));
+    let [_, _, pauses, _] =
+        race(lab.long_runs(), &mut entrants, |order| family.fork_after(lab, order, false));
     vec![Row::times(MEASURE, &pauses, 1, TARGET)]
 }
