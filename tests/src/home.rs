@@ -127,6 +127,15 @@ impl Home {
             .collect()
     }
 
+    /// The daemon empties its pool in the background, just after a delete has returned.
+    #[track_caller]
+    pub fn assert_nothing_stored(&self) {
+        let pool = self.path.join("pool");
+        let left = self.stored_files();
+        assert!(left.iter().all(|path| path.starts_with(&pool)), "{left:?}");
+        wait_until("the pool is empty", || self.stored_files().is_empty());
+    }
+
     /// Of the daemon that is running now; this starts none.
     #[track_caller]
     pub fn daemon_pid(&self) -> u32 {
@@ -145,17 +154,12 @@ impl Home {
         });
     }
 
-    /// Part of the report of a failed test.
+    /// What the logs say, for the report of a failed test.
     pub(crate) fn print_logs(&self) {
         for name in ["daemon.log", "vmm.log"] {
             let log = fs::read_to_string(self.path.join(name)).unwrap_or_default();
-            log.lines()
-                .rev()
-                .take(10)
-                .collect::<Vec<_>>()
-                .iter()
-                .rev()
-                .for_each(|l| eprintln!("{name}: {l}"));
+            let lines: Vec<_> = log.lines().collect();
+            lines[lines.len().saturating_sub(4)..].iter().for_each(|line| eprintln!("{name}: {line}"));
         }
     }
 }

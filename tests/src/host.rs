@@ -1,13 +1,13 @@
-//! What a test looks at on the host: processes, files and a small disk.
+//! What a test looks at on the host: processes and files.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::Read;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rustix::process::{Pid, Signal, geteuid, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use crate::{Job, text, wait_until};
@@ -98,41 +98,4 @@ pub fn flip_bit(file: &File, offset: u64) {
 /// The file in `directory` that takes the most space.
 pub fn largest_file(directory: &Path) -> PathBuf {
     tree(directory).into_iter().max_by_key(|path| path.metadata().unwrap().blocks()).unwrap()
-}
-
-/// A tmpfs in a mount namespace of its own, which needs no root and cannot be left mounted.
-pub struct SmallDisk {
-    holder: Job,
-    mount_point: TempDir,
-}
-
-impl SmallDisk {
-    pub fn new(size: &str) -> Self {
-        let (mount_point, flags) = (scratch(), if geteuid().is_root() { "-m" } else { "-rm" });
-        let script = r#"mount -t tmpfs -o "size=$0" small "$1" && echo mounted && read -r _"#;
-        let mut holder = Job::start(
-            Command::new("unshare").args([flags, "sh", "-c", script, size]).arg(mount_point.path()),
-        );
-        holder.line();
-        Self { holder, mount_point }
-    }
-
-    pub fn path(&self) -> PathBuf {
-        format!("/proc/{}/root{}", self.holder.pid(), text(self.mount_point.path())).into()
-    }
-
-    pub fn fill(&self, leaving: u64) {
-        let mut ballast = File::options().append(true).create(true).open(self.ballast()).unwrap();
-        let error = io::copy(&mut io::repeat(0), &mut ballast).unwrap_err();
-        assert_eq!(error.kind(), io::ErrorKind::StorageFull);
-        ballast.set_len(ballast.metadata().unwrap().len() - leaving).unwrap();
-    }
-
-    pub fn make_room(&self) {
-        fs::remove_file(self.ballast()).unwrap();
-    }
-
-    fn ballast(&self) -> PathBuf {
-        self.path().join("ballast")
-    }
 }

@@ -6,6 +6,7 @@ mod guest;
 mod home;
 pub mod host;
 mod job;
+mod small_disk;
 mod vm;
 mod vmm;
 
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 pub use guest::Count;
 pub use home::{Home, shared};
 pub use job::{Ended, Job};
+pub use small_disk::SmallDisk;
 pub use vm::Vm;
 pub use vmm::{Socket, Vmm};
 

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::{io, thread};
 
-use ramet_protocol::vmm::{Failure, Status, client};
+use ramet_protocol::vmm::{Status, client};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -40,7 +40,8 @@ impl Socket {
         let body = body.to_string();
         let (found, reply) = self.exchange("POST", route, &body).unwrap();
         assert_eq!(found, status, "{route} {body}: {}", String::from_utf8_lossy(&reply));
-        let Failure { message, .. } = serde_json::from_slice(&reply).unwrap();
+        let failure: Value = serde_json::from_slice(&reply).unwrap();
+        let message = failure["message"].as_str().unwrap();
         assert!(message.contains(cause) && !message.contains('\n'), "{body} should say {cause:?}: {message}");
     }
 

@@ -1,7 +1,5 @@
 //! The daemon's own life, and what it leaves to its VMs.
 
-use std::path::PathBuf;
-
 use ramet_protocol::api::VmState;
 use ramet_tests::{Home, Job, Vm, host, wait_until};
 use rustix::process::Signal;
@@ -64,7 +62,7 @@ fn interrupt_create_and_fork(interrupt: impl Fn(&Home, &Job)) {
     }
     parent.sh("true");
     drop(parent);
-    assert_eq!(home.stored_files(), Vec::<PathBuf>::new());
+    home.assert_nothing_stored();
 }
 
 #[test]

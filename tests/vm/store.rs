@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use ramet_protocol::api::{SnapshotDetails, VmState};
 use ramet_protocol::vmm::Saved;
-use ramet_tests::host::{self, SmallDisk};
-use ramet_tests::{Home, MIB, Vm, shared, wait_until};
+use ramet_tests::{Home, MIB, SmallDisk, Vm, host, shared, wait_until};
 use rustix::fs::{SeekFrom, seek};
 use serde_json::json;
 
@@ -33,7 +32,7 @@ fn deleting_every_vm_and_snapshot_returns_the_store_to_its_first_size() {
     home.ramet(&["snapshot", "delete", &snapshots[0]]).ok();
     drop((parent, suspended, killed));
     home.ramet(&["snapshot", "delete", &snapshots[1]]).ok();
-    assert_eq!(home.stored_files(), Vec::<PathBuf>::new());
+    home.assert_nothing_stored();
     // The database and the logs remember what was done.
     let size = home.status().data_bytes;
     assert!(size < first_size + MIB / 2, "{size} bytes, from {first_size}");
@@ -42,7 +41,7 @@ fn deleting_every_vm_and_snapshot_returns_the_store_to_its_first_size() {
 #[test]
 fn a_full_disk_during_a_snapshot_or_suspend_is_a_clear_error_and_the_vm_runs_on() {
     let disk = SmallDisk::new("192m");
-    let home = Home::at(disk.path().join("home"));
+    let home = &disk.home;
     let vm = home.boot(&[]);
     let (mut count, pid) = (vm.start_counter(), vm.inspect().pid);
     vm.note("kept");
