@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::client::{self, Client};
 use ramet_protocol::api::Code;
@@ -19,6 +19,10 @@ use crate::guest::{Gone, Presence};
 
 /// Keeps a guest that drops every connection from making the daemon spin.
 const HELLO_INTERVAL: Duration = Duration::from_millis(100);
+/// A hello sets the guest's clock to the time at which it was sent, so the clock can be behind by as
+/// long as the hello took. The first is slow on a busy host, as the guest's memory is still cold.
+const MAX_CLOCK_LAG: Duration = Duration::from_millis(250);
+const MAX_HELLOS: usize = 4;
 
 #[derive(Clone)]
 pub struct Identity {
@@ -83,7 +87,13 @@ impl Vmm {
         let limit = self.seconds(GUEST_START_SECONDS);
         let Identity { vm_id, host_name } = identity.clone();
         let said = self.with_agent(limit, move |mut agent| {
-            agent.hello(&vm_id, &host_name)?;
+            for _ in 0..MAX_HELLOS {
+                let sent = Instant::now();
+                agent.hello(&vm_id, &host_name)?;
+                if sent.elapsed() <= MAX_CLOCK_LAG {
+                    break;
+                }
+            }
             Ok(agent.stream().try_clone()?)
         });
         let error = match said.await? {
