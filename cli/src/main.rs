@@ -17,6 +17,7 @@ mod vm;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use crate::output::Output;
@@ -60,7 +61,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // The first line names the option and the fault; the usage would add nothing.
+        Err(error) if error.kind() == ErrorKind::ValueValidation => {
+            let text = error.to_string();
+            output::notice(text.lines().next().unwrap_or_default().trim_start_matches("error: "));
+            return ExitCode::from(2);
+        }
+        Err(error) => error.exit(),
+    };
     run(cli.command, Output { json: cli.json }).unwrap_or_else(|error| {
         output::report(&error);
         ExitCode::FAILURE
