@@ -32,7 +32,7 @@ pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
 }
 
-/// Where the programs and `guest/` are.
+/// Where the programs and `guest/` are: `$RAMET_TEST_PROGRAMS`, or else where `make` leaves them.
 pub fn programs() -> PathBuf {
     let chosen = std::env::var_os("RAMET_TEST_PROGRAMS").map(PathBuf::from);
     let directory = chosen.unwrap_or_else(|| source("target/x86_64-unknown-linux-gnu/release"));
