@@ -2,13 +2,16 @@
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use ramet_bench::{Options, Report};
 use ramet_emulator::Command;
 use serde::de::DeserializeOwned;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
 
 use crate::output::{Output, notice};
 
@@ -80,6 +83,7 @@ fn run_emulated(options: &Options) -> Result<Report> {
     );
     notice("no guest runs natively here, so the benchmarks run in an emulated host");
     let exchange = tempfile::tempdir().context("cannot make a directory for the report")?;
+    remove_on_signal(exchange.path().to_owned())?;
     write(&exchange.path().join(EXTENTS_FILE), &serde_json::to_string(&ramet_bench::image_extents()?)?)?;
     ramet_control::imports::map_images();
     let command = Command {
@@ -91,6 +95,18 @@ fn run_emulated(options: &Options) -> Result<Report> {
     let status = command.run_emulated()?;
     ensure!(status == 0, "the benchmarks ended with status {status}");
     Ok(Report { emulated_on: Some(ramet_bench::cpu_model()), ..read(&exchange.path().join(REPORT_FILE))? })
+}
+
+/// All else is in the emulated host, which ends with this process.
+fn remove_on_signal(directory: PathBuf) -> Result<()> {
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+    thread::Builder::new().spawn(move || {
+        if let Some(signal) = signals.forever().next() {
+            let _ = fs::remove_dir_all(directory);
+            let _ = emulate_default_handler(signal);
+        }
+    })?;
+    Ok(())
 }
 
 /// Finds a mistyped path before the run, not after it.

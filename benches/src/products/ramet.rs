@@ -1,9 +1,10 @@
 //! `ramet-vmm`.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ramet_protocol::agent::client::Client;
@@ -18,6 +19,8 @@ use crate::process::Process;
 use crate::{files, wait};
 
 const SETTLE_POLL: Duration = Duration::from_millis(250);
+/// A little over the time between two of a guest's reports of free pages.
+const REPORTING_PASS: Duration = Duration::from_secs(3);
 const KILL_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct Ramet<'a> {
@@ -25,6 +28,8 @@ pub struct Ramet<'a> {
     memory: Size,
     api: Api,
     process: Option<Process>,
+    /// The guest has yet to report the memory that it has not used.
+    is_newly_booted: Cell<bool>,
     dir: TempDir,
     /// Holds the pool and the directories of a VM and its forks, as a data directory would.
     family: Rc<TempDir>,
@@ -37,7 +42,15 @@ impl<'a> Ramet<'a> {
 
     fn in_family(lab: &'a Lab, memory: Size, family: Rc<TempDir>) -> Result<Self> {
         let dir = files::scratch_in(family.path())?;
-        Ok(Self { lab, memory, api: Api(dir.path().join("api")), process: None, dir, family })
+        Ok(Self {
+            lab,
+            memory,
+            api: Api(dir.path().join("api")),
+            process: None,
+            is_newly_booted: Cell::new(false),
+            dir,
+            family,
+        })
     }
 
     fn folder(&self) -> PathBuf {
@@ -98,6 +111,7 @@ impl<'a> Vm<'a> for Ramet<'a> {
 
     fn boot(&mut self) -> Result<()> {
         self.spawn()?;
+        self.is_newly_booted.set(true);
         let boot = Boot {
             kernel: Some(self.lab.kernel.clone()),
             initrd: Some(self.lab.initrd.clone()),
@@ -135,11 +149,15 @@ impl<'a> Vm<'a> for Ramet<'a> {
     }
 
     fn settle(&self) -> Result<()> {
+        let quiet = if self.is_newly_booted.take() { REPORTING_PASS } else { Duration::ZERO };
+        let (mut released, mut since) = (0, Instant::now());
         wait::until("the VMM's upkeep to end", SETTLE_POLL, || {
             let counters = self.status()?.counters;
-            Ok(["upkeepPending", "memory.rebasing"]
-                .iter()
-                .all(|name| counters.get(*name).is_none_or(|n| *n == 0)))
+            let count = |name| counters.get(name).copied().unwrap_or_default();
+            if count("balloon.releasedBytes") != released {
+                (released, since) = (count("balloon.releasedBytes"), Instant::now());
+            }
+            Ok(since.elapsed() >= quiet && count("upkeepPending") == 0 && count("memory.rebasing") == 0)
         })
     }
 
