@@ -105,8 +105,8 @@ impl Memory {
         }
     }
 
-    pub fn releaser(&self) -> Releaser {
-        Releaser(self.shared.clone())
+    pub fn handle(&self) -> Handle {
+        Handle(self.shared.clone())
     }
 
     /// Takes the released pages out of the stack without a seal, and returns them.
@@ -126,16 +126,16 @@ impl Memory {
     }
 }
 
-/// Gives the pages that a guest has freed back to the host. It works beside a seal that is copying,
-/// but must be held still wherever the guest is.
-pub struct Releaser(Arc<Shared>);
+/// The memory, for another thread.
+pub struct Handle(Arc<Shared>);
 
-impl Releaser {
+impl Handle {
     pub fn mapping(&self) -> &Mapping {
         &self.0.mapping
     }
 
-    /// Afterwards `pages` are zeros. On an error they are as they were.
+    /// Gives pages that the guest has freed back to the host. Afterwards they are zeros; on an error
+    /// they are as they were. This works beside a seal that is copying, but not inside a pause.
     pub fn release(&self, pages: Pages) -> io::Result<()> {
         let mut changes = self.0.changes();
         if !changes.private {

@@ -71,7 +71,7 @@ fn step() -> impl Strategy<Value = Step> {
 
 /// A guest: it writes by address, as a real one does while a seal has the memory borrowed.
 struct Guest {
-    handle: ramet_snapshot::memory::Releaser,
+    handle: ramet_snapshot::memory::Handle,
     log: RefCell<PageSet>,
     model: RefCell<Vec<u8>>,
 }
@@ -115,7 +115,7 @@ struct Vm {
 
 impl Vm {
     fn new(folder: Folder, memory: Memory, fresh: Option<Draft>, stack: Stack, model: Vec<u8>) -> Self {
-        let guest = Guest { handle: memory.releaser(), log: RefCell::default(), model: model.into() };
+        let guest = Guest { handle: memory.handle(), log: RefCell::default(), model: model.into() };
         Self { memory, guest, rebase: None, fresh, stack, folder }
     }
 

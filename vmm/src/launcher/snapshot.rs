@@ -47,14 +47,15 @@ fn save(
     commit: impl FnOnce(&Capture) -> Result<()>,
 ) -> Result<Saved> {
     let before = folder.written_bytes();
-    vm.record_working_set();
     let (mut capture, seal) = vm.seal(folder, stay_paused, &mut Stopwatch::start())?;
     let write = || -> Result<Capture> {
         if !stay_paused {
             // First, so that the guest's flushes need not wait for its memory to be written.
             vm.settle(folder)?;
         }
+        vm.record_working_set();
         if let Some(saved) = &mut capture.memory {
+            saved.working_set = vm.working_set.clone();
             saved.stack = super::merging::without_dead_ram(&saved.stack, folder)?;
         }
         let held = folder.hold_all(&capture)?;

@@ -16,7 +16,7 @@ use super::vm::{Vm, descriptors};
 use super::{Launcher, warn, working_set};
 use crate::orders::{Start, Started};
 use crate::stopwatch::Stopwatch;
-use crate::x86::kernel;
+use crate::x86::{boot, kernel};
 use crate::{Error, Result, lock};
 
 const DEFAULT_MEMORY: Size = Size(512 * MIB);
@@ -130,7 +130,8 @@ impl Launcher {
             memory,
             fresh_memory,
             memory_address: started.memory_address,
-            working_set: working_set.unwrap_or_default(),
+            // Until a resume has shown better.
+            working_set: working_set.unwrap_or_else(|| [boot::KERNEL_IMAGE].into_iter().collect()),
             paused,
             merging: Vec::new(),
             schedule,

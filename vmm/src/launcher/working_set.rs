@@ -6,7 +6,7 @@ use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use ramet_snapshot::{Context, Layer, PAGE_SIZE, Pages, Runs, SavedMemory};
+use ramet_snapshot::{Context, Layer, PAGE_SIZE, Pages, Runs, SavedMemory, Stack};
 use rustix::fs::{Advice, fadvise};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
@@ -24,10 +24,8 @@ const SAMPLES: usize = 8;
 impl Vm {
     /// Does nothing unless the VM was restored, and this is the first call since.
     pub fn record_working_set(&mut self) {
-        if self.schedule.working_set.take().is_some() {
-            match touched(self.runner.pid(), self.memory_address, self.machine.memory_pages)
-                .doing("record the working set")
-            {
+        if let (Some(_), Some(stack)) = (self.schedule.working_set.take(), &self.memory) {
+            match touched(self.runner.pid(), self.memory_address, stack).doing("record the working set") {
                 Ok(pages) => self.working_set = pages,
                 Err(error) => warn(error),
             }
@@ -35,10 +33,14 @@ impl Vm {
     }
 }
 
-fn touched(pid: u32, address: u64, pages: u64) -> io::Result<Runs> {
+/// Looks only where the stack has data, so that the cost does not grow with the memory's size.
+fn touched(pid: u32, address: u64, stack: &Stack) -> io::Result<Runs> {
+    const BATCH_PAGES: u64 = 4096;
     let pagemap = File::open(format!("/proc/{pid}/pagemap"))?;
-    let (mut runs, mut buffer) = (Runs::default(), vec![0; 8 << 13]);
-    for batch in Pages::new(0, pages).split(1 << 13) {
+    let data: Runs =
+        stack.pieces(stack.all()).filter(|(_, layer)| layer.is_some()).map(|(pages, _)| pages).collect();
+    let (mut runs, mut buffer) = (Runs::default(), vec![0; BATCH_PAGES as usize * 8]);
+    for batch in data.bridged(GAP_PAGES).iter().flat_map(|run| run.split(BATCH_PAGES)) {
         let entries = &mut buffer[..batch.count() as usize * 8];
         pagemap.read_exact_at(entries, (address / PAGE_SIZE + batch.start) * 8)?;
         for (entry, page) in entries.as_chunks().0.iter().zip(batch.start..) {

@@ -15,7 +15,7 @@ use ramet_devices::serial::Serial;
 use ramet_devices::virtio::{Device, Mmio, MmioState, QUEUE_NOTIFY, Registers};
 use ramet_devices::vsock::Vsock;
 use ramet_snapshot::disk::Disk;
-use ramet_snapshot::memory::Releaser;
+use ramet_snapshot::memory::Handle;
 use ramet_snapshot::{Context, Pages};
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
@@ -48,7 +48,7 @@ pub struct Backends {
     pub vsock: UnixListener,
     pub attention: Attention,
     pub disk: Option<Disk>,
-    pub releaser: Releaser,
+    pub releaser: Handle,
 }
 
 pub struct Board {
@@ -233,7 +233,7 @@ fn plug<D: Device>(
 
 /// Returns whether anything was released. A guest may assume nothing of pages that it reports, so
 /// those that stay are no error.
-fn release(releaser: &Releaser, address: GuestAddress, bytes: u64) -> bool {
+fn release(releaser: &Handle, address: GuestAddress, bytes: u64) -> bool {
     let offset = layout::memory_offset(address);
     let (start, end) =
         (offset.next_multiple_of(RELEASE_BYTES), (offset + bytes) / RELEASE_BYTES * RELEASE_BYTES);

@@ -11,6 +11,7 @@ mod state;
 mod storage;
 mod vcpu;
 mod vm;
+mod warm_up;
 
 use std::fmt::Display;
 use std::time::Duration;

@@ -29,12 +29,12 @@ impl Ram {
     /// Gives `memory` to the guest. Its writes are logged unless the memory is fresh.
     pub fn attach(vm: Arc<VmFd>, memory: &Memory) -> Result<Self> {
         // KVM and the devices' threads use these addresses until the process ends.
-        std::mem::forget(memory.releaser());
+        std::mem::forget(memory.handle());
         let (mut regions, mut slots) = (Vec::new(), Vec::new());
         for ((start, pages), slot) in layout::banks(memory.mapping().all().count()).zip(0..) {
             let (address, size) = (memory.mapping().address(pages), pages.bytes() as usize);
             let builder = MmapRegionBuilder::new_with_bitmap(size, AtomicBitmap::new(size, BITMAP_PAGE));
-            // SAFETY: the range lies in the mapping, which the forgotten releaser keeps alive for good.
+            // SAFETY: the range lies in the mapping, which the forgotten handle keeps alive for good.
             let region =
                 unsafe { builder.with_raw_mmap_pointer(address) }.build().map_err(Error::internal)?;
             regions.extend(GuestRegionMmap::new(region, start));

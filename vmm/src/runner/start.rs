@@ -3,7 +3,7 @@
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 
-use kvm_ioctls::{Cap, Kvm, VmFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use ramet_devices::GuestRam;
 use ramet_snapshot::disk::Disk;
 use ramet_snapshot::memory::Memory;
@@ -14,9 +14,10 @@ use vm_memory::Bytes;
 use super::board::{Attention, Backends, Board};
 use super::io_thread::IoThread;
 use super::ram::Ram;
-use super::state::VmState;
+use super::state::{VcpuState, VmState};
 use super::vcpu::{Prepared, Vcpus};
 use super::vm::{Pause, Threads, Vm};
+use super::warm_up::{self, WarmUp};
 use super::{draft, seccomp};
 use crate::channel::Descriptors;
 use crate::orders::{Start, Started};
@@ -35,6 +36,8 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
     let capture = Capture::from_manifest(&order.manifest, &mut |layer| descriptors.take_layer(layer))?;
     let Capture { machine, disk, memory: saved } = capture;
     let disk = disk.zip(draft(order.top, &mut descriptors)?).map(|(stack, top)| Disk::new(stack, top));
+    let generation = random()?;
+    let warm_up = saved.as_ref().map(|saved| WarmUp::plan(saved, generation[0].into()));
     let (memory, state) = match (saved, draft(order.fresh_memory, &mut descriptors)?) {
         (Some(saved), _) => {
             let state = cbor::decode::<VmState>(&saved.state);
@@ -61,22 +64,23 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
     chipset::create(&fd)?;
     watch.lap("createVm");
 
-    let backends = Backends { console, vsock, attention, disk, releaser: memory.releaser() };
+    let backends = Backends { console, vsock, attention, disk, releaser: memory.handle() };
     let board = Arc::new(Board::new(&fd, ram.guest(), backends, state.as_ref().map(|state| &state.devices))?);
     watch.lap("devices");
 
-    let vcpus = match &state {
+    let (vcpus, spare) = match &state {
         Some(state) => restore(&kvm, &fd, &machine, state)?,
-        None => boot(&kvm, &fd, &machine, ram.guest(), &board)?,
+        None => (boot(&kvm, &fd, &machine, ram.guest(), &board)?, None),
     };
     let tsc_khz = match &state {
         Some(state) => state.tsc_khz,
         None => vcpus[0].0.get_tsc_khz().doing("read the TSC's rate")?,
     };
-    new_generation(&fd, ram.guest(), state.is_some())?;
+    new_generation(&fd, ram.guest(), generation, state.is_some())?;
     let msr_list = cpu::msr_list(&kvm)?;
     watch.lap(if state.is_some() { "restoreVcpus" } else { "loadKernel" });
 
+    warm_up.map_or(Ok(()), |warm_up| warm_up.start(&memory, spare))?;
     let (disk, _disk) = IoThread::spawn("disk", board.disk_subscribers())?;
     let (devices, _devices) = IoThread::spawn("devices", board.other_subscribers())?;
     let (vcpus, held_vcpus) = Vcpus::spawn(vcpus, &board)?;
@@ -130,19 +134,32 @@ fn boot(kvm: &Kvm, vm: &VmFd, machine: &Machine, ram: &GuestRam, board: &Board) 
     (0..machine.cpus).map(prepare).collect()
 }
 
-fn restore(kvm: &Kvm, vm: &VmFd, machine: &Machine, state: &VmState) -> Result<Vec<Prepared>> {
+/// Returns the guest's vCPUs, and a spare one if the warm-up can use it.
+fn restore(
+    kvm: &Kvm,
+    vm: &VmFd,
+    machine: &Machine,
+    state: &VmState,
+) -> Result<(Vec<Prepared>, Option<VcpuFd>)> {
     if state.vcpus.len() != machine.cpus as usize {
         return Err(Error::bad_request("its saved vCPUs do not match its machine"));
     }
     let offered = cpuid::offered(kvm)?;
-    let mut vcpus = Vec::new();
-    for (saved, id) in state.vcpus.iter().zip(0..) {
+    let create = |(saved, id): (&VcpuState, u64)| {
         let shown: Vec<_> = saved.cpuid.iter().map(|entry| entry.0).collect();
         cpuid::check(&shown, &offered)?;
         let vcpu = vm.create_vcpu(id).doing("create a vCPU")?;
         cpu::set_cpuid(&vcpu, &shown)?;
         chipset::restore_tsc_rate(vm, &vcpu, state.tsc_khz)?;
-        vcpus.push((vcpu, shown));
+        Ok((vcpu, shown))
+    };
+    let vcpus = state.vcpus.iter().zip(0..).map(create).collect::<Result<Vec<_>>>()?;
+    let mut spare = None;
+    if warm_up::wants_spare_vcpu(vm) {
+        let (vcpu, _) = create((&state.vcpus[0], machine.cpus.into()))?;
+        // KVM gives the guest a stable clock only if the TSCs of all vCPUs agree.
+        cpu::restore_tsc(&vcpu, &state.vcpus[0].cpu)?;
+        spare = Some(vcpu);
     }
     // Only once all exist: creating a vCPU writes its TSC, which would part it from those restored before.
     for ((vcpu, _), saved) in vcpus.iter().zip(&state.vcpus) {
@@ -151,13 +168,17 @@ fn restore(kvm: &Kvm, vm: &VmFd, machine: &Machine, state: &VmState) -> Result<V
         let _ = vcpu.kvmclock_ctrl();
     }
     chipset::restore(vm, &state.chipset)?;
-    Ok(vcpus)
+    Ok((vcpus, spare))
+}
+
+fn random() -> Result<[u8; 16]> {
+    let mut bytes = [0; 16];
+    getrandom(&mut bytes, GetRandomFlags::empty()).doing("draw a generation id")?;
+    Ok(bytes)
 }
 
 /// Gives the guest a new VM generation id, so that no two restores share their random numbers.
-fn new_generation(vm: &VmFd, ram: &GuestRam, announce: bool) -> Result<()> {
-    let mut id = [0; 16];
-    getrandom(&mut id, GetRandomFlags::empty()).doing("draw a generation id")?;
+fn new_generation(vm: &VmFd, ram: &GuestRam, id: [u8; 16], announce: bool) -> Result<()> {
     ram.write_slice(&id, layout::GENERATION_ID).map_err(Error::internal)?;
     if announce {
         let edge =

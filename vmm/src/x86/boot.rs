@@ -28,11 +28,14 @@ const CR0_PROTECTED_PAGING: u64 = 1 << 31 | 1 << 4 | 1;
 const CR4_PAE: u64 = 1 << 5;
 const EFER_LONG_MODE: u64 = 1 << 10 | 1 << 8;
 
-/// The pages that Linux is sure to fill as it boots: its own image at 16 MiB, and at the top of memory
-/// its early tables and 64 bytes for every page.
+/// Where Linux puts itself, and about how much of it a small kernel fills.
+pub const KERNEL_IMAGE: Pages = Pages::inside(16 << 20, 16 << 20);
+
+/// The pages that Linux is sure to fill as it boots: its own image, and at the top of memory its
+/// early tables and 64 bytes for every page.
 pub fn filled_at_boot(memory_pages: u64) -> [Pages; 2] {
     let tables = memory_pages / 64 + (4 << 20) / PAGE_SIZE;
-    [Pages::inside(16 << 20, 16 << 20), Pages::new(memory_pages - tables, memory_pages)]
+    [KERNEL_IMAGE, Pages::new(memory_pages - tables, memory_pages)]
 }
 
 /// Puts the kernel and all that it reads at boot into memory, and returns its entry point.

@@ -95,6 +95,10 @@ pub fn restore(vcpu: &VcpuFd, state: &CpuState) -> Result<()> {
     Ok(vcpu.set_vcpu_events(&state.events.0).doing("restore a vCPU's pending events")?)
 }
 
+pub fn restore_tsc(vcpu: &VcpuFd, state: &CpuState) -> Result<()> {
+    write_msrs(vcpu, state.msrs.iter().copied().find(|(index, _)| *index == MSR_TSC).as_slice())
+}
+
 /// Moves the timer's deadline after the TSC that it is measured on. A deadline of zero may be one
 /// that fired while the state was read; firing it again is harmless, and losing it hangs the guest.
 fn in_restore_order(msrs: &[Msr]) -> Vec<Msr> {
