@@ -21,8 +21,8 @@ const KVM_PRE_FAULT_MEMORY: libc::Ioctl =
 
 /// What a guest's kernel writes whenever it wakes shows in the newest layer as pieces this small.
 const SMALL_PIECE_PAGES: u64 = 4;
-/// The most that is copied for writing on a guess (2 MiB, if each piece is a page).
-const MAX_WRITTEN_PIECES: usize = 512;
+/// The most that is copied for writing on a guess (1.5 MiB).
+const MAX_WRITTEN_PAGES: u64 = 384;
 /// A page that is warmed counts as touched, so the working set could only grow. Leaving a random
 /// one in this many stretches to the guest lets what it no longer uses drop out.
 const RETESTED_ONE_IN: u64 = 16;
@@ -47,6 +47,11 @@ impl WarmUp {
         let written = stack.indexed_pieces(stack.all()).filter(|(pages, layer)| {
             layer.is_some() && *layer == newest && pages.count() <= SMALL_PIECE_PAGES
         });
+        let mut total = 0;
+        let written = written.map(|(pages, _)| pages).take_while(|pages| {
+            total += pages.count();
+            total <= MAX_WRITTEN_PAGES
+        });
         let stretches =
             saved.working_set.iter().flat_map(|run| run.intersect(stack.all()).split(STRETCH_PAGES));
         let kept = stretches
@@ -54,7 +59,7 @@ impl WarmUp {
         let read =
             kept.flat_map(|stretch| stack.indexed_pieces(stretch)).filter(|(_, layer)| layer.is_some());
         Self {
-            written: written.take(MAX_WRITTEN_PIECES).map(|(pages, _)| pages).collect(),
+            written: written.collect(),
             read: read.map(|(pages, _)| pages).collect::<ramet_snapshot::Runs>().iter().collect(),
         }
     }
