@@ -7,7 +7,7 @@ pub const MAX_CPUS: u32 = 32;
 /// The least memory in which the guest kernel starts its agent.
 pub const MIN_MEMORY: Size = Size(64 * MIB);
 /// The most memory of a VM.
-pub const MAX_MEMORY: Size = Size(256 * GIB);
+pub const MAX_MEMORY: Size = Size(128 * GIB);
 /// The largest disk of a VM.
 pub const MAX_DISK: Size = Size(1024 * GIB);
 /// The most children of one fork.

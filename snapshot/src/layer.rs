@@ -57,7 +57,8 @@ pub struct Layer {
     file: File,
     in_ram: bool,
     hash: OnceLock<[u8; 32]>,
-    synced: OnceLock<()>,
+    /// An error is kept, since Linux reports it once and then calls the lost pages clean.
+    synced: OnceLock<rustix::io::Result<()>>,
 }
 
 impl Layer {
@@ -124,15 +125,13 @@ impl Layer {
 
     /// Makes the file durable.
     pub fn sync(&self) -> Result<()> {
-        if self.synced.get().is_none() {
-            self.file.sync_all().doing(format_args!("sync layer {}", self.id))?;
-            self.note_synced();
-        }
-        Ok(())
+        self.synced
+            .get_or_init(|| rustix::fs::fsync(&self.file))
+            .doing(format_args!("sync layer {}", self.id))
     }
 
     pub(crate) fn note_synced(&self) {
-        self.synced.get_or_init(|| ());
+        self.synced.get_or_init(|| Ok(()));
     }
 
     /// Makes sure that [`Layer::record`] has a hash.

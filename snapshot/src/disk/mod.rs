@@ -81,6 +81,11 @@ impl Disk {
         self.top.flush()
     }
 
+    /// Fails once a flush has: the top's file may then lack pages, and must not become a layer.
+    pub fn check(&self) -> io::Result<()> {
+        self.top.check()
+    }
+
     /// Turns the top into a layer, and goes on with the empty `next`.
     pub fn seal(&mut self, next: Draft) -> Result<Change> {
         let (draft, change) = std::mem::replace(&mut self.top, Top::new(next, self.below.all())).finish();

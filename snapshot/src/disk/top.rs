@@ -80,10 +80,12 @@ impl Top {
         Ok(())
     }
 
+    pub fn check(&self) -> io::Result<()> {
+        if self.failed { Err(io::Error::other("an earlier flush of the disk failed")) } else { Ok(()) }
+    }
+
     fn sync(&mut self) -> io::Result<()> {
-        if self.failed {
-            return Err(io::Error::other("an earlier flush failed"));
-        }
+        self.check()?;
         self.draft.file.sync_data().inspect_err(|_| self.failed = true)
     }
 

@@ -20,15 +20,20 @@ pub struct Rebase {
 
 impl Memory {
     /// `new` must have the content of the present stack. Seals build on it from now on, and the
-    /// returned steps, which a seal or a trim makes void, move the mappings.
-    pub fn begin_rebase(&mut self, new: Stack) -> Result<Rebase> {
+    /// returned steps, if any, which a seal or a trim makes void, move the mappings.
+    pub fn begin_rebase(&mut self, new: Stack) -> Result<Option<Rebase>> {
         let Backing::Stacked { stack, mapped } = &mut self.backing else {
             return Err(Error::Invalid("memory that was never sealed has no layers to leave".to_owned()));
         };
         *stack = new.clone();
         let plan = Plan::new(new, self.max_mappings);
-        let pending = plan.differences(mapped).iter().flat_map(|run| run.split(STEP_PAGES)).collect();
-        Ok(Rebase { plan, pending })
+        let pending: VecDeque<_> =
+            plan.differences(mapped).iter().flat_map(|run| run.split(STEP_PAGES)).collect();
+        if pending.is_empty() {
+            *mapped = plan;
+            return Ok(None);
+        }
+        Ok(Some(Rebase { plan, pending }))
     }
 
     /// Remaps a bounded part, and returns what is left to do. Nothing may write to the memory

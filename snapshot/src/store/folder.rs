@@ -7,9 +7,11 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use rustix::fs::{AtFlags, CWD, linkat};
 
+use super::files::{lock_within, open_regular, open_with};
 use super::{LAYER_EXTENSION, Pool, layer_path, manifest_file};
 use crate::disk::{self, Disk};
 use crate::{
@@ -19,6 +21,8 @@ use crate::{
 
 const MANIFEST: &str = "manifest";
 const PARTIAL_MANIFEST: &str = "manifest.partial";
+/// How long a VM's process, which holds a lock on its top, may take to die.
+const WRITER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Only what the manifest names counts: other layer files are left-overs, or not yet committed.
 /// One process at a time changes a folder.
@@ -97,8 +101,9 @@ impl Folder {
         let mut capture = Capture::from_manifest(manifest, &mut open).map_err(|error| self.blame(error))?;
         if let (Some(id), Some(stack)) = (manifest.top, &mut capture.disk) {
             let file = self.open_layer(id).map_err(|error| self.blame(error))?;
-            // The VM's process holds this lock, and may take a moment to die.
-            file.lock_shared().doing("wait for the last writer of the disk")?;
+            if !lock_within(WRITER_PATIENCE, || file.try_lock_shared()).doing("lock the top of the disk")? {
+                return Err(Error::Invalid(format!("{} is in use by a running VM", self.path.display())));
+            }
             let change =
                 disk::recover(&file, stack.all()).doing(format_args!("read the index of layer {id}"))?;
             *stack = stack.with_layer(Draft { id, file }.seal(change.data.count())?, &change);
@@ -193,6 +198,10 @@ impl Folder {
         let bytes = manifest_file::encode(&Manifest { top, ..capture.manifest() })?;
         let partial = self.path.join(PARTIAL_MANIFEST);
         let replace = || -> io::Result<()> {
+            // The old manifest is worth more than one that names a file which is not here.
+            capture
+                .layers()
+                .try_for_each(|layer| fs::metadata(layer_path(&self.path, layer.id())).map(drop))?;
             let mut file =
                 OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
             file.write_all(&bytes)?;
@@ -263,7 +272,8 @@ impl Folder {
 
     fn open_layer(&self, id: LayerId) -> Result<File> {
         let path = layer_path(&self.path, id);
-        match open_regular(&path) {
+        // A link in someone else's snapshot could show its guest any file of ours.
+        match open_with(&path, libc::O_NOFOLLOW) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Error::Invalid(format!("layer {id} is missing")))
             }
@@ -278,15 +288,5 @@ impl Folder {
             }
             other => other,
         }
-    }
-}
-
-/// Does not wait on a pipe or read from a device that is named by mistake.
-pub fn open_regular(path: &Path) -> io::Result<File> {
-    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    if file.metadata()?.is_file() {
-        Ok(file)
-    } else {
-        Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"))
     }
 }

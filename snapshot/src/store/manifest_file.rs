@@ -4,11 +4,15 @@ use crate::{Error, Manifest, Result, cbor};
 
 const MAGIC: &[u8; 8] = b"RAMET-VM";
 pub const VERSION: u32 = 1;
+const HEADER_BYTES: usize = MAGIC.len() + 4 + 32;
 /// Room for over twenty million extents.
 pub const MAX_BYTES: u64 = 256 << 20;
 
 pub fn encode(manifest: &Manifest) -> Result<Vec<u8>> {
     let body = cbor::encode(manifest)?;
+    if (HEADER_BYTES + body.len()) as u64 > MAX_BYTES {
+        return Err(Error::Invalid("the VM's disk is in too many pieces for a manifest".to_owned()));
+    }
     Ok([&MAGIC[..], &VERSION.to_le_bytes(), blake3::hash(&body).as_bytes(), &body].concat())
 }
 

@@ -3,6 +3,7 @@
 //! Each VM and each snapshot is a [`Folder`] with a hard link to every layer that it needs. The
 //! file system thus counts the references: a layer is freed when the last folder lets go of it.
 
+mod files;
 mod folder;
 mod manifest_file;
 mod pool;
@@ -10,7 +11,8 @@ mod report;
 
 use std::path::{Path, PathBuf};
 
-pub use folder::{Folder, open_regular};
+pub use files::{lock_within, open_regular};
+pub use folder::Folder;
 pub use pool::Pool;
 pub use report::{LayerReport, Report, stored_bytes};
 

@@ -141,7 +141,8 @@ impl Vm {
     }
 
     fn begin_rebase(&mut self) {
-        self.rebase = self.fresh.is_none().then(|| self.memory.begin_rebase(self.stack.clone()).unwrap());
+        self.rebase =
+            self.fresh.is_none().then(|| self.memory.begin_rebase(self.stack.clone()).unwrap()).flatten();
     }
 }
 

@@ -121,3 +121,21 @@ fn a_sealed_layer_in_ram_cannot_be_written_and_knows_its_holders() {
     drop(child);
     assert!(!parent.has_other_holders());
 }
+
+#[test]
+fn a_layer_that_is_a_symbolic_link_is_refused() {
+    let scratch = common::scratch();
+    let folder = saved(&scratch.path().join("a"));
+    let layer = folder.path().join(format!("{}.layer", folder.manifest().unwrap().machine.kernel.id));
+    fs::rename(&layer, scratch.path().join("outside")).unwrap();
+    std::os::unix::fs::symlink("../outside", &layer).unwrap();
+    assert!(folder.load().is_err());
+}
+
+#[test]
+fn a_manifest_never_names_a_layer_that_its_folder_lacks() {
+    let scratch = common::scratch();
+    let (folder, other) = (saved(&scratch.path().join("a")), saved(&scratch.path().join("b")));
+    assert!(folder.commit(&other.load().unwrap(), None).is_err());
+    folder.verify().unwrap();
+}

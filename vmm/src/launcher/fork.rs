@@ -91,7 +91,8 @@ pub(super) fn become_child(options: &Options, signals: Signals) -> Result<()> {
     };
     let restored = launcher.start(&mut launcher.vm(), true, || {
         let (manifest, mut files) = parent.receive::<Manifest>()?;
-        launcher.adopt(&Capture::from_manifest(&manifest, &mut |layer| files.take_layer(layer))?)
+        // On descriptors of its own, the child counts as a holder and hears of write errors itself.
+        launcher.adopt(&Capture::from_manifest(&manifest, &mut |layer| files.take_layer(layer)?.reopen())?)
     });
     let wanted = parent.send(&restored, &[]).and(restored).and_then(|()| parent.receive::<()>());
     if wanted.is_err() {

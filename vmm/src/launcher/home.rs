@@ -1,15 +1,15 @@
 //! The directory and the sockets that one launcher holds.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ramet_protocol::unix;
 use ramet_protocol::vmm::{CONSOLE_FILE, EXIT_FILE, Exit, vsock_path};
-use ramet_snapshot::{Context, Folder, Pool};
+use ramet_snapshot::{Context, Folder, Pool, lock_within};
 
 use super::{Options, warn};
 use crate::{Error, Result};
@@ -93,24 +93,10 @@ impl Directory {
             Folder::create(&path)?;
         }
         let lock = File::open(&path).doing(format_args!("open {}", path.display()))?;
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        loop {
-            match lock.try_lock() {
-                Ok(()) => return Ok(Self { path, lock, origin }),
-                Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
-                    std::thread::sleep(Duration::from_millis(5))
-                }
-                Err(TryLockError::WouldBlock) => {
-                    return Err(Error::bad_request(format_args!(
-                        "another ramet-vmm is using {}",
-                        path.display()
-                    )));
-                }
-                Err(TryLockError::Error(error)) => {
-                    Err(error).doing(format_args!("lock {}", path.display()))?
-                }
-            }
+        if !lock_within(LOCK_PATIENCE, || lock.try_lock()).doing(format_args!("lock {}", path.display()))? {
+            return Err(Error::bad_request(format_args!("another ramet-vmm is using {}", path.display())));
         }
+        Ok(Self { path, lock, origin })
     }
 
     fn release(&self, used: bool) {

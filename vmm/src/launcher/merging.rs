@@ -73,9 +73,9 @@ impl Vm {
         self.apply_merges(merged.inspect_err(|_| self.prune(folder))?)
     }
 
-    /// Whether RAM would be freed if only the other VMs that use a layer let go of it.
-    pub fn waits_for_other_holders(&self) -> bool {
-        self.memory.iter().flat_map(merge::mostly_dead).any(|layer| layer.is_in_ram())
+    /// The layers in RAM that are mostly dead.
+    pub fn dead_ram(&self) -> impl Iterator<Item = &Arc<Layer>> {
+        self.memory.iter().flat_map(merge::mostly_dead).filter(|layer| layer.is_in_ram())
     }
 }
 

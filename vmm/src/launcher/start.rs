@@ -50,14 +50,14 @@ impl Launcher {
         })
     }
 
-    /// Links another folder's layers into this one. Those in RAM stay there, with one more holder.
+    /// Links another folder's layers into this one. Those in RAM stay there.
     pub(super) fn adopt(&self, capture: &Capture) -> Result<Capture> {
         let folder = &self.home.folder;
         if !folder.is_empty() {
             return Err(Error::wrong_state(format_args!("{} already holds a VM", folder.path().display())));
         }
         Ok(capture
-            .try_map(&mut |layer| if layer.is_in_ram() { layer.reopen() } else { folder.hold(layer) })?)
+            .try_map(&mut |layer| if layer.is_in_ram() { Ok(layer.clone()) } else { folder.hold(layer) })?)
     }
 
     /// Runs what `prepare` puts in the folder. On an error the folder is as it was.

@@ -8,6 +8,7 @@ use ramet_snapshot::{Context, Runs};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use super::merging::Job;
+use super::vm::Vm;
 use super::{Launcher, warn};
 use crate::Result;
 use crate::orders::Order;
@@ -29,6 +30,8 @@ pub struct Schedule {
     pub working_set: Option<Instant>,
     tidy: Option<Instant>,
     tidying: bool,
+    /// Set while RAM would be freed if only the other VMs that use a layer let go of it.
+    recheck: Option<Instant>,
 }
 
 impl Schedule {
@@ -55,7 +58,10 @@ impl Schedule {
     }
 
     fn next(&self) -> Option<Instant> {
-        [self.settle, self.working_set, self.tidy.filter(|_| !self.tidying)].into_iter().flatten().min()
+        [self.settle, self.working_set, self.recheck, self.tidy.filter(|_| !self.tidying)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }
 
@@ -65,6 +71,13 @@ fn after(delay: Duration) -> Option<Instant> {
 
 fn is_due(time: Option<Instant>) -> bool {
     time.is_some_and(|time| time <= Instant::now())
+}
+
+impl Vm {
+    fn schedule_recheck(&mut self) {
+        let waits = self.dead_ram().next().is_some();
+        self.schedule.recheck = after(RETRY_DELAY).filter(|_| waits);
+    }
 }
 
 pub struct Upkeep {
@@ -114,7 +127,7 @@ impl Launcher {
         let unsettled = self.vm().as_ref().map(|vm| (vm.schedule.settle, vm.without_memory()));
         let unsettled = unsettled.filter(|(time, _)| time.is_some() && (called || is_due(*time)));
         if let Some((_, capture)) = &unsettled {
-            // The long part of settling, which needs no lock. The commit reports any error.
+            // The long part of settling, which needs no lock. A layer remembers its error for the commit.
             capture.layers().for_each(|layer| drop(layer.sync()));
         }
         let mut vm = self.vm();
@@ -129,41 +142,48 @@ impl Launcher {
         if is_due(vm.schedule.working_set) {
             vm.record_working_set();
         }
+        if is_due(vm.schedule.recheck) {
+            vm.schedule_recheck();
+            if vm.dead_ram().any(|layer| !layer.has_other_holders()) {
+                vm.schedule.tidy = after(Duration::ZERO);
+            }
+        }
         if called {
             vm.schedule.tidy = vm.schedule.tidy.or(after(TIDY_DELAY));
         }
         if is_due(vm.schedule.tidy) && !vm.schedule.tidying {
             // On a thread of its own, since a flush may need this one during a long merge.
-            let launcher = self.clone();
+            let (launcher, runner) = (self.clone(), vm.runner.pid());
             vm.schedule.tidy = None;
-            vm.schedule.tidying = super::spawn("tidy", move || launcher.tidy()).map_err(warn).is_ok();
+            vm.schedule.tidying = super::spawn("tidy", move || launcher.tidy(runner)).map_err(warn).is_ok();
         }
         vm.schedule.next()
     }
 
     /// Forgets freed pages, merges layers, and moves the runner onto the result.
-    fn tidy(&self) {
+    fn tidy(&self, runner: u32) {
         let folder = &self.home.folder;
-        let planned = self.with_vm(|vm| {
+        let planned = self.with_same_vm(runner, |vm| {
             let freed: Runs = vm.runner.ask(&Order::Trim, &[])?;
             vm.memory = vm.memory.as_ref().map(|stack| stack.with_zeros(&freed));
             let jobs = vm.plan_merges(folder)?;
             vm.merging = jobs.iter().map(Job::id).collect();
             Ok(jobs)
         });
+        let Some(planned) = planned else { return };
         let merged = planned.and_then(|jobs| jobs.into_iter().map(Job::run).collect());
-        let tidied = self.with_vm(|vm| {
-            // After a reboot this is another VM, whose folder has lost the merged files.
-            if !std::mem::take(&mut vm.schedule.tidying) {
-                return Ok(());
-            }
+        let tidied = self.with_same_vm(runner, |vm| {
+            vm.schedule.tidying = false;
             vm.merging.clear();
             let applied = merged.and_then(|merged| vm.apply_merges(merged)).inspect_err(|_| vm.prune(folder));
-            if vm.waits_for_other_holders() {
-                vm.schedule.tidy = vm.schedule.tidy.or(after(RETRY_DELAY));
-            }
+            vm.schedule_recheck();
             applied
         });
-        tidied.unwrap_or_else(warn);
+        tidied.unwrap_or(Ok(())).unwrap_or_else(warn);
+    }
+
+    /// Does nothing after a reboot: that is another VM, whose folder has lost the files of this merge.
+    fn with_same_vm<T>(&self, runner: u32, action: impl FnOnce(&mut Vm) -> T) -> Option<T> {
+        self.with_vm(|vm| Ok((vm.runner.pid() == runner).then(|| action(vm)))).ok().flatten()
     }
 }

@@ -27,9 +27,10 @@ use crate::orders::{Counters, Ending};
 use crate::x86::layout::{self, Slot};
 use crate::{Error, Result};
 
-/// Freed memory is taken back in aligned pieces of this size, so that a guest cannot use up the
-/// host's mappings. It is also the least that Linux reports.
-const RELEASE_BYTES: u64 = 2 << 20;
+/// Freed memory is taken back in aligned pieces of at least 2 MiB, the least that Linux reports, and
+/// large enough that a guest cannot cut its memory into more mappings than this.
+const LEAST_RELEASE_BYTES: u64 = 2 << 20;
+const MAX_RELEASE_PIECES: u64 = 32_768;
 
 /// Tells the launcher that a flush waits for it, or that memory was freed.
 #[derive(Clone)]
@@ -235,7 +236,8 @@ fn plug<D: Device>(
 /// those that stay are no error.
 fn release(releaser: &Handle, address: GuestAddress, bytes: u64) -> bool {
     let offset = layout::memory_offset(address);
-    let (start, end) =
-        (offset.next_multiple_of(RELEASE_BYTES), (offset + bytes) / RELEASE_BYTES * RELEASE_BYTES);
+    let unit =
+        (releaser.mapping().all().bytes() / MAX_RELEASE_PIECES).next_power_of_two().max(LEAST_RELEASE_BYTES);
+    let (start, end) = (offset.next_multiple_of(unit), (offset + bytes) / unit * unit);
     start < end && releaser.release(Pages::inside(start, end - start)).is_ok()
 }

@@ -1,7 +1,7 @@
 //! Sealing a running VM: copy, pause, save, resume.
 
 use ramet_protocol::vmm::SealReport;
-use ramet_snapshot::{Draft, PAGE_SIZE, cbor};
+use ramet_snapshot::{Context, Draft, PAGE_SIZE, cbor};
 
 use super::die;
 use super::state::VmState;
@@ -24,6 +24,7 @@ impl Vm {
         // The disk may be in a long flush, through which the guest goes on writing memory. It stays
         // held until it is sealed, so that it agrees with the memory.
         let _disk = self.threads.disk.hold();
+        self.board.with_disk(|disk| disk.check()).transpose().doing("seal the disk")?;
         sealing.catch_up(&self.ram)?;
         watch.lap("copyAhead");
 

@@ -154,14 +154,10 @@ fn restore(
         Ok((vcpu, shown))
     };
     let vcpus = state.vcpus.iter().zip(0..).map(create).collect::<Result<Vec<_>>>()?;
-    let mut spare = None;
-    if warm_up::wants_spare_vcpu(vm) {
-        let (vcpu, _) = create((&state.vcpus[0], machine.cpus.into()))?;
-        // KVM gives the guest a stable clock only if the TSCs of all vCPUs agree.
-        cpu::restore_tsc(&vcpu, &state.vcpus[0].cpu)?;
-        spare = Some(vcpu);
-    }
-    // Only once all exist: creating a vCPU writes its TSC, which would part it from those restored before.
+    let spare = warm_up::wants_spare_vcpu(vm).then(|| create((&state.vcpus[0], machine.cpus.into())));
+    let spare = spare.transpose()?.map(|(vcpu, _)| vcpu);
+    // Only once all exist: creating a vCPU writes its TSC, which would part it from those set before.
+    cpu::prepare_tsc(&vcpus[0].0, spare.as_ref(), &state.vcpus[0].cpu)?;
     for ((vcpu, _), saved) in vcpus.iter().zip(&state.vcpus) {
         cpu::restore(vcpu, &saved.cpu)?;
         // Keeps the guest's watchdogs quiet. It fails if the guest had not set its clock up.

@@ -67,7 +67,7 @@ impl Vm {
         if let Some(stack) = disk {
             self.board.with_disk(|disk| disk.rebase(stack));
         }
-        self.rebase = memory.map(|stack| self.memory.begin_rebase(stack)).transpose()?;
+        self.rebase = memory.map(|stack| self.memory.begin_rebase(stack)).transpose()?.flatten();
         Ok(())
     }
 

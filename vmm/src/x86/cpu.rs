@@ -95,8 +95,14 @@ pub fn restore(vcpu: &VcpuFd, state: &CpuState) -> Result<()> {
     Ok(vcpu.set_vcpu_events(&state.events.0).doing("restore a vCPU's pending events")?)
 }
 
-pub fn restore_tsc(vcpu: &VcpuFd, state: &CpuState) -> Result<()> {
-    write_msrs(vcpu, state.msrs.iter().copied().find(|(index, _)| *index == MSR_TSC).as_slice())
+/// Comes before any vCPU is restored. KVM takes a TSC within a second of the last one written as a
+/// wish for the same TSC, which keeps the vCPUs in step (`kvm_synchronize_tsc`).
+pub fn prepare_tsc(first: &VcpuFd, spare: Option<&VcpuFd>, state: &CpuState) -> Result<()> {
+    let Some(&(_, tsc)) = state.msrs.iter().find(|(index, _)| *index == MSR_TSC) else { return Ok(()) };
+    // Before Linux 6.7 the zero of a new vCPU counts too, and would undo a guest's first second.
+    write_msrs(first, &[(MSR_TSC, tsc.wrapping_add(1 << 40))])?;
+    // The guest gets a stable clock only if all vCPUs agree, also one that never runs.
+    spare.map_or(Ok(()), |spare| write_msrs(spare, &[(MSR_TSC, tsc)]))
 }
 
 /// Moves the timer's deadline after the TSC that it is measured on. A deadline of zero may be one
