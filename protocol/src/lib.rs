@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod api;
 pub mod limits;
+pub mod net;
 pub mod parts;
 pub mod size;
 pub mod unix;

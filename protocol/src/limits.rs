@@ -24,6 +24,18 @@ pub const MAX_VSOCK_CONNECTIONS: usize = 1024;
 pub const MAX_VSOCK_HANDSHAKE_BYTES: usize = 32;
 /// The most that a VMM holds for one vsock client that does not read.
 pub const MAX_VSOCK_BACKLOG_BYTES: u32 = 256 << 10;
+/// The most TCP connections, UDP sockets, pings and DNS queries that a guest has open through its NAT.
+pub const MAX_FLOWS: usize = 4096;
+/// The most allow and deny rules of a VM together.
+pub const MAX_EGRESS_RULES: usize = 1024;
+/// The most DNS servers that a VM's queries are relayed to.
+pub const MAX_DNS_SERVERS: usize = 3;
+/// How many pairs of name and address a VM remembers from its DNS answers, for its egress rules.
+pub const MAX_REMEMBERED_ANSWERS: usize = 4096;
+/// The most refusals that a VM logs in a second. The others are only counted.
+pub const MAX_LOGGED_REFUSALS_PER_SECOND: u32 = 20;
+/// A log of refusals is cut to its newer half when it reaches this size.
+pub const MAX_REFUSAL_LOG_BYTES: u64 = 256 << 10;
 /// The most console output that waits for a slow reader. What follows is dropped.
 pub const MAX_CONSOLE_BACKLOG_BYTES: usize = 64 << 10;
 /// A console log is cut to its newer half when it reaches this size.

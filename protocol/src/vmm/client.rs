@@ -27,6 +27,10 @@ pub fn post<T: DeserializeOwned>(socket: &Path, route: &str, body: &impl Seriali
     decode(exchange(socket, "POST", route, &serde_json::to_vec(body).map_err(io::Error::from)?)?)
 }
 
+pub fn put<T: DeserializeOwned>(socket: &Path, route: &str, body: &impl Serialize) -> Result<T, Error> {
+    decode(exchange(socket, "PUT", route, &serde_json::to_vec(body).map_err(io::Error::from)?)?)
+}
+
 fn decode<T: DeserializeOwned>((status, body): (u16, Vec<u8>)) -> Result<T, Error> {
     if status < 300 {
         Ok(serde_json::from_slice(&body).map_err(io::Error::from)?)

@@ -14,6 +14,7 @@
 //! | `POST /snapshot` | [`Snapshot`] | [`Saved`], once it is safe on disk |
 //! | `POST /suspend` | | [`Saved`], once the VM is safe in `--dir`; the process then exits |
 //! | `POST /fork` | [`Fork`] | [`Forked`], once all children run |
+//! | `PUT /network` | [`Network`], with the same back end | [`Status`], once it is in force and safe on disk |
 //! | `POST /sync` | | [`Status`], once `--dir` would survive a power cut |
 //! | `POST /kill` | | `{}`; the process then exits |
 //!
@@ -26,10 +27,13 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::net::{Network, Settings};
 use crate::size::Size;
 
 /// In a VM's directory: its console output.
 pub const CONSOLE_FILE: &str = "console.log";
+/// In a VM's directory: one [`crate::net::Refusal`] a line, oldest first. Absent until the first.
+pub const REFUSALS_FILE: &str = "refusals.log";
 /// In a VM's directory: an [`Exit`] as JSON. Absent while the VM runs, and if its process was killed.
 pub const EXIT_FILE: &str = "exit.json";
 
@@ -66,6 +70,9 @@ pub struct Boot {
     pub disk: Option<PathBuf>,
     /// At least the present size, which is the default.
     pub disk_size: Option<Size>,
+    /// Laid over the settings of the last boot, or the defaults.
+    #[serde(default)]
+    pub network: Network,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -76,6 +83,9 @@ pub struct Restore {
     pub snapshot: Option<PathBuf>,
     #[serde(default)]
     pub paused: bool,
+    /// Laid over the saved settings before the guest runs.
+    #[serde(default)]
+    pub network: Network,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -93,11 +103,14 @@ pub struct Fork {
 }
 
 /// The `--socket` and `--dir` of a fork's process. It shares its parent's `--pool`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Child {
     pub socket: PathBuf,
     pub dir: Option<PathBuf>,
+    /// Laid over the parent's settings. The child of a VM on a TAP device needs a back end of its own.
+    #[serde(default)]
+    pub network: Network,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -147,6 +160,8 @@ pub struct Status {
     pub cpus: u32,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
+    #[serde(default)]
+    pub network: Settings,
     pub counters: BTreeMap<String, u64>,
     /// The phases of the boot, restore or fork that started this VM, in order.
     pub last_start: Vec<Phase>,
