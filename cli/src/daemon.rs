@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use ramet_control::gateway;
 use ramet_control::home::Home;
 use ramet_control::listen::Listeners;
 use ramet_protocol::api::{DaemonStatus, Empty, Failure, ShutDown};
@@ -26,6 +27,12 @@ pub struct Serve {
     /// Where the API listens on TCP [default: a port on 127.0.0.1, the same as last time if it is free]
     #[arg(long, value_name = "ADDR")]
     listen: Option<SocketAddr>,
+    /// Where the HTTP gateway listens [default: a port on loopback, the same as last time if it is free]
+    #[arg(long, value_name = "ADDR", env = "RAMET_GATEWAY_LISTEN")]
+    gateway_listen: Option<SocketAddr>,
+    /// The gateway answers to PORT-VM.SUFFIX
+    #[arg(long, value_name = "SUFFIX", env = "RAMET_GATEWAY_SUFFIX", default_value_t)]
+    gateway_suffix: gateway::Suffix,
     /// Run the VMs in an emulated host even if KVM works
     #[arg(long)]
     emulate: bool,
@@ -45,16 +52,26 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
     if options.listen.is_some_and(|address| !address.ip().is_loopback()) {
         notice("the API is plain HTTP; across a network, put a TLS proxy or a tunnel in front of it");
     }
-    match emulated::outer_access(&home) {
+    let gateway = gateway::Options { listen: options.gateway_listen, suffix: options.gateway_suffix };
+    let outer_access = emulated::outer_access(&home);
+    let has_outer = outer_access.is_some();
+    if !has_outer && gateway.listen.is_some_and(|address| !address.ip().is_loopback()) {
+        notice("the gateway asks for no key: whoever reaches it reaches every port of every VM");
+    }
+    match outer_access {
         Some(access) => listeners.access = access,
         None if emulated::is_chosen(&home, options.emulate)? => {
             ramet_control::imports::map_images();
-            return emulated::serve(&home, listeners);
+            return emulated::serve(&home, listeners, gateway);
         }
         None => {}
     }
     let is_emulated = env::var_os(ramet_emulator::EMULATED_VARIABLE).is_some_and(|value| value == "1");
-    ramet_control::serve(home, listeners, is_emulated)?;
+    ramet_control::serve(
+        home,
+        listeners,
+        ramet_control::Options { emulated: is_emulated, has_outer, gateway },
+    )?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -67,6 +84,7 @@ pub fn status(output: Output) -> Result<()> {
         fields([
             ("version", Some(status.version.clone())),
             ("url", Some(status.url.clone())),
+            ("gateway", status.gateway.as_ref().map(|gateway| gateway.url.clone())),
             ("host", Some(if status.emulated { "emulated" } else { "native" }.to_owned())),
             (
                 "vms",

@@ -3,18 +3,23 @@
 
 use std::env;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::process::ExitCode;
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ramet_control::home::Home;
 use ramet_control::listen::{Access, Listeners};
-use ramet_emulator::{Daemon, Listener, Target, has_disk, inner_home, probe_kvm};
+use ramet_control::{gateway, ports::outer};
+use ramet_emulator::{Daemon, Forwarder, Listener, Target, has_disk, inner_home, probe_kvm};
 
 use crate::output::notice;
 
 /// With these the outer process tells the inner daemon how clients reach it.
 const OUTER_URL: &str = "RAMET_OUTER_URL";
 const OUTER_API_KEY: &str = "RAMET_OUTER_API_KEY";
+const CALL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Whether to serve this directory from an emulated host. Says why, unless that was `asked` for.
 pub fn is_chosen(home: &Home, asked: bool) -> Result<bool> {
@@ -48,19 +53,40 @@ pub fn check_nothing_is_hidden(home: &Home) -> Result<()> {
 }
 
 /// The inner daemon reports that it is ready on the standard output that it shares with this one.
-pub fn serve(home: &Home, Listeners { lock: _lock, unix, tcp, access }: Listeners) -> Result<ExitCode> {
+pub fn serve(
+    home: &Home,
+    Listeners { lock: _lock, unix, tcp, access }: Listeners,
+    gateway: gateway::Options,
+) -> Result<ExitCode> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, tcp.local_addr()?.port()));
+    let inner = Home::at(&inner_home())?;
+    let args =
+        ["serve".to_owned(), format!("--listen={address}"), format!("--gateway-suffix={}", gateway.suffix)];
+    let args = args.into_iter().chain(gateway.listen.map(|address| format!("--gateway-listen={address}")));
     let daemon = Daemon {
         home: home.path(),
-        args: vec!["serve".into(), format!("--listen={address}").into()],
+        args: args.map(Into::into).collect(),
         env: vec![(OUTER_URL.into(), access.url.into()), (OUTER_API_KEY.into(), access.api_key.into())],
         // TCP goes to TCP, so it is the daemon that asks for the key, as it does natively.
         forwards: vec![
-            (Listener::Unix(unix), Target::Unix(Home::at(&inner_home())?.socket().into())),
+            (Listener::Unix(unix), Target::Unix(inner.socket().into())),
             (Listener::Tcp(tcp), Target::Tcp(address)),
         ],
+        attend: Box::new(move |forwarder| hold_ports(&forwarder, &inner)),
     };
     Ok(daemon.run()?.into())
+}
+
+/// Listens on the real host for the inner daemon, and for each that takes its place.
+fn hold_ports(forwarder: &Forwarder, inner: &Home) {
+    let forward = |listener, to: &Path| forwarder.forward(Listener::Tcp(listener), Target::Unix(to.into()));
+    loop {
+        // It ends with the daemon.
+        let _ = forwarder
+            .connect(Target::Unix(outer::socket(inner).into()))
+            .and_then(|daemon| outer::answer(&daemon, forward));
+        sleep(CALL_INTERVAL);
+    }
 }
 
 /// For the inner daemon: the URL and key of the outer one, which stand for its own.

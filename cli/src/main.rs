@@ -7,6 +7,7 @@ mod daemon;
 mod doctor;
 mod emulated;
 mod exec;
+mod network;
 mod on_kvm;
 mod output;
 mod snapshot;

@@ -47,7 +47,11 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
 
 /// One row for each field that has a value.
 pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) -> String {
-    table(fields.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?])))
+    table(field_rows(fields))
+}
+
+pub fn field_rows<const N: usize>(fields: [(&str, Option<String>); N]) -> impl Iterator<Item = [String; 2]> {
+    fields.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?]))
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {

@@ -7,18 +7,19 @@ use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
 use ramet_protocol::api::{
-    CreateVm, DeletedVm, Empty, ForkVm, Forks, RollbackVm, Snapshot, SnapshotVm, StartVm, StoppedVm, Vm,
-    VmList, VmLogs,
+    ChangePolicy, CreateVm, DeletedVm, Empty, ForkVm, Forks, Policy, Port, PortList, Publish, Refusals,
+    RollbackVm, Snapshot, SnapshotVm, StartVm, StoppedVm, Vm, VmList, VmLogs,
 };
 use ramet_protocol::size::Size;
 
 use crate::client::{Client, escape};
-use crate::output::{self, Output, fields, or_dash, table};
+use crate::network::{self, ChangeOptions, PolicyOptions};
+use crate::output::{self, Output, field_rows, or_dash, table};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Create a VM and print its id, once a command can run in it
-    Create(Create),
+    Create(Box<Create>),
     /// Run a command in a VM, and pass on its exit status
     Exec(crate::exec::Options),
     /// List a VM's running and recent commands
@@ -48,6 +49,28 @@ pub enum Command {
         /// The snapshot's id or name
         snapshot: String,
     },
+    /// Publish a guest's TCP port on the host, and print its URL
+    Publish {
+        #[command(flatten)]
+        vm: Target,
+        /// The host's port is a free one unless given, and on loopback unless ADDRESS: comes first
+        #[arg(value_name = "[HOST_PORT:]PORT")]
+        port: Publish,
+    },
+    /// Stop publishing a guest's port, and end its connections
+    Unpublish {
+        #[command(flatten)]
+        vm: Target,
+        /// The port in the guest
+        port: u16,
+    },
+    /// Show or change a VM's egress policy and rate limits, in any state
+    Network {
+        #[command(flatten)]
+        vm: Target,
+        #[command(flatten)]
+        change: ChangeOptions,
+    },
     /// Save a VM to disk and end its process
     Suspend(Target),
     /// Resume a suspended VM, or boot a stopped one
@@ -69,7 +92,13 @@ pub enum Command {
     /// Show a VM's state and settings
     Inspect(Target),
     /// Print a VM's serial console
-    Logs(Target),
+    Logs {
+        #[command(flatten)]
+        vm: Target,
+        /// Print what its egress policy has refused instead
+        #[arg(long)]
+        network: bool,
+    },
 }
 
 #[derive(Args)]
@@ -105,6 +134,11 @@ pub struct Create {
     /// A variable for every command in the VM; may be repeated
     #[arg(long, value_name = "K=V", value_parser = parse_variable)]
     env: Vec<(String, String)>,
+    /// Publish a guest's TCP port on the host's loopback, or on ADDRESS: if that comes first; may be repeated
+    #[arg(long, value_name = "[HOST_PORT:]PORT")]
+    publish: Vec<Publish>,
+    #[command(flatten)]
+    policy: PolicyOptions,
 }
 
 pub fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
@@ -121,9 +155,12 @@ impl Target {
 
 pub fn run(command: Command, output: Output) -> Result<ExitCode> {
     let client = Client::from_env();
-    let quietly = |vm: Vm| output.result(&vm, String::new);
+    let quietly = |vm: Vm| {
+        warn(&vm);
+        output.result(&vm, String::new)
+    };
     match command {
-        Command::Create(options) => create(&client?, options, output)?,
+        Command::Create(options) => create(&client?, *options, output)?,
         Command::Exec(options) => return Ok(crate::exec::run(options, output)),
         Command::Commands(vm) => crate::exec::list(&client?, &vm.route("/commands"), output)?,
         Command::Cp(options) => return crate::cp::run(options, output),
@@ -138,6 +175,22 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         }
         Command::Rollback { vm, snapshot } => {
             quietly(client?.post(&vm.route("/rollback"), &RollbackVm { snapshot_id: snapshot })?)?;
+        }
+        Command::Publish { vm, port } => {
+            let port: Port = client?.post(&vm.route("/ports"), &port)?;
+            network::warn(&vm.vm, std::slice::from_ref(&port));
+            output.result(&port, || format!("{}\n", port.url))?;
+        }
+        Command::Unpublish { vm, port } => {
+            let PortList { ports } = client?.delete(&vm.route(&format!("/ports/{port}")))?;
+            output.result(&ports, String::new)?;
+        }
+        Command::Network { vm, change } => {
+            let (route, change) = (vm.route("/network"), ChangePolicy::from(change));
+            let is_question = change == ChangePolicy::default();
+            let policy: Policy =
+                if is_question { client?.get(&route)? } else { client?.post(&route, &change)? };
+            output.result(&policy, || table(network::policy_rows(&policy)))?;
         }
         Command::Suspend(vm) => quietly(client?.post(&vm.route("/suspend"), &Empty {})?)?,
         Command::Start { vm, discard_memory } => {
@@ -154,13 +207,18 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Delete(vm) => output.result(&client?.delete::<DeletedVm>(&vm.route(""))?, String::new)?,
         Command::List => {
             let VmList { vms, .. } = client?.get("/v1/vms")?;
+            vms.iter().for_each(warn);
             output.result(&vms, || list(&vms))?;
         }
         Command::Inspect(vm) => {
             let vm: Vm = client?.get(&vm.route(""))?;
             output.result(&vm, || describe(&vm))?;
         }
-        Command::Logs(vm) => {
+        Command::Logs { vm, network: true } => {
+            let Refusals { refusals } = client?.get(&vm.route("/network/refusals"))?;
+            output.result(&refusals, || network::refusals(&refusals))?;
+        }
+        Command::Logs { vm, network: false } => {
             let logs: VmLogs = client?.get(&vm.route("/logs"))?;
             output.result(&logs, || logs.console.clone())?;
         }
@@ -179,13 +237,23 @@ fn create(client: &Client, options: Create, output: Output) -> Result<()> {
         image: options.image,
         snapshot_id: options.snapshot,
         env: options.env.into_iter().collect(),
+        publish: options.publish,
+        network: options.policy.into(),
     };
     let vm: Vm = client.post("/v1/vms", &request)?;
+    warn(&vm);
+    for port in vm.ports.iter().filter(|_| !output.json) {
+        output::notice(format_args!("port {} is at {}", port.port, port.url));
+    }
     output.result(&vm, || format!("{}\n", vm.id))
 }
 
+fn warn(vm: &Vm) {
+    network::warn(vm.name.as_ref().map_or(vm.id.as_str(), |name| name.as_str()), &vm.ports);
+}
+
 fn list(vms: &[Vm]) -> String {
-    let head = ["ID", "NAME", "STATE", "CPUS", "MEMORY", "DISK", "CREATED"].map(String::from);
+    let head = ["ID", "NAME", "STATE", "CPUS", "MEMORY", "DISK", "CREATED", "PORTS"].map(String::from);
     let rows = vms.iter().map(|vm| {
         [
             vm.id.to_string(),
@@ -195,6 +263,7 @@ fn list(vms: &[Vm]) -> String {
             Size(vm.memory_bytes).to_string(),
             Size(vm.disk_bytes).to_string(),
             vm.created_at.clone(),
+            or_dash(network::summary(&vm.ports)),
         ]
     });
     table([head].into_iter().chain(rows))
@@ -206,7 +275,7 @@ fn describe(vm: &Vm) -> String {
         Some(message) => format!("{}: {message}", exit.reason),
         None => exit.reason.clone(),
     });
-    fields([
+    let fields = field_rows([
         ("id", Some(vm.id.to_string())),
         ("name", vm.name.as_ref().map(ToString::to_string)),
         ("state", Some(vm.state.to_string())),
@@ -220,5 +289,12 @@ fn describe(vm: &Vm) -> String {
         ("fork of", vm.parent_id.as_ref().map(ToString::to_string)),
         ("snapshot", vm.snapshot_id.as_ref().map(ToString::to_string)),
         ("created", Some(vm.created_at.clone())),
-    ])
+    ]);
+    let ports = vm.ports.iter().map(network::port_row);
+    table(
+        fields
+            .chain(ports)
+            .chain(network::policy_rows(&vm.network))
+            .chain(network::traffic_rows(&vm.traffic)),
+    )
 }

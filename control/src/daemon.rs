@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use ramet_protocol::api::{Code, Vm, VmId};
+use ramet_protocol::api::{Code, Gateway, Port, Vm, VmId};
 use ramet_protocol::vmm::vsock_path;
 use tokio::sync::{RwLock, watch};
 
@@ -14,8 +14,9 @@ use crate::guest::Guest;
 use crate::home::Home;
 use crate::listen::Access;
 use crate::locked;
+use crate::ports::{Ports, Published};
 use crate::queue::{Queues, Shared};
-use crate::vmm::Vmm;
+use crate::vmm::{Vmm, traffic_of};
 
 /// How many times longer a guest may take on an emulated host.
 const EMULATED_SLOWNESS: u32 = 10;
@@ -30,6 +31,8 @@ pub struct Daemon {
     pub(crate) queues: Queues,
     /// Changed only by the holder of a VM's turn.
     pub(crate) processes: Mutex<HashMap<VmId, Arc<Vmm>>>,
+    pub(crate) ports: Ports,
+    pub(crate) gateway: OnceLock<Gateway>,
     /// Each verb shares it, and a shutdown takes it alone.
     pub(crate) gate: Arc<RwLock<()>>,
     /// Set when a shutdown has suspended every VM.
@@ -50,6 +53,8 @@ impl Daemon {
             emulated,
             queues: Queues::default(),
             processes: Mutex::default(),
+            ports: Ports::default(),
+            gateway: OnceLock::new(),
             gate: Arc::default(),
             finished: watch::Sender::new(false),
         }))
@@ -81,6 +86,7 @@ impl Daemon {
             env: vm.settings.env,
             slowness: self.slowness(),
             presence: vmm.presence(),
+            meter: vmm.meter.clone(),
         })
     }
 
@@ -137,9 +143,28 @@ impl Daemon {
         locked(&self.processes).get(vm).cloned()
     }
 
-    pub(crate) fn describe(&self, vm: VmRecord) -> Vm {
-        let pid = self.process(&vm.id).map(|vmm| vmm.pid);
-        vm.into_api(pid)
+    pub(crate) fn describe(&self, mut vm: VmRecord) -> Vm {
+        let vmm = self.process(&vm.id);
+        vm.traffic = vm.traffic.plus(traffic_of(vmm.as_deref()));
+        let ports = vm.ports.iter().map(|published| self.describe_port(&vm, published)).collect();
+        vm.into_api(vmm.map(|vmm| vmm.pid), ports)
+    }
+
+    /// As [`Self::describe`], with the counters that the VM's process has now.
+    pub(crate) async fn inspect(&self, vm: VmRecord) -> Vm {
+        if let Some(vmm) = self.process(&vm.id) {
+            vmm.read_counters().await;
+        }
+        self.describe(vm)
+    }
+
+    pub(crate) fn describe_port(&self, vm: &VmRecord, published: &Published) -> Port {
+        let mut port = self.ports.describe(&vm.id, published);
+        if self.process(&vm.id).is_some_and(|vmm| vmm.agent_lacks_ports()) {
+            port.error =
+                Some("the guest's agent is too old for ports; stop and start the VM to renew it".into());
+        }
+        port
     }
 
     pub(crate) fn slowness(&self) -> u32 {

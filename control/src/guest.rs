@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ramet_protocol::api::Code;
 use tokio::sync::watch;
 
 use crate::error::Error;
+use crate::meter::Meter;
 
 /// How long after a connection drops the end of its VM's process can still be the reason.
 const EXIT_NOTICE: Duration = Duration::from_millis(500);
@@ -25,6 +27,7 @@ pub struct Guest {
     /// What to multiply a timeout by on this host.
     pub slowness: u32,
     pub(crate) presence: watch::Receiver<Presence>,
+    pub(crate) meter: Arc<Meter>,
 }
 
 /// Why a VM's process ended.
@@ -63,6 +66,11 @@ impl Guest {
             Presence::Gone(why) => Some(why.clone()),
             _ => None,
         }
+    }
+
+    /// Whether a stream that has just ended was ended by the VM's going, and not by the guest.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        !matches!(*self.presence.borrow(), Presence::Here | Presence::Leaving(Gone::Stopped))
     }
 
     /// The error for a caller whose VM went away: "build-7 was suspended".

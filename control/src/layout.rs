@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use ramet_protocol::api::SnapshotId;
-use ramet_protocol::vmm::CONSOLE_FILE;
+use ramet_protocol::net::Refusal;
+use ramet_protocol::vmm::{CONSOLE_FILE, REFUSALS_FILE};
 
 use crate::error::{Context, Result};
 use crate::home::{Home, private_directory};
@@ -57,6 +58,12 @@ impl Place {
     pub fn console(&self) -> io::Result<String> {
         let bytes = unless_missing(fs::read(self.dir.join(CONSOLE_FILE)))?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// A line that is half written, or that was cut when the log was, is left out.
+    pub fn refusals(&self) -> io::Result<Vec<Refusal>> {
+        let bytes = unless_missing(fs::read(self.dir.join(REFUSALS_FILE)))?;
+        Ok(bytes.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect())
     }
 
     /// `message`, and then the console's last lines if it has any.

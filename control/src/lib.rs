@@ -4,6 +4,7 @@ pub mod agent;
 mod daemon;
 mod database;
 pub mod error;
+pub mod gateway;
 pub mod guest;
 pub mod home;
 pub mod http;
@@ -11,6 +12,8 @@ pub mod imports;
 mod layout;
 mod lifecycle;
 pub mod listen;
+mod meter;
+pub mod ports;
 pub mod process;
 mod queue;
 mod recovery;
@@ -24,7 +27,7 @@ use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use daemon::Daemon;
-pub use serve::serve;
+pub use serve::{Options, serve};
 
 use crate::error::{Error, Result};
 

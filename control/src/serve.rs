@@ -12,8 +12,9 @@ use tokio::time::timeout;
 use crate::error::{Context, Result};
 use crate::home::Home;
 use crate::listen::{Listeners, report_ready};
+use crate::ports::outer::Outer;
 use crate::verbs::shutdown::shutdown;
-use crate::{Daemon, http, recovery};
+use crate::{Daemon, gateway, http, ports, recovery};
 
 /// How long requests wait for recovery, so that the first list is right.
 const RECOVERY_WAIT: Duration = Duration::from_secs(3);
@@ -22,9 +23,17 @@ const LAST_REPLIES: Duration = Duration::from_secs(1);
 /// Each guest that is starting takes a thread, and none may wait for another's.
 const MAX_BLOCKING_THREADS: usize = 8192;
 
+pub struct Options {
+    /// Whether this process runs in an emulated host.
+    pub emulated: bool,
+    /// Whether an outer process takes ports on the real host for this one; see [`ports::outer`].
+    pub has_outer: bool,
+    pub gateway: gateway::Options,
+}
+
 /// Serves until `ramet shutdown`, SIGTERM or SIGINT has suspended every VM. The caller then exits,
 /// which is what frees the data directory.
-pub fn serve(home: Home, listeners: Listeners, emulated: bool) -> Result<()> {
+pub fn serve(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     // Each running VM takes two descriptors, and each command two more. If the limit cannot be
     // raised, the lower one holds.
     let files = getrlimit(Resource::Nofile);
@@ -34,18 +43,25 @@ pub fn serve(home: Home, listeners: Listeners, emulated: bool) -> Result<()> {
         .enable_all()
         .build()
         .context("cannot start the daemon's threads")?;
-    let result = runtime.block_on(run(home, listeners, emulated));
+    let result = runtime.block_on(run(home, listeners, options));
     runtime.shutdown_background();
     result
 }
 
-async fn run(home: Home, listeners: Listeners, emulated: bool) -> Result<()> {
+async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     let Listeners { lock, unix, tcp, access } = listeners;
     std::mem::forget(lock);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let daemon = Daemon::open(home, access, emulated)?;
+    let daemon = Daemon::open(home, access, options.emulated)?;
+    if options.has_outer {
+        let outer = Outer::meet(&daemon.home).await?;
+        daemon.ports.host.outer.get_or_init(|| outer);
+    }
+    let recovery = recovery::recover(&daemon)?;
+    ports::restore(&daemon).await?;
+    let _gateway = gateway::start(&daemon, options.gateway).await?;
     // If it takes longer, it goes on in the background.
-    let _ = timeout(RECOVERY_WAIT * daemon.slowness(), recovery::recover(&daemon)?).await;
+    let _ = timeout(RECOVERY_WAIT * daemon.slowness(), recovery).await;
 
     unix.set_nonblocking(true)?;
     tcp.set_nonblocking(true)?;

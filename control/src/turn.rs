@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::guest::Gone;
 use crate::layout::Place;
 use crate::queue::Alone;
-use crate::vmm::{Vmm, recorded_end, remove_sockets};
+use crate::vmm::{Vmm, recorded_end, remove_sockets, traffic_of};
 use crate::{Daemon, blocking, lifecycle, locked, log};
 
 /// While this lives, other verbs on the VM wait. When it is handed out, the VM is running exactly
@@ -63,6 +63,7 @@ impl Turn {
 
     /// Makes this the VM's process. If it ends by itself, the record follows.
     pub fn take_process(&self, vmm: Arc<Vmm>) {
+        vmm.meter.limit(&self.vm.settings.policy.rate_limits);
         locked(&self.daemon.processes).insert(self.vm.id.clone(), vmm.clone());
         tokio::spawn(follow(self.daemon.clone(), self.vm.id.to_string(), vmm));
     }
@@ -91,6 +92,10 @@ impl Turn {
         }
         // It may have rebooted while no daemon ran.
         vmm.keep_greeted((&self.vm).into(), None);
+        // The last daemon may have ended between recording a policy and passing it on.
+        if let Err(error) = vmm.enforce(&self.vm.settings.policy).await {
+            log(format_args!("cannot confirm the policy of {}: {error}", self.vm.label()));
+        }
         self.take_process(vmm);
         Ok(())
     }
@@ -108,7 +113,7 @@ impl Turn {
         remove_sockets(&self.place());
         self.vm.state = self.state_on_disk().await.unwrap_or(VmState::Stopped);
         self.vm.last_exit = last_exit;
-        self.release_process();
+        self.vm.traffic = self.vm.traffic.plus(traffic_of(self.release_process().as_deref()));
         self.save()
     }
 

@@ -4,17 +4,18 @@ use std::ffi::OsString;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::thread;
 
+use ramet_protocol::net::HOST_ADDRESS_VARIABLE;
 use ramet_protocol::parts::{self, GUEST_DIR_VARIABLE};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::disk::Disk;
 use crate::error::{Context, Result};
+use crate::forwarder::Forwarder;
 use crate::host::Host;
-use crate::job::{DISK, Job, Kind, PROGRAMS};
+use crate::job::{DISK, Job, Kind, PROGRAMS, REAL_HOST};
 use crate::link::{Frame, Listener, Message, Target};
 
 /// The daemon's data directory, as the emulated host sees it.
@@ -56,6 +57,8 @@ pub struct Daemon<'a> {
     pub env: Vec<(OsString, OsString)>,
     /// Listeners here, each with where its connections go there.
     pub forwards: Vec<(Listener, Target)>,
+    /// Runs on a thread of its own, to forward more as the daemon asks for it.
+    pub attend: Box<dyn FnOnce(Forwarder) + Send>,
 }
 
 impl Daemon<'_> {
@@ -81,14 +84,13 @@ impl Daemon<'_> {
         job.env.extend(self.env);
         job.env.push(("RAMET_HOME".into(), inner_home().into()));
         job.env.push((GUEST_DIR_VARIABLE.into(), parts::guest_dir().into()));
+        job.env.push((HOST_ADDRESS_VARIABLE.into(), REAL_HOST.to_string().into()));
         let mut host = Host::start(&kernel, &job, &[disk], &[vmm])?;
 
-        let mut listeners = Vec::new();
-        for (listener, target) in self.forwards {
-            let listener = Arc::new(listener);
-            listener.clone().forward(host.link(), target).cannot("forward a port")?;
-            listeners.push(listener);
-        }
+        let forwarder = Forwarder(host.link());
+        let forward = |(listener, target)| forwarder.forward(listener, target).cannot("forward a port");
+        let listeners = self.forwards.into_iter().map(forward).collect::<Result<Vec<_>>>()?;
+        thread::Builder::new().spawn(|| (self.attend)(forwarder)).cannot(action)?;
         let link = host.link();
         let stop = move || signals.forever().try_for_each(|_| link.send(&Frame::Message(Message::Stop)));
         thread::Builder::new().spawn(stop).cannot(action)?;
@@ -98,7 +100,7 @@ impl Daemon<'_> {
             .cannot(format_args!("write {}", pid_file.display()))?;
         let status = host.supervise();
         // Before QEMU is reaped, so that a client sees either this or `is_losing_power`.
-        listeners.iter().for_each(|listener| listener.close());
+        drop(listeners);
         let _ = fs::remove_file(pid_file);
         status
     }

@@ -3,6 +3,7 @@
 //! Paths are `OsString`s, which JSON can carry even when they are not UTF-8.
 
 use std::ffi::OsString;
+use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,8 @@ pub const DISK: &str = "/run/ramet/disk";
 pub const TMPDIR: &str = "/run/ramet/disk/tmp";
 /// The mount point of the second disk, if there is one.
 pub const THROTTLED_DISK: &str = "/run/ramet/throttled";
+/// The router of QEMU's user networking, which also stands for the real host's loopback.
+pub const REAL_HOST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 /// The 9p tag of the real host's root directory.
 pub const ROOT_TAG: &str = "root";
 

@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
@@ -94,6 +95,13 @@ impl Machine for Guest {
 
     fn vm_id(&self) -> &str {
         &self.identity.vm_id
+    }
+
+    fn address(&self) -> Option<IpAddr> {
+        // Connecting a UDP socket sends nothing, and picks the address that leads to the router.
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
+        socket.connect((ramet_protocol::net::GATEWAY_ADDRESS, 9)).ok()?;
+        Some(socket.local_addr().ok()?.ip())
     }
 
     fn power_off(&mut self) -> io::Result<()> {

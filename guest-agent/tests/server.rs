@@ -1,6 +1,7 @@
 //! The agent's server on a Unix socket, running commands on this machine.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Shutdown, TcpListener, TcpStream};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
@@ -14,6 +15,8 @@ use ramet_protocol::agent::{Exec, FailureCode, Hello, Input, Reply, Request, VER
 use ramet_protocol::limits::{MAX_ENDED_COMMANDS, MAX_KEPT_OUTPUT_BYTES};
 use tempfile::TempDir;
 
+const OWN_ADDRESS: &str = "127.0.0.2";
+
 /// Leaves this machine's clock and name alone.
 #[derive(Default)]
 struct Unchanged(String);
@@ -26,6 +29,10 @@ impl Machine for Unchanged {
 
     fn vm_id(&self) -> &str {
         &self.0
+    }
+
+    fn address(&self) -> Option<IpAddr> {
+        OWN_ADDRESS.parse().ok()
     }
 
     fn power_off(&mut self) -> io::Result<()> {
@@ -242,4 +249,92 @@ fn a_file_is_replaced_only_by_a_whole_one() {
     let frame = reader.receive().unwrap();
     assert_eq!((frame.kind, &*frame.payload), (Kind::Data, &b"old"[..]));
     assert_eq!(fs::read_dir(agent.path("new")).unwrap().count(), 1);
+}
+
+impl Agent {
+    /// Asks for a connection, and does not wait for the reply.
+    fn call(&self, port: u16) -> UnixStream {
+        let mut client = self.connect();
+        client.send(&Request::Connect { port }).unwrap();
+        client.stream().try_clone().unwrap()
+    }
+
+    /// The host's and the server's end of a new connection.
+    fn tunnel(&self, listener: &TcpListener) -> (UnixStream, TcpStream) {
+        let host = ready(self.call(listener.local_addr().unwrap().port()));
+        let server = listener.accept().unwrap().0;
+        server.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        (host, server)
+    }
+}
+
+fn ready(mut host: UnixStream) -> UnixStream {
+    assert_eq!(frame::Frame::read(&mut host).unwrap().message::<Reply>().unwrap(), Reply::Ready);
+    host
+}
+
+fn read_all(mut from: impl Read) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    from.read_to_end(&mut bytes).unwrap();
+    bytes
+}
+
+#[test]
+fn a_server_on_the_loopback_or_the_guests_own_address_is_reached() {
+    let agent = Agent::start();
+    for address in ["127.0.0.1", OWN_ADDRESS] {
+        let (host, mut server) = agent.tunnel(&TcpListener::bind((address, 0)).unwrap());
+        server.write_all(address.as_bytes()).unwrap();
+        drop(server);
+        assert_eq!(read_all(host), address.as_bytes());
+    }
+}
+
+#[test]
+fn a_port_with_no_server_is_refused_at_once() {
+    let elsewhere = TcpListener::bind("127.0.0.3:0").unwrap();
+    let port = elsewhere.local_addr().unwrap().port();
+    assert_eq!(refusal(Agent::start().connect().request(&Request::Connect { port })), FailureCode::NotFound);
+}
+
+#[test]
+fn each_direction_of_a_connection_ends_by_itself_with_all_its_data() {
+    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let data: Vec<u8> = (0..20_000_000u32).map(|index| (index % 251) as u8).collect();
+    let (host, server) = agent.tunnel(&listener);
+    thread::scope(|scope| {
+        scope.spawn(|| (&host).write_all(&data).and_then(|()| host.shutdown(Shutdown::Write)).unwrap());
+        assert!(read_all(&server) == data);
+        scope.spawn(|| (&server).write_all(&data).and_then(|()| server.shutdown(Shutdown::Write)).unwrap());
+        assert!(read_all(&host) == data);
+    });
+}
+
+#[test]
+fn a_host_that_does_not_read_holds_up_its_server_alone() {
+    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (_slow, mut server) = agent.tunnel(&listener);
+    server.set_write_timeout(Some(Duration::from_millis(300))).unwrap();
+    assert!((0..256).any(|_| server.write_all(&[0; 1 << 20]).is_err()));
+    let (host, mut server) = agent.tunnel(&listener);
+    server.write_all(b"other").and_then(|()| server.shutdown(Shutdown::Write)).unwrap();
+    assert_eq!(read_all(host), b"other");
+}
+
+#[test]
+fn a_server_learns_that_the_host_has_gone() {
+    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (host, server) = agent.tunnel(&listener);
+    drop(host);
+    assert_eq!(read_all(&server), b"");
+    eventually(|| (&server).write_all(b"anyone?").is_err());
+}
+
+#[test]
+fn two_hundred_connections_get_through_a_backlog_of_one() {
+    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    rustix::net::listen(&listener, 1).unwrap();
+    let hosts: Vec<_> = (0..200).map(|_| agent.call(listener.local_addr().unwrap().port())).collect();
+    thread::spawn(move || listener.incoming().for_each(|server| drop(server.unwrap().write_all(b"served"))));
+    assert!(hosts.into_iter().all(|host| read_all(ready(host)) == b"served"));
 }

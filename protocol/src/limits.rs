@@ -19,13 +19,18 @@ pub const MAX_VMM_REQUEST_BYTES: usize = 1 << 20;
 /// The most clients of a VMM's socket at once.
 pub const MAX_VMM_CLIENTS: usize = 64;
 /// The most vsock connections of a VM. Further clients wait until one ends.
-pub const MAX_VSOCK_CONNECTIONS: usize = 1024;
+pub const MAX_VSOCK_CONNECTIONS: usize = MAX_PORT_CONNECTIONS + MAX_AGENT_CONNECTIONS / 2;
 /// The longest `CONNECT <port>` line, with its newline.
 pub const MAX_VSOCK_HANDSHAKE_BYTES: usize = 32;
 /// The most that a VMM holds for one vsock client that does not read.
 pub const MAX_VSOCK_BACKLOG_BYTES: u32 = 256 << 10;
 /// The most TCP connections, UDP sockets, pings and DNS queries that a guest has open through its NAT.
 pub const MAX_FLOWS: usize = 4096;
+/// The most that a NAT holds, of all flows together, for peers that do not read.
+pub const MAX_NAT_BACKLOG_BYTES: usize = 32 << 20;
+/// How much of the host's /etc/hosts, and how many of its names, a guest's DNS knows.
+pub const MAX_HOSTS_FILE_BYTES: u64 = 64 << 10;
+pub const MAX_HOSTS_NAMES: usize = 1024;
 /// The most allow and deny rules of a VM together.
 pub const MAX_EGRESS_RULES: usize = 1024;
 /// The most DNS servers that a VM's queries are relayed to.
@@ -44,6 +49,20 @@ pub const MAX_CONSOLE_LOG_BYTES: u64 = 2 * MIB;
 pub const MAX_AGENT_FRAME_BYTES: usize = 4 << 20;
 /// The most connections that an agent serves at once.
 pub const MAX_AGENT_CONNECTIONS: usize = 1024;
+/// The most ports that a VM publishes.
+pub const MAX_PUBLISHED_PORTS: usize = 64;
+/// The most connections to a VM through its published ports and the gateway together. More wait.
+pub const MAX_PORT_CONNECTIONS: usize = 1024;
+/// How many connections wait at a host port, if the host's `net.core.somaxconn` allows it.
+pub const PORT_BACKLOG: i32 = 4096;
+/// How long connections wait for a guest's server that accepts none.
+pub const PORT_ACCEPT_SECONDS: u64 = 30;
+/// How long a connection to a guest's port may be silent once one side has finished sending.
+pub const HALF_CLOSED_PORT_SECONDS: u64 = 120;
+/// The most clients of the gateway at once, not counting those that have upgraded. More wait.
+pub const MAX_GATEWAY_CONNECTIONS: usize = 4096;
+/// How long the gateway waits for the head of a client's next request.
+pub const GATEWAY_IDLE_SECONDS: u64 = 120;
 /// The most commands that run in a VM at once.
 pub const MAX_RUNNING_COMMANDS: usize = 1024;
 /// How much of a command's newest output is kept for a client that attaches later.

@@ -54,6 +54,14 @@ pub async fn request(guest: &Guest, request: &Request) -> Result<(Reply, Receive
     .await
 }
 
+/// The two directions of a connection to a TCP server in the guest.
+pub async fn connect_to_port(guest: &Guest, port: u16) -> Result<(BufReader<OwnedReadHalf>, OwnedWriteHalf)> {
+    match request(guest, &Request::Connect { port }).await? {
+        (Reply::Ready, receiver, sender) => Ok((receiver.stream, sender.0)),
+        _ => Err(out_of_turn()),
+    }
+}
+
 /// Bounds the wait for something that a healthy guest does at once.
 pub async fn in_time<T>(guest: &Guest, step: impl Future<Output = Result<T>>) -> Result<T> {
     let patience = PATIENCE * guest.slowness;

@@ -13,6 +13,7 @@ use axum::http::request::Parts;
 
 use crate::error::{Error, Result};
 use crate::http::Routes;
+pub(crate) use link::connect_to_port;
 pub use output::CollectedOutput;
 
 const USER_HEADER: &str = "X-Freestyle-Vm-Linux-User-Id";

@@ -34,7 +34,7 @@ fn guest(frames: Vec<Vec<u8>>, then: Presence) -> Guest {
             thread::sleep(std::time::Duration::from_millis(10));
         }
     });
-    Guest { label: "web".into(), vsock, env: [].into(), slowness: 1, presence }
+    Guest { label: "web".into(), vsock, env: [].into(), slowness: 1, presence, meter: Default::default() }
 }
 
 fn reply(reply: Reply) -> Vec<u8> {

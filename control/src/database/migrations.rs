@@ -4,7 +4,8 @@ use rusqlite::Connection;
 
 use crate::error::{Error, Result};
 
-const STEPS: &[&str] = &["
+const STEPS: &[&str] = &[
+    "
     CREATE TABLE vms (
         position    INTEGER PRIMARY KEY,
         id          TEXT NOT NULL UNIQUE,
@@ -42,7 +43,14 @@ const STEPS: &[&str] = &["
         id       TEXT NOT NULL,
         name     TEXT
     ) STRICT;
-"];
+",
+    "
+    -- From this step on, settings hold an egress policy, which an older release would ignore.
+    ALTER TABLE vms ADD COLUMN ports   TEXT NOT NULL DEFAULT '[]';
+    ALTER TABLE vms ADD COLUMN traffic TEXT NOT NULL DEFAULT '{}';
+    CREATE INDEX vms_with_ports ON vms (position) WHERE ports != '[]';
+",
+];
 
 pub fn apply(connection: &mut Connection) -> Result<()> {
     let version: usize = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;

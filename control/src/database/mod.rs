@@ -18,7 +18,7 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use ramet_protocol::api::{Code, Name};
+use ramet_protocol::api::{Code, Name, Policy};
 use ramet_protocol::limits::MAX_REMEMBERED_DELETIONS;
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Row};
@@ -51,6 +51,8 @@ pub struct Settings {
     pub disk_bytes: u64,
     pub image: String,
     pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub policy: Policy,
 }
 
 impl Database {

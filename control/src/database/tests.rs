@@ -6,8 +6,14 @@ use super::*;
 
 pub fn vm(name: &str) -> VmRecord {
     let env = [("A".to_owned(), "b 'c'".to_owned())].into();
-    let settings =
-        Settings { cpus: 2, memory_bytes: 1 << 29, disk_bytes: 1 << 33, image: "default".into(), env };
+    let settings = Settings {
+        cpus: 2,
+        memory_bytes: 1 << 29,
+        disk_bytes: 1 << 33,
+        image: "default".into(),
+        env,
+        policy: Policy::default(),
+    };
     VmRecord::new(Some(name.parse().unwrap()), settings).unwrap()
 }
 

@@ -1,6 +1,6 @@
 //! The records of VMs, and of the folders that they leave behind.
 
-use ramet_protocol::api::{LastExit, Name, SnapshotId, Vm, VmCounts, VmId, VmState};
+use ramet_protocol::api::{LastExit, Name, Port, SnapshotId, Traffic, Vm, VmCounts, VmId, VmState};
 use rusqlite::{Connection, Row};
 
 use super::{
@@ -8,6 +8,7 @@ use super::{
     unreadable,
 };
 use crate::error::Result;
+use crate::ports::Published;
 use crate::random;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +24,9 @@ pub struct VmRecord {
     pub parent_id: Option<VmId>,
     pub snapshot_id: Option<SnapshotId>,
     pub last_exit: Option<LastExit>,
+    pub ports: Vec<Published>,
+    /// Of the VM's processes that have ended.
+    pub traffic: Traffic,
 }
 
 impl VmRecord {
@@ -38,6 +42,8 @@ impl VmRecord {
             parent_id: None,
             snapshot_id: None,
             last_exit: None,
+            ports: Vec::new(),
+            traffic: Traffic::default(),
         })
     }
 
@@ -46,19 +52,21 @@ impl VmRecord {
         self.name.as_ref().map_or(self.id.as_str(), Name::as_str)
     }
 
-    pub fn into_api(self, pid: Option<u32>) -> Vm {
-        let Settings { cpus, memory_bytes, disk_bytes, image, env } = self.settings;
+    pub fn into_api(self, pid: Option<u32>, ports: Vec<Port>) -> Vm {
+        let Settings { cpus, memory_bytes, disk_bytes, image, env, policy } = self.settings;
         Vm {
             id: self.id,
             name: self.name,
             state: self.state,
-            ports: Vec::new(),
+            ports,
             domains: Vec::new(),
             cpus,
             memory_bytes,
             disk_bytes,
             image,
             env,
+            network: policy,
+            traffic: self.traffic,
             created_at: self.created_at,
             parent_id: self.parent_id,
             snapshot_id: self.snapshot_id,
@@ -80,6 +88,8 @@ impl VmRecord {
             parent_id: optional(row, "parent_id", |text| text.parse().ok())?,
             snapshot_id: optional(row, "snapshot_id", |text| text.parse().ok())?,
             last_exit: optional(row, "last_exit", |text| serde_json::from_str(text).ok())?,
+            ports: from_json(row, "ports")?,
+            traffic: from_json(row, "traffic")?,
         })
     }
 }
@@ -95,6 +105,10 @@ impl Database {
 
     pub fn vms(&self) -> Result<Vec<VmRecord>> {
         self.rows("SELECT * FROM vms ORDER BY position", [], VmRecord::read)
+    }
+
+    pub fn vms_with_ports(&self) -> Result<Vec<VmRecord>> {
+        self.rows("SELECT * FROM vms WHERE ports != '[]' ORDER BY position", [], VmRecord::read)
     }
 
     pub fn running_vms(&self) -> Result<Vec<VmId>> {
@@ -127,8 +141,9 @@ impl Database {
     /// Adds all or none, as pending.
     pub fn add_vms(&self, vms: &[VmRecord], boot_id: &str) -> Result<()> {
         let insert =
-            "INSERT INTO vms (id, name, folder, state, settings, created_at, parent_id, snapshot_id, pending)
-                      VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)";
+            "INSERT INTO vms (id, name, folder, state, settings, created_at, parent_id, snapshot_id, ports,
+                              pending)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         self.write(|connection| {
             for vm in vms {
                 check_name_is_free(connection, "vms", vm.name.as_ref())?;
@@ -141,6 +156,7 @@ impl Database {
                     &vm.created_at,
                     vm.parent_id.as_ref().map(VmId::as_str),
                     vm.snapshot_id.as_ref().map(SnapshotId::as_str),
+                    to_json(&vm.ports)?,
                     boot_id,
                 ))?;
             }
@@ -190,14 +206,17 @@ impl Database {
 
 fn save(connection: &Connection, vm: &VmRecord) -> Result<()> {
     let update =
-        "UPDATE vms SET folder = ?, state = ?, settings = ?, snapshot_id = ?, last_exit = ?, pending = NULL
-                  WHERE id = ?";
+        "UPDATE vms SET folder = ?, state = ?, settings = ?, snapshot_id = ?, last_exit = ?, ports = ?,
+                        traffic = ?, pending = NULL
+         WHERE id = ?";
     connection.prepare_cached(update)?.execute((
         &vm.folder,
         vm.state.to_string(),
         to_json(&vm.settings)?,
         vm.snapshot_id.as_ref().map(SnapshotId::as_str),
         vm.last_exit.as_ref().map(to_json).transpose()?,
+        to_json(&vm.ports)?,
+        to_json(&vm.traffic)?,
         vm.id.as_str(),
     ))?;
     Ok(())

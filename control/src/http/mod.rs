@@ -3,6 +3,7 @@
 mod auth;
 mod description;
 pub mod extract;
+mod network;
 mod snapshots;
 mod system;
 #[cfg(test)]
@@ -23,8 +24,11 @@ use crate::error::Error;
 pub type Routes = OpenApiRouter<Arc<Daemon>>;
 
 fn routes() -> Routes {
-    let without_queries =
-        vms::routes().merge(snapshots::routes()).merge(system::routes()).merge(crate::agent::routes());
+    let without_queries = vms::routes()
+        .merge(network::routes())
+        .merge(snapshots::routes())
+        .merge(system::routes())
+        .merge(crate::agent::routes());
     Routes::with_openapi(description::base())
         .merge(without_queries.route_layer(middleware::from_fn(extract::refuse_query)))
 }

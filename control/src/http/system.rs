@@ -33,6 +33,7 @@ async fn status(State(daemon): State<Arc<Daemon>>) -> Result<Json<DaemonStatus>>
         url: daemon.access.url.clone(),
         api_key: daemon.access.api_key.clone(),
         ssh_port: None,
+        gateway: daemon.gateway.get().cloned(),
         emulated: daemon.emulated,
         data_bytes: stored.await?,
         vms: daemon.database.vm_counts()?,

@@ -112,6 +112,10 @@ async fn a_bad_create_is_refused_by_its_cause_and_leaves_nothing() {
         (r#"{"image": "debian"}"#, "UNSUPPORTED_OPTION", "debian"),
         (r#"{"ports": [], "template": null}"#, "UNSUPPORTED_OPTION", "\"ports\""),
         (r#"{"idleTimeoutSeconds": 5}"#, "UNSUPPORTED_OPTION", "\"idleTimeoutSeconds\""),
+        (r#"{"publish": [{"port": 0}]}"#, "BAD_REQUEST", "publish[0].port"),
+        (r#"{"publish": [{"port": 53, "udp": true}]}"#, "UNSUPPORTED_OPTION", "udp"),
+        (r#"{"network": {"allow": ["a.com", "a..com"]}}"#, "BAD_REQUEST", "\"a..com\" is not an egress rule"),
+        (r#"{"network": {"egress": "all"}}"#, "BAD_REQUEST", "network.egress"),
         (&huge, "TOO_LARGE", "1048576"),
     ] {
         api.refuses("POST", "/v1/vms", body, code, words).await;
@@ -160,6 +164,19 @@ async fn a_command_for_a_stopped_vm_is_told_to_start_it() {
     api.add_stopped_vm("a");
     let error = api.daemon.guest("a", "run a command in").await.err().unwrap();
     assert_eq!(error.message, "cannot run a command in a: it is stopped; start it with `ramet vm start a`");
+}
+
+#[tokio::test]
+async fn the_policy_of_a_vm_at_rest_is_changed_whole_or_not_at_all() {
+    let api = Api::new();
+    api.add_stopped_vm("a");
+    let change = r#"{"egress": "none", "allow": ["a.com:443"], "networkBytesPerSecond": "1M"}"#;
+    let policy = api.call("POST", "/v1/vms/a/network", change).await.1;
+    assert_eq!(policy["egress"], json!({"base": "none", "allow": ["a.com:443"], "deny": []}));
+    assert_eq!(policy["rateLimits"]["networkBytesPerSecond"], 1 << 20);
+    let bad = r#"{"egress": "internet", "remove": ["b.com"]}"#;
+    api.refuses("POST", "/v1/vms/a/network", bad, "BAD_REQUEST", "b.com").await;
+    assert_eq!(api.call("GET", "/v1/vms/a", "").await.1["network"], policy);
 }
 
 #[tokio::test]

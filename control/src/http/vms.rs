@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use futures_util::future::join_all;
 use ramet_protocol::api::{
     CreateVm, DeletedVm, Empty, ForkVm, Forks, RollbackVm, Snapshot, SnapshotVm, StartVm, StoppedVm,
     SuspendedVm, Vm, VmList, VmLogs,
@@ -36,7 +37,7 @@ pub fn routes() -> Routes {
 /// List the VMs.
 #[utoipa::path(get, path = "/v1/vms", responses((status = OK, body = VmList)))]
 async fn list_vms(State(daemon): Shared) -> Result<Json<VmList>> {
-    let vms = daemon.database.vms()?.into_iter().map(|vm| daemon.describe(vm)).collect();
+    let vms = join_all(daemon.database.vms()?.into_iter().map(|vm| daemon.inspect(vm))).await;
     Ok(Json(VmList { vms, counts: daemon.database.vm_counts()? }))
 }
 
@@ -49,7 +50,7 @@ async fn create_vm(State(daemon): Shared, Body(request): Body<CreateVm>) -> Resu
 /// Describe a VM.
 #[utoipa::path(get, path = "/v1/vms/{id}", responses((status = OK, body = Vm)))]
 async fn inspect_vm(State(daemon): Shared, Params(id): Params<String>) -> Result<Json<Vm>> {
-    Ok(Json(daemon.describe(daemon.vm(&id)?)))
+    Ok(Json(daemon.inspect(daemon.vm(&id)?).await))
 }
 
 /// End a VM and remove its disk. Its snapshots and forks stay.

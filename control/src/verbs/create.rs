@@ -6,7 +6,7 @@ use std::path::Path;
 use std::slice::from_ref;
 use std::sync::Arc;
 
-use ramet_protocol::api::{Code, CreateVm, Vm};
+use ramet_protocol::api::{Code, CreateVm, Policy, Publish, Vm};
 use ramet_protocol::limits::{MAX_DISK, MAX_VM_ENV_BYTES, check_machine};
 use ramet_protocol::size::{GIB, MIB, Size};
 use ramet_protocol::vmm::Boot;
@@ -14,7 +14,7 @@ use ramet_protocol::vmm::Boot;
 use super::launch::{Source, bring_up, make_all};
 use crate::database::{Settings, VmRecord};
 use crate::error::{Context, Error, Result};
-use crate::{Daemon, blocking, imports};
+use crate::{Daemon, blocking, imports, ports};
 
 const DEFAULT_IMAGE: &str = "default";
 const DEFAULT_MEMORY: Size = Size(512 * MIB);
@@ -41,6 +41,7 @@ async fn from_image(daemon: &Arc<Daemon>, request: CreateVm) -> Result<Vm> {
     check_machine(cpus, memory).map_err(Error::bad_request)?;
     check_disk(disk)?;
     check_env(&request.env)?;
+    let policy = Policy::default().with(&request.network).map_err(Error::bad_request)?;
     request.kernel.as_deref().map_or(Ok(()), check_kernel)?;
 
     let (home, kernel) = (daemon.home.clone(), request.kernel);
@@ -49,14 +50,16 @@ async fn from_image(daemon: &Arc<Daemon>, request: CreateVm) -> Result<Vm> {
             disk: Some(imports::default_image(&home, disk)?),
             kernel: Some(kernel.map_or_else(|| imports::kernel(&home), Ok)?),
             initrd: Some(imports::initrd(&home)?),
-            args: None,
             cpus: Some(cpus),
             memory: Some(memory),
             disk_size: Some(disk),
+            ..Boot::default()
         })
     });
-    let settings = Settings { cpus, memory_bytes: memory.0, disk_bytes: disk.0, image, env: request.env };
-    make(daemon, VmRecord::new(request.name, settings)?, Source::New(boot.await?)).await
+    let settings =
+        Settings { cpus, memory_bytes: memory.0, disk_bytes: disk.0, image, env: request.env, policy };
+    make(daemon, VmRecord::new(request.name, settings)?, Source::New(Box::new(boot.await?)), &request.publish)
+        .await
 }
 
 async fn from_snapshot(daemon: &Arc<Daemon>, snapshot: &str, request: CreateVm) -> Result<Vm> {
@@ -75,13 +78,17 @@ async fn from_snapshot(daemon: &Arc<Daemon>, snapshot: &str, request: CreateVm) 
     }
     settings.env.extend(request.env);
     check_env(&settings.env)?;
+    settings.policy = settings.policy.with(&request.network).map_err(Error::bad_request)?;
     let vm = VmRecord { snapshot_id: Some(snapshot.id.clone()), ..VmRecord::new(request.name, settings)? };
-    make(daemon, vm, Source::snapshot(daemon, &snapshot)).await
+    make(daemon, vm, Source::snapshot(daemon, &snapshot), &request.publish).await
 }
 
-async fn make(daemon: &Arc<Daemon>, vm: VmRecord, source: Source) -> Result<Vm> {
+async fn make(daemon: &Arc<Daemon>, mut vm: VmRecord, source: Source, publish: &[Publish]) -> Result<Vm> {
+    let ports = ports::open(daemon, &vm.id, publish).await?;
+    vm.ports = ports.iter().map(|port| port.published).collect();
     let turn = daemon.first_turn(vm).await;
     make_all(daemon, from_ref(&turn), bring_up(&turn, source)).await?;
+    daemon.ports.keep(&turn.vm.id, ports);
     Ok(turn.describe())
 }
 

@@ -18,6 +18,7 @@ pub async fn vm(daemon: Arc<Daemon>, vm: String) -> Result<VmId> {
     };
     let what = format!("cannot delete {}", turn.vm.label());
     daemon.database.delete_vm(&turn.vm).context(&what)?;
+    daemon.ports.release(&turn.vm.id, |_| true).await;
     let recorded = daemon.database.sync().await;
     clear_scrap(&daemon, &turn.vm.folder, turn.release_process(), Gone::Deleted).await;
     recorded.context(what)?;

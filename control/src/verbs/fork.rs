@@ -11,8 +11,9 @@ use super::launch::{Source, bring_up, make_all};
 use crate::Daemon;
 use crate::database::VmRecord;
 use crate::error::{Context, Error, Result};
+use crate::ports::{self, Published};
 use crate::turn::Turn;
-use crate::vmm::Vmm;
+use crate::vmm::{Vmm, network};
 
 pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm) -> Result<Forks> {
     let count = request.count.unwrap_or(1);
@@ -21,9 +22,13 @@ pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm) -> Result<Fo
     }
     let parent = daemon.turn(&vm).await?;
     let (parent_id, what) = (parent.vm.id.clone(), format!("cannot fork {}", parent.vm.label()));
-    let mut children = Vec::new();
+    let wishes: Vec<_> = parent.vm.ports.iter().map(Published::for_fork).collect();
+    let (mut children, mut listeners) = (Vec::new(), Vec::new());
     for _ in 0..count {
-        let child = VmRecord::new(None, parent.vm.settings.clone())?;
+        let mut child = VmRecord::new(None, parent.vm.settings.clone())?;
+        let ports = ports::open(&daemon, &child.id, &wishes).await.context(&what)?;
+        child.ports = ports.iter().map(|port| port.published).collect();
+        listeners.push(ports);
         children.push(daemon.first_turn(VmRecord { parent_id: Some(parent_id.clone()), ..child }).await);
     }
     let make = async {
@@ -33,14 +38,17 @@ pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm) -> Result<Fo
         }
     };
     let pause_micros = make_all(&daemon, &children, make).await.context(what)?;
+    children.iter().zip(listeners).for_each(|(child, ports)| daemon.ports.keep(&child.vm.id, ports));
     Ok(Forks { vm_id: parent_id, forks: children.iter().map(Turn::describe).collect(), pause_micros })
 }
 
 /// Returns how long the parent was paused.
 async fn fork_running(parent: Turn, vmm: &Vmm, children: &[Turn]) -> Result<u64> {
-    let places = children.iter().map(Turn::place);
-    let request =
-        Fork { children: places.map(|place| Child { socket: place.socket, dir: Some(place.dir) }).collect() };
+    let child = |turn: &Turn| {
+        let place = turn.place();
+        Child { socket: place.socket, dir: Some(place.dir), network: network(&turn.vm.settings.policy) }
+    };
+    let request = Fork { children: children.iter().map(child).collect() };
     let forked: Forked = vmm.post("/fork", request).await?;
     // The children need nothing more from the parent, so its next verb need not wait for them.
     drop(parent);

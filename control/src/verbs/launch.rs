@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use ramet_protocol::net::Network;
 use ramet_protocol::vmm::{Boot, Restore, Status};
 use ramet_snapshot::Folder;
 
@@ -11,14 +12,13 @@ use super::delete::clear_scrap;
 use crate::database::{SnapshotRecord, VmRecord};
 use crate::error::Result;
 use crate::guest::Gone;
-use crate::layout::Place;
 use crate::turn::Turn;
-use crate::vmm::Vmm;
+use crate::vmm::{Vmm, network};
 use crate::{Daemon, blocking, imports, log};
 
 pub enum Source {
     /// A first boot.
-    New(Boot),
+    New(Box<Boot>),
     /// The disk that the folder holds.
     OwnDisk,
     /// The memory and disk that the folder holds.
@@ -34,13 +34,14 @@ impl Source {
 }
 
 /// Returns when the vCPUs have started. A failure leaves no process.
-pub async fn launch(daemon: &Daemon, place: Place, source: Source) -> Result<Arc<Vmm>> {
+pub async fn launch(daemon: &Daemon, vm: &VmRecord, source: Source) -> Result<Arc<Vmm>> {
+    let place = daemon.home.place(&vm.folder);
     if let Source::Copy { dir, has_memory: false } = &source {
         let (from, to) = (dir.clone(), place.dir.clone());
         blocking(move || Ok(Folder::open(&from)?.clone_to(&to)?)).await?;
     }
     let vmm = Vmm::spawn(&daemon.home, place, daemon.slowness()).await?;
-    match start(daemon, &vmm, source).await {
+    match start(daemon, &vmm, source, network(&vm.settings.policy)).await {
         Ok(_) => Ok(vmm),
         Err(error) => {
             vmm.kill(Gone::Killed).await;
@@ -49,18 +50,18 @@ pub async fn launch(daemon: &Daemon, place: Place, source: Source) -> Result<Arc
     }
 }
 
-async fn start(daemon: &Daemon, vmm: &Vmm, source: Source) -> Result<Status> {
+async fn start(daemon: &Daemon, vmm: &Vmm, source: Source, network: Network) -> Result<Status> {
     match source {
-        Source::New(boot) => vmm.post("/boot", boot).await,
+        Source::New(boot) => vmm.post("/boot", Boot { network, ..*boot }).await,
         Source::OwnDisk | Source::Copy { has_memory: false, .. } => {
             // A boot is when an old VM gets the agent of this release.
             let home = daemon.home.clone();
             let initrd = blocking(move || imports::initrd(&home)).await?;
-            vmm.post("/boot", Boot { initrd: Some(initrd), ..Boot::default() }).await
+            vmm.post("/boot", Boot { initrd: Some(initrd), network, ..Boot::default() }).await
         }
-        Source::OwnMemory => vmm.post("/restore", Restore::default()).await,
+        Source::OwnMemory => vmm.post("/restore", Restore { network, ..Restore::default() }).await,
         Source::Copy { dir, has_memory: true } => {
-            vmm.post("/restore", Restore { snapshot: Some(dir), paused: false }).await
+            vmm.post("/restore", Restore { snapshot: Some(dir), paused: false, network }).await
         }
     }
 }
@@ -100,7 +101,7 @@ pub async fn make_all<T>(
 
 /// Starts a new VM and greets its guest.
 pub async fn bring_up(turn: &Turn, source: Source) -> Result<()> {
-    let vmm = launch(&turn.daemon, turn.place(), source).await?;
+    let vmm = launch(&turn.daemon, &turn.vm, source).await?;
     turn.take_process(vmm.clone());
     vmm.greet((&turn.vm).into()).await
 }

@@ -5,6 +5,7 @@ pub mod create;
 pub mod delete;
 pub mod fork;
 mod launch;
+pub mod network;
 pub mod power;
 pub mod rollback;
 pub mod shutdown;

@@ -33,6 +33,9 @@ async fn take_steps(turn: &mut Turn, verb: Verb) -> Result<bool> {
             turn.save()?;
         }
     }
+    if let Some(vmm) = turn.process().filter(|_| matches!(verb, Verb::Suspend | Verb::Stop | Verb::Kill)) {
+        vmm.read_counters().await;
+    }
     let mut forced = false;
     for step in plan(verb, turn.vm.state).map_err(|why| Error::new(Code::WrongState, why))? {
         let done = match (step, turn.process()) {
@@ -66,7 +69,7 @@ async fn start(turn: &mut Turn, source: Source) -> Result<()> {
     // Not awaited: without it, a power cut leaves only a listed state that the next verb corrects.
     drop(turn.daemon.database.sync());
 
-    let vmm = match launch(&turn.daemon, turn.place(), source).await {
+    let vmm = match launch(&turn.daemon, &turn.vm, source).await {
         Ok(vmm) => vmm,
         Err(error) => {
             turn.rest(last_exit).await?;

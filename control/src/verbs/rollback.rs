@@ -11,7 +11,7 @@ use crate::database::{Settings, SnapshotRecord, VmRecord};
 use crate::error::{Context, Result};
 use crate::guest::Gone;
 use crate::turn::Turn;
-use crate::vmm::Vmm;
+use crate::vmm::{Vmm, traffic_of};
 use crate::{Daemon, random};
 
 pub async fn rollback(daemon: Arc<Daemon>, vm: String, request: RollbackVm) -> Result<Vm> {
@@ -24,12 +24,20 @@ pub async fn rollback(daemon: Arc<Daemon>, vm: String, request: RollbackVm) -> R
 
 async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
     let daemon = turn.daemon.clone();
+    if let Some(vmm) = turn.process() {
+        vmm.read_counters().await;
+    }
     let new = VmRecord {
         folder: format!("{}.{:08x}", turn.vm.id, u32::from_le_bytes(random()?)),
         state: VmState::Running,
-        settings: Settings { env: turn.vm.settings.env.clone(), ..snapshot.settings.clone() },
+        settings: Settings {
+            env: turn.vm.settings.env.clone(),
+            policy: turn.vm.settings.policy.clone(),
+            ..snapshot.settings.clone()
+        },
         snapshot_id: Some(snapshot.id.clone()),
         last_exit: None,
+        traffic: turn.vm.traffic.plus(traffic_of(turn.process().as_deref())),
         ..turn.vm.clone()
     };
     daemon.database.add_scrap(&new.folder)?;
@@ -61,7 +69,7 @@ async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
 
 async fn start_beside(daemon: &Daemon, new: &VmRecord, snapshot: &SnapshotRecord) -> Result<Arc<Vmm>> {
     let recorded = daemon.database.sync();
-    let vmm = launch(daemon, daemon.home.place(&new.folder), Source::snapshot(daemon, snapshot)).await?;
+    let vmm = launch(daemon, new, Source::snapshot(daemon, snapshot)).await?;
     vmm.greet(new.into()).await?;
     vmm.sync().await?;
     recorded.await?;

@@ -2,8 +2,10 @@
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use ramet_protocol::agent::CONNECT_VERSION;
 use ramet_protocol::agent::client::{self, Client};
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::{GUEST_START_SECONDS, GUEST_STOP_SECONDS};
@@ -67,6 +69,10 @@ impl Vmm {
         });
     }
 
+    pub fn agent_lacks_ports(&self) -> bool {
+        (1..CONNECT_VERSION).contains(&self.agent_version.load(Ordering::Relaxed))
+    }
+
     /// Waits out a reboot.
     pub async fn until_greeted(&self) -> Result<()> {
         let mut greeted = self.greeted.subscribe();
@@ -83,11 +89,12 @@ impl Vmm {
         let limit = self.seconds(GUEST_START_SECONDS);
         let Identity { vm_id, host_name } = identity.clone();
         let said = self.with_agent(limit, move |mut agent| {
-            agent.hello(&vm_id, &host_name)?;
-            Ok(agent.stream().try_clone()?)
+            let version = agent.hello(&vm_id, &host_name)?;
+            Ok((version, agent.stream().try_clone()?))
         });
         let error = match said.await? {
-            Ok(connection) => {
+            Ok((version, connection)) => {
+                self.agent_version.store(version, Ordering::Relaxed);
                 self.greeted.send_replace(true);
                 return Ok(connection);
             }

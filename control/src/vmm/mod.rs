@@ -3,10 +3,12 @@
 
 mod agent;
 mod attach;
+mod network;
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use ramet_protocol::vmm::{EXIT_FILE, Exit, client, vsock_path};
@@ -23,7 +25,9 @@ use tokio::time::timeout;
 use crate::error::{Context, Error, Result};
 use crate::guest::{Gone, Presence, wait_until_gone};
 use crate::layout::Place;
+use crate::meter::Meter;
 use crate::{blocking, process};
+pub use network::{network, traffic_of};
 
 /// How long a VMM has for what should take no time: to answer, or to end when told to.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -31,11 +35,14 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub struct Vmm {
     pub pid: u32,
     pub place: Place,
+    pub meter: Arc<Meter>,
     pidfd: AsyncFd<OwnedFd>,
     slowness: u32,
     presence: watch::Sender<Presence>,
     /// False while the guest starts or reboots, until its agent has had its hello.
     greeted: watch::Sender<bool>,
+    /// From the last hello, or zero.
+    agent_version: AtomicU32,
 }
 
 impl Vmm {
@@ -46,10 +53,12 @@ impl Vmm {
         let vmm = Arc::new(Self {
             pid,
             place,
+            meter: Arc::default(),
             pidfd: process::watch(pidfd).context(what)?,
             slowness,
             presence: watch::Sender::new(Presence::Here),
             greeted: watch::Sender::new(false),
+            agent_version: AtomicU32::new(0),
         });
         tokio::spawn(vmm.clone().announce_end());
         Ok(vmm)

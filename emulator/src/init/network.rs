@@ -7,9 +7,10 @@ use std::{io, mem};
 
 use libc::{__c_anonymous_ifr_ifru as Setting, Ioctl};
 
+use crate::job::REAL_HOST;
+
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 0);
-const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 3);
 
 pub fn start() -> io::Result<()> {
@@ -23,7 +24,7 @@ pub fn start() -> io::Result<()> {
     let route = libc::rtentry {
         rt_dst: address(Ipv4Addr::UNSPECIFIED),
         rt_genmask: address(Ipv4Addr::UNSPECIFIED),
-        rt_gateway: address(GATEWAY),
+        rt_gateway: address(REAL_HOST),
         rt_flags: libc::RTF_UP | libc::RTF_GATEWAY,
         // SAFETY: the other fields are numbers and one pointer, which may be null.
         ..unsafe { mem::zeroed() }

@@ -1,17 +1,20 @@
 //! The agent's one loop, which serves every connection and command.
 //!
 //! Nothing in it waits for a peer, and it has no timer but commands' timeouts. Only file transfers,
-//! which wait for the disk, get threads.
+//! which wait for the disk, and connections to the guest's servers get threads.
 
 mod command;
 mod connection;
+mod dial;
 mod kept;
 mod requests;
 mod transfer;
+mod tunnel;
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -25,12 +28,15 @@ use rustix::net::{SocketFlags, accept_with};
 use crate::process::Spawner;
 use command::{Command, Event, read_some};
 use connection::Connection;
+use dial::Dialer;
 use transfer::Transfers;
 
 /// What the agent does to the system as a whole.
 pub trait Machine {
     fn greet(&mut self, hello: Hello) -> io::Result<()>;
     fn vm_id(&self) -> &str;
+    /// Its address on the network, if it has one.
+    fn address(&self) -> Option<IpAddr>;
     fn power_off(&mut self) -> io::Result<()>;
 }
 
@@ -42,6 +48,7 @@ pub struct Server<M> {
     machine: M,
     spawner: Spawner,
     transfers: Transfers,
+    dialer: Dialer,
     connections: Vec<Connection>,
     commands: BTreeMap<Key, Command>,
     /// The output of background processes whose command has ended. It is read and dropped, so that
@@ -67,6 +74,7 @@ impl<M: Machine> Server<M> {
             machine,
             spawner,
             transfers: Transfers::default(),
+            dialer: Dialer::default(),
             connections: Vec::new(),
             commands: BTreeMap::new(),
             strays: BTreeMap::new(),

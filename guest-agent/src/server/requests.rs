@@ -77,6 +77,7 @@ impl<M: Machine> Server<M> {
             Request::WriteFile { path } => self.transfers.start(Transfer::WriteFile, path, connection)?,
             Request::Pack { path } => self.transfers.start(Transfer::Pack, path, connection)?,
             Request::Unpack { path } => self.transfers.start(Transfer::Unpack, path, connection)?,
+            Request::Connect { port } => self.dialer.call(port, self.machine.address(), connection)?,
             Request::Shutdown => {
                 connection.reply(&Reply::Done);
                 connection.flush();

@@ -15,8 +15,9 @@
 //! | `ReadFile` | | `Directory`; or `Ready`, data, `Done` |
 //! | `Pack` | | `Ready`, data, `Done` |
 //! | `WriteFile`, `Unpack` | after `Ready`: data, [`Input::End`] | `Ready`, `Done` |
+//! | `Connect` | after `Ready`: bytes, in no frames | `Ready`; bytes, in no frames |
 //!
-//! Another request may follow on the same stream, except after the four that move files.
+//! Another request may follow on the same stream, except after the last five.
 //!
 //! A suspended guest holds the agent that it booted with, so this protocol only grows: unknown
 //! fields are ignored, a new field has a default, and an unknown request is refused as
@@ -30,7 +31,9 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+/// The first version that knows [`Request::Connect`].
+pub const CONNECT_VERSION: u32 = 2;
 /// The vsock port that the agent listens on.
 pub const PORT: u32 = 1024;
 /// `ramet.agent=NAME` on the kernel's command line makes the agent serve that virtio-serial port
@@ -69,6 +72,11 @@ pub enum Request {
     /// Unpacks a tar archive as `cp -a` would copy its one top entry to `path`.
     Unpack {
         path: String,
+    },
+    /// Joins the stream to a TCP server on the guest's 127.0.0.1, ::1 or own address. Each
+    /// direction then ends by itself, with a shutdown of the socket.
+    Connect {
+        port: u16,
     },
     /// Ends all processes, makes the disk clean and powers off. The reply comes first.
     Shutdown,
@@ -222,7 +230,7 @@ pub struct Failure {
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum FailureCode {
     BadRequest,
-    /// No such file or command.
+    /// No such file, command or server.
     NotFound,
     /// The guest's disk is full.
     NoSpace,

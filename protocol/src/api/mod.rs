@@ -5,6 +5,7 @@
 
 mod guest;
 mod names;
+mod network;
 mod snapshot;
 mod vm;
 
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use guest::*;
 pub use names::{BadName, Name, SnapshotId, VmId};
+pub use network::*;
 pub use snapshot::*;
 pub use vm::*;
 
@@ -38,6 +40,7 @@ pub enum Code {
     SnapshotNotFound,
     MethodNotAllowed,
     NameTaken,
+    PortInUse,
     WrongState,
     /// The VM was suspended, rolled back or ended during the request.
     VmGone,
@@ -61,7 +64,7 @@ impl Code {
             Self::Forbidden => 403,
             Self::NotFound | Self::VmNotFound | Self::SnapshotNotFound => 404,
             Self::MethodNotAllowed => 405,
-            Self::NameTaken | Self::WrongState | Self::VmGone => 409,
+            Self::NameTaken | Self::PortInUse | Self::WrongState | Self::VmGone => 409,
             Self::TooLarge => 413,
             Self::Damaged | Self::GuestFailed => 422,
             Self::Internal => 500,
@@ -94,12 +97,24 @@ pub struct DaemonStatus {
     pub api_key: String,
     /// Null when no SSH gateway listens.
     pub ssh_port: Option<u16>,
+    /// Null when no HTTP gateway listens.
+    pub gateway: Option<Gateway>,
     /// Whether the VMs run inside an emulated host.
     pub emulated: bool,
     /// What the data directory takes on disk, with each shared layer counted once.
     pub data_bytes: u64,
     #[serde(flatten)]
     pub vms: VmCounts,
+}
+
+/// The HTTP gateway, which leads to any port of any VM.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct Gateway {
+    pub port: u16,
+    pub suffix: String,
+    /// With the words `PORT` and `VM` to fill in.
+    pub url: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Name, SnapshotId, VmId};
+use super::{ChangePolicy, Name, Policy, Port, Publish, SnapshotId, Traffic, VmId};
 use crate::size::Size;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +46,10 @@ pub struct Vm {
     pub image: String,
     /// Given to every command.
     pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub network: Policy,
+    #[serde(default)]
+    pub traffic: Traffic,
     /// RFC 3339, in UTC.
     pub created_at: String,
     /// The VM that this one is a fork of. It may have been deleted since.
@@ -58,16 +62,6 @@ pub struct Vm {
     pub pid: Option<u32>,
     /// Why the VM is not running.
     pub last_exit: Option<LastExit>,
-}
-
-/// A guest's port, published on the host.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(rename_all = "camelCase")]
-pub struct Port {
-    pub port: u16,
-    pub host_port: u16,
-    pub url: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,6 +96,9 @@ pub struct CreateVm {
     pub snapshot_id: Option<String>,
     /// Given to every command, on top of the snapshot's.
     pub env: BTreeMap<String, String>,
+    pub publish: Vec<Publish>,
+    /// Laid over the snapshot's policy, or else over `internet` with no rules or limits.
+    pub network: ChangePolicy,
 }
 
 /// A number of bytes, or a size like `512M` or `2GiB`.

@@ -1,0 +1,107 @@
+//! The HTTP gateway: one listener that leads to every port of every VM, by the request's host name.
+
+mod page;
+mod proxy;
+mod route;
+#[cfg(test)]
+mod tests;
+
+use std::convert::Infallible;
+use std::fs;
+use std::net::SocketAddr;
+use std::num::NonZeroU16;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{Method, Request, StatusCode};
+use axum::response::Response;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use ramet_protocol::api::{Code, Gateway};
+use ramet_protocol::limits::{GATEWAY_IDLE_SECONDS, MAX_GATEWAY_CONNECTIONS};
+
+use crate::error::{Context, Error, Result};
+use crate::home::write_private;
+use crate::ports::listener::{Bound, Client, Listening};
+use crate::ports::tunnel::Tunnel;
+use crate::{Daemon, log};
+use page::page;
+pub use route::Suffix;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// By default a port on loopback, the same as last time if it is free.
+    pub listen: Option<SocketAddr>,
+    pub suffix: Suffix,
+}
+
+/// Serves until the result is dropped.
+pub(crate) async fn start(daemon: &Arc<Daemon>, Options { listen, suffix }: Options) -> Result<Listening> {
+    let bound = match listen {
+        Some(address) => daemon.ports.host.bind(Some(address.ip()), NonZeroU16::new(address.port())).await,
+        None => bind_usual_port(daemon).await,
+    };
+    let bound = bound.context("cannot start the gateway")?;
+    let port = bound.port.get();
+    let url = format!("http://PORT-VM.{suffix}:{port}");
+    daemon.gateway.get_or_init(|| Gateway { port, suffix: suffix.to_string(), url });
+    let daemon = daemon.clone();
+    Ok(bound.serve(MAX_GATEWAY_CONNECTIONS, move |client| serve(daemon.clone(), suffix.clone(), client)))
+}
+
+async fn bind_usual_port(daemon: &Daemon) -> Result<Bound> {
+    let path = daemon.home.path().join("gateway-port");
+    if let Some(usual) = fs::read_to_string(&path).ok().and_then(|text| text.trim().parse().ok()) {
+        match daemon.ports.host.bind(None, Some(usual)).await {
+            Ok(bound) => return Ok(bound),
+            Err(error) => log(format_args!("the gateway moves to another port: {error}")),
+        }
+    }
+    let bound = daemon.ports.host.bind(None, None).await?;
+    write_private(&path, &format!("{}\n", bound.port)).context(format!("cannot write {}", path.display()))?;
+    Ok(bound)
+}
+
+async fn serve(daemon: Arc<Daemon>, suffix: Suffix, client: Client) {
+    let service =
+        service_fn(|request| async { Ok::<_, Infallible>(answer(&daemon, &suffix, request).await) });
+    // How a client's connection ends concerns only that client.
+    let _ = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(Duration::from_secs(GATEWAY_IDLE_SECONDS))
+        .preserve_header_case(true)
+        .serve_connection(TokioIo::new(client), service)
+        .with_upgrades()
+        .await;
+}
+
+async fn answer(daemon: &Arc<Daemon>, suffix: &Suffix, request: Request<Incoming>) -> Response {
+    if request.method() == Method::CONNECT {
+        return page(StatusCode::METHOD_NOT_ALLOWED, "the gateway is not a forward proxy");
+    }
+    let host = route::host(&request).to_owned();
+    let Some((port, vm)) = suffix.route(&host) else {
+        let message = format!("{host:?} names no VM's port; a host name here is PORT-VM.{suffix}");
+        return page(StatusCode::NOT_FOUND, message);
+    };
+    let tunnel = match Tunnel::open(daemon, &vm, port).await {
+        Ok(tunnel) => tunnel,
+        Err(error) => return page(status_of(&error), error),
+    };
+    let (near, far) = tokio::io::duplex(proxy::BUFFER_BYTES);
+    tokio::spawn(tunnel.carry(far));
+    proxy::exchange(request.map(Body::new), &host, near).await.unwrap_or_else(|error| {
+        page(StatusCode::BAD_GATEWAY, format!("port {port} of {vm} gave no HTTP answer: {error}"))
+    })
+}
+
+fn status_of(error: &Error) -> StatusCode {
+    match error.code {
+        Code::VmNotFound => StatusCode::NOT_FOUND,
+        Code::WrongState | Code::VmGone => StatusCode::SERVICE_UNAVAILABLE,
+        _ => StatusCode::BAD_GATEWAY,
+    }
+}

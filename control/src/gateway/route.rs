@@ -1,0 +1,58 @@
+//! From a request's host name to a port of a VM.
+
+use std::fmt;
+use std::num::NonZeroU16;
+use std::str::FromStr;
+
+use axum::http::Request;
+use axum::http::header::HOST;
+
+/// What follows `PORT-VM.` in a host name: DNS labels, in lower case.
+#[derive(Clone, Debug)]
+pub struct Suffix(String);
+
+impl Default for Suffix {
+    fn default() -> Self {
+        Self("localhost".to_owned())
+    }
+}
+
+impl FromStr for Suffix {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let suffix = text.trim_matches('.').to_ascii_lowercase();
+        if !suffix.split('.').all(is_label) {
+            return Err(format!("{text:?} is not a domain name like preview.example.com"));
+        }
+        Ok(Self(suffix))
+    }
+}
+
+impl fmt::Display for Suffix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl Suffix {
+    /// The port, and the VM's id or name, in `PORT-VM.SUFFIX[:GATEWAY_PORT]`.
+    pub(super) fn route(&self, host: &str) -> Option<(NonZeroU16, String)> {
+        let name = host.split(':').next()?.to_ascii_lowercase();
+        let (label, suffix) = name.strip_suffix('.').unwrap_or(&name).split_once('.')?;
+        let (port, vm) = label.split_once('-')?;
+        (suffix == self.0 && is_label(port) && is_label(vm)).then_some((port.parse().ok()?, vm.to_owned()))
+    }
+}
+
+/// The host in a request's target wins over its header (RFC 9112, 3.2.2).
+pub fn host<B>(request: &Request<B>) -> &str {
+    match request.uri().authority() {
+        Some(authority) => authority.as_str(),
+        None => request.headers().get(HOST).and_then(|host| host.to_str().ok()).unwrap_or_default(),
+    }
+}
+
+fn is_label(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+}

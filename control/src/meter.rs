@@ -1,0 +1,147 @@
+//! The traffic of one VM's process. Its VMM counts and limits what passes the network device; what
+//! passes published ports and the gateway goes by vsock, and is counted and limited here.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use ramet_protocol::api::Traffic;
+use ramet_protocol::limits::MAX_PORT_CONNECTIONS;
+use ramet_protocol::net::{RateLimits, counter};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep_until};
+
+use crate::locked;
+
+/// A limited direction may run ahead by a tenth of a second's bytes, and moves that much at a time.
+const BURSTS_PER_SECOND: u32 = 10;
+
+pub struct Meter {
+    /// One for each connection. It leaves vsock connections over for commands.
+    pub places: Arc<Semaphore>,
+    /// Zero means no limit.
+    bytes_per_second: AtomicU64,
+    sent: Direction,
+    received: Direction,
+    last_unix_millis: AtomicU64,
+    /// What the VMM last reported.
+    device: Mutex<Traffic>,
+}
+
+#[derive(Default)]
+struct Direction {
+    bytes: AtomicU64,
+    /// When the limit will have caught up with the bytes so far.
+    paid_until: Mutex<Option<Instant>>,
+}
+
+/// One direction of all of a VM's connections.
+pub struct Lane<'a>(&'a Meter, &'a Direction);
+
+impl Default for Meter {
+    fn default() -> Self {
+        Self {
+            places: Arc::new(Semaphore::new(MAX_PORT_CONNECTIONS)),
+            bytes_per_second: AtomicU64::new(0),
+            sent: Direction::default(),
+            received: Direction::default(),
+            last_unix_millis: AtomicU64::new(0),
+            device: Mutex::default(),
+        }
+    }
+}
+
+impl Meter {
+    pub fn limit(&self, limits: &RateLimits) {
+        self.bytes_per_second.store(limits.network_bytes_per_second.0, Relaxed);
+        for direction in [&self.sent, &self.received] {
+            *locked(&direction.paid_until) = None;
+        }
+    }
+
+    pub fn to_guest(&self) -> Lane<'_> {
+        Lane(self, &self.received)
+    }
+
+    pub fn to_client(&self) -> Lane<'_> {
+        Lane(self, &self.sent)
+    }
+
+    pub fn touch(&self) {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.last_unix_millis.store(now.as_millis() as u64, Relaxed);
+    }
+
+    pub fn take_in(&self, counters: &BTreeMap<String, u64>) {
+        let count = |key| counters.get(key).copied().unwrap_or(0);
+        *locked(&self.device) = Traffic {
+            sent_bytes: count(counter::SENT_BYTES),
+            received_bytes: count(counter::RECEIVED_BYTES),
+            refusals: count(counter::REFUSED),
+            last_traffic_unix_millis: Some(count(counter::LAST_TRAFFIC_UNIX_MILLIS)).filter(|time| *time > 0),
+        };
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        locked(&self.device).plus(Traffic {
+            sent_bytes: self.sent.bytes.load(Relaxed),
+            received_bytes: self.received.bytes.load(Relaxed),
+            refusals: 0,
+            last_traffic_unix_millis: Some(self.last_unix_millis.load(Relaxed)).filter(|time| *time > 0),
+        })
+    }
+}
+
+impl Lane<'_> {
+    /// The most bytes to move at a time.
+    pub fn portion(&self) -> u64 {
+        match self.0.bytes_per_second.load(Relaxed) {
+            0 => u64::MAX,
+            rate => rate.div_ceil(BURSTS_PER_SECOND.into()),
+        }
+    }
+
+    /// Counts some bytes, and returns when the limit lets them go on.
+    pub async fn pass(&self, bytes: usize) {
+        let Self(meter, direction) = self;
+        direction.bytes.fetch_add(bytes as u64, Relaxed);
+        meter.touch();
+        let rate = meter.bytes_per_second.load(Relaxed);
+        if rate == 0 {
+            return;
+        }
+        let due = {
+            let (now, mut paid_until) = (Instant::now(), locked(&direction.paid_until));
+            let earliest = now.checked_sub(Duration::from_secs(1) / BURSTS_PER_SECOND).unwrap_or(now);
+            let start = paid_until.map_or(earliest, |paid| paid.max(earliest));
+            *paid_until.insert(start + Duration::from_secs_f64(bytes as f64 / rate as f64))
+        };
+        if due > Instant::now() {
+            sleep_until(due).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ramet_protocol::size::Size;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn connections_share_the_limit_of_their_direction() {
+        let meter = Meter::default();
+        meter.limit(&RateLimits { network_bytes_per_second: Size(1000), ..RateLimits::default() });
+        let send = async |lane: Lane| {
+            for _ in 0..20 {
+                lane.pass(lane.portion() as usize).await;
+            }
+        };
+        let start = Instant::now();
+        tokio::join!(send(meter.to_guest()), send(meter.to_guest()), send(meter.to_client()));
+        assert_eq!(start.elapsed().as_millis() / 100, 39);
+        let traffic = meter.traffic();
+        assert_eq!((traffic.received_bytes, traffic.sent_bytes), (4000, 2000));
+    }
+}

@@ -1,0 +1,135 @@
+//! Listening on the real host: directly, or from an emulated host through its outer process.
+
+use std::io;
+use std::net::IpAddr;
+use std::num::NonZeroU16;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::future::select_all;
+use rustix::net::{Shutdown, shutdown};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::task::{JoinHandle, JoinSet};
+
+use super::bind::bind;
+use super::outer::{Lease, Outer};
+use crate::error::Result;
+
+/// After running out of descriptors, until some connection may have ended.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+pub trait Socket: AsyncRead + AsyncWrite + AsFd + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + AsFd + Unpin + Send> Socket for T {}
+
+pub type Client = Box<dyn Socket>;
+
+#[derive(Default)]
+pub struct Host {
+    /// Set at the start, in an emulated host.
+    pub outer: OnceLock<Outer>,
+}
+
+pub struct Bound {
+    pub port: NonZeroU16,
+    listeners: Vec<Listener>,
+    lease: Option<Lease>,
+}
+
+/// Dropping it frees the port and ends every connection.
+pub struct Listening {
+    bound: Arc<Bound>,
+    task: JoinHandle<()>,
+}
+
+enum Listener {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+impl Host {
+    /// With no address, loopback. With no port, a free one.
+    pub async fn bind(&self, address: Option<IpAddr>, port: Option<NonZeroU16>) -> Result<Bound> {
+        if let Some(outer) = self.outer.get() {
+            let (port, listener, lease) = outer.bind(address, port).await?;
+            return Ok(Bound { port, listeners: vec![Listener::Unix(listener)], lease: Some(lease) });
+        }
+        let (port, listeners) = bind(address, port)?;
+        let listeners = listeners.into_iter().map(|listener| {
+            listener.set_nonblocking(true)?;
+            TcpListener::from_std(listener).map(Listener::Tcp)
+        });
+        Ok(Bound { port, listeners: listeners.collect::<io::Result<_>>()?, lease: None })
+    }
+
+    /// Returns once the port of each dropped [`Listening`] is free.
+    pub async fn settle(&self) {
+        if let Some(outer) = self.outer.get() {
+            outer.settle().await;
+        }
+    }
+}
+
+impl Bound {
+    /// Serves at most `limit` clients at once. The others wait in the backlog.
+    pub fn serve<F>(self, limit: usize, serve: impl Fn(Client) -> F + Send + 'static) -> Listening
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let bound = Arc::new(self);
+        let served = bound.clone();
+        let task = tokio::spawn(async move {
+            let mut clients = JoinSet::new();
+            loop {
+                tokio::select! {
+                    Some(_) = clients.join_next() => {}
+                    client = served.accept(), if clients.len() < limit => drop(clients.spawn(serve(client))),
+                }
+            }
+        });
+        Listening { bound, task }
+    }
+
+    async fn accept(&self) -> Client {
+        loop {
+            match select_all(self.listeners.iter().map(|listener| Box::pin(listener.accept()))).await.0 {
+                Ok(client) => return client,
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    }
+}
+
+impl Drop for Listening {
+    /// The task closes the sockets a moment later, but the port must be free now.
+    fn drop(&mut self) {
+        self.task.abort();
+        self.bound.lease.iter().for_each(Lease::end);
+        for listener in &self.bound.listeners {
+            let _ = shutdown(listener, Shutdown::Read);
+        }
+    }
+}
+
+impl Listener {
+    async fn accept(&self) -> io::Result<Client> {
+        match self {
+            Self::Tcp(listener) => {
+                let (client, _) = listener.accept().await?;
+                client.set_nodelay(true)?;
+                Ok(Box::new(client))
+            }
+            Self::Unix(listener) => Ok(Box::new(listener.accept().await?.0)),
+        }
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Tcp(listener) => listener.as_fd(),
+            Self::Unix(listener) => listener.as_fd(),
+        }
+    }
+}

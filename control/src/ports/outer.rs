@@ -1,0 +1,170 @@
+//! How a daemon in an emulated host listens on the real one.
+//!
+//! The outer process connects to [`socket`], and then answers the daemon's requests, one line of
+//! JSON each. It forwards each port that it takes to a Unix socket of the daemon's, and frees them
+//! all when that connection ends.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, Read, Write};
+use std::net::{IpAddr, TcpListener};
+use std::num::NonZeroU16;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ramet_protocol::api::Failure;
+use ramet_protocol::limits::EMULATOR_BOOT_TIMEOUT;
+use ramet_protocol::unix;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, oneshot};
+
+use super::bind::bind;
+use crate::error::{Context, Error, Result};
+use crate::home::Home;
+
+const MAX_REQUEST_BYTES: u64 = 8 << 10;
+
+#[derive(Serialize, Deserialize)]
+enum Request {
+    Listen {
+        address: Option<IpAddr>,
+        port: Option<NonZeroU16>,
+        to: PathBuf,
+    },
+    Close {
+        to: PathBuf,
+    },
+    /// Its answer says that every earlier request has been carried out.
+    Settle,
+}
+
+/// The port, for [`Request::Listen`].
+type Answer = Result<Option<NonZeroU16>, Failure>;
+type Requests = mpsc::UnboundedSender<(Request, oneshot::Sender<Answer>)>;
+
+pub fn socket(home: &Home) -> PathBuf {
+    home.path().join("run/outer")
+}
+
+/// The outer process's side. `forward` passes a listener's connections on to a socket in the
+/// emulated host, until what it returns is dropped.
+pub fn answer<T>(
+    daemon: &std::os::unix::net::UnixStream,
+    forward: impl Fn(TcpListener, &Path) -> io::Result<T>,
+) -> io::Result<()> {
+    let (mut requests, mut answers) = (io::BufReader::new(daemon), daemon);
+    let mut forwarded = HashMap::new();
+    loop {
+        let mut line = String::new();
+        (&mut requests).take(MAX_REQUEST_BYTES).read_line(&mut line)?;
+        let answer = match serde_json::from_str(&line)? {
+            Request::Listen { address, port, to } => bind(address, port).and_then(|(port, listeners)| {
+                let guards = listeners.into_iter().map(|listener| forward(listener, &to));
+                let guards = guards.collect::<io::Result<Vec<_>>>().context("cannot forward a port")?;
+                forwarded.insert(to, guards);
+                Ok(Some(port))
+            }),
+            Request::Close { to } => {
+                forwarded.remove(&to);
+                Ok(None)
+            }
+            Request::Settle => Ok(None),
+        };
+        let answer: Answer = answer.map_err(|Error { code, message }| Failure { code, message });
+        answers.write_all(&line_of(&answer)?)?;
+    }
+}
+
+/// The daemon's side.
+pub(crate) struct Outer {
+    requests: Requests,
+    directory: PathBuf,
+    next_socket: AtomicU64,
+}
+
+/// A port that the outer process holds until this ends or is dropped.
+pub(crate) struct Lease {
+    requests: Requests,
+    socket: PathBuf,
+}
+
+impl Outer {
+    /// Waits for the outer process to call.
+    pub async fn meet(home: &Home) -> Result<Self> {
+        let what = "cannot reach the emulated host's outer process";
+        let listener = listen(&socket(home)).context(what)?;
+        let called = tokio::time::timeout(EMULATOR_BOOT_TIMEOUT, listener.accept()).await;
+        let (stream, _) = called.map_err(io::Error::from).flatten().context(what)?;
+        let (requests, queue) = mpsc::unbounded_channel();
+        tokio::spawn(ask_each(stream, queue));
+        Ok(Self { requests, directory: home.path().join("run"), next_socket: AtomicU64::new(0) })
+    }
+
+    pub async fn bind(
+        &self,
+        address: Option<IpAddr>,
+        port: Option<NonZeroU16>,
+    ) -> Result<(NonZeroU16, UnixListener, Lease)> {
+        let to = self.directory.join(format!("port-{}", self.next_socket.fetch_add(1, Ordering::Relaxed)));
+        let listener = listen(&to).context(format!("cannot listen on {}", to.display()))?;
+        let lease = Lease { requests: self.requests.clone(), socket: to.clone() };
+        match ask(&self.requests, Request::Listen { address, port, to }).await {
+            Ok(Ok(Some(port))) => Ok((port, listener, lease)),
+            Ok(Err(Failure { code, message })) => Err(Error { code, message }),
+            _ => Err(Error::internal("the emulated host's outer process does not answer")),
+        }
+    }
+
+    pub async fn settle(&self) {
+        // An outer process that has gone holds no port.
+        let _ = ask(&self.requests, Request::Settle).await;
+    }
+}
+
+impl Lease {
+    /// Doing this twice is harmless, as no socket's name is used again.
+    pub fn end(&self) {
+        drop(ask(&self.requests, Request::Close { to: self.socket.clone() }));
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.end();
+        let _ = std::fs::remove_file(&self.socket);
+    }
+}
+
+fn ask(requests: &Requests, request: Request) -> oneshot::Receiver<Answer> {
+    let (sender, answer) = oneshot::channel();
+    // If this fails, so does the wait for the answer.
+    let _ = requests.send((request, sender));
+    answer
+}
+
+async fn ask_each(
+    stream: UnixStream,
+    mut queue: mpsc::UnboundedReceiver<(Request, oneshot::Sender<Answer>)>,
+) -> io::Result<()> {
+    let mut stream = BufReader::new(stream);
+    while let Some((request, asker)) = queue.recv().await {
+        stream.write_all(&line_of(&request)?).await?;
+        let mut line = String::new();
+        stream.read_line(&mut line).await?;
+        let _ = asker.send(serde_json::from_str(&line)?);
+    }
+    Ok(())
+}
+
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    // Left by an earlier daemon, if it is there at all.
+    let _ = std::fs::remove_file(path);
+    let listener = unix::bind(path)?;
+    listener.set_nonblocking(true)?;
+    UnixListener::from_std(listener)
+}
+
+fn line_of(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    Ok((serde_json::to_string(message)? + "\n").into_bytes())
+}
