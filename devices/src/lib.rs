@@ -17,7 +17,9 @@
 pub mod balloon;
 pub mod block;
 pub mod entropy;
+pub mod net;
 pub mod serial;
+mod throttle;
 pub mod virtio;
 pub mod vsock;
 

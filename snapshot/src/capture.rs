@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ramet_protocol::net::Settings;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -16,6 +17,9 @@ pub struct Machine<L = Arc<Layer>> {
     pub kernel: L,
     pub initrd: Option<L>,
     pub args: String,
+    /// Here, and not with the devices, so that a policy outlasts the VM's memory.
+    #[serde(default = "Settings::without_network")]
+    pub network: Settings,
 }
 
 /// What a VM needs, beyond its disk, to go on where it was. `S` is an open stack or its record.
@@ -67,6 +71,7 @@ impl<L> Machine<L> {
             kernel: convert(&self.kernel)?,
             initrd: self.initrd.as_ref().map(convert).transpose()?,
             args: self.args.clone(),
+            network: self.network.clone(),
         })
     }
 }
@@ -97,7 +102,7 @@ impl Capture {
     }
 
     pub fn manifest(&self) -> Manifest {
-        let Machine { cpus, memory_pages, kernel, initrd, args } = self.machine.clone();
+        let Machine { cpus, memory_pages, kernel, initrd, args, network } = self.machine.clone();
         Manifest {
             machine: Machine {
                 cpus,
@@ -105,6 +110,7 @@ impl Capture {
                 kernel: kernel.record(),
                 initrd: initrd.map(|layer| layer.record()),
                 args,
+                network,
             },
             disk: self.disk.as_ref().map(Stack::record),
             top: None,

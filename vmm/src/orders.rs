@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ramet_protocol::net::RateLimits;
 use ramet_protocol::vmm::{Phase, SealReport};
 use ramet_snapshot::{Change, LayerId, Manifest, StackRecord};
 use serde::{Deserialize, Serialize};
@@ -11,15 +12,26 @@ use serde_bytes::ByteBuf;
 /// is booted.
 ///
 /// Descriptors: `/dev/kvm`, the console, the vsock listener, the event that calls for the launcher's
-/// attention, each layer, and then the disk's top and the fresh memory, each if named here.
+/// attention, the TAP device or else the log of refusals, each layer, and then the disk's top and
+/// the fresh memory, each if named here.
 #[derive(Serialize, Deserialize)]
 pub struct Start {
     pub manifest: Manifest,
     pub top: Option<LayerId>,
     pub fresh_memory: Option<LayerId>,
+    pub wiring: Wiring,
     pub paused: bool,
     /// A test mode: compare all memory with its stack inside the pause of each seal.
     pub check_seals: bool,
+}
+
+/// A VM's network settings, as they apply on this host.
+#[derive(Serialize, Deserialize)]
+pub struct Wiring {
+    /// Absent for a TAP device.
+    pub nat: Option<ramet_net::Config>,
+    pub needs_device: bool,
+    pub limits: RateLimits,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,6 +61,8 @@ pub enum Order {
         disk: Option<StackRecord>,
         memory: Option<StackRecord>,
     },
+    /// Another policy and other limits, on the same back end.
+    Rewire(Wiring),
     /// The answer is [`Counters`].
     Count,
 }

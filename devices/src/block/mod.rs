@@ -5,11 +5,16 @@ mod tests;
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::offset_of;
+use std::os::fd::RawFd;
+use std::time::Instant;
 
+use ramet_protocol::net::RateLimits;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
+use crate::Error;
+use crate::throttle::{Bucket, Timer};
 use crate::virtio::{Buffers, Device, Queue, Request, Turn};
 
 const SECTOR_BYTES: u64 = 512;
@@ -47,6 +52,9 @@ pub struct Block<S: Storage> {
     discarded_bytes: u64,
     flushes: u64,
     failures: u64,
+    bytes: Bucket,
+    operations: Bucket,
+    timer: Timer,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,9 +82,9 @@ impl Command {
 }
 
 impl<S: Storage> Block<S> {
-    pub fn new(storage: S) -> Self {
+    pub fn new(storage: S) -> Result<Self, Error> {
         let sectors = storage.size() / SECTOR_BYTES;
-        Self {
+        Ok(Self {
             storage,
             sectors,
             read_bytes: 0,
@@ -84,7 +92,16 @@ impl<S: Storage> Block<S> {
             discarded_bytes: 0,
             flushes: 0,
             failures: 0,
-        }
+            bytes: Bucket::default(),
+            operations: Bucket::default(),
+            timer: Timer::new()?,
+        })
+    }
+
+    /// This must be followed by a kick.
+    pub fn limit(&mut self, limits: &RateLimits) {
+        self.bytes.set_rate(limits.disk_bytes_per_second.0);
+        self.operations.set_rate(limits.disk_operations_per_second);
     }
 
     pub fn storage(&mut self) -> &mut S {
@@ -176,10 +193,19 @@ impl<S: Storage> Device for Block<S> {
         config
     }
 
+    fn timer_event(&self) -> Option<RawFd> {
+        Some(self.timer.event())
+    }
+
     fn process(&mut self, queues: &mut [Queue], features: u64) -> Turn {
         let queue = &mut queues[0];
-        let mut moved = 0;
+        let (mut moved, now) = (0, Instant::now());
         while let Some(mut request) = queue.pop() {
+            if let Some(wait) = self.bytes.wait(now).max(self.operations.wait(now)) {
+                queue.put_back(request);
+                self.timer.wake_after(wait);
+                return Turn::Done;
+            }
             let Some(mut command) = Command::parse(&mut request) else {
                 queue.reject(request);
                 continue;
@@ -190,7 +216,8 @@ impl<S: Storage> Device for Block<S> {
                 queue.put_back(request);
                 return Turn::Again;
             }
-            moved += (request.readable.len() + request.writable.len()) as u64;
+            let length = (request.readable.len() + request.writable.len()) as u64;
+            moved += length;
             let (status, written) = match self.execute(&command, &mut request, features) {
                 Ok(written) => (VIRTIO_BLK_S_OK, written),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -200,6 +227,8 @@ impl<S: Storage> Device for Block<S> {
                 Err(error) if error.kind() == ErrorKind::Unsupported => (VIRTIO_BLK_S_UNSUPP, 0),
                 Err(_) => (VIRTIO_BLK_S_IOERR, 0),
             };
+            self.bytes.spend(length, now);
+            self.operations.spend(1, now);
             self.failures += u64::from(status != VIRTIO_BLK_S_OK);
             command.status.put(&[status as u8]);
             queue.complete(request, written + 1);
@@ -230,6 +259,7 @@ impl<S: Storage> Device for Block<S> {
             ("discardedBytes", self.discarded_bytes),
             ("flushes", self.flushes),
             ("failures", self.failures),
+            ("throttled", self.timer.waits),
         ]
     }
 }

@@ -59,7 +59,7 @@ impl Subject for Block<Disk> {
     const QUEUE: usize = 0;
 
     fn make() -> Self {
-        Self::new(Disk { bytes: vec![7; SECTORS as usize * 512], ..Disk::default() })
+        Self::new(Disk { bytes: vec![7; SECTORS as usize * 512], ..Disk::default() }).unwrap()
     }
 
     fn request(guest: &mut Guest) -> Vec<Part> {
@@ -213,9 +213,29 @@ fn a_turn_ends_after_a_few_megabytes_and_before_a_flush() {
 #[test]
 fn restore_refuses_a_disk_of_another_size() {
     let guest = guest();
-    let error = guest.restore(Block::new(Disk::default()), &guest.mmio.save()).err().unwrap();
+    let error = guest.restore(Block::new(Disk::default()).unwrap(), &guest.mmio.save()).err().unwrap();
     assert_eq!(
         error.to_string(),
         "cannot restore the block device: the guest knows a disk of 4096 sectors, not 0"
     );
+}
+
+#[test]
+fn either_rate_limit_holds_requests_back_until_it_is_lifted() {
+    let by_bytes =
+        RateLimits { disk_bytes_per_second: ramet_protocol::size::Size(1), ..RateLimits::default() };
+    for limits in [by_bytes, RateLimits { disk_operations_per_second: 1, ..RateLimits::default() }] {
+        let mut guest = Guest::started(Block::make());
+        for _ in 0..30 {
+            let request = Block::request(&mut guest);
+            guest.add(0, &request);
+        }
+        guest.mmio.with(|block| block.limit(&limits));
+        guest.run();
+        assert!((1..30).contains(&guest.counter("requests")) && guest.counter("throttled") > 0);
+        guest.mmio.with(|block| block.limit(&RateLimits::default()));
+        guest.mmio.kick();
+        guest.run();
+        assert_eq!(guest.counter("requests"), 30);
+    }
 }

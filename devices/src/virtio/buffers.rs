@@ -112,15 +112,35 @@ impl Buffers {
     /// Lends the memory as the target of a vectored read. Afterwards all of it is marked dirty,
     /// since a read that fails may still have written a part.
     pub fn write_with<R>(&mut self, write: impl FnOnce(&mut [IoSliceMut]) -> R) -> R {
+        let result = write(&mut self.lend_mut());
+        self.mark_dirty(self.length);
+        result
+    }
+
+    /// The same, for a `write` that says how much of the start it has changed, if any.
+    pub fn fill_with(&mut self, write: impl FnOnce(&mut [IoSliceMut]) -> Option<usize>) -> Option<usize> {
+        let written = write(&mut self.lend_mut())?;
+        self.mark_dirty(written);
+        Some(written)
+    }
+
+    fn lend_mut(&mut self) -> Vec<IoSliceMut<'_>> {
         let lend = |slice: RamSlice| {
             // SAFETY: as in `read_with`. The same holds for ranges that the guest made overlap.
             IoSliceMut::new(unsafe { slice::from_raw_parts_mut(slice.ptr_guard_mut().as_ptr(), slice.len()) })
         };
-        let result = write(&mut self.slices().map(lend).collect::<Vec<_>>());
+        self.slices().map(lend).collect()
+    }
+
+    fn mark_dirty(&self, mut length: usize) {
         for slice in self.slices() {
-            slice.bitmap().mark_dirty(0, slice.len());
+            let marked = slice.len().min(length);
+            slice.bitmap().mark_dirty(0, marked);
+            length -= marked;
+            if length == 0 {
+                break;
+            }
         }
-        result
     }
 
     fn slices(&self) -> impl Iterator<Item = RamSlice<'_>> {

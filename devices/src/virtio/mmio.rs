@@ -144,7 +144,7 @@ impl<D: Device> MutEventSubscriber for Mmio<D> {
     fn init(&mut self, ops: &mut EventOps) {
         let queues = self.queue_events().iter().zip(0..);
         let queues = queues.map(|(event, index)| Events::with_data(event, index, EventSet::IN));
-        let host = self.lock().device.host_event();
+        let host = self.with(|device| [device.host_event(), device.timer_event()]).into_iter().flatten();
         let host =
             host.map(|fd| Events::with_data_raw(fd, HOST_EVENT, EventSet::IN | EventSet::EDGE_TRIGGERED));
         for events in queues.chain(host) {

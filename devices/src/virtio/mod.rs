@@ -44,6 +44,11 @@ pub trait Device: Send + 'static {
         None
     }
 
+    /// A second such descriptor, for the timer of a rate limit.
+    fn timer_event(&self) -> Option<RawFd> {
+        None
+    }
+
     /// Does the work that is ready, on all queues. It is called only while the driver is ready, and
     /// once when it becomes so. `features` are those that the driver accepted.
     fn process(&mut self, queues: &mut [Queue], features: u64) -> Turn;

@@ -28,7 +28,7 @@ pub struct Queue {
     budget: u16,
     used_in_turn: bool,
     pub(super) completed: u64,
-    pub(super) malformed: u64,
+    pub(crate) malformed: u64,
 }
 
 impl Queue {

@@ -2,6 +2,7 @@
 //! shuts down. It sleeps on signals alone, so an idle guest never wakes for it.
 #![allow(unsafe_code)]
 
+mod network;
 mod root;
 mod signals;
 mod system;

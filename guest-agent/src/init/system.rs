@@ -2,11 +2,9 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use rustix::mount::MountFlags;
-use rustix::net::{AddressFamily, SocketType, socket};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::root::mount_at;
@@ -24,7 +22,7 @@ pub fn prepare() -> io::Result<()> {
         mount_at("/dev/shm", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=1777"),
         link_descriptors().map_err(cannot("link /dev/fd")),
         make_tmp().map_err(cannot("make /tmp")),
-        raise_loopback().map_err(cannot("bring up lo")),
+        super::network::start(),
         // The agent needs a few descriptors for each command.
         setrlimit(Resource::Nofile, Rlimit { current: Some(16_384), maximum: Some(524_288) })
             .map_err(cannot("raise the limit of open files")),
@@ -46,18 +44,4 @@ fn make_tmp() -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         result => result.and_then(|()| fs::set_permissions("/tmp", PermissionsExt::from_mode(0o1777))),
     }
-}
-
-fn raise_loopback() -> io::Result<()> {
-    let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ },
-    };
-    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-    // SAFETY: the request reads one `ifreq`.
-    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    Ok(())
 }

@@ -48,6 +48,10 @@ pub struct Network {
 }
 
 impl Settings {
+    pub fn without_network() -> Self {
+        Self { backend: Backend::None, ..Self::default() }
+    }
+
     /// These settings after `change`, or why no VM can have them.
     pub fn with(&self, change: &Network) -> Result<Self, String> {
         let changed = Self {
@@ -63,6 +67,9 @@ impl Settings {
         if matches!(changed.backend, Backend::Tap(_)) && changed.egress != Egress::default() {
             return Err("an egress policy needs the NAT; filter a TAP device with the host's firewall".into());
         }
+        if matches!(changed.backend, Backend::Tap(_)) && !changed.dns.is_empty() {
+            return Err("DNS servers are for the NAT; behind a TAP device, the guest asks its gateway".into());
+        }
         Ok(changed)
     }
 }
@@ -75,7 +82,7 @@ pub enum Backend {
     Nat,
     /// An existing TAP device that this user may open. It serves one VM at a time.
     Tap(String),
-    /// A VM that boots so has no network device. One that is restored so keeps it, unplugged.
+    /// A VM that boots so has no network device. One that is restored so keeps it, and reaches nothing.
     None,
 }
 
@@ -165,7 +172,7 @@ pub mod counter {
     pub const REFUSED: &str = "net.refused";
     /// Flows that are open now.
     pub const FLOWS: &str = "net.flows";
-    /// When the last IPv4 packet passed, or zero.
+    /// When the last IPv4 packet passed, or zero. TCP that only keeps a connection alive does not count.
     pub const LAST_TRAFFIC_UNIX_MILLIS: &str = "net.lastTrafficUnixMillis";
 }
 

@@ -29,7 +29,14 @@ pub fn kernel(folder: &Folder) -> Arc<Layer> {
 pub fn capture(kernel: &Arc<Layer>, disk: Option<Stack>, memory: Option<Stack>) -> Capture {
     let memory_pages = memory.as_ref().map_or(0, |stack| stack.all().count());
     Capture {
-        machine: Machine { cpus: 1, memory_pages, kernel: kernel.clone(), initrd: None, args: String::new() },
+        machine: Machine {
+            cpus: 1,
+            memory_pages,
+            kernel: kernel.clone(),
+            initrd: None,
+            args: String::new(),
+            network: Default::default(),
+        },
         disk,
         memory: memory.map(|stack| SavedMemory {
             stack,

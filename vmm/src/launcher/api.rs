@@ -73,6 +73,7 @@ impl Launcher {
             ("POST", "/restore") => self.restore(&parse(body)?)?,
             ("POST", "/pause") => self.set_paused(true)?,
             ("POST", "/resume") => self.set_paused(false)?,
+            ("PUT", "/network") => self.change_network(&parse(body)?)?,
             ("POST", "/sync") => self.with_vm(|vm| vm.settle(&self.home.folder))?,
             _ => {
                 return Err(Error::new(

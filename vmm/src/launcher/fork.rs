@@ -9,7 +9,7 @@ use ramet_snapshot::{Capture, Context, Manifest};
 
 use super::signals::Signals;
 use super::vm::{Vm, descriptors};
-use super::{Launcher, Options};
+use super::{Launcher, Options, network};
 use crate::channel::Channel;
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Result, lock};
@@ -37,6 +37,9 @@ impl Launcher {
 
     fn start_children(&self, vm: &mut Vm, request: &Fork, children: &mut Vec<Channel>) -> Result<Forked> {
         let mut watch = Stopwatch::start();
+        let networks =
+            request.children.iter().map(|child| network::for_child(&vm.machine.network, &child.network));
+        let networks = networks.collect::<Result<Vec<_>>>()?;
         // The processes start first, and get ready while the parent is sealed.
         let mut pids = Vec::new();
         for child in &request.children {
@@ -47,9 +50,12 @@ impl Launcher {
         watch.lap("spawn");
 
         let (capture, seal) = vm.seal(&self.home.folder, false, &mut watch)?;
-        let (manifest, files) = (capture.manifest(), descriptors(capture.layers()).collect::<Vec<_>>());
+        let (mut manifest, files) = (capture.manifest(), descriptors(capture.layers()).collect::<Vec<_>>());
         // A child that has failed and gone cannot be sent to, but has left its reason.
-        children.iter().for_each(|child| drop(child.send(&manifest, &files)));
+        for (child, network) in children.iter().zip(networks) {
+            manifest.machine.network = network;
+            let _ = child.send(&manifest, &files);
+        }
         for (channel, child) in children.iter().zip(&request.children) {
             channel.answer::<()>().map_err(|error| {
                 error.during(format_args!("start the child at {}", child.socket.display()))

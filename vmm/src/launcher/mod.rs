@@ -7,7 +7,9 @@ mod fork;
 mod home;
 mod http;
 mod merging;
+mod network;
 mod process;
+mod refusals;
 mod signals;
 mod snapshot;
 mod start;
@@ -132,6 +134,7 @@ impl Launcher {
             vm.end(&self.home, exit);
         }
         self.console.close();
+        self.upkeep.refusals.write(self.home.folder.path());
         self.home.leave((lock(&self.status).state != State::Empty).then_some(exit));
     }
 

@@ -13,7 +13,7 @@ use ramet_snapshot::{Capture, Context, Draft, Folder, Layer, Machine, PAGE_SIZE,
 use super::process::Runner;
 use super::upkeep::Schedule;
 use super::vm::{Vm, descriptors};
-use super::{Launcher, warn, working_set};
+use super::{Launcher, network, warn, working_set};
 use crate::orders::{Start, Started};
 use crate::stopwatch::Stopwatch;
 use crate::x86::kernel;
@@ -38,7 +38,7 @@ impl Launcher {
         let folder = &self.home.folder;
         self.start(&mut self.vm(), request.paused, || {
             let path = request.snapshot.as_deref().unwrap_or(folder.path());
-            let capture = Folder::open(path)?.load()?;
+            let capture = network::with_change(Folder::open(path)?.load()?, &request.network)?;
             let Some(memory) = &capture.memory else {
                 return Err(Error::wrong_state(format_args!(
                     "{} holds a disk but no memory; boot it",
@@ -84,6 +84,7 @@ impl Launcher {
         status.cpus = vm.machine.cpus;
         status.memory_bytes = vm.machine.memory_pages * PAGE_SIZE;
         status.disk_bytes = vm.disk.as_ref().map_or(0, |disk| disk.all().bytes());
+        status.network = vm.machine.network.clone();
         status.last_start = watch.finish();
         *slot = Some(vm);
         self.upkeep.reschedule();
@@ -99,12 +100,15 @@ impl Launcher {
         let top = capture.disk.as_ref().map(|disk| self.home.folder.top(disk.all().count())).transpose()?;
         let fresh_memory =
             capture.memory.is_none().then(|| Draft::in_ram(capture.machine.memory_pages)).transpose()?;
+        let (wiring, tap) =
+            (network::wiring(&capture.machine.network)?, network::open_tap(&capture.machine.network)?);
         watch.lap("openLayers");
 
         let order = Start {
             manifest: capture.manifest(),
             top: top.as_ref().map(|top| top.id),
             fresh_memory: fresh_memory.as_ref().map(|memory| memory.id),
+            wiring,
             paused,
             check_seals: std::env::var_os(CHECK_SEALS_VARIABLE).is_some(),
         };
@@ -113,6 +117,7 @@ impl Launcher {
             self.console.guest_end(),
             self.home.vsock.listener.as_fd(),
             self.upkeep.attention(),
+            tap.as_ref().map_or(self.upkeep.refusals.runners_end(), AsFd::as_fd),
         ];
         let drafts = top.iter().chain(&fresh_memory).map(|draft| draft.file.as_fd());
         let files: Vec<_> = fixed.into_iter().chain(descriptors(capture.layers())).chain(drafts).collect();
@@ -146,6 +151,8 @@ fn machine_to_boot(folder: &Folder, request: &Boot) -> Result<Capture> {
     let old_memory = old.as_ref().map(|old| Size(old.memory_pages.saturating_mul(PAGE_SIZE)));
     let memory = request.memory.or(old_memory).unwrap_or(DEFAULT_MEMORY);
     check_machine(cpus, memory).map_err(Error::bad_request)?;
+    let network = old.as_ref().map(|old| old.network.clone()).unwrap_or_default();
+    let network = network::changed(&network, &request.network)?;
 
     let kernel = match (&request.kernel, &old) {
         (Some(path), _) => import_kernel(folder, path)?,
@@ -165,8 +172,14 @@ fn machine_to_boot(folder: &Folder, request: &Boot) -> Result<Capture> {
     };
     let (old_initrd, old_args) = old.map_or((None, None), |old| (old.initrd, Some(old.args)));
     let args = request.args.clone().or(old_args).unwrap_or_default();
-    let machine =
-        Machine { cpus, memory_pages: memory.0 / PAGE_SIZE, kernel, initrd: initrd.or(old_initrd), args };
+    let machine = Machine {
+        cpus,
+        memory_pages: memory.0 / PAGE_SIZE,
+        kernel,
+        initrd: initrd.or(old_initrd),
+        args,
+        network,
+    };
     Ok(Capture { machine, disk: resized(disk, request.disk_size)?, memory: None })
 }
 

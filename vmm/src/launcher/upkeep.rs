@@ -8,6 +8,7 @@ use ramet_snapshot::{Context, Runs};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use super::merging::Job;
+use super::refusals::RefusalLog;
 use super::{Launcher, warn};
 use crate::Result;
 use crate::orders::Order;
@@ -71,12 +72,13 @@ pub struct Upkeep {
     /// The runner's call: a flush waits, or memory was freed.
     attention: OwnedFd,
     rescheduled: OwnedFd,
+    pub refusals: RefusalLog,
 }
 
 impl Upkeep {
     pub fn new() -> Result<Self> {
         let event = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).doing("create an event");
-        Ok(Self { attention: event()?, rescheduled: event()? })
+        Ok(Self { attention: event()?, rescheduled: event()?, refusals: RefusalLog::new()? })
     }
 
     pub fn attention(&self) -> BorrowedFd<'_> {
@@ -92,7 +94,8 @@ impl Upkeep {
     fn sleep_until(&self, time: Option<Instant>) -> bool {
         let timeout = time.and_then(|time| time.saturating_duration_since(Instant::now()).try_into().ok());
         let _ = poll(
-            &mut [&self.attention, &self.rescheduled].map(|event| PollFd::new(event, PollFlags::IN)),
+            &mut [self.attention.as_fd(), self.rescheduled.as_fd(), self.refusals.event()]
+                .map(|event| PollFd::from_borrowed_fd(event, PollFlags::IN)),
             timeout.as_ref(),
         );
         let _ = rustix::io::read(&self.rescheduled, &mut [0; 8]);
@@ -105,6 +108,7 @@ impl Launcher {
         let mut next = None;
         loop {
             let called = self.upkeep.sleep_until(next);
+            self.upkeep.refusals.write(self.home.folder.path());
             next = self.do_chores(called);
         }
     }

@@ -11,9 +11,11 @@ use ramet_devices::GuestRam;
 use ramet_devices::balloon::Balloon;
 use ramet_devices::block::Block;
 use ramet_devices::entropy::Entropy;
+use ramet_devices::net::Net;
 use ramet_devices::serial::Serial;
 use ramet_devices::virtio::{Device, Mmio, MmioState, QUEUE_NOTIFY, Registers};
 use ramet_devices::vsock::Vsock;
+use ramet_protocol::net::RateLimits;
 use ramet_snapshot::disk::Disk;
 use ramet_snapshot::memory::Releaser;
 use ramet_snapshot::{Context, Pages};
@@ -48,6 +50,7 @@ pub struct Backends {
     pub vsock: UnixListener,
     pub attention: Attention,
     pub disk: Option<Disk>,
+    pub net: Option<Net>,
     pub releaser: Releaser,
 }
 
@@ -55,6 +58,7 @@ pub struct Board {
     ram: GuestRam,
     serial: Serial,
     block: Option<Mmio<Block<LayeredDisk>>>,
+    net: Option<Mmio<Net>>,
     vsock: Mmio<Vsock>,
     entropy: Mmio<Entropy>,
     balloon: Mmio<Balloon>,
@@ -64,7 +68,7 @@ pub struct Board {
 impl Board {
     /// New devices, or those of `state`.
     pub fn new(vm: &VmFd, ram: &GuestRam, backends: Backends, state: Option<&DevicesState>) -> Result<Self> {
-        let Backends { console, vsock, attention, disk, releaser } = backends;
+        let Backends { console, vsock, attention, disk, net, releaser } = backends;
         if state.is_some_and(|state| state.block.is_some() != disk.is_some()) {
             return Err(Error::bad_request("its saved devices do not match its disk"));
         }
@@ -78,7 +82,9 @@ impl Board {
             Block::new(LayeredDisk { disk, settled: settled.clone(), attention: attention.clone() })
         });
         let block = block
+            .transpose()?
             .map(|block| plug(vm, ram, Slot::Block, block, state.and_then(|state| state.block.as_ref())));
+        let net = net.map(|net| plug(vm, ram, Slot::Net, net, state.and_then(|state| state.net.as_ref())));
         let balloon = Balloon::new(Box::new(move |address, bytes| {
             if release(&releaser, address, bytes) {
                 attention.call();
@@ -88,6 +94,7 @@ impl Board {
             ram: ram.clone(),
             serial,
             block: block.transpose()?,
+            net: net.transpose()?,
             vsock: plug(vm, ram, Slot::Vsock, Vsock::new(vsock)?, state.map(|state| &state.vsock))?,
             entropy: plug(vm, ram, Slot::Entropy, Entropy::new(), state.map(|state| &state.entropy))?,
             balloon: plug(vm, ram, Slot::Balloon, balloon, state.map(|state| &state.balloon))?,
@@ -102,6 +109,7 @@ impl Board {
             vsock: self.vsock.save(),
             entropy: self.entropy.save(),
             balloon: self.balloon.save(),
+            net: self.net.as_ref().map(Mmio::save),
         }
     }
 
@@ -111,12 +119,13 @@ impl Board {
     }
 
     pub fn other_subscribers(&self) -> Vec<Subscriber> {
-        vec![
+        let always: [Subscriber; 4] = [
             Box::new(self.serial.clone()),
             Box::new(self.vsock.clone()),
             Box::new(self.entropy.clone()),
             Box::new(self.balloon.clone()),
-        ]
+        ];
+        always.into_iter().chain(self.net.iter().map(|net| Box::new(net.clone()) as Subscriber)).collect()
     }
 
     pub fn slots(&self) -> Vec<Slot> {
@@ -136,9 +145,28 @@ impl Board {
         self.block.iter().for_each(Mmio::kick);
     }
 
+    pub fn limit(&self, limits: &RateLimits) {
+        if let Some(block) = &self.block {
+            block.with(|block| block.limit(limits));
+            block.kick();
+        }
+        if let Some(net) = &self.net {
+            net.with(|net| net.limit(limits));
+            net.kick();
+        }
+    }
+
+    pub fn configure_nat(&self, config: ramet_net::Config) {
+        if let Some(net) = &self.net {
+            net.with(|net| net.link().configure(config));
+            net.kick();
+        }
+    }
+
     pub fn counters(&self) -> Counters {
         let devices = [
             ("block", self.block.as_ref().map(Mmio::counters).unwrap_or_default()),
+            ("net", self.net.as_ref().map(Mmio::counters).unwrap_or_default()),
             ("vsock", self.vsock.counters()),
             ("entropy", self.entropy.counters()),
             ("balloon", self.balloon.counters()),
@@ -192,7 +220,8 @@ impl Board {
     fn virtio(&self) -> impl Iterator<Item = (Slot, &dyn Registers)> {
         let others: [(Slot, &dyn Registers); 3] =
             [(Slot::Vsock, &self.vsock), (Slot::Entropy, &self.entropy), (Slot::Balloon, &self.balloon)];
-        self.block.iter().map(|block| (Slot::Block, block as &dyn Registers)).chain(others)
+        let net = self.net.iter().map(|net| (Slot::Net, net as &dyn Registers));
+        self.block.iter().map(|block| (Slot::Block, block as &dyn Registers)).chain(others).chain(net)
     }
 
     fn registers_at(&self, address: u64) -> Option<(&dyn Registers, u64)> {

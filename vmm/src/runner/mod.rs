@@ -3,6 +3,7 @@
 mod board;
 mod gate;
 mod io_thread;
+mod network;
 mod ram;
 mod seal;
 mod seccomp;
@@ -72,6 +73,11 @@ fn obey(vm: &mut Vm, order: Order, mut descriptors: Descriptors, channel: &Chann
         Order::Rebase { disk, memory } => {
             let (disk, memory) = (stack(disk, &mut descriptors)?, stack(memory, &mut descriptors)?);
             answer(channel, vm.rebase(disk, memory))
+        }
+        Order::Rewire(wiring) => {
+            vm.board.limit(&wiring.limits);
+            wiring.nat.into_iter().for_each(|config| vm.board.configure_nat(config));
+            answer(channel, Ok(()))
         }
         Order::Count => answer(channel, Ok(vm.counters())),
     }

@@ -31,7 +31,11 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_sendto,
     libc::SYS_sendmsg,
     libc::SYS_shutdown,
+    // The NAT's sockets. It cannot bind or listen.
+    libc::SYS_connect,
+    libc::SYS_setsockopt,
     // Waiting.
+    libc::SYS_timerfd_settime,
     libc::SYS_epoll_ctl,
     libc::SYS_epoll_wait,
     libc::SYS_epoll_pwait,
@@ -80,8 +84,13 @@ fn filter() -> std::result::Result<BpfProgram, seccompiler::Error> {
     rules.extend([
         (
             libc::SYS_ioctl,
-            vec![argument(1, SeccompCmpOp::MaskedEq(0xff00), KVM_IOCTL)?, equals(1, libc::FIONBIO as i32)?],
+            vec![
+                argument(1, SeccompCmpOp::MaskedEq(0xff00), KVM_IOCTL)?,
+                equals(1, libc::FIONBIO as i32)?,
+                equals(1, libc::TUNSETOFFLOAD as i32)?,
+            ],
         ),
+        (libc::SYS_socket, internet_sockets()?),
         (libc::SYS_mmap, vec![not_executable()?]),
         (libc::SYS_mprotect, vec![not_executable()?]),
         (
@@ -93,6 +102,25 @@ fn filter() -> std::result::Result<BpfProgram, seccompiler::Error> {
     ]);
     Ok(SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
         .try_into()?)
+}
+
+/// TCP and UDP, over IPv6 too since a resolver may be there, and ping.
+fn internet_sockets() -> std::result::Result<Vec<SeccompRule>, seccompiler::BackendError> {
+    const TYPE_WITHOUT_FLAGS: u64 = 0xf;
+    let kinds = [
+        (libc::AF_INET, libc::SOCK_STREAM, 0),
+        (libc::AF_INET, libc::SOCK_DGRAM, 0),
+        (libc::AF_INET, libc::SOCK_DGRAM, libc::IPPROTO_ICMP),
+        (libc::AF_INET6, libc::SOCK_STREAM, 0),
+        (libc::AF_INET6, libc::SOCK_DGRAM, 0),
+    ];
+    let is =
+        |index, compare, value| SeccompCondition::new(index, SeccompCmpArgLen::Dword, compare, value as u64);
+    let rule = |(family, kind, protocol): (i32, i32, i32)| {
+        let kind = is(1, SeccompCmpOp::MaskedEq(TYPE_WITHOUT_FLAGS), kind)?;
+        SeccompRule::new(vec![is(0, SeccompCmpOp::Eq, family)?, kind, is(2, SeccompCmpOp::Eq, protocol)?])
+    };
+    kinds.into_iter().map(rule).collect()
 }
 
 #[cfg(test)]
@@ -128,6 +156,18 @@ mod tests {
     fn a_confined_process_cannot_open_a_path() {
         let open = || drop(std::fs::File::open("/dev/null"));
         assert_eq!(signal_after("a_confined_process_cannot_open_a_path", open), Some(libc::SIGSYS));
+    }
+
+    #[test]
+    fn a_confined_process_cannot_make_a_unix_socket() {
+        let make = || drop(std::os::unix::net::UnixDatagram::unbound());
+        assert_eq!(signal_after("a_confined_process_cannot_make_a_unix_socket", make), Some(libc::SIGSYS));
+    }
+
+    #[test]
+    fn a_confined_process_cannot_listen() {
+        let listen = || drop(std::net::TcpListener::bind("127.0.0.1:0"));
+        assert_eq!(signal_after("a_confined_process_cannot_listen", listen), Some(libc::SIGSYS));
     }
 
     #[test]

@@ -17,7 +17,7 @@ use super::ram::Ram;
 use super::state::VmState;
 use super::vcpu::{Prepared, Vcpus};
 use super::vm::{Pause, Threads, Vm};
-use super::{draft, seccomp};
+use super::{draft, network, seccomp};
 use crate::channel::Descriptors;
 use crate::orders::{Start, Started};
 use crate::stopwatch::Stopwatch;
@@ -32,6 +32,7 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
     let kvm = open_kvm(descriptors.take()?)?;
     let (console, vsock) = (descriptors.take()?, descriptors.take()?);
     let attention = Attention(Arc::new(descriptors.take()?));
+    let net = network::device(&order.wiring, &mut descriptors)?;
     let capture = Capture::from_manifest(&order.manifest, &mut |layer| descriptors.take_layer(layer))?;
     let Capture { machine, disk, memory: saved } = capture;
     let disk = disk.zip(draft(order.top, &mut descriptors)?).map(|(stack, top)| Disk::new(stack, top));
@@ -61,8 +62,22 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
     chipset::create(&fd)?;
     watch.lap("createVm");
 
-    let backends = Backends { console, vsock, attention, disk, releaser: memory.releaser() };
+    let has_net = state.as_ref().map_or(order.wiring.needs_device, |state| state.devices.net.is_some());
+    if order.wiring.needs_device && !has_net {
+        return Err(Error::bad_request(
+            "the VM was booted without a network device; boot it again to add one",
+        ));
+    }
+    let backends = Backends {
+        console,
+        vsock,
+        attention,
+        disk,
+        net: has_net.then_some(net),
+        releaser: memory.releaser(),
+    };
     let board = Arc::new(Board::new(&fd, ram.guest(), backends, state.as_ref().map(|state| &state.devices))?);
+    board.limit(&order.wiring.limits);
     watch.lap("devices");
 
     let vcpus = match &state {

@@ -5,6 +5,7 @@ use kvm_bindings::kvm_cpuid_entry2;
 use ramet_devices::balloon::BalloonState;
 use ramet_devices::block::BlockState;
 use ramet_devices::entropy::EntropyState;
+use ramet_devices::net::NetState;
 use ramet_devices::serial::SerialState;
 use ramet_devices::virtio::MmioState;
 use ramet_devices::vsock::VsockState;
@@ -39,4 +40,6 @@ pub struct DevicesState {
     pub vsock: MmioState<VsockState>,
     pub entropy: MmioState<EntropyState>,
     pub balloon: MmioState<BalloonState>,
+    #[serde(default)]
+    pub net: Option<MmioState<NetState>>,
 }

@@ -48,6 +48,7 @@ pub enum Slot {
     Vsock = 1,
     Entropy = 2,
     Balloon = 3,
+    Net = 4,
 }
 
 impl Slot {
