@@ -35,8 +35,8 @@ pub struct Runner {
 impl Runner {
     pub fn spawn() -> Result<Self> {
         let (channel, mut command) = Channel::to_new_process()?;
-        let child =
-            command.arg(runner::FLAG).env_clear().stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+        command.arg(runner::FLAG).env_clear().envs([runner::ONE_HEAP]);
+        let child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
         let mut child = child.doing("start the VM's process")?;
         Ok(Self { channel, pid: Pid::from_child(&child), errors: child.stderr.take(), reaped: false })
     }

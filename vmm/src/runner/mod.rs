@@ -21,6 +21,7 @@ use ramet_snapshot::{Draft, LayerId, Stack, StackRecord};
 use crate::channel::{Channel, Descriptors};
 use crate::orders::{Order, Started};
 use crate::{Error, Result};
+pub(crate) use seccomp::ONE_HEAP;
 use vm::Vm;
 
 /// The argument that makes `ramet-vmm` a runner.

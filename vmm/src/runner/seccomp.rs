@@ -63,6 +63,9 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_exit_group,
 ];
 
+/// A runner's one variable. Before glibc shrinks any heap but its first, it opens a file in /proc.
+pub const ONE_HEAP: (&str, &str) = ("GLIBC_TUNABLES", "glibc.malloc.arena_max=1");
+
 /// The type byte of every KVM ioctl.
 const KVM_IOCTL: u64 = 0xae00;
 
@@ -136,7 +139,11 @@ mod tests {
             std::process::exit(0);
         }
         let mut command = Command::new(std::env::current_exe().unwrap());
-        let output = command.args([test, "--test-threads=1"]).env("CONFINE", "1").output().unwrap();
+        let output = command
+            .args([test, "--test-threads=2"])
+            .envs([("CONFINE", "1"), super::ONE_HEAP])
+            .output()
+            .unwrap();
         assert!(output.status.success() || output.status.signal().is_some());
         output.status.signal()
     }
@@ -150,6 +157,12 @@ mod tests {
             ]))),
             None
         );
+    }
+
+    #[test]
+    fn a_confined_thread_can_give_memory_back() {
+        let churn = || drop(std::hint::black_box(vec![vec![1u8; 60_000]; 100]));
+        assert_eq!(signal_after("a_confined_thread_can_give_memory_back", churn), None);
     }
 
     #[test]
