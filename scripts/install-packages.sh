@@ -9,6 +9,7 @@ wanted=(
     binutils busybox-static e2fsprogs         # the initrd and the default image
     qemu-system-x86                           # the emulated host, and the benchmarks' baseline
     curl                                      # the examples in the docs
+    iproute2                                  # the networks of the tests and benchmarks
     "$@"
 )
 

@@ -6,6 +6,7 @@ mod files;
 mod host;
 mod lab;
 mod measures;
+mod namespace;
 mod process;
 mod products;
 mod race;

@@ -2,6 +2,7 @@
 
 mod depth;
 mod fork;
+mod network;
 mod space;
 mod speed;
 mod start;
@@ -42,6 +43,8 @@ pub const ALL: &[Measure] = &[
     Measure { names: &["snapshot"], run: space::snapshot },
     Measure { names: &["free-booted", "free-forked"], run: space::free },
     Measure { names: &["disk"], run: speed::disk },
+    Measure { names: &["net-nat"], run: network::nat },
+    Measure { names: &["net-tap"], run: network::tap },
 ];
 
 pub fn names() -> Vec<&'static str> {

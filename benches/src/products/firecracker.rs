@@ -16,8 +16,9 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Api, Fork, TMPFS, Vm, connect_vsock, copy_disk};
+use super::{Api, Fork, TMPFS, Vm, Wire, connect_vsock, copy_disk};
 use crate::lab::Lab;
+use crate::namespace::TAP;
 use crate::process::Process;
 use crate::{files, wait};
 
@@ -137,6 +138,14 @@ impl<'a> Vm<'a> for Firecracker<'a> {
 
     fn dir(&self) -> &Path {
         self.dir.path()
+    }
+
+    fn plug(&mut self, wire: Wire) -> Result<()> {
+        ensure!(wire == Wire::Tap, "Firecracker needs a TAP device");
+        let path = self.dir().join("config");
+        let mut config: serde_json::Value = serde_json::from_slice(&fs::read(&path)?)?;
+        config["network-interfaces"] = json!([{"iface_id": "eth0", "host_dev_name": TAP}]);
+        Ok(fs::write(path, config.to_string())?)
     }
 
     fn boot(&mut self) -> Result<()> {

@@ -54,6 +54,16 @@ impl Product {
     }
 }
 
+/// What is behind a guest's network device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wire {
+    /// The VMM's own, with the host's loopback in reach.
+    Nat,
+    Passt,
+    /// [`crate::namespace::TAP`].
+    Tap,
+}
+
 pub type AnyVm<'a> = Box<dyn Vm<'a> + 'a>;
 
 /// A VM with one vCPU. Dropping it ends its processes and removes its files.
@@ -62,6 +72,8 @@ pub type AnyVm<'a> = Box<dyn Vm<'a> + 'a>;
 pub trait Vm<'a> {
     fn name(&self) -> &'static str;
     fn dir(&self) -> &Path;
+    /// Before the boot. Without it Ramet has its default network, and a peer has none.
+    fn plug(&mut self, wire: Wire) -> Result<()>;
     fn boot(&mut self) -> Result<()>;
     /// Ends the process. A peer saves only the first time, and so always resumes from one
     /// untouched snapshot.

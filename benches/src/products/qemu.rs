@@ -8,16 +8,17 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use ramet_protocol::agent::SERIAL_PORT_ARG;
 use ramet_protocol::agent::client::Client;
+use ramet_protocol::net::{GATEWAY_ADDRESS, GUEST_ADDRESS, GUEST_NETWORK};
 use ramet_protocol::size::{MIB, Size, TIB};
 use ramet_protocol::vmm::KERNEL_ARGS;
 use serde_json::json;
 use tempfile::{TempDir, tempfile_in};
 
 use super::qmp::Qmp;
-use super::{Fork, Product, TMPFS, Vm, copy_disk};
+use super::{Fork, Product, TMPFS, Vm, Wire, copy_disk};
 use crate::lab::Lab;
 use crate::process::Process;
 use crate::{files, wait};
@@ -45,7 +46,10 @@ pub struct Qemu<'a> {
     lab: &'a Lab,
     memory: Size,
     ram: Ram,
+    /// Further arguments.
+    network: String,
     running: Option<Running>,
+    passt: Option<Process>,
     dir: TempDir,
     next_child: Option<Box<Self>>,
     /// What it was forked from. It is held so that freeing it is not on the clock.
@@ -66,7 +70,17 @@ impl<'a> Qemu<'a> {
     fn with_disk(lab: &'a Lab, memory: Size, parent: &Path, ram: Ram, disk: &Path) -> Result<Self> {
         let dir = files::scratch_in(parent)?;
         copy_disk(disk, dir.path())?;
-        Ok(Self { lab, memory, ram, running: None, dir, next_child: None, origin: None })
+        Ok(Self {
+            lab,
+            memory,
+            ram,
+            network: String::new(),
+            running: None,
+            passt: None,
+            dir,
+            next_child: None,
+            origin: None,
+        })
     }
 
     fn spawn(&mut self, is_restore: bool) -> Result<()> {
@@ -79,6 +93,7 @@ impl<'a> Qemu<'a> {
         let mut command = Command::new(self.lab.qemu.as_ref().context("there is no QEMU")?);
         command.current_dir(self.dir()).args(["-M", MACHINE, "-m", &size]).args(ARGUMENTS.split_whitespace());
         command.arg("-object").arg(format!("{backend},id=ram,size={size}"));
+        command.args(self.network.split_whitespace());
         if is_restore {
             command.args(["-incoming", "defer"]);
         } else {
@@ -90,6 +105,21 @@ impl<'a> Qemu<'a> {
         command.stdin(OwnedFd::from(its_monitor)).stdout(OwnedFd::from(its_agent));
         let process = Process::spawn(&mut command, &self.dir().join("log"))?;
         self.running = Some(Running { process, monitor: Qmp::new(monitor)?, agent });
+        Ok(())
+    }
+
+    fn start_passt(&mut self) -> Result<()> {
+        let (prefix, socket) = (GUEST_NETWORK.prefix(), self.dir().join("passt"));
+        let arguments =
+            format!("-f -e -q -4 --runas 0:0 -s passt -a {GUEST_ADDRESS} -n {prefix} -g {GATEWAY_ADDRESS}");
+        let mut command = Command::new("passt");
+        command.current_dir(self.dir()).args(arguments.split(' '));
+        let passt = Process::spawn(&mut command, &self.dir().join("passt.log"))?;
+        wait::until("passt to listen", Duration::from_millis(50), || {
+            ensure!(passt.is_alive(), "passt ended: {}", passt.last_words());
+            Ok(socket.exists())
+        })?;
+        self.passt = Some(passt);
         Ok(())
     }
 
@@ -131,6 +161,24 @@ impl<'a> Vm<'a> for Qemu<'a> {
 
     fn dir(&self) -> &Path {
         self.dir.path()
+    }
+
+    fn plug(&mut self, wire: Wire) -> Result<()> {
+        let (device, prefix) = ("-device virtio-net-device,netdev=net", GUEST_NETWORK.prefix());
+        self.network = match wire {
+            Wire::Nat => format!(
+                "{device} -netdev user,id=net,ipv6=off,net={GUEST_ADDRESS}/{prefix},host={GATEWAY_ADDRESS}"
+            ),
+            // The MTU that passt would give by DHCP.
+            Wire::Passt => {
+                self.start_passt()?;
+                format!(
+                    "{device},host_mtu=65520 -netdev stream,id=net,server=off,addr.type=unix,addr.path=passt"
+                )
+            }
+            Wire::Tap => bail!("QEMU is not measured on a TAP device"),
+        };
+        Ok(())
     }
 
     fn boot(&mut self) -> Result<()> {

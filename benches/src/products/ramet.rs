@@ -5,15 +5,17 @@ use std::process::Command;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use ramet_protocol::agent::client::Client;
+use ramet_protocol::net::{Backend, Egress, HOST_NAME, Network};
 use ramet_protocol::size::Size;
 use ramet_protocol::vmm::{self, Boot, Child, Forked, Phase, Restore, Saved, Snapshot, Status};
 use serde::de::IgnoredAny;
 use tempfile::TempDir;
 
-use super::{Api, Fork, Vm, connect_vsock};
+use super::{Api, Fork, Vm, Wire, connect_vsock};
 use crate::lab::Lab;
+use crate::namespace::TAP;
 use crate::process::Process;
 use crate::{files, wait};
 
@@ -23,6 +25,7 @@ const KILL_LIMIT: Duration = Duration::from_secs(10);
 pub struct Ramet<'a> {
     lab: &'a Lab,
     memory: Size,
+    network: Network,
     api: Api,
     process: Option<Process>,
     dir: TempDir,
@@ -37,7 +40,15 @@ impl<'a> Ramet<'a> {
 
     fn in_family(lab: &'a Lab, memory: Size, family: Rc<TempDir>) -> Result<Self> {
         let dir = files::scratch_in(family.path())?;
-        Ok(Self { lab, memory, api: Api(dir.path().join("api")), process: None, dir, family })
+        Ok(Self {
+            lab,
+            memory,
+            network: Network::default(),
+            api: Api(dir.path().join("api")),
+            process: None,
+            dir,
+            family,
+        })
     }
 
     fn folder(&self) -> PathBuf {
@@ -60,8 +71,11 @@ impl<'a> Ramet<'a> {
     pub fn fork_many(&self, count: usize) -> Result<(Vec<Self>, Duration)> {
         let children = (0..count).map(|_| Self::in_family(self.lab, self.memory, self.family.clone()));
         let mut children = children.collect::<Result<Vec<_>>>()?;
-        let places =
-            children.iter().map(|child| Child { socket: child.api.0.clone(), dir: Some(child.folder()) });
+        let places = children.iter().map(|child| Child {
+            socket: child.api.0.clone(),
+            dir: Some(child.folder()),
+            ..Child::default()
+        });
         let forked: Forked = self.api.call("POST", "/fork", vmm::Fork { children: places.collect() })?;
         for (child, pid) in children.iter_mut().zip(forked.pids) {
             child.process = Some(Process::adopt(pid)?);
@@ -96,6 +110,17 @@ impl<'a> Vm<'a> for Ramet<'a> {
         self.dir.path()
     }
 
+    fn plug(&mut self, wire: Wire) -> Result<()> {
+        match wire {
+            Wire::Nat => {
+                self.network.egress = Some(Egress { allow: vec![HOST_NAME.parse()?], ..Egress::default() })
+            }
+            Wire::Tap => self.network.backend = Some(Backend::Tap(TAP.to_owned())),
+            Wire::Passt => bail!("Ramet does not use passt"),
+        }
+        Ok(())
+    }
+
     fn boot(&mut self) -> Result<()> {
         self.spawn()?;
         let boot = Boot {
@@ -103,6 +128,7 @@ impl<'a> Vm<'a> for Ramet<'a> {
             initrd: Some(self.lab.initrd.clone()),
             disk: Some(self.lab.image.clone()),
             memory: Some(self.memory),
+            network: self.network.clone(),
             ..Boot::default()
         };
         self.api.call("POST", "/boot", boot).map(|IgnoredAny| ())

@@ -90,6 +90,13 @@ impl Series {
         Self { name: name.to_owned(), outcome: Outcome::Measured { median, p99, samples } }
     }
 
+    /// The index of the one with the least median.
+    pub fn least(all: &[Self]) -> Option<usize> {
+        let medians =
+            all.iter().enumerate().filter_map(|(index, one)| Some((index, stats::median(one.samples()?))));
+        medians.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
+    }
+
     pub fn failed(name: &str, reason: &str) -> Self {
         Self { name: name.to_owned(), outcome: Outcome::Failed { failure: reason.to_owned() } }
     }

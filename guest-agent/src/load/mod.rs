@@ -13,9 +13,12 @@
 //! | `spin STEPS` | computes, and changes words at random | nanoseconds |
 //! | `read SIZE`, `write SIZE` | direct I/O on a file, in order | nanoseconds |
 //! | `read-random SIZE`, `write-random SIZE` | the same, 4 KiB at a time anywhere in that file | nanoseconds |
+//! | `download SIZE SERVER`, `upload SIZE SERVER` | moves that much over TCP | nanoseconds |
+//! | `connect COUNT SERVER` | has that many connections at once echo four bytes | nanoseconds |
 
 mod disk;
 mod memory;
+mod network;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -99,6 +102,8 @@ impl Load {
 
     fn obey(&mut self, order: &str) -> io::Result<Option<u64>> {
         let (verb, amount) = order.split_once(' ').unwrap_or((order, ""));
+        let (amount, server) = amount.split_once(' ').unwrap_or((amount, ""));
+        let server = || server.parse().map_err(io::Error::other);
         let amount = || amount.parse().map(|Size(amount)| amount).map_err(io::Error::other);
         let start = Instant::now();
         let timed = |()| Some(start.elapsed().as_nanos() as u64);
@@ -119,6 +124,9 @@ impl Load {
             "write" => disk::transfer(Direction::Write, Pattern::Sequential, amount()?).map(timed),
             "read-random" => disk::transfer(Direction::Read, Pattern::Random, amount()?).map(timed),
             "write-random" => disk::transfer(Direction::Write, Pattern::Random, amount()?).map(timed),
+            "download" => network::download(server()?, amount()?).map(timed),
+            "upload" => network::upload(server()?, amount()?).map(timed),
+            "connect" => network::connect(server()?, amount()?).map(timed),
             _ => Err(io::Error::other("there is no such order")),
         }
     }
