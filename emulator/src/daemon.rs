@@ -11,6 +11,7 @@ use ramet_protocol::parts::{self, GUEST_DIR_VARIABLE};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use crate::addresses::own_addresses;
 use crate::disk::Disk;
 use crate::error::{Context, Result};
 use crate::forwarder::Forwarder;
@@ -81,6 +82,7 @@ impl Daemon<'_> {
         let mut job = Job::new(Kind::Daemon, format!("{PROGRAMS}/ramet").into(), self.args);
         job.needed.push(self.home.into());
         job.needed.push(parts::guest_dir().into());
+        job.real_addresses = own_addresses().cannot("list this host's addresses")?;
         job.env.extend(self.env);
         job.env.push(("RAMET_HOME".into(), inner_home().into()));
         job.env.push((GUEST_DIR_VARIABLE.into(), parts::guest_dir().into()));

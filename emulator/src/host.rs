@@ -1,6 +1,6 @@
 //! The supervisor: starts an emulated host, and stays with it until its job has ended.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufReader, PipeReader, Read, Write};
@@ -50,6 +50,7 @@ impl Job {
             writable: Vec::new(),
             resolver_file: fs::canonicalize("/etc/resolv.conf").ok().map(OsString::from),
             has_throttled_disk: false,
+            real_addresses: BTreeSet::new(),
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Paths are `OsString`s, which JSON can carry even when they are not UTF-8.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
 
@@ -52,4 +53,6 @@ pub struct Job {
     /// The file that `/etc/resolv.conf` leads to.
     pub resolver_file: Option<OsString>,
     pub has_throttled_disk: bool,
+    /// The addresses of the real host that guests are to be kept from.
+    pub real_addresses: BTreeSet<Ipv4Addr>,
 }

@@ -3,6 +3,7 @@
 //! QEMU emulates a CPU with AMD-V and boots Ramet's guest kernel on it, with the running executable
 //! as its [`init`]. The process outside is its supervisor. docs/emulation.md has the whole picture.
 
+mod addresses;
 mod command;
 mod daemon;
 mod disk;

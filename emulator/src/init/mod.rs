@@ -4,6 +4,7 @@ mod clock;
 mod mounts;
 mod network;
 mod process;
+mod real_host;
 
 use std::fs::{self, File};
 use std::io::{self, BufReader};
@@ -52,6 +53,7 @@ fn work(link: &Arc<Link>, runner: &Runner) -> Result<u8> {
     let job: Job = serde_json::from_slice(&job).cannot("read its job")?;
     mounts::enter_root(&job)?;
     network::start().cannot("set up its network")?;
+    real_host::mark(&job.real_addresses).cannot("mark the real host's addresses")?;
     tune_kernel().cannot("tune its kernel")?;
     sethostname(b"localhost").cannot("set its name")?;
     let status = runner.run(&job, link)?;

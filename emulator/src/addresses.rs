@@ -1,0 +1,36 @@
+//! The real host's addresses, which nothing in the emulated host could tell from any others.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+use std::{io, ptr};
+
+pub fn own_addresses() -> io::Result<BTreeSet<Ipv4Addr>> {
+    let mut list = ptr::null_mut();
+    // SAFETY: it writes one pointer.
+    if unsafe { libc::getifaddrs(&mut list) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let (mut addresses, mut next) = (BTreeSet::new(), list);
+    // SAFETY: the list is valid until it is freed below. Each pointer in it is null or leads to an
+    // entry or to a socket address, whose family says which kind it is.
+    unsafe {
+        while let Some(entry) = next.as_ref() {
+            if entry.ifa_addr.as_ref().is_some_and(|address| i32::from(address.sa_family) == libc::AF_INET) {
+                let address = entry.ifa_addr.cast::<libc::sockaddr_in>().read_unaligned();
+                addresses.insert(Ipv4Addr::from(address.sin_addr.s_addr.to_ne_bytes()));
+            }
+            next = entry.ifa_next;
+        }
+        libc::freeifaddrs(list);
+    }
+    Ok(addresses)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn loopback_is_among_a_hosts_addresses() {
+        assert!(super::own_addresses().unwrap().contains(&std::net::Ipv4Addr::LOCALHOST));
+    }
+}
