@@ -4,9 +4,11 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 use std::num::NonZeroU16;
 use std::ops::Range;
+use std::time::Duration;
 
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::PORT_BACKLOG;
+use rustix::net::sockopt;
 
 use crate::error::{Error, Result};
 use crate::random;
@@ -15,6 +17,7 @@ use crate::random;
 /// takes a VM's port while no daemon holds it.
 const CHOSEN_PORTS: Range<u16> = 20_000..32_768;
 const CHOICES: usize = 200;
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(120);
 
 /// With no address, listens on 127.0.0.1, and on ::1 if the host has it. With no port, finds a free one.
 pub fn bind(address: Option<IpAddr>, port: Option<NonZeroU16>) -> Result<(NonZeroU16, Vec<TcpListener>)> {
@@ -37,6 +40,9 @@ fn bind_port(address: Option<IpAddr>, port: NonZeroU16) -> io::Result<Vec<TcpLis
     let listen = |address: IpAddr| {
         let listener = TcpListener::bind((address, port.get()))?;
         rustix::net::listen(&listener, PORT_BACKLOG)?;
+        // Each connection inherits these. A client that has vanished would keep its place for ever.
+        sockopt::set_socket_keepalive(&listener, true)?;
+        sockopt::set_tcp_keepidle(&listener, KEEPALIVE_IDLE)?;
         io::Result::Ok(listener)
     };
     let mut listeners = vec![listen(address.unwrap_or(Ipv4Addr::LOCALHOST.into()))?];
