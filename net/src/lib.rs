@@ -12,6 +12,8 @@ mod nat;
 mod policy;
 mod tap;
 mod tcp;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::io::{IoSlice, IoSliceMut};

@@ -8,6 +8,7 @@ mod durability;
 mod exec;
 mod files;
 mod fork;
+mod network;
 mod resume;
 mod scale;
 mod store;
