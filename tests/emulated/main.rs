@@ -2,6 +2,8 @@
 //!
 //! An emulated host takes long to start, so each test checks several things on one.
 
+mod network;
+
 use std::fs;
 
 use ramet_protocol::api::VmState;

@@ -8,6 +8,7 @@ pub mod host;
 mod job;
 mod vm;
 mod vmm;
+pub mod web;
 pub mod world;
 
 use std::path::{Path, PathBuf};

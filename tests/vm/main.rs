@@ -9,6 +9,8 @@ mod exec;
 mod files;
 mod fork;
 mod network;
+mod policy;
+mod ports;
 mod resume;
 mod scale;
 mod store;

@@ -1,0 +1,53 @@
+//! Ports and egress through an emulated host.
+
+use std::net::{Ipv4Addr, TcpListener};
+
+use ramet_protocol::net::HOST_NAME;
+use ramet_tests::Home;
+use ramet_tests::web::{answer, ask, connect, get, serve_on, serve_on_host};
+use ramet_tests::world::{OWN, PRIVATE, World, isolated};
+
+use super::serve;
+
+#[test]
+fn ports_and_egress_are_those_of_the_real_host() {
+    isolated(check_ports_and_egress);
+}
+
+fn check_ports_and_egress(world: &World) {
+    let (home, on_loopback) = (Home::fresh(), serve_on_host("loopback"));
+    serve_on(world.listen(80), "world");
+    serve_on(TcpListener::bind((Ipv4Addr::UNSPECIFIED, 80)).unwrap(), "host");
+    let [own, private] = [OWN[1], PRIVATE[0]].map(|address| address.to_string());
+    let daemon = serve(&home);
+    let vm = home.boot(&["--name", "web", "--publish", "8080:80"]);
+    vm.serve_page("127.0.0.1:80", "page");
+    let gateway = home.status().gateway.unwrap().port;
+    let check_ports = || {
+        assert_eq!(get(8080), "page");
+        assert_eq!(answer(ask(connect(gateway), "80-web.localhost")), (200, "page".to_owned()));
+    };
+    check_ports();
+    vm.attempt("publish", &[&format!("{on_loopback}:81")])
+        .fails(1, &format!("host port {on_loopback} is in use"));
+    let fork = vm.fork();
+    let forks_port = fork.host_port(80);
+    assert_eq!(get(forks_port), "page");
+    drop(fork);
+    TcpListener::bind((Ipv4Addr::LOCALHOST, forks_port)).unwrap();
+
+    assert_eq!(vm.fetch("example.test"), Some("world".to_owned()));
+    let host = format!("{HOST_NAME}:{on_loopback}");
+    // The last is QEMU's own way to the real host's loopback.
+    for closed in [&host, &own, &private, "10.0.2.2"] {
+        assert_eq!(vm.fetch(closed), None, "{closed}");
+    }
+    vm.attempt("network", &["--allow", &host, "--allow", &own]).ok();
+    assert_eq!([vm.fetch(&host).unwrap(), vm.fetch(&own).unwrap()], ["loopback", "host"]);
+
+    home.ramet(&["shutdown"]).ok();
+    daemon.finish().ok();
+    vm.go_through(&["start"]);
+    check_ports();
+    assert_eq!(vm.fetch(&host).unwrap(), "loopback");
+}
