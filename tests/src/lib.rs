@@ -6,6 +6,7 @@ mod guest;
 mod home;
 pub mod host;
 mod job;
+mod small_disk;
 mod vm;
 mod vmm;
 pub mod web;
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 pub use guest::Count;
 pub use home::{Home, shared};
 pub use job::{Ended, Job};
+pub use small_disk::SmallDisk;
 pub use vm::Vm;
 pub use vmm::{Socket, Vmm};
 
@@ -32,7 +34,7 @@ pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
 }
 
-/// Where the programs and `guest/` are.
+/// Where the programs and `guest/` are: `$RAMET_TEST_PROGRAMS`, or else where `make` leaves them.
 pub fn programs() -> PathBuf {
     let chosen = std::env::var_os("RAMET_TEST_PROGRAMS").map(PathBuf::from);
     let directory = chosen.unwrap_or_else(|| source("target/x86_64-unknown-linux-gnu/release"));

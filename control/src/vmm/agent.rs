@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::CONNECT_VERSION;
 use ramet_protocol::agent::client::{self, Client};
@@ -21,6 +21,10 @@ use crate::guest::{Gone, Presence};
 
 /// Keeps a guest that drops every connection from making the daemon spin.
 const HELLO_INTERVAL: Duration = Duration::from_millis(100);
+/// A hello sets the guest's clock to the time at which it was sent, so the clock can be behind by as
+/// long as the hello took. The first is slow on a busy host, as the guest's memory is still cold.
+const MAX_CLOCK_LAG: Duration = Duration::from_millis(250);
+const MAX_HELLOS: usize = 4;
 
 #[derive(Clone)]
 pub struct Identity {
@@ -89,7 +93,14 @@ impl Vmm {
         let limit = self.seconds(GUEST_START_SECONDS);
         let Identity { vm_id, host_name } = identity.clone();
         let said = self.with_agent(limit, move |mut agent| {
-            let version = agent.hello(&vm_id, &host_name)?;
+            let mut version = 0;
+            for _ in 0..MAX_HELLOS {
+                let sent = Instant::now();
+                version = agent.hello(&vm_id, &host_name)?;
+                if sent.elapsed() <= MAX_CLOCK_LAG {
+                    break;
+                }
+            }
             Ok((version, agent.stream().try_clone()?))
         });
         let error = match said.await? {

@@ -17,7 +17,7 @@ use ramet_devices::virtio::{Device, Mmio, MmioState, QUEUE_NOTIFY, Registers};
 use ramet_devices::vsock::Vsock;
 use ramet_protocol::net::RateLimits;
 use ramet_snapshot::disk::Disk;
-use ramet_snapshot::memory::Releaser;
+use ramet_snapshot::memory::Handle;
 use ramet_snapshot::{Context, Pages};
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
@@ -51,7 +51,7 @@ pub struct Backends {
     pub attention: Attention,
     pub disk: Option<Disk>,
     pub net: Option<Net>,
-    pub releaser: Releaser,
+    pub releaser: Handle,
 }
 
 pub struct Board {
@@ -262,7 +262,7 @@ fn plug<D: Device>(
 
 /// Returns whether anything was released. A guest may assume nothing of pages that it reports, so
 /// those that stay are no error.
-fn release(releaser: &Releaser, address: GuestAddress, bytes: u64) -> bool {
+fn release(releaser: &Handle, address: GuestAddress, bytes: u64) -> bool {
     let offset = layout::memory_offset(address);
     let (start, end) =
         (offset.next_multiple_of(RELEASE_BYTES), (offset + bytes) / RELEASE_BYTES * RELEASE_BYTES);
