@@ -10,6 +10,8 @@ const CNAME: u16 = 5;
 pub const AAAA: u16 = 28;
 const HEADER_BYTES: usize = 12;
 const MAX_NAME_BYTES: usize = 255;
+/// No real query comes near this.
+pub const MAX_QUERY_BYTES: usize = 4094;
 const MAX_ALIASES: usize = 16;
 const MAX_RECORDS: u16 = 256;
 const IS_REPLY: u8 = 0x80;
@@ -38,7 +40,8 @@ pub struct Question {
 
 impl Question {
     pub fn parse(message: &[u8]) -> Option<Self> {
-        (message.get(2)? & 0xf8 == 0 && u16_at(message, 4)? == 1).then_some(())?;
+        (message.len() <= MAX_QUERY_BYTES && message.get(2)? & 0xf8 == 0 && u16_at(message, 4)? == 1)
+            .then_some(())?;
         let (name, at) = read_name(message, HEADER_BYTES)?;
         let (kind, _class) = (u16_at(message, at)?, u16_at(message, at + 2)?);
         Some(Self { message: message.to_vec(), name, kind, end: at + 4 })

@@ -4,11 +4,10 @@ use std::io::IoSlice;
 
 use rustix::io::{Errno, Result};
 
-use super::message::{first_in_stream, with_length};
+use super::message::{MAX_QUERY_BYTES, first_in_stream, with_length};
 use crate::frame;
 
-/// No query comes near this.
-const MAX_INPUT_BYTES: usize = 4096;
+const MAX_INPUT_BYTES: usize = 2 + MAX_QUERY_BYTES;
 
 #[derive(Default)]
 pub struct Session {

@@ -244,6 +244,8 @@ impl Connection {
     pub fn is_over(&self) -> bool {
         match self.stage {
             Stage::Open if self.download.has_sent_fin() => self.broken || self.is_closed(),
+            // Neither side reads, so the guest would wait for ever to write.
+            Stage::Open => self.broken && self.download.window == 0 && self.upload.is_held_back(),
             Stage::Draining => self.broken || self.upload.delivered,
             stage => matches!(stage, Stage::Failed | Stage::Over),
         }

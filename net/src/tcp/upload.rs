@@ -37,6 +37,10 @@ impl Upload {
         if self.starved { 0 } else { WINDOW_BYTES - self.backlog.len() }
     }
 
+    pub fn is_held_back(&self) -> bool {
+        self.window() < WINDOW_BYTES
+    }
+
     pub fn held_bytes(&self) -> usize {
         self.backlog.capacity()
     }

@@ -155,6 +155,16 @@ fn a_peer_that_does_not_read_holds_the_guest_back_and_loses_nothing_when_the_gue
 }
 
 #[test]
+fn a_reset_reaches_a_guest_that_waits_to_write_and_does_not_read() {
+    let (mut guest, mut stream, peer) = joined();
+    stream.window = 0;
+    write_until_held(&mut guest, &mut stream, &pattern(64 << 20));
+    drop(peer);
+    while !guest.next_segment().0.has(RST) {}
+    assert_eq!(guest.counter("flows"), 0);
+}
+
+#[test]
 fn many_peers_that_do_not_read_take_bounded_memory_and_stop_no_other_flow() {
     let (mut guest, data) = (Guest::on_loopback(), pattern(64 << 20));
     let stall = |_| {
