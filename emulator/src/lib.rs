@@ -3,10 +3,12 @@
 //! QEMU emulates a CPU with AMD-V and boots Ramet's guest kernel on it, with the running executable
 //! as its [`init`]. The process outside is its supervisor. docs/emulation.md has the whole picture.
 
+mod addresses;
 mod command;
 mod daemon;
 mod disk;
 mod error;
+mod forwarder;
 mod host;
 mod init;
 mod initramfs;
@@ -21,6 +23,7 @@ pub use command::{Command, THROTTLED_DIR_VARIABLE};
 pub use daemon::{Daemon, has_disk, inner_home, is_losing_power};
 pub use disk::Throttle;
 pub use error::{Error, Result};
+pub use forwarder::{Forwarder, Forwarding};
 pub use init::init;
 pub use link::{Listener, Target};
 pub use machine::memory;

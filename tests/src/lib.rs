@@ -9,6 +9,8 @@ mod job;
 mod small_disk;
 mod vm;
 mod vmm;
+pub mod web;
+pub mod world;
 
 use std::path::{Path, PathBuf};
 use std::thread::sleep;

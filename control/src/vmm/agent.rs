@@ -2,8 +2,10 @@
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use ramet_protocol::agent::CONNECT_VERSION;
 use ramet_protocol::agent::client::{self, Client};
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::{GUEST_START_SECONDS, GUEST_STOP_SECONDS};
@@ -71,6 +73,10 @@ impl Vmm {
         });
     }
 
+    pub fn agent_lacks_ports(&self) -> bool {
+        (1..CONNECT_VERSION).contains(&self.agent_version.load(Ordering::Relaxed))
+    }
+
     /// Waits out a reboot.
     pub async fn until_greeted(&self) -> Result<()> {
         let mut greeted = self.greeted.subscribe();
@@ -87,17 +93,19 @@ impl Vmm {
         let limit = self.seconds(GUEST_START_SECONDS);
         let Identity { vm_id, host_name } = identity.clone();
         let said = self.with_agent(limit, move |mut agent| {
+            let mut version = 0;
             for _ in 0..MAX_HELLOS {
                 let sent = Instant::now();
-                agent.hello(&vm_id, &host_name)?;
+                version = agent.hello(&vm_id, &host_name)?;
                 if sent.elapsed() <= MAX_CLOCK_LAG {
                     break;
                 }
             }
-            Ok(agent.stream().try_clone()?)
+            Ok((version, agent.stream().try_clone()?))
         });
         let error = match said.await? {
-            Ok(connection) => {
+            Ok((version, connection)) => {
+                self.agent_version.store(version, Ordering::Relaxed);
                 self.greeted.send_replace(true);
                 return Ok(connection);
             }
