@@ -15,11 +15,13 @@ const fn block(a: u8, b: u8, c: u8, prefix: u8) -> Cidr {
 /// No rule opens these. A socket would take the first two to mean the host.
 const NOWHERE: [Cidr; 4] = [block(0, 0, 0, 8), block(127, 0, 0, 8), block(224, 0, 0, 4), GUEST_NETWORK];
 
+const LINK_LOCAL: Cidr = block(169, 254, 0, 16);
+
 /// The blocks for documentation are not here: nothing lives in them, and tests need public addresses.
 const NOT_PUBLIC: [Cidr; 9] = [
     block(10, 0, 0, 8),
     block(100, 64, 0, 10),
-    block(169, 254, 0, 16),
+    LINK_LOCAL,
     block(172, 16, 0, 12),
     block(192, 0, 0, 24),
     block(192, 168, 0, 16),
@@ -46,7 +48,8 @@ impl Policy {
         let is_host = address == HOST_ADDRESS || address == self.host;
         let addresses: &[_] = if is_host { &[HOST_ADDRESS, Ipv4Addr::LOCALHOST] } else { &[address] };
         let names: Vec<_> = self.answers.names(address).chain(is_host.then_some(HOST_NAME)).collect();
-        let applies = |rule: &&Rule| {
+        let real = if is_host { self.host } else { address };
+        let applies = |rule: &Rule, addresses: &[Ipv4Addr]| {
             rule.ports.as_ref().is_none_or(|ports| port.is_some_and(|port| ports.contains(&port)))
                 && match &rule.target {
                     Target::Any => true,
@@ -54,20 +57,29 @@ impl Policy {
                     target => names.iter().any(|name| covers(target, name)),
                 }
         };
-        if let Some(rule) = self.egress.deny.iter().find(applies) {
+        // A block that merely holds the address behind the host's name denies it, but does not open it.
+        let denied = [addresses, &[real]].concat();
+        if let Some(rule) = self.egress.deny.iter().find(|rule| applies(rule, &denied)) {
             return Err(format!("denied by the rule {rule}"));
         }
-        let mut allowing = self.egress.allow.iter().filter(applies).peekable();
+        let mut allowing = self.egress.allow.iter().filter(|rule| applies(rule, addresses)).peekable();
         if self.egress.base == Base::None && allowing.peek().is_none() {
             return Err("no rule allows it".into());
         }
         if allowing.any(|rule| is_specific(&rule.target)) {
-            Ok(if is_host { self.host } else { address })
+            Ok(real)
         } else if is_host || NOT_PUBLIC.iter().any(|block| block.contains(address)) || is_own(address)? {
             Err("the host and private addresses need an allow rule for the address or its exact name".into())
         } else {
             Ok(address)
         }
+    }
+
+    /// Whether a DNS server may tie a name to `address`. Whoever runs an allowed name's DNS must not
+    /// be able to open the host, or a cloud's metadata service.
+    pub fn believes(&self, address: Ipv4Addr) -> Result<bool, String> {
+        let is_near = NOWHERE.iter().chain([&LINK_LOCAL]).any(|block| block.contains(address));
+        Ok(!(is_near || address == self.host || is_own(address)?))
     }
 
     /// A name resolves if it could be reached on some port.

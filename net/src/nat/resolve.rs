@@ -30,15 +30,12 @@ impl Nat {
             return Ok(Some(question.reply(Code::ServerFailure, None)));
         }
         let (id, mut query) = (self.flows.new_id(), Query::new(question, asker, &self.servers, self.now));
-        let reply = query.advance(id, &self.poller, self.now);
-        match &reply {
-            Some(reply) => self.remember(&query.question, reply),
-            None => {
-                self.flows.insert(id, None, Flow::Query(query));
-                self.settle(id);
-            }
+        if let Some(reply) = query.advance(id, &self.poller, self.now) {
+            return Ok(Some(self.take_in(&query.question, reply)));
         }
-        Ok(reply)
+        self.flows.insert(id, None, Flow::Query(query));
+        self.settle(id);
+        Ok(None)
     }
 
     fn answer_locally(&mut self, question: &Question) -> Option<Vec<u8>> {
@@ -49,23 +46,30 @@ impl Nat {
             (name, Some(address)) if address.is_loopback() && !name.starts_with("localhost") => HOST_ADDRESS,
             (_, address) => *address?,
         };
-        let reply = question.reply(Code::Success, (question.kind == A).then_some(address));
-        self.remember(question, &reply);
-        Some(reply)
+        let address = (question.kind == A).then_some(address);
+        address.inspect(|address| self.policy.answers.remember(*address, &question.name));
+        Some(question.reply(Code::Success, address))
     }
 
-    fn remember(&mut self, question: &Question, reply: &[u8]) {
-        let (names, addresses) = question.addresses_in(reply);
+    /// Remembers what a DNS server's reply says, and returns the reply for the guest.
+    fn take_in(&mut self, question: &Question, reply: Vec<u8>) -> Vec<u8> {
+        let (names, addresses) = question.addresses_in(&reply);
         for address in addresses {
-            names.iter().for_each(|name| self.policy.answers.remember(address, name));
+            match self.policy.believes(address) {
+                Ok(true) => names.iter().for_each(|name| self.policy.answers.remember(address, name)),
+                Ok(false) => {}
+                // The guest must not learn an address that a deny rule for its name would miss.
+                Err(_) => return question.reply(Code::ServerFailure, None),
+            }
         }
+        reply
     }
 
     pub(super) fn advance_query(&mut self, id: FlowId) {
         let Some(Flow::Query(query)) = self.flows.get(id) else { return };
         let Some(reply) = query.advance(id, &self.poller, self.now) else { return };
         let Some(Flow::Query(query)) = self.flows.remove(id) else { return };
-        self.remember(&query.question, &reply);
+        let reply = self.take_in(&query.question, reply);
         match query.asker {
             Asker::Udp(ends) => self.outbox.push(Packet::udp(ends, &reply)),
             Asker::Tcp(id) => {

@@ -101,6 +101,7 @@ impl Connection {
         let in_flight = self.download.in_flight;
         let progress = self.download.acknowledge(&mut self.peer, tcp, data.is_empty() && !tcp.has(FIN));
         self.readable |= progress == Ok(false) && self.download.in_flight < in_flight;
+        self.readable |= progress == Ok(true) && self.peer.rereads();
         if progress == Ok(true) || self.download.ever_sent == 0 || self.download.window == 0 {
             (self.since, self.unanswered) = (now, 0);
         }
@@ -231,6 +232,9 @@ impl Connection {
         }
         (self.readable, self.broken) = (false, self.broken || peeked.is_err());
         if self.peer_ended {
+            if self.peer.rereads() && self.download.in_flight > 0 {
+                return None;
+            }
             self.download.fin = Some(self.download.next());
             return Some((0, FIN));
         }

@@ -43,11 +43,14 @@ impl Peer {
         Ok(Self::Socket { peek_offset: set_peek_offset(&socket, 0).ok().map(|()| 0), socket })
     }
 
+    /// Whether each peek starts at the first byte. It then stops at an urgent mark until all before
+    /// that is consumed, so finding nothing new does not mean that there is nothing.
+    pub fn rereads(&self) -> bool {
+        matches!(self, Self::Socket { peek_offset: None, .. })
+    }
+
     pub fn max_in_flight(&self) -> usize {
-        match self {
-            Self::Socket { peek_offset: None, .. } => MAX_REREAD_BYTES,
-            _ => usize::MAX,
-        }
+        if self.rereads() { MAX_REREAD_BYTES } else { usize::MAX }
     }
 
     /// Returns how much it took, which may be nothing.
@@ -121,6 +124,10 @@ fn or_nothing(result: Result<usize>) -> Result<usize> {
 }
 
 fn set_peek_offset(socket: &OwnedFd, offset: usize) -> Result<()> {
+    #[cfg(test)]
+    if crate::tests::LACKS_PEEK_OFFSET.get() {
+        return Err(Errno::OPNOTSUPP);
+    }
     let offset = libc::c_int::try_from(offset).map_err(|_| Errno::RANGE)?;
     let (value, size) = ((&raw const offset).cast(), size_of_val(&offset) as libc::socklen_t);
     // SAFETY: the option reads one `int`.

@@ -6,6 +6,7 @@ mod garbage;
 mod policy;
 mod tcp;
 
+use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::mpsc::{Receiver, channel};
@@ -20,6 +21,11 @@ use crate::wire::{self, ACK, Ip, RST, SYN, TCP, Tcp, UDP};
 use crate::{Config, Ends, Link, Nat, Offloads};
 
 const DNS_SERVER: SocketAddrV4 = SocketAddrV4::new(GATEWAY_ADDRESS, 53);
+
+thread_local! {
+    /// Makes this thread's NAT work as it must before Linux 6.9.
+    pub static LACKS_PEEK_OFFSET: Cell<bool> = const { Cell::new(false) };
+}
 
 /// It has no resolver, so a test outside a namespace can reach nothing but loopback.
 fn config(base: Base, allow: &[&str], deny: &[&str]) -> Config {

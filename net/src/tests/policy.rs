@@ -8,7 +8,7 @@ use ramet_protocol::net::HOST_ADDRESS;
 use ramet_tests::world::{OWN, PRIVATE, PUBLIC, RESOLVER, World, isolated};
 
 use super::*;
-use crate::policy::Answers;
+use crate::policy::{Answers, Policy};
 
 fn policy(base: Base, allow: &[&str], deny: &[&str]) -> Config {
     Config { servers: vec![(RESOLVER, 53).into()], ..config(base, allow, deny) }
@@ -125,6 +125,27 @@ fn the_host_is_opened_by_its_name_or_its_address() {
         let moved = |rule| Config { host: PRIVATE[0], ..policy(Base::Internet, &[rule], &[]) };
         check(moved(HOST_NAME), &["host.ramet.internal:80"], &["10.0.0.53:53"]);
         check(moved("10.0.0.0/8"), &["10.0.0.53:53"], &["host.ramet.internal:80", "10.1.2.3:80"]);
+    });
+}
+
+#[test]
+fn a_dns_server_cannot_open_the_host_or_a_link_local_address() {
+    with_servers(|_| {
+        let rules = Config { host: PRIVATE[0], ..policy(Base::None, &["private.test"], &[]) };
+        check(rules.clone(), &[], &["private.test:80"]);
+        let policy = Policy { egress: rules.egress, host: rules.host, answers: Answers::default() };
+        for address in [HOST_ADDRESS, GATEWAY_ADDRESS, Ipv4Addr::new(169, 254, 7, 7)].into_iter().chain(OWN) {
+            assert_eq!(policy.believes(address), Ok(false), "{address}");
+        }
+        assert_eq!(policy.believes(PUBLIC[0]), Ok(true));
+    });
+}
+
+#[test]
+fn a_deny_rule_covers_the_address_behind_the_hosts_name() {
+    with_servers(|_| {
+        let rules = Config { host: PRIVATE[0], ..policy(Base::None, &[HOST_NAME], &["10.0.0.0/8:80"]) };
+        check(rules, &["host.ramet.internal:443"], &["host.ramet.internal:80", "10.1.2.3:80"]);
     });
 }
 

@@ -244,3 +244,16 @@ fn flows_work_up_to_the_limit_and_one_more_is_refused() {
     guest.nat.reset();
     assert_eq!(guest.counter("flows"), 0);
 }
+
+#[test]
+fn data_after_an_urgent_mark_arrives_on_a_kernel_that_keeps_no_peek_offset() {
+    LACKS_PEEK_OFFSET.set(true);
+    let (mut guest, mut stream, peer) = joined();
+    rustix::net::send(&peer, b"abcd", rustix::net::SendFlags::OOB).unwrap();
+    (&peer).write_all(b"ef").and_then(|()| peer.shutdown(Shutdown::Write)).unwrap();
+    assert_eq!(guest.next_segment().1, b"abc");
+    assert!(guest.try_next().is_none());
+    stream.acknowledged = stream.acknowledged.wrapping_add(3);
+    guest.write(&mut stream, 0, &[]);
+    assert_eq!(guest.read_to_end(&mut stream), (b"def".to_vec(), FIN));
+}
