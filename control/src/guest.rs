@@ -68,11 +68,6 @@ impl Guest {
         }
     }
 
-    /// Whether a stream that has just ended was ended by the VM's going, and not by the guest.
-    pub(crate) fn is_cut_off(&self) -> bool {
-        !matches!(*self.presence.borrow(), Presence::Here | Presence::Leaving(Gone::Stopped))
-    }
-
     /// The error for a caller whose VM went away: "build-7 was suspended".
     pub fn gone_error(&self, why: &Gone) -> Error {
         Error::new(Code::VmGone, format!("{} {why}", self.label))

@@ -1,6 +1,7 @@
 //! The HTTP gateway: one listener that leads to every port of every VM, by the request's host name.
 
 mod page;
+mod pipe;
 mod proxy;
 mod route;
 #[cfg(test)]
@@ -10,6 +11,7 @@ use std::convert::Infallible;
 use std::fs;
 use std::net::SocketAddr;
 use std::num::NonZeroU16;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +27,7 @@ use ramet_protocol::limits::{GATEWAY_IDLE_SECONDS, MAX_GATEWAY_CONNECTIONS};
 
 use crate::error::{Context, Error, Result};
 use crate::home::write_private;
-use crate::ports::listener::{Bound, Client, Listening};
+use crate::ports::listener::{Bound, Client, Listening, reset_on_close};
 use crate::ports::tunnel::Tunnel;
 use crate::{Daemon, log};
 use page::page;
@@ -68,14 +70,17 @@ async fn bind_usual_port(daemon: &Daemon) -> Result<Bound> {
 async fn serve(daemon: Arc<Daemon>, suffix: Suffix, client: Client) {
     let service =
         service_fn(|request| async { Ok::<_, Infallible>(answer(&daemon, &suffix, request).await) });
-    // How a client's connection ends concerns only that client.
-    let _ = http1::Builder::new()
+    reset_on_close(&client, true);
+    let Ok(socket) = client.as_fd().try_clone_to_owned() else { return };
+    let served = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(Duration::from_secs(GATEWAY_IDLE_SECONDS))
         .preserve_header_case(true)
         .serve_connection(TokioIo::new(client), service)
         .with_upgrades()
         .await;
+    // A body that was cut. For an HTTP/1.0 client, nothing but the reset says so.
+    reset_on_close(socket, served.is_err_and(|error| error.is_user()));
 }
 
 async fn answer(daemon: &Arc<Daemon>, suffix: &Suffix, request: Request<Incoming>) -> Response {
@@ -91,7 +96,8 @@ async fn answer(daemon: &Arc<Daemon>, suffix: &Suffix, request: Request<Incoming
         Ok(tunnel) => tunnel,
         Err(error) => return page(status_of(&error), error),
     };
-    let (near, far) = tokio::io::duplex(proxy::BUFFER_BYTES);
+    let (near, far) = pipe::pipe();
+    // If this fails, so does the next read of `near`.
     tokio::spawn(tunnel.carry(far));
     proxy::exchange(request.map(Body::new), &host, near).await.unwrap_or_else(|error| {
         page(StatusCode::BAD_GATEWAY, format!("port {port} of {vm} gave no HTTP answer: {error}"))

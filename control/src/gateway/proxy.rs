@@ -9,8 +9,6 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
 
-pub const BUFFER_BYTES: usize = 64 << 10;
-
 /// `server` carries this one request, and is closed when the answer's body ends or is dropped.
 pub async fn exchange(
     mut request: Request<Body>,

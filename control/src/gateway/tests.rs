@@ -101,6 +101,20 @@ async fn bodies_stream_both_ways_and_a_client_that_leaves_ends_the_request() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_body_of_no_stated_length_that_is_cut_does_not_look_whole() {
+    let (rig, (server, port)) = (Rig::new().await, server());
+    for version in ["1.0", "1.1"] {
+        let mut client = rig.client();
+        send(&mut client, &format!("GET / HTTP/{version}\r\nHost: {port}-my-app.localhost\r\n\r\n"));
+        let (mut guest, _) = accept(&server);
+        send(&mut guest, "HTTP/1.0 200 OK\r\n\r\nhalf\n");
+        read_until(&mut client, "half\n");
+        reset_on_close(guest.into_inner(), true);
+        assert_eq!(io::read_to_string(client).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_upgraded_connection_carries_bytes_both_ways() {
     let (rig, (server, port)) = (Rig::new().await, server());
     let mut client = rig.client();

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::select_all;
+use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{Shutdown, shutdown};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
@@ -24,6 +25,13 @@ pub trait Socket: AsyncRead + AsyncWrite + AsFd + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + AsFd + Unpin + Send> Socket for T {}
 
 pub type Client = Box<dyn Socket>;
+
+/// A reset keeps a client from taking what it has for the whole answer. Turned on beforehand, it
+/// also covers a task that is dropped and a daemon that is killed.
+pub fn reset_on_close(client: impl AsFd, resets: bool) {
+    // Any socket takes this option.
+    let _ = set_socket_linger(client, resets.then_some(Duration::ZERO));
+}
 
 #[derive(Default)]
 pub struct Host {

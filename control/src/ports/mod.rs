@@ -16,12 +16,11 @@ use std::time::Duration;
 
 use ramet_protocol::api::{Code, Port, Publish, VmId, listener_url};
 use ramet_protocol::limits::{MAX_PORT_CONNECTIONS, MAX_PUBLISHED_PORTS};
-use rustix::net::sockopt::set_socket_linger;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::{Daemon, locked, log};
-use listener::{Client, Host, Listening};
+use listener::{Client, Host, Listening, reset_on_close};
 use tunnel::Tunnel;
 
 /// How often a port that another program has taken is tried again.
@@ -137,13 +136,11 @@ async fn open_one(daemon: &Arc<Daemon>, vm: &VmId, wish: Publish) -> Result<Held
 }
 
 async fn carry(daemon: Arc<Daemon>, vm: VmId, port: NonZeroU16, mut client: Client) {
-    let carried = match Tunnel::open(&daemon, vm.as_str(), port).await {
-        Ok(tunnel) => tunnel.carry(&mut client).await.is_ok(),
-        Err(_) => false,
-    };
-    if !carried {
-        // A reset, so that the client cannot take what it has for the whole answer.
-        let _ = set_socket_linger(&client, Some(Duration::ZERO));
+    reset_on_close(&client, true);
+    if let Ok(tunnel) = Tunnel::open(&daemon, vm.as_str(), port).await
+        && tunnel.carry(&mut client).await.is_ok()
+    {
+        reset_on_close(&client, false);
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
 use std::slice::from_ref;
 use std::thread;
 
@@ -37,13 +38,17 @@ pub fn add_vm(daemon: &Daemon, name: &str, state: VmState) -> VmRecord {
 
 /// This process stands for its VMM, so no verb may end it.
 pub async fn add_running_vm(daemon: &Daemon, name: &str, version: u32) -> VmRecord {
+    add_vm_in_process(daemon, name, version, std::process::id()).await
+}
+
+async fn add_vm_in_process(daemon: &Daemon, name: &str, version: u32, pid: u32) -> VmRecord {
     let vm = add_vm(daemon, name, VmState::Running);
     let place = daemon.home.place(&vm.folder);
     let vsock = unix::bind(&vsock_path(&place.socket)).unwrap();
     thread::spawn(move || {
         vsock.incoming().for_each(|host| drop(thread::spawn(move || agent(host?, version))))
     });
-    let vmm = Vmm::watch(std::process::id(), place, 1).unwrap();
+    let vmm = Vmm::watch(pid, place, 1).unwrap();
     vmm.greet((&vm).into()).await.unwrap();
     locked(&daemon.processes).insert(vm.id.clone(), vmm);
     vm
@@ -61,9 +66,22 @@ fn agent(mut host: UnixStream, version: u32) -> io::Result<()> {
         return host.write_all(&frame::message(&Reply::Failed(failure))?);
     };
     host.write_all(&frame::message(&Reply::Ready)?)?;
+    let inward = || loop {
+        match Frame::read(&mut &host)?.payload {
+            payload if payload.is_empty() => return server.shutdown(Shutdown::Write),
+            payload => (&server).write_all(&payload)?,
+        }
+    };
+    let outward = || loop {
+        let mut buffer = [0; 4096];
+        match (&server).read(&mut buffer)? {
+            0 => return (&host).write_all(&frame::data_header(0)),
+            count => (&host).write_all(&frame::data(&buffer[..count]))?,
+        }
+    };
     thread::scope(|scope| {
-        scope.spawn(|| io::copy(&mut &host, &mut &server).and_then(|_| server.shutdown(Shutdown::Write)));
-        io::copy(&mut &server, &mut &host).and_then(|_| host.shutdown(Shutdown::Write))
+        scope.spawn(inward);
+        outward().or_else(|_| host.shutdown(Shutdown::Both))
     })
 }
 
@@ -128,6 +146,38 @@ async fn a_connection_to_a_vm_that_is_not_running_is_reset() {
     let host_port = try_publish(&daemon, "web", 80).await.unwrap().host_port;
     let read = TcpStream::connect((Ipv4Addr::LOCALHOST, host_port)).and_then(io::read_to_string);
     assert_eq!(read.unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_download_that_the_server_or_an_unpublish_cuts_is_reset() {
+    let home = tempfile::tempdir().unwrap();
+    let (daemon, (server, port)) = (daemon(&home), server());
+    add_running_vm(&daemon, "web", VERSION).await;
+    let host_port = try_publish(&daemon, "web", port).await.unwrap().host_port;
+    let [(aborted, aborting), (unpublished, _server)] = [(); 2].map(|()| {
+        let (mut client, mut guest) = (connect(host_port), server.accept().unwrap().0);
+        guest.write_all(b"half").and_then(|()| client.read_exact(&mut [0; 4])).unwrap();
+        (client, guest)
+    });
+    reset_on_close(aborting, true);
+    assert_eq!(io::read_to_string(aborted).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    unpublish(daemon.clone(), "web".into(), port).await.unwrap();
+    assert_eq!(io::read_to_string(unpublished).unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_connection_whose_client_does_not_read_ends_with_its_vm() {
+    let home = tempfile::tempdir().unwrap();
+    let (daemon, (server, port)) = (daemon(&home), server());
+    let mut vmm = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+    add_vm_in_process(&daemon, "web", VERSION, vmm.id()).await;
+    let tunnel = Tunnel::open(&daemon, "web", port.try_into().unwrap()).await.unwrap();
+    let (_client, far) = tokio::io::duplex(1);
+    let (carried, mut guest) = (tokio::spawn(tunnel.carry(far)), server.accept().unwrap().0);
+    guest.write_all(b"unread").unwrap();
+    // This closes its input, so it ends. The daemon may reap it first.
+    let _ = vmm.wait();
+    assert!(tokio::time::timeout(Duration::from_secs(60), carried).await.unwrap().unwrap().is_err());
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ramet_protocol::agent::frame::CHUNK_BYTES;
+use ramet_protocol::agent::frame::{CHUNK_BYTES, HEADER_BYTES, data_header, parse_data_header};
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::{HALF_CLOSED_PORT_SECONDS, MAX_PORT_CONNECTIONS, PORT_ACCEPT_SECONDS};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
@@ -25,14 +25,6 @@ pub struct Tunnel {
     _place: OwnedSemaphorePermit,
 }
 
-/// Why a direction ended.
-#[derive(PartialEq)]
-enum End {
-    Finished,
-    /// The receiver takes no more.
-    Refused,
-}
-
 impl Tunnel {
     /// Every connection from a published port or the gateway starts here. A VM that is not running
     /// is an error, so this is the one place at which a connection could wake it.
@@ -50,59 +42,95 @@ impl Tunnel {
         Ok(Self { guest, reader, writer, _place: place })
     }
 
-    /// Copies until both directions have ended. After an error, what the client got may be cut short.
+    /// Copies until both directions have ended. Only a whole answer ends with a shutdown of `client`.
+    /// A tunnel that fails or is dropped resets the server.
     pub async fn carry(mut self, client: impl AsyncRead + AsyncWrite) -> io::Result<()> {
-        let (mut from_client, mut to_client) = tokio::io::split(client);
-        let (meter, half_closed) = (&self.guest.meter, watch::Sender::new(false));
-        let inward = async {
-            // A server that has stopped reading may still have an answer on its way.
-            if copy(&mut from_client, &mut self.writer, meter.to_guest(), &half_closed).await?
-                == End::Finished
-            {
-                let _ = self.writer.shutdown().await;
-            }
-            io::Result::Ok(())
-        };
-        let outward = async {
-            let end = copy(&mut self.reader, &mut to_client, meter.to_client(), &half_closed).await?;
-            if end == End::Refused || self.guest.is_cut_off() {
-                return Err(io::ErrorKind::ConnectionAborted.into());
-            }
-            to_client.shutdown().await
-        };
-        tokio::try_join!(inward, outward).map(drop)
+        let (from_client, to_client) = tokio::io::split(client);
+        let (meter, half_closed) = (&self.guest.meter, HalfClosed::default());
+        let inward = copy_in(from_client, &mut self.writer, meter.to_guest(), &half_closed);
+        let outward = copy_out(&mut self.reader, to_client, meter.to_client(), &half_closed);
+        tokio::select! {
+            biased;
+            copied = async { tokio::try_join!(inward, outward) } => copied.map(drop),
+            // The copy would not notice while it waits for a client that does not read.
+            _ = self.guest.gone() => Err(io::ErrorKind::ConnectionAborted.into()),
+        }
     }
 }
 
-/// Reads only once its last read has been written, so a slow receiver holds the sender back.
-async fn copy(
-    from: &mut (impl AsyncRead + Unpin),
-    to: &mut (impl AsyncWrite + Unpin),
+/// Each direction reads only once its last read has been written, so a slow receiver holds the
+/// sender back.
+async fn copy_in(
+    mut client: impl AsyncRead + Unpin,
+    agent: &mut OwnedWriteHalf,
     lane: Lane<'_>,
-    half_closed: &watch::Sender<bool>,
-) -> io::Result<End> {
+    half_closed: &HalfClosed,
+) -> io::Result<()> {
+    let mut frame = Vec::with_capacity(CHUNK_BYTES);
+    loop {
+        frame.resize(HEADER_BYTES, 0);
+        let mut portion = (&mut client).take(lane.portion().min((CHUNK_BYTES - HEADER_BYTES) as u64));
+        let count = half_closed.bound(portion.read_buf(&mut frame)).await?;
+        frame[..HEADER_BYTES].copy_from_slice(&data_header(count));
+        if count > 0 {
+            lane.pass(count).await;
+        }
+        // A server that has stopped reading may still have an answer on its way.
+        if agent.write_all(&frame).await.is_err() || count == 0 {
+            half_closed.begin();
+            return Ok(());
+        }
+    }
+}
+
+async fn copy_out(
+    agent: &mut BufReader<OwnedReadHalf>,
+    mut client: impl AsyncWrite + Unpin,
+    lane: Lane<'_>,
+    half_closed: &HalfClosed,
+) -> io::Result<()> {
     let mut buffer = Vec::with_capacity(CHUNK_BYTES);
-    let end = loop {
-        // A peer that has closed looks the same as one that has only finished sending.
+    loop {
+        let mut header = [0; HEADER_BYTES];
+        half_closed.bound(agent.read_exact(&mut header)).await?;
+        let mut left = parse_data_header(header)?;
+        if left == 0 {
+            half_closed.begin();
+            return client.shutdown().await;
+        }
+        while left > 0 {
+            buffer.clear();
+            let mut portion = (&mut *agent).take(lane.portion().min(left as u64));
+            let count = half_closed.bound(portion.read_buf(&mut buffer)).await?;
+            if count == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            lane.pass(count).await;
+            client.write_all(&buffer).await?;
+            left -= count;
+        }
+    }
+}
+
+/// Whether one direction has ended.
+#[derive(Default)]
+struct HalfClosed(watch::Sender<bool>);
+
+impl HalfClosed {
+    fn begin(&self) {
+        self.0.send_replace(true);
+    }
+
+    /// Limits the wait for a read, as a peer that has closed looks like one that has finished sending.
+    async fn bound(&self, read: impl Future<Output = io::Result<usize>>) -> io::Result<usize> {
         let abandoned = async {
-            let _ = half_closed.subscribe().wait_for(|closed| *closed).await;
+            let _ = self.0.subscribe().wait_for(|closed| *closed).await;
             sleep(Duration::from_secs(HALF_CLOSED_PORT_SECONDS)).await;
         };
-        buffer.clear();
-        let mut portion = (&mut *from).take(lane.portion());
-        let count = tokio::select! {
+        tokio::select! {
             biased;
-            count = portion.read_buf(&mut buffer) => count?,
-            () = abandoned => return Err(io::ErrorKind::TimedOut.into()),
-        };
-        if count == 0 {
-            break End::Finished;
+            count = read => count,
+            () = abandoned => Err(io::ErrorKind::TimedOut.into()),
         }
-        lane.pass(count).await;
-        if to.write_all(&buffer).await.is_err() {
-            break End::Refused;
-        }
-    };
-    half_closed.send_replace(true);
-    Ok(end)
+    }
 }

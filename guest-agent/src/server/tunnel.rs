@@ -1,18 +1,21 @@
 //! Copying between the host's streams and the guest's servers, on one thread for all of them.
 //!
 //! A direction reads only once its last read has been written, so a slow reader holds the writer
-//! back. The two directions end apart from each other, so a half-close gets through.
+//! back. The two directions end apart from each other, so a half-close gets through. A connection that
+//! is cut on one side is cut on the other: the server gets a reset, and the host no last frame.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 use std::{io, thread};
 
-use ramet_protocol::agent::frame::CHUNK_BYTES;
+use ramet_protocol::agent::frame::{CHUNK_BYTES, HEADER_BYTES, data_header, parse_data_header};
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, read};
+use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{SendFlags, Shutdown, send, shutdown};
 
 const EVENTS_AT_ONCE: usize = 256;
@@ -39,13 +42,33 @@ struct Tunnel {
     server: OwnedFd,
     to_server: Direction,
     to_host: Direction,
+    frames: Unframer,
+    /// A write has taken the error of the server's reset, so a read will find a plain end.
+    was_reset: bool,
 }
 
 #[derive(Default)]
 struct Direction {
     /// What was read and found no room.
     unsent: Vec<u8>,
+    /// Nothing follows `unsent`.
     ended: bool,
+}
+
+/// Where the host's stream is within a frame.
+#[derive(Default)]
+struct Unframer {
+    header: [u8; HEADER_BYTES],
+    header_bytes: usize,
+    payload_left: usize,
+}
+
+/// How many bytes at the buffer's start are to be sent, and whether they are the last.
+type Taken = (usize, bool);
+
+enum Fault {
+    SenderCut,
+    Refused(Errno),
 }
 
 #[derive(PartialEq)]
@@ -66,14 +89,16 @@ impl Tunnels {
 
     /// If the guest has no memory to watch them, both are closed.
     pub fn add(&self, host: OwnedFd, server: OwnedFd) {
+        // Until both directions have ended, a close is a reset.
+        let _ = set_socket_linger(&server, Some(Duration::ZERO));
         let mut open = self.0.open();
         open.last_key += 1;
         let key = open.last_key;
         let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
         let watch = |socket, data| epoll::add(&self.0.epoll, socket, EventData::new_u64(data), flags);
         if watch(&server, 2 * key).and_then(|()| watch(&host, 2 * key + 1)).is_ok() {
-            let (to_server, to_host) = Default::default();
-            open.tunnels.insert(key, Tunnel { host, server, to_server, to_host });
+            let (to_server, to_host, frames) = Default::default();
+            open.tunnels.insert(key, Tunnel { host, server, to_server, to_host, frames, was_reset: false });
         }
     }
 }
@@ -113,48 +138,104 @@ impl Shared {
 
 impl Tunnel {
     fn advance(&mut self, buffer: &mut [u8]) -> Progress {
-        let inward = self.to_server.copy(&self.host, &self.server, buffer).unwrap_or_else(|_| {
+        let Self { host, server, to_server, to_host, frames, was_reset } = self;
+        let had_ended = to_server.is_over();
+        let inward = match to_server.copy(server, buffer, |buffer| frames.read(host, buffer)) {
+            Ok(progress) => progress,
+            Err(Fault::SenderCut) => return Progress::Over,
             // A server may answer and close before it has read everything. Its answer still counts.
-            self.to_server = Direction { unsent: Vec::new(), ended: true };
-            let _ = shutdown(&self.host, Shutdown::Read);
-            Progress::Over
-        });
-        match (inward, self.to_host.copy(&self.server, &self.host, buffer)) {
-            (_, Err(_)) | (Progress::Over, Ok(Progress::Over)) => Progress::Over,
+            Err(Fault::Refused(error)) => {
+                // After the server's FIN, the error is EPIPE.
+                *was_reset = error != Errno::PIPE;
+                *to_server = Direction { unsent: Vec::new(), ended: true };
+                let _ = shutdown(&*host, Shutdown::Read);
+                Progress::Over
+            }
+        };
+        if inward == Progress::Over && !had_ended {
+            let _ = shutdown(&*server, Shutdown::Write);
+        }
+        match (inward, to_host.copy(host, buffer, |buffer| read_as_frame(server, buffer, *was_reset))) {
+            (_, Err(_)) => Progress::Over,
+            (Progress::Over, Ok(Progress::Over)) => {
+                let _ = set_socket_linger(&*server, None);
+                Progress::Over
+            }
             (Progress::HasMore, _) | (_, Ok(Progress::HasMore)) => Progress::HasMore,
-            // Only a write tells a host that has closed from one that has finished sending.
-            (Progress::Over, _) if send_some(&self.host, &[]).is_err() => Progress::Over,
+            // The host's stream is no longer read, so only a write tells that it has closed.
+            (Progress::Over, _) if send_some(host, &[]).is_err() => Progress::Over,
             _ => Progress::Waiting,
         }
     }
 }
 
 impl Direction {
-    /// Fails if `to` takes no more.
-    fn copy(&mut self, from: &OwnedFd, to: &OwnedFd, buffer: &mut [u8]) -> Result<Progress, Errno> {
-        if self.ended {
-            return Ok(Progress::Over);
-        }
+    fn is_over(&self) -> bool {
+        self.ended && self.unsent.is_empty()
+    }
+
+    fn copy(
+        &mut self,
+        to: &OwnedFd,
+        buffer: &mut [u8],
+        mut take: impl FnMut(&mut [u8]) -> Result<Taken, Errno>,
+    ) -> Result<Progress, Fault> {
         for _ in 0..READS_IN_A_TURN {
             while !self.unsent.is_empty() {
-                match send_some(to, &self.unsent)? {
+                match send_some(to, &self.unsent).map_err(Fault::Refused)? {
                     0 => return Ok(Progress::Waiting),
                     sent => self.unsent = self.unsent.split_off(sent),
                 }
             }
-            match read(from, &mut *buffer) {
+            if self.ended {
+                return Ok(Progress::Over);
+            }
+            match take(buffer) {
                 Err(Errno::AGAIN) => return Ok(Progress::Waiting),
                 Err(Errno::INTR) => {}
-                Ok(0) | Err(_) => {
-                    self.ended = true;
-                    let _ = shutdown(to, Shutdown::Write);
-                    return Ok(Progress::Over);
+                Err(_) => return Err(Fault::SenderCut),
+                Ok((0, is_last)) => self.ended = is_last,
+                Ok((count, is_last)) => {
+                    let sent = send_some(to, &buffer[..count]).map_err(Fault::Refused)?;
+                    (self.unsent, self.ended) = (buffer[sent..count].to_vec(), is_last);
                 }
-                Ok(count) => self.unsent = buffer[send_some(to, &buffer[..count])?..count].to_vec(),
             }
         }
-        Ok(Progress::HasMore)
+        Ok(if self.is_over() { Progress::Over } else { Progress::HasMore })
     }
+}
+
+impl Unframer {
+    /// Reads some of a header, or of a payload.
+    fn read(&mut self, host: &OwnedFd, buffer: &mut [u8]) -> Result<Taken, Errno> {
+        let read_some = |room: &mut [u8]| match read(host, room)? {
+            0 => Err(Errno::CONNRESET),
+            count => Ok(count),
+        };
+        if self.payload_left > 0 {
+            let room = self.payload_left.min(buffer.len());
+            let count = read_some(&mut buffer[..room])?;
+            self.payload_left -= count;
+            return Ok((count, false));
+        }
+        self.header_bytes += read_some(&mut self.header[self.header_bytes..])?;
+        if self.header_bytes < HEADER_BYTES {
+            return Ok((0, false));
+        }
+        self.header_bytes = 0;
+        self.payload_left = parse_data_header(self.header).map_err(|_| Errno::PROTO)?;
+        Ok((0, self.payload_left == 0))
+    }
+}
+
+fn read_as_frame(server: &OwnedFd, buffer: &mut [u8], was_reset: bool) -> Result<Taken, Errno> {
+    let (header, payload) = buffer.split_at_mut(HEADER_BYTES);
+    let count = read(server, payload)?;
+    if count == 0 && was_reset {
+        return Err(Errno::CONNRESET);
+    }
+    header.copy_from_slice(&data_header(count));
+    Ok((HEADER_BYTES + count, count == 0))
 }
 
 fn send_some(to: &OwnedFd, bytes: &[u8]) -> Result<usize, Errno> {

@@ -15,7 +15,7 @@ pub const CHUNK_BYTES: usize = 64 << 10;
 pub enum Kind {
     /// JSON.
     Message = 0,
-    /// Standard input or output, or the bytes of a file or archive.
+    /// Standard input or output, or the bytes of a file, archive or connection.
     Data = 1,
     /// Standard error.
     ErrorData = 2,
@@ -54,6 +54,20 @@ pub fn parse_header([kind, length @ ..]: [u8; HEADER_BYTES]) -> io::Result<(Kind
         _ => return Err(invalid(format!("no frame is of kind {kind}"))),
     };
     Ok((kind, within_limit(u32::from_le_bytes(length) as usize)?))
+}
+
+/// The header of a data frame with `length` bytes, which are at most [`CHUNK_BYTES`].
+pub fn data_header(length: usize) -> [u8; HEADER_BYTES] {
+    let [a, b, c, d] = (length as u32).to_le_bytes();
+    [Kind::Data as u8, a, b, c, d]
+}
+
+/// The payload's length, in a stream that has only data frames.
+pub fn parse_data_header(header: [u8; HEADER_BYTES]) -> io::Result<usize> {
+    match parse_header(header)? {
+        (Kind::Data, length) => Ok(length),
+        _ => Err(invalid("something else came in place of data")),
+    }
 }
 
 /// Appends `bytes` to `buffer`, in as many frames as they need.

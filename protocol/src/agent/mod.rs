@@ -15,7 +15,7 @@
 //! | `ReadFile` | | `Directory`; or `Ready`, data, `Done` |
 //! | `Pack` | | `Ready`, data, `Done` |
 //! | `WriteFile`, `Unpack` | after `Ready`: data, [`Input::End`] | `Ready`, `Done` |
-//! | `Connect` | after `Ready`: bytes, in no frames | `Ready`; bytes, in no frames |
+//! | `Connect` | after `Ready`: data, empty data | `Ready`, data, empty data |
 //!
 //! Another request may follow on the same stream, except after the last five.
 //!
@@ -74,7 +74,8 @@ pub enum Request {
         path: String,
     },
     /// Joins the stream to a TCP server on the guest's 127.0.0.1, ::1 or own address. Each
-    /// direction then ends by itself, with a shutdown of the socket.
+    /// direction then ends by itself, with an empty data frame. A stream that ends before that
+    /// frame was cut, and the TCP connection at its other end is reset.
     Connect {
         port: u16,
     },
