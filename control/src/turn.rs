@@ -2,6 +2,7 @@
 
 use std::slice::from_ref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use ramet_protocol::api::{Code, LastExit, Vm, VmState};
@@ -15,6 +16,8 @@ use crate::layout::Place;
 use crate::queue::Alone;
 use crate::vmm::{Vmm, recorded_end, remove_sockets, traffic_of};
 use crate::{Daemon, blocking, lifecycle, locked, log};
+
+const ENFORCE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// While this lives, other verbs on the VM wait. When it is handed out, the VM is running exactly
 /// if it has a process.
@@ -94,7 +97,8 @@ impl Turn {
         vmm.keep_greeted((&self.vm).into(), None);
         // The last daemon may have ended between recording a policy and passing it on.
         if let Err(error) = vmm.enforce(&self.vm.settings.policy).await {
-            log(format_args!("cannot confirm the policy of {}: {error}", self.vm.label()));
+            log(format_args!("cannot confirm the policy of {} yet: {error}", self.vm.label()));
+            tokio::spawn(insist_on_policy(self.daemon.clone(), self.vm.id.to_string(), vmm.clone()));
         }
         self.take_process(vmm);
         Ok(())
@@ -133,6 +137,23 @@ fn follow(daemon: Arc<Daemon>, id: String, vmm: Arc<Vmm>) -> BoxFuture<'static, 
             _ => {}
         }
     })
+}
+
+/// Goes on until the VM's recorded policy is in force, or its process has ended.
+async fn insist_on_policy(daemon: Arc<Daemon>, id: String, vmm: Arc<Vmm>) {
+    loop {
+        tokio::time::sleep(ENFORCE_INTERVAL).await;
+        // A verb may be changing the policy.
+        let _turn = daemon.queues.alone(&id).await;
+        if vmm.has_ended() {
+            return;
+        }
+        if let Ok(vm) = daemon.vm(&id)
+            && vmm.enforce(&vm.settings.policy).await.is_ok()
+        {
+            return log(format_args!("the policy of {} is in force", vm.label()));
+        }
+    }
 }
 
 /// Whether a process never got its VM. One that does not answer is taken to have it.
