@@ -68,3 +68,26 @@ pub fn apply(connection: &mut Connection) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use ramet_protocol::api::VmState;
+
+    use super::*;
+    use crate::database::{Database, VmRecord, tests::vm};
+
+    #[test]
+    fn a_vm_of_the_first_schema_gets_the_default_policy_and_no_ports() {
+        let (directory, vm) =
+            (tempfile::tempdir().unwrap(), VmRecord { state: VmState::Suspended, ..vm("a") });
+        let settings = r#"{"cpus":2,"memoryBytes":536870912,"diskBytes":8589934592,"image":"default","env":{"A":"b 'c'"}}"#;
+        let old = Connection::open(directory.path().join("ramet.db")).unwrap();
+        old.execute_batch(STEPS[0]).and_then(|()| old.pragma_update(None, "user_version", 1)).unwrap();
+        let insert = "INSERT INTO vms (id, name, folder, state, settings, created_at)
+                      VALUES (?, 'a', ?, 'suspended', ?, ?)";
+        old.execute(insert, [vm.id.as_str(), &vm.folder, settings, &vm.created_at]).unwrap();
+        drop(old);
+
+        assert_eq!(Database::open(directory.path()).unwrap().vms().unwrap(), [vm]);
+    }
+}
