@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::Instant;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use crate::frame::VIRTIO_BYTES;
@@ -73,8 +74,9 @@ impl Link for Tap {
         if rustix::io::writev(&self.device, frame) == Err(Errno::INVAL) { Err(Malformed) } else { Ok(()) }
     }
 
+    /// Asking costs less than mapping a guest's buffer in vain.
     fn may_have_frames(&self) -> bool {
-        true
+        poll(&mut [PollFd::new(&self.device, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
     }
 
     fn receive(&mut self, room: &mut [IoSliceMut]) -> Option<usize> {

@@ -139,7 +139,7 @@ pub fn first_answer(lab: &Lab, verb: &str, start: Instant, vm: &dyn Vm) -> Resul
     Ok(answered)
 }
 
-fn trace_details(lab: &Lab, whose: &str, vm: &dyn Vm) -> Result<()> {
+pub fn trace_details(lab: &Lab, whose: &str, vm: &dyn Vm) -> Result<()> {
     if lab.is_verbose() {
         vm.details()?.iter().for_each(|line| lab.trace(format_args!("  {whose}{line}")));
     }

@@ -80,6 +80,7 @@ fn frames_and_buffers_of_impossible_size_are_dropped_and_counted() {
     }
     let room = guest.room(100);
     guest.add(TO_GUEST, &[room]);
+    wire.send(&frame(60)).unwrap();
     guest.run();
     assert_eq!((guest.counter("dropped"), guest.counter("sentBytes")), (3, 0));
     assert!(wire.recv(&mut [0]).is_err());

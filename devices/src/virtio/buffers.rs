@@ -12,6 +12,9 @@ use crate::GuestRam;
 
 type RamSlice<'a> = VolatileSlice<'a, RefSlice<'a, vm_memory::bitmap::AtomicBitmap>>;
 
+/// Enough for a network frame in single pages, without growing.
+const USUAL_RANGES: usize = 20;
+
 /// Ranges of guest RAM, each checked to exist. How the driver cut them up carries no meaning
 /// (virtio 1.2, 2.7.4), so a device takes bytes off either end.
 pub struct Buffers {
@@ -29,6 +32,9 @@ impl Buffers {
     pub(super) fn push(&mut self, address: GuestAddress, length: usize) -> Option<()> {
         if length > 0 {
             self.ram.check_range(address, length).then_some(())?;
+            if self.ranges.is_empty() {
+                self.ranges.reserve(USUAL_RANGES);
+            }
             self.ranges.push((address, length));
             self.length += length;
         }
@@ -106,41 +112,43 @@ impl Buffers {
             // payload, which is copied and never interpreted, so that spoils only its own data.
             IoSlice::new(unsafe { slice::from_raw_parts(slice.ptr_guard().as_ptr(), slice.len()) })
         };
-        read(&mut self.slices().map(lend).collect::<Vec<_>>())
+        read(&mut self.all_slices().into_iter().map(lend).collect::<Vec<_>>())
     }
 
     /// Lends the memory as the target of a vectored read. Afterwards all of it is marked dirty,
     /// since a read that fails may still have written a part.
     pub fn write_with<R>(&mut self, write: impl FnOnce(&mut [IoSliceMut]) -> R) -> R {
-        let result = write(&mut self.lend_mut());
-        self.mark_dirty(self.length);
-        result
+        let length = self.length;
+        self.lend_mut(|buffers| (write(buffers), length))
     }
 
     /// The same, for a `write` that says how much of the start it has changed, if any.
     pub fn fill_with(&mut self, write: impl FnOnce(&mut [IoSliceMut]) -> Option<usize>) -> Option<usize> {
-        let written = write(&mut self.lend_mut())?;
-        self.mark_dirty(written);
-        Some(written)
+        self.lend_mut(|buffers| write(buffers).map_or((None, 0), |written| (Some(written), written)))
     }
 
-    fn lend_mut(&mut self) -> Vec<IoSliceMut<'_>> {
-        let lend = |slice: RamSlice| {
+    /// `write` also returns how much to mark.
+    fn lend_mut<R>(&mut self, write: impl FnOnce(&mut [IoSliceMut]) -> (R, usize)) -> R {
+        let lend = |slice: &RamSlice| {
             // SAFETY: as in `read_with`. The same holds for ranges that the guest made overlap.
             IoSliceMut::new(unsafe { slice::from_raw_parts_mut(slice.ptr_guard_mut().as_ptr(), slice.len()) })
         };
-        self.slices().map(lend).collect()
-    }
-
-    fn mark_dirty(&self, mut length: usize) {
-        for slice in self.slices() {
-            let marked = slice.len().min(length);
-            slice.bitmap().mark_dirty(0, marked);
-            length -= marked;
-            if length == 0 {
-                break;
+        let slices = self.all_slices();
+        let (result, mut unmarked) = write(&mut slices.iter().map(lend).collect::<Vec<_>>());
+        for slice in &slices {
+            let count = slice.len().min(unmarked);
+            if count > 0 {
+                slice.bitmap().mark_dirty(0, count);
+                unmarked -= count;
             }
         }
+        result
+    }
+
+    fn all_slices(&self) -> Vec<RamSlice<'_>> {
+        let mut slices = Vec::with_capacity(self.ranges.len());
+        self.slices().for_each(|slice| slices.push(slice));
+        slices
     }
 
     fn slices(&self) -> impl Iterator<Item = RamSlice<'_>> {

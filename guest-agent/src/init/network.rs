@@ -34,6 +34,8 @@ fn raise_ethernet(socket: &OwnedFd) -> io::Result<()> {
     )?;
     // Or an idle guest would wake for ever to look for a router. A kernel may have no IPv6 at all.
     let _ = fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
+    // A frame costs an exit whatever its size, so TCP should fill it: 44 segments are 64 KiB.
+    let _ = fs::write("/proc/sys/net/ipv4/tcp_min_tso_segs", "44");
     configure(socket, "eth0", libc::SIOCSIFFLAGS, UP)?;
     let route = libc::rtentry {
         rt_dst: address(Ipv4Addr::UNSPECIFIED),
