@@ -104,3 +104,14 @@ fn every_thread_that_runs_a_guest_is_under_seccomp_in_a_fork_too() {
         wait_until("the runner is gone", || !host::is_alive(runner));
     }
 }
+
+#[test]
+fn a_guest_that_is_suspended_as_it_starts_to_boot_goes_on_booting() {
+    let scratch = host::scratch();
+    let first = Vmm::start(scratch.path(), "vm");
+    first.socket.post::<Status>("/boot", &Vmm::machine("while :; do echo count 1; sleep 0.2; done"));
+    first.socket.post::<Saved>("/suspend", &json!({}));
+    let second = Vmm::start(scratch.path(), "vm");
+    second.socket.post::<Status>("/restore", &json!({}));
+    second.check_counting();
+}

@@ -1,5 +1,6 @@
 //! Recording the pages that a resumed guest touches, and reading them ahead at its next resume.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::num::NonZeroU64;
@@ -17,8 +18,13 @@ use super::warn;
 const TOUCHED: u64 = 0b11 << 62;
 /// Reading over a gap of this size (32 KiB) costs less than a second request.
 const GAP_PAGES: u64 = 8;
-/// Linux cuts advice off at the device's largest request, which may be as small as the second of these.
-const REQUEST_PAGES: [u64; 2] = [256, 32];
+const REQUEST_PAGES: u64 = 256;
+/// Linux cuts advice off at the device's largest request, which may be this small.
+const LEAST_REQUEST_PAGES: u64 = 32;
+/// A page that the guest needs now waits behind no more than this (4 MiB).
+const MAX_PAGES_IN_FLIGHT: u64 = 1024;
+/// Longer than the kernel's image.
+const LONG_RUN_PAGES: u64 = 8192;
 const SAMPLES: usize = 8;
 
 impl Vm {
@@ -67,23 +73,33 @@ pub fn read_ahead(saved: &SavedMemory) {
     if reads.is_empty() {
         return;
     }
-    let advise = move || {
-        // The newest layers first: they hold what the kernel and the agent touch at once.
-        for (layer, runs) in reads.iter().rev() {
-            let runs = runs.bridged(GAP_PAGES);
-            let requests =
-                REQUEST_PAGES.into_iter().flat_map(|size| runs.iter().flat_map(move |run| run.split(size)));
-            for request in requests {
-                let _ = fadvise(
-                    layer.file(),
-                    request.offset(),
-                    NonZeroU64::new(request.bytes()),
-                    Advice::WillNeed,
-                );
+    super::spawn("read-ahead", move || read_in(&reads)).unwrap_or_else(warn);
+}
+
+fn read_in(reads: &[(Arc<Layer>, Runs)]) {
+    // The newest layers and the short runs first: they hold what the kernel and the agent need at once.
+    let mut runs = Vec::new();
+    for (layer, wanted) in reads.iter().rev() {
+        runs.extend(wanted.bridged(GAP_PAGES).iter().map(|run| (layer.file(), run)));
+    }
+    runs.sort_by_key(|(_, run)| run.count() > LONG_RUN_PAGES);
+
+    let (mut in_flight, mut pages_in_flight) = (VecDeque::new(), 0);
+    for (file, run) in runs {
+        for request in run.split(REQUEST_PAGES) {
+            for part in [request].into_iter().chain(request.split(LEAST_REQUEST_PAGES)) {
+                let _ = fadvise(file, part.offset(), NonZeroU64::new(part.bytes()), Advice::WillNeed);
+            }
+            in_flight.push_back((file, request));
+            pages_in_flight += request.count();
+            while pages_in_flight > MAX_PAGES_IN_FLIGHT
+                && let Some((file, oldest)) = in_flight.pop_front()
+            {
+                let _ = file.read_at(&mut [0], oldest.offset());
+                pages_in_flight -= oldest.count();
             }
         }
-    };
-    super::spawn("read-ahead", advise).unwrap_or_else(warn);
+    }
 }
 
 fn seems_cached(layer: &Layer, runs: &Runs) -> bool {

@@ -23,7 +23,16 @@ pub struct ChipsetState {
 /// Comes before the vCPUs. There is no PIT: a hardware-reduced machine needs none.
 pub fn create(vm: &VmFd) -> Result<()> {
     vm.set_tss_address(layout::KVM_TSS).doing("place KVM's task segment")?;
-    Ok(vm.create_irq_chip().doing("create the interrupt controllers")?)
+    vm.create_irq_chip().doing("create the interrupt controllers")?;
+    // Such a guest knows nothing of the PICs either, so it never masks them. An interrupt that came
+    // early in its boot, as that of a restore does, would reach it as an exception.
+    for chip_id in [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE] {
+        let mut chip = kvm_irqchip { chip_id, ..Default::default() };
+        vm.get_irqchip(&mut chip).doing("read a PIC")?;
+        chip.chip.pic.imr = u8::MAX;
+        vm.set_irqchip(&chip).doing("mask a PIC")?;
+    }
+    Ok(())
 }
 
 pub fn save(vm: &VmFd) -> Result<ChipsetState> {
