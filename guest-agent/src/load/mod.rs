@@ -102,7 +102,9 @@ impl Load {
 
     fn obey(&mut self, order: &str) -> io::Result<Option<u64>> {
         let (verb, amount) = order.split_once(' ').unwrap_or((order, ""));
-        let (amount, server) = amount.split_once(' ').unwrap_or((amount, ""));
+        // A size may have a space in it too.
+        let (amount, server) =
+            amount.rsplit_once(' ').filter(|(_, last)| last.contains(':')).unwrap_or((amount, ""));
         let server = || server.parse().map_err(io::Error::other);
         let amount = || amount.parse().map(|Size(amount)| amount).map_err(io::Error::other);
         let start = Instant::now();
@@ -158,6 +160,13 @@ mod tests {
         let sums = ["fill 1M", "dirty 4K", "scatter 8K", "spin 10"].map(&mut sum_after);
         assert_eq!(std::collections::BTreeSet::from(sums).len(), 4);
         assert_eq!(sum_after("stall"), sums[3]);
+    }
+
+    #[test]
+    fn a_size_keeps_its_unit_after_a_space() {
+        let mut load = Load::default();
+        load.obey("fill 1 MiB").unwrap();
+        assert_eq!(load.obey("sum 1 MiB").unwrap(), load.obey("sum 1048576").unwrap());
     }
 
     #[test]
