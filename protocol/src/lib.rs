@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod api;
+pub mod fetch;
 pub mod limits;
 pub mod net;
 pub mod parts;

@@ -1,4 +1,4 @@
-//! Where the guest's parts and `ramet-vmm` are installed.
+//! Where the guest's parts and the other programs are installed.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -40,6 +40,10 @@ pub fn default_image() -> Result<PathBuf, Missing> {
 
 pub fn vmm() -> Result<PathBuf, Missing> {
     present(programs_dir().join("ramet-vmm"), "run make, or install it beside ramet")
+}
+
+pub fn fetcher() -> Result<PathBuf, Missing> {
+    present(programs_dir().join("ramet-fetch"), "run make, or install it beside ramet")
 }
 
 /// The kernel has resolved any symbolic link in the executable's path.

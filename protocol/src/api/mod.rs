@@ -38,6 +38,8 @@ pub enum Code {
     NotFound,
     VmNotFound,
     SnapshotNotFound,
+    /// The VM or snapshot was removed to keep within the storage budget.
+    Evicted,
     MethodNotAllowed,
     NameTaken,
     PortInUse,
@@ -49,6 +51,14 @@ pub enum Code {
     Damaged,
     /// The guest did not come up, or did not answer.
     GuestFailed,
+    /// An image or a repository could not be fetched.
+    FetchFailed,
+    /// A step of a spec failed.
+    BuildFailed,
+    /// The `Idempotency-Key` belongs to another request, or what came of that request is not known.
+    KeyConflict,
+    /// The host has too little memory for another running VM.
+    NoMemory,
     ShuttingDown,
     NoSpace,
     /// Also stands for any code of a later release.
@@ -64,9 +74,11 @@ impl Code {
             Self::Forbidden => 403,
             Self::NotFound | Self::VmNotFound | Self::SnapshotNotFound => 404,
             Self::MethodNotAllowed => 405,
-            Self::NameTaken | Self::PortInUse | Self::WrongState | Self::VmGone => 409,
+            Self::NameTaken | Self::PortInUse | Self::WrongState | Self::VmGone | Self::KeyConflict => 409,
+            Self::Evicted => 410,
             Self::TooLarge => 413,
-            Self::Damaged | Self::GuestFailed => 422,
+            Self::Damaged | Self::GuestFailed | Self::FetchFailed | Self::BuildFailed => 422,
+            Self::NoMemory => 429,
             Self::Internal => 500,
             Self::ShuttingDown => 503,
             Self::NoSpace => 507,
