@@ -15,6 +15,7 @@
 //! | `POST /suspend` | | [`Saved`], once the VM is safe in `--dir`; the process then exits |
 //! | `POST /fork` | [`Fork`] | [`Forked`], once all children run |
 //! | `PUT /network` | [`Network`], with the same back end | [`Status`], once it is in force and safe on disk |
+//! | `PUT /disk` | [`ResizeDisk`] | [`Status`], once the guest has been told and the size is safe on disk |
 //! | `POST /sync` | | [`Status`], once `--dir` would survive a power cut |
 //! | `POST /kill` | | `{}`; the process then exits |
 //!
@@ -100,6 +101,14 @@ pub struct Snapshot {
 pub struct Fork {
     /// All start, or none.
     pub children: Vec<Child>,
+}
+
+/// Grows the disk under a running guest, which is left to grow its own file system.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct ResizeDisk {
+    /// A multiple of 4 KiB, and at least the present size.
+    pub size: Size,
 }
 
 /// The `--socket` and `--dir` of a fork's process. It shares its parent's `--pool`.
