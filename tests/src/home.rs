@@ -17,7 +17,9 @@ use crate::{CHECK_SEALS, Ended, Job, Vm, host, programs, wait_until};
 
 /// Waits for the end of its input, which also comes if the tests exit or are interrupted.
 const JANITOR: &str = r#"read -r _; timeout 150 "$0" shutdown >/dev/null 2>&1; rm -rf "$1""#;
-const BASE: &str = "base";
+pub(crate) const BASE: &str = "base";
+/// So that neither a slow test nor a full disk takes a VM away.
+const SETTINGS: [(&str, &str); 2] = [("idleTimeoutSeconds", "never"), ("storageBudget", "100%")];
 
 pub struct Home {
     path: PathBuf,
@@ -35,9 +37,24 @@ pub fn shared() -> &'static Home {
 impl Home {
     /// Its first command starts the daemon.
     pub fn fresh() -> Self {
-        Self::at(host::scratch().keep())
+        Self::configured("")
     }
 
+    /// A fresh directory with these lines in its `config.toml`.
+    pub fn configured(toml: &str) -> Self {
+        let home = Self::at(host::scratch().keep());
+        home.configure(toml);
+        home
+    }
+
+    /// For the daemon's next start. Unless the lines say otherwise, no VM idles or is evicted.
+    pub fn configure(&self, toml: &str) {
+        let unsaid = SETTINGS.iter().filter(|(key, _)| !toml.contains(key));
+        let lines: String = unsaid.map(|(key, value)| format!("{key} = {value:?}\n")).collect();
+        fs::write(self.path.join("config.toml"), lines + toml).unwrap();
+    }
+
+    /// It has no configuration file, and need not exist.
     pub fn at(path: PathBuf) -> Self {
         let mut janitor = Command::new("sh");
         janitor.args(["-c", JANITOR]).arg(programs().join("ramet")).arg(&path).process_group(0);

@@ -2,10 +2,12 @@
 //!
 //! Every wait has a time-out, and whatever a test starts ends when its value is dropped.
 
+mod api;
 mod guest;
 mod home;
 pub mod host;
 mod job;
+mod random;
 mod small_disk;
 mod vm;
 mod vmm;
@@ -16,9 +18,11 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+pub use api::{Pending, id_of, ids_of};
 pub use guest::Count;
 pub use home::{Home, shared};
 pub use job::{Ended, Job};
+pub use random::Random;
 pub use small_disk::SmallDisk;
 pub use vm::Vm;
 pub use vmm::{Socket, Vmm};
