@@ -1,7 +1,16 @@
 //! The daemon: the record of VMs and snapshots, their lifecycle, and the HTTP API.
 
 pub mod agent;
+mod attempt;
+pub mod config;
 mod daemon;
+mod events;
+pub mod fetcher;
+mod images;
+mod life;
+mod progress;
+mod secrets;
+mod specs;
 mod database;
 pub mod error;
 pub mod gateway;

@@ -50,6 +50,7 @@ const STEPS: &[&str] = &[
     ALTER TABLE vms ADD COLUMN traffic TEXT NOT NULL DEFAULT '{}';
     CREATE INDEX vms_with_ports ON vms (position) WHERE ports != '[]';
 ",
+    include_str!("schema-3.sql"),
 ];
 
 pub fn apply(connection: &mut Connection) -> Result<()> {
@@ -71,14 +72,14 @@ pub fn apply(connection: &mut Connection) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use ramet_protocol::api::VmState;
+    use ramet_protocol::api::{Persistence, VmState};
 
     use super::*;
     use crate::database::{Database, VmRecord, tests::vm};
 
     #[test]
-    fn a_vm_of_the_first_schema_gets_the_default_policy_and_no_ports() {
-        let (directory, vm) =
+    fn a_vm_of_the_first_schema_gets_the_default_policy_and_no_ports_and_never_idles() {
+        let (directory, mut vm) =
             (tempfile::tempdir().unwrap(), VmRecord { state: VmState::Suspended, ..vm("a") });
         let settings = r#"{"cpus":2,"memoryBytes":536870912,"diskBytes":8589934592,"image":"default","env":{"A":"b 'c'"}}"#;
         let old = Connection::open(directory.path().join("ramet.db")).unwrap();
@@ -88,6 +89,10 @@ mod tests {
         old.execute(insert, [vm.id.as_str(), &vm.folder, settings, &vm.created_at]).unwrap();
         drop(old);
 
-        assert_eq!(Database::open(directory.path()).unwrap().vms().unwrap(), [vm]);
+        let database = Database::open(directory.path()).unwrap();
+        vm.settings.life.persistence = Persistence::Persistent {};
+        assert_eq!(database.vms().unwrap(), [vm]);
+        assert_eq!(database.vm_counts().unwrap().suspended_count, 1);
+        assert_eq!(database.next_to_evict(&[]).unwrap(), None, "it was made with no word of eviction");
     }
 }

@@ -4,7 +4,13 @@
 //! [`Database::sync`], which takes no lock: a verb can run it beside other work, and never makes
 //! another VM wait for the disk.
 
+mod deleted;
+pub mod events;
+pub mod images;
 mod migrations;
+pub mod requests;
+pub mod revisions;
+pub mod secrets;
 mod snapshots;
 #[cfg(test)]
 pub mod tests;

@@ -4,7 +4,9 @@
 pub mod create;
 pub mod delete;
 pub mod fork;
-mod launch;
+pub mod launch;
+pub mod recreate;
+pub mod change;
 pub mod network;
 pub mod power;
 pub mod rollback;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::Serialize;
 
 use super::frame::{self, Frame, Kind};
-use super::{Exec, Exited, Failure, Hello, PORT, Reply, Request, Started};
+use super::{Entrypoint, Exec, Exited, Failure, Hello, PORT, Reply, Request, Started};
 use crate::limits::MAX_EXEC_AWAIT_OUTPUT_BYTES;
 use crate::unix;
 
@@ -104,6 +104,16 @@ impl<S: Read + Write> Client<S> {
 
     /// Gives the guest its identity, the time and fresh entropy. Returns the agent's version.
     pub fn hello(&mut self, vm_id: &str, host_name: &str) -> Result<u32, Error> {
+        self.greet(vm_id, host_name, None)
+    }
+
+    /// As [`Self::hello`], and names the program that the guest is to keep running.
+    pub fn greet(
+        &mut self,
+        vm_id: &str,
+        host_name: &str,
+        entrypoint: Option<Entrypoint>,
+    ) -> Result<u32, Error> {
         let mut entropy = [0; 32];
         File::open("/dev/urandom")?.read_exact(&mut entropy)?;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -112,6 +122,7 @@ impl<S: Read + Write> Client<S> {
             host_name: host_name.into(),
             unix_nanos: now.as_nanos() as u64,
             entropy,
+            entrypoint,
         };
         match self.request(&Request::Hello(hello))? {
             Reply::Hello { version } => Ok(version),

@@ -12,18 +12,23 @@
 //! | `Exec`, `Attach` | data, [`Input`] | `Started`, data and error data, `Exited` |
 //! | `Signal`, `Shutdown` | | `Done` |
 //! | `ListCommands` | | `Commands` |
+//! | `Wishes` | | `Wishes` |
+//! | `GrowDisk`, `MakeDirectory`, `Remove` | | `Done` |
+//! | `Stat` | | `Status` |
+//! | `Watch` | | `Ready`, then `Changed` until the host leaves; `Done` if the path goes |
 //! | `ReadFile` | | `Directory`; or `Ready`, data, `Done` |
 //! | `Pack` | | `Ready`, data, `Done` |
 //! | `WriteFile`, `Unpack` | after `Ready`: data, [`Input::End`] | `Ready`, `Done` |
 //! | `Connect` | after `Ready`: data, empty data | `Ready`, data, empty data |
 //!
-//! Another request may follow on the same stream, except after the last five.
+//! Another request may follow on the same stream, except after those from `GrowDisk` down.
 //!
 //! A suspended guest holds the agent that it booted with, so this protocol only grows: unknown
 //! fields are ignored, a new field has a default, and an unknown request is refused as
 //! [`FailureCode::Unsupported`]. Raise [`VERSION`] when the host must know what an agent can do.
 
 pub mod client;
+mod files;
 pub mod frame;
 
 use std::collections::BTreeMap;
@@ -31,9 +36,18 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-pub const VERSION: u32 = 2;
+pub use files::{ChangeKind, DirectoryEntry, FileChange, FileKind, FileStatus};
+
+pub const VERSION: u32 = 3;
 /// The first version that knows [`Request::Connect`].
 pub const CONNECT_VERSION: u32 = 2;
+/// The first version that knows entry points, ids in [`Exec`], users in file operations, and the
+/// requests from [`Request::Stat`] on. An older one would ignore a user, and act as root.
+pub const FULL_VERSION: u32 = 3;
+/// Where the agent's program is in every guest.
+pub const GUEST_PROGRAM: &str = "/run/ramet/bin/ramet-guest";
+/// The id of the command that runs an image's entry point.
+pub const ENTRYPOINT_ID: &str = "entrypoint";
 /// The vsock port that the agent listens on.
 pub const PORT: u32 = 1024;
 /// `ramet.agent=NAME` on the kernel's command line makes the agent serve that virtio-serial port
@@ -58,20 +72,35 @@ pub enum Request {
         signal: i32,
     },
     ListCommands,
+    /// Like each file operation, it is done with the ids and groups of `user`, or else as root.
     ReadFile {
         path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
     },
     /// Replaces the file in one step, and makes its missing parent directories.
     WriteFile {
         path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+        /// Default: that of the file it replaces, or `0o644`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        mode: Option<u32>,
+        /// `USER[:GROUP]`. Default: that of the file it replaces, or `user`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        owner: Option<String>,
     },
     /// A tar archive of a file, link or directory.
     Pack {
         path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
     },
     /// Unpacks a tar archive as `cp -a` would copy its one top entry to `path`.
     Unpack {
         path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
     },
     /// Joins the stream to a TCP server on the guest's 127.0.0.1, ::1 or own address. Each
     /// direction then ends by itself, with an empty data frame. A stream that ends before that
@@ -81,6 +110,39 @@ pub enum Request {
     },
     /// Ends all processes, makes the disk clean and powers off. The reply comes first.
     Shutdown,
+    Stat {
+        path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+    },
+    /// With `recursive` it makes the parents too, and the directory may exist.
+    MakeDirectory {
+        path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+        #[serde(default)]
+        recursive: bool,
+    },
+    /// A file, a link or an empty directory; with `recursive`, any directory but `/`.
+    Remove {
+        path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+        #[serde(default)]
+        recursive: bool,
+    },
+    Watch {
+        path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+        #[serde(default)]
+        recursive: bool,
+    },
+    /// Waits until the disk has this size, and grows the file system to it.
+    GrowDisk {
+        bytes: u64,
+    },
+    Wishes,
 }
 
 /// Tells a guest who and when it is, after each boot, resume, fork and rollback.
@@ -91,12 +153,37 @@ pub struct Hello {
     pub host_name: String,
     pub unix_nanos: u64,
     pub entropy: [u8; 32],
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entrypoint: Option<Entrypoint>,
+}
+
+/// An image's own program. The agent starts it once in each boot, as the command
+/// [`ENTRYPOINT_ID`], copies its output to the console, and starts it again whenever it fails.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Entrypoint {
+    pub exec: Exec,
+    /// What it gets first at a shutdown. Default `SIGTERM`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_signal: Option<i32>,
+}
+
+/// What a guest's programs have asked for with `ramet-guest keep-awake` and `wake-at`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Wishes {
+    pub keep_awake: bool,
+    /// In Unix seconds.
+    pub wake_at: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Exec {
     pub command: Program,
+    /// The id to give it. If the agent has a command with this id, it attaches to that instead.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
     /// `USER[:GROUP]`, by name or number. Default root.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
@@ -131,7 +218,7 @@ impl Exec {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(untagged, expecting = "a shell command, or an array of a program and its arguments")]
 pub enum Program {
-    /// For `/bin/bash` if the guest has it, or else `/bin/sh`.
+    /// For `/bin/bash` if the guest has it, or else `/bin/sh`, after the login profile.
     Shell(String),
     /// A program, found on the command's `PATH`, and its arguments.
     Argv(Vec<String>),
@@ -166,6 +253,9 @@ pub enum Reply {
     Exited(Exited),
     Commands { commands: Vec<Command> },
     Directory { entries: Vec<DirectoryEntry> },
+    Status(FileStatus),
+    Changed(FileChange),
+    Wishes(Wishes),
     Ready,
     Done,
     Failed(Failure),
@@ -203,23 +293,6 @@ pub struct Command {
     pub exit_code: Option<i32>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-pub struct DirectoryEntry {
-    pub name: String,
-    pub kind: FileKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(rename_all = "camelCase")]
-pub enum FileKind {
-    /// Or a link to one.
-    Directory,
-    /// Anything else.
-    File,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
@@ -233,6 +306,8 @@ pub enum FailureCode {
     BadRequest,
     /// No such file, command or server.
     NotFound,
+    /// The user lacks the permission.
+    Denied,
     /// The guest's disk is full.
     NoSpace,
     /// The guest is out of memory, processes or descriptors, or a limit of the agent is reached.
@@ -254,10 +329,11 @@ impl From<io::Error> for Failure {
         use io::ErrorKind::*;
         let code = match error.kind() {
             NotFound => FailureCode::NotFound,
+            PermissionDenied => FailureCode::Denied,
             StorageFull | QuotaExceeded => FailureCode::NoSpace,
             OutOfMemory | WouldBlock => FailureCode::Exhausted,
             AlreadyExists | ArgumentListTooLong | DirectoryNotEmpty | InvalidData | InvalidFilename
-            | InvalidInput | IsADirectory | NotADirectory | PermissionDenied | ReadOnlyFilesystem
+            | InvalidInput | IsADirectory | NotADirectory | ResourceBusy | ReadOnlyFilesystem
             | UnexpectedEof => FailureCode::BadRequest,
             _ => FailureCode::Internal,
         };

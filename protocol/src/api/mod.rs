@@ -4,6 +4,13 @@
 //! accepts them, so that an older client can read a newer daemon.
 
 mod guest;
+mod create;
+mod event;
+mod image;
+mod secret;
+mod service;
+mod spec;
+mod life;
 mod names;
 mod network;
 mod snapshot;
@@ -12,6 +19,13 @@ mod vm;
 use serde::{Deserialize, Serialize};
 
 pub use guest::*;
+pub use create::*;
+pub use event::*;
+pub use image::*;
+pub use secret::*;
+pub use service::*;
+pub use spec::*;
+pub use life::*;
 pub use names::{BadName, Name, SnapshotId, VmId};
 pub use network::*;
 pub use snapshot::*;

@@ -2,13 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Name, SnapshotId, VmId};
+use super::{Labels, Name, Persistence, SnapshotId, VmId};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase", default, deny_unknown_fields)]
 pub struct SnapshotVm {
     pub name: Option<Name>,
+    /// Sticky or persistent. Default: its VM's, or sticky if that is ephemeral.
+    pub persistence: Option<Persistence>,
+    /// On top of its VM's.
+    #[cfg_attr(feature = "openapi", schema(value_type = std::collections::BTreeMap<String, String>))]
+    pub labels: Labels,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,6 +32,17 @@ pub struct Snapshot {
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     pub image: String,
+    #[serde(default)]
+    pub persistence: Persistence,
+    #[serde(default)]
+    #[cfg_attr(feature = "openapi", schema(value_type = std::collections::BTreeMap<String, String>))]
+    pub labels: Labels,
+    /// Whether it is a cached layer of a spec.
+    #[serde(default)]
+    pub is_layer: bool,
+    /// Whether it is rebuilt on its next use after it is deleted or evicted.
+    #[serde(default)]
+    pub recreate: bool,
     /// RFC 3339, in UTC.
     pub created_at: String,
 }
@@ -47,6 +63,9 @@ pub struct SnapshotDetails {
 pub struct SnapshotList {
     /// Oldest first.
     pub snapshots: Vec<Snapshot>,
+    /// The `cursor` of the next page. Null on the last.
+    pub next_cursor: Option<String>,
+    /// Of all snapshots but cached layers, whatever the filter.
     pub total_count: u64,
 }
 

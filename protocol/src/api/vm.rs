@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ChangePolicy, Name, Policy, Port, Publish, SnapshotId, Traffic, VmId};
+use super::{Labels, Life, Name, Persistence, Policy, Port, SnapshotId, Traffic, VmId, nullable};
 use crate::size::Size;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +45,23 @@ pub struct Vm {
     pub image: String,
     /// Given to every command.
     pub env: BTreeMap<String, String>,
+    /// The names of the secrets that every command is given.
+    #[serde(default)]
+    pub secrets: Vec<String>,
+    /// Whom a command runs as unless it says. Null for root.
+    pub user: Option<String>,
+    /// Where a command runs unless it says. Null for its user's home.
+    pub workdir: Option<String>,
+    #[serde(flatten)]
+    pub life: Life,
+    #[serde(default)]
+    #[cfg_attr(feature = "openapi", schema(value_type = BTreeMap<String, String>))]
+    pub labels: Labels,
+    /// Whether it is rebuilt on its next use after it is deleted or evicted.
+    #[serde(default)]
+    pub recreate: bool,
+    /// When it will be woken if it is then suspended. RFC 3339, in UTC.
+    pub wake_at: Option<String>,
     #[serde(default)]
     pub network: Policy,
     #[serde(default)]
@@ -70,35 +86,8 @@ pub struct Vm {
 pub struct LastExit {
     /// `suspended`, `stopped`, `killed` or `crashed`.
     pub reason: String,
-    /// What is known of a crash.
+    /// What is known of a crash, or why Ramet suspended the VM.
     pub message: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
-pub struct CreateVm {
-    pub name: Option<Name>,
-    /// Default 1.
-    pub cpus: Option<u32>,
-    /// Default 512 MiB.
-    #[cfg_attr(feature = "openapi", schema(value_type = Option<SizeSchema>))]
-    pub memory: Option<Size>,
-    /// Default 8 GiB.
-    #[cfg_attr(feature = "openapi", schema(value_type = Option<SizeSchema>))]
-    pub disk: Option<Size>,
-    /// The absolute path of a vmlinux or bzImage on the daemon's host.
-    #[cfg_attr(feature = "openapi", schema(value_type = Option<String>))]
-    pub kernel: Option<PathBuf>,
-    /// Default `default`.
-    pub image: Option<String>,
-    /// The id or name of a snapshot, which then decides the image, kernel and sizes.
-    pub snapshot_id: Option<String>,
-    /// Given to every command, on top of the snapshot's.
-    pub env: BTreeMap<String, String>,
-    pub publish: Vec<Publish>,
-    /// Laid over the snapshot's policy, or else over `internet` with no rules or limits.
-    pub network: ChangePolicy,
 }
 
 /// A number of bytes, or a size like `512M` or `2GiB`.
@@ -117,6 +106,63 @@ pub enum SizeSchema {
 pub struct StartVm {
     /// Boot a suspended VM from its disk, and drop its saved memory.
     pub discard_memory: bool,
+    /// The VM's idle timeout from now on. Null for never.
+    #[serde(deserialize_with = "nullable", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<u64>, minimum = 1))]
+    pub idle_timeout_seconds: Option<Option<u64>>,
+    pub activity_threshold_bytes: Option<u64>,
+    /// Reply only once the guest has finished starting up.
+    pub wait_for_ready_signal: bool,
+    /// Default 120.
+    pub ready_signal_timeout_seconds: Option<u64>,
+}
+
+/// What it does not name stays as it is.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct ChangeVm {
+    /// Null for never.
+    #[serde(deserialize_with = "nullable", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<u64>, minimum = 1))]
+    pub idle_timeout_seconds: Option<Option<u64>>,
+    pub activity_threshold_bytes: Option<u64>,
+    pub persistence: Option<Persistence>,
+    /// Labels to add or replace.
+    #[cfg_attr(feature = "openapi", schema(value_type = BTreeMap<String, String>))]
+    pub labels: Labels,
+    pub remove_labels: Vec<String>,
+    /// When to wake it: a time in RFC 3339, `+` and a duration such as `+30m`, or `never`.
+    pub wake_at: Option<String>,
+}
+
+/// A disk can only grow. Memory and vCPUs change only while the VM is stopped.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct ResizeVm {
+    pub cpus: Option<u32>,
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<SizeSchema>))]
+    pub memory: Option<Size>,
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<SizeSchema>))]
+    pub disk: Option<Size>,
+    /// Freestyle's name for `cpus`.
+    pub vcpu_count: Option<u32>,
+    /// Freestyle's name for `memory`, in GiB.
+    pub mem_size_gb: Option<f64>,
+    /// Freestyle's name for `disk`, in GiB.
+    pub rootfs_size_gb: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct ExitedVm {
+    pub id: VmId,
+    /// `stopped`, `killed`, `crashed` or `deleted`.
+    pub exit_status: String,
+    /// What is known of a crash.
+    pub message: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -166,6 +212,9 @@ pub struct SuspendedVm {
     pub vm: Vm,
     /// The same as `vmInstanceId`, for Freestyle's clients.
     pub snapshot_layer_id: String,
+    /// Whether the VM was ephemeral, and so is gone.
+    #[serde(default)]
+    pub deleted: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -186,6 +235,10 @@ pub struct VmLogs {
 pub struct VmList {
     /// Oldest first.
     pub vms: Vec<Vm>,
+    /// The `cursor` of the next page. Null on the last.
+    #[serde(rename = "nextCursor")]
+    pub next_cursor: Option<String>,
+    /// Of all VMs, whatever the filter.
     #[serde(flatten)]
     pub counts: VmCounts,
 }
@@ -194,7 +247,6 @@ pub struct VmList {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "camelCase")]
 pub struct VmCounts {
-    /// The VMs that are listed.
     pub total_count: u64,
     pub running_count: u64,
     pub suspended_count: u64,

@@ -1,5 +1,17 @@
 //! The one table of limits.
 
+mod api;
+mod builds;
+mod guest;
+mod images;
+mod specs;
+
+pub use api::*;
+pub use builds::*;
+pub use guest::*;
+pub use images::*;
+pub use specs::*;
+
 use crate::size::{GIB, MIB, Size};
 
 /// The most vCPUs of a VM.
@@ -77,6 +89,14 @@ pub const MAX_JSON_FILE: Size = Size(32 * MIB);
 pub const MAX_STREAM_MESSAGE_BYTES: usize = 4 << 20;
 /// The most entries in the listing of a directory.
 pub const MAX_DIRECTORY_ENTRIES: usize = 50_000;
+/// The longest id that a host may give a command.
+pub const MAX_COMMAND_ID_BYTES: usize = 128;
+/// The most directories that one watch covers. It reports an overflow for those beyond.
+pub const MAX_WATCHED_DIRECTORIES: usize = 16_384;
+/// How long an image's entry point has to end at a shutdown.
+pub const ENTRYPOINT_STOP_SECONDS: u64 = 20;
+/// The most wishes to stay awake or to be woken that an agent reads.
+pub const MAX_WISHES: usize = 4096;
 /// The most output, of both streams together, in the reply to an awaited command.
 pub const MAX_EXEC_AWAIT_OUTPUT_BYTES: usize = 16 << 20;
 /// The longest name of a VM or snapshot: a DNS label.
@@ -91,6 +111,15 @@ pub const GUEST_START_SECONDS: u64 = 30;
 pub const GUEST_STOP_SECONDS: u64 = 30;
 /// How many deleted VMs and snapshots are remembered, so that deleting one again succeeds.
 pub const MAX_REMEMBERED_DELETIONS: u32 = 10_000;
+/// The longest idle timeout, short of never: a year.
+pub const MAX_IDLE_TIMEOUT_SECONDS: u64 = 365 * 24 * 60 * 60;
+/// The highest priority of what is sticky.
+pub const MAX_PRIORITY: u8 = 10;
+/// The most labels of a VM or snapshot, and the longest value of one.
+pub const MAX_LABELS: usize = 64;
+pub const MAX_LABEL_BYTES: usize = 256;
+/// The most entries that one page of a list can be asked to have.
+pub const MAX_PAGE_ENTRIES: u32 = 1000;
 /// The least memory of an emulated host.
 pub const MIN_EMULATOR_MEMORY: Size = Size(512 * MIB);
 /// The most memory that an emulated host gets unasked; each GiB adds to its boot time.

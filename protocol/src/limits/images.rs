@@ -1,0 +1,1 @@
+//! The limits of images and repositories.
