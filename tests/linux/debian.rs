@@ -1,0 +1,83 @@
+//! The built-in image `debian`.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::support::build::SpecFile;
+use crate::support::{debian, home, sh_as, vm_from};
+
+#[test]
+fn systemd_is_running_and_apt_installs_a_package() {
+    let vm = vm_from(debian());
+    assert_eq!(vm.sh("cat /proc/1/comm; systemctl is-system-running"), "systemd\nrunning");
+    vm.sh("command -v git curl; test -s /etc/ssl/certs/ca-certificates.crt");
+    assert_eq!(vm.sh("(apt-get update && apt-get install --yes greeter) >&2; greeter"), "hello from apt");
+}
+
+#[test]
+fn users_have_their_own_groups_homes_and_files_and_sudo_is_quiet_in_a_fork() {
+    let spec = json!({
+        "snapshotId": debian(),
+        "groups": [{ "name": "team", "gid": 3000 }],
+        "users": [{ "name": "ada", "uid": 2001, "groups": ["team"], "sudo": true }, { "name": "bob" }],
+    });
+    let parent = SpecFile::json(home(), &spec).create(&[]).vm;
+    sh_as(&parent, "ada", "echo mine >note; echo 'export EDITOR=ed' >>.profile").ok();
+    let vm = parent.fork();
+    let ada = sh_as(&vm, "ada", "echo $(id -u) $(id -Gn) $USER $HOME $PWD $SHELL $EDITOR $(stat -c %U note)");
+    assert_eq!(ada.ok(), "2001 ada team ada /home/ada /home/ada /bin/bash ed ada");
+    for script in ["cat /home/ada/note", "touch /home/ada/other", "ls /root"] {
+        assert!(sh_as(&vm, "bob", script).stderr.contains("Permission denied"), "{script}");
+    }
+    sh_as(&vm, "bob", "sudo --non-interactive true").exits(1);
+    let sudo = sh_as(&vm, "ada", "sudo id -u");
+    assert_eq!((sudo.ok().as_str(), sudo.stderr.as_str()), ("0", ""));
+    sh_as(&vm, "nemo", "true").fails(125, "nemo");
+}
+
+/// The guest's clock is put back first, so that it wakes as if a month had passed.
+#[test]
+fn watchdogs_and_timers_behave_after_a_long_suspend() {
+    const WATCHDOG_SECONDS: u64 = 20;
+    let vm = vm_from(debian());
+    vm.sh(&format!(
+        r#"date --set "$(date --date '30 days ago' +%F) 12:00"
+        systemd-run --unit daily --on-calendar daily sh -c 'echo daily >>/run/fired'
+        systemd-run --unit later --on-active 1h sh -c 'echo later >>/run/fired'
+        systemd-run --unit watched -p WatchdogSec={WATCHDOG_SECONDS} -p NotifyAccess=all sh -c '
+            until [ -e /run/hang ]; do systemd-notify WATCHDOG=1; touch /run/alive; sleep 2; done
+            systemd-notify WATCHDOG_USEC=100000; sleep 1000'
+        until [ -e /run/alive ]; do sleep 0.2; done; test ! -e /run/fired"#
+    ));
+    vm.go_through(&["suspend"]);
+    sleep(Duration::from_secs(WATCHDOG_SECONDS + 2));
+    vm.go_through(&["start"]);
+    vm.check_clock();
+    vm.sh("until [ -e /run/fired ]; do sleep 0.2; done");
+    let states =
+        "rm /run/alive; sleep 3; systemctl is-active watched later.timer; systemctl is-system-running";
+    assert_eq!(vm.sh(states), "active\nactive\nrunning");
+    let hang = "touch /run/hang; while systemctl --quiet is-active watched; do sleep 0.5; done
+        systemctl show --value --property Result watched; cat /run/fired";
+    assert_eq!(vm.sh(hang), "watchdog\ndaily");
+}
+
+#[test]
+fn stop_lets_services_finish_and_keeps_the_disk() {
+    let vm = vm_from(debian());
+    let script =
+        "trap 'sleep 1; echo stopped >>/root/log; exit' TERM; echo started >>/root/log; sleep 1000 & wait";
+    let route = format!("/v1/vms/{}/systemd/services", vm.id());
+    home().call("POST", &route, json!({ "name": "careful", "exec": [script] }));
+    vm.sh("until [ -e /root/log ]; do sleep 0.2; done; echo unflushed >>/root/log");
+    let waiting = vm.begin("wait", &[]);
+    assert_eq!(home().apply(vm.id(), "stop")["forced"], false);
+    assert!(waiting.finish().ok().contains("stopped"));
+
+    vm.attempt("start", &["--wait-ready"]).ok();
+    assert_eq!(vm.sh("systemctl is-system-running; dmesg | grep -i 'EXT4.*recovery' || true"), "running");
+    let log = "until [ $(grep -c started /root/log) = 2 ]; do sleep 0.2; done; echo $(cat /root/log)";
+    assert_eq!(vm.sh(log), "started unflushed stopped started");
+}
