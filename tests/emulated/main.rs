@@ -3,6 +3,7 @@
 //! An emulated host takes long to start, so each test checks several things on one.
 
 mod network;
+mod power_cuts;
 
 use std::fs;
 
@@ -15,10 +16,6 @@ fn serve(home: &Home) -> Job {
     assert!(daemon.line().contains("http://"));
     assert!(home.status().emulated);
     daemon
-}
-
-fn qemu_pid(home: &Home) -> u32 {
-    fs::read_to_string(home.path().join("emulated/qemu.pid")).unwrap().trim().parse().unwrap()
 }
 
 #[test]
@@ -39,7 +36,7 @@ fn the_same_commands_work_and_a_process_survives_a_restart_of_the_host() {
     remote.env("RAMET_URL", status.url).env("RAMET_API_KEY", status.api_key);
     assert!(Job::run(remote.args(["vm", "exec", child.id(), "cat /root/file"])).stdout == bytes);
 
-    let qemu = qemu_pid(&home);
+    let qemu = home.qemu_pid();
     daemon.signal(Signal::TERM);
     daemon.finish().ok();
     assert!(!host::is_alive(qemu));
@@ -53,7 +50,7 @@ fn the_same_commands_work_and_a_process_survives_a_restart_of_the_host() {
         assert_eq!(vm.count(), count.plus(asked));
     }
     drop((parent, child));
-    let qemu = qemu_pid(&home);
+    let qemu = home.qemu_pid();
     home.ramet(&["shutdown"]).ok();
     assert!(!host::is_alive(qemu));
 }
@@ -72,7 +69,7 @@ fn flushed_writes_snapshots_and_suspended_vms_survive_a_power_cut() {
     parent.sh("echo inherited >>/root/notes");
     let child = parent.fork();
     child.note("child");
-    host::kill(qemu_pid(&home));
+    host::kill(home.qemu_pid());
     wait_until("the daemon ends with its host", || !daemon.is_running());
 
     assert_eq!(
@@ -89,7 +86,7 @@ fn flushed_writes_snapshots_and_suspended_vms_survive_a_power_cut() {
     drop((parent, child));
     let child = sleeper.fork();
     sleeper.note("parent");
-    host::kill(qemu_pid(&home));
+    host::kill(home.qemu_pid());
     sleeper.go_through(&["start"]);
     assert_eq!(sleeper.notes(), ["", "before parent"]);
     drop(child);

@@ -87,7 +87,10 @@ impl Home {
     #[track_caller]
     pub fn refuses(&self, method: &str, route: &str, body: Value, code: &str) -> String {
         let (status, reply) = self.api(method, route, body);
-        assert!(status >= 400 && reply["code"] == code, "{method} {route} gave {status}, not {code}: {reply}");
+        assert!(
+            status >= 400 && reply["code"] == code,
+            "{method} {route} gave {status}, not {code}: {reply}"
+        );
         reply["message"].as_str().unwrap().to_owned()
     }
 
@@ -137,12 +140,16 @@ impl Home {
         crate::wait_until(&format!("{vm} is {state}"), || self.state(vm) == state);
     }
 
-    /// The kinds of the events of a VM or a snapshot, oldest first.
+    /// The events so far of a VM or a snapshot, oldest first.
+    #[track_caller]
+    pub fn events(&self, subject: &str) -> Vec<Value> {
+        self.get(&format!("/v1/events/history?vm={subject}&after=0"))["events"].as_array().unwrap().clone()
+    }
+
+    /// The kinds of [`Home::events`].
     #[track_caller]
     pub fn events_of(&self, subject: &str) -> Vec<String> {
-        let reply = self.get(&format!("/v1/events?vm={subject}"));
-        let events = reply["events"].as_array().unwrap();
-        events.iter().map(|event| event["kind"].as_str().unwrap().to_owned()).collect()
+        self.events(subject).iter().map(|event| event["kind"].as_str().unwrap().to_owned()).collect()
     }
 
     #[track_caller]

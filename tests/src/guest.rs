@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::{Job, Vm, host};
+use crate::{Home, Job, Vm, host};
 
 /// The count is a shell variable, so it lives only as long as that process's memory does.
 const COUNTER: &str = r#"
@@ -53,6 +53,41 @@ impl Count {
     /// What the same process answers when it has been asked `times` more.
     pub fn plus(self, times: u32) -> Self {
         Self { count: self.count + times, ..self }
+    }
+}
+
+/// A number that a guest keeps twice: in its memory, and flushed to its disk. Zero is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark {
+    pub memory: u32,
+    pub disk: u32,
+}
+
+impl Mark {
+    pub fn both(number: u32) -> Self {
+        Self { memory: number, disk: number }
+    }
+
+    /// What a boot leaves of it.
+    pub fn booted(self) -> Self {
+        Self { memory: 0, ..self }
+    }
+}
+
+impl Home {
+    /// Gives a VM a new [`Mark`], and returns the one that it had, read past the guest's cache.
+    #[track_caller]
+    pub fn swap_mark(&self, vm: &str, number: u32) -> Mark {
+        let script = format!(
+            "[ ! -e /run/mark ] || read -r memory </run/mark
+             echo ${{memory:-0}}
+             [ ! -e /root/mark ] && echo 0 || dd if=/root/mark bs=4k iflag=direct status=none
+             echo {number} >/run/mark; echo {number} >/root/mark; sync"
+        );
+        let answer = self.sh(vm, &script);
+        let numbers: Vec<u32> = answer.lines().filter_map(|line| line.parse().ok()).collect();
+        let [memory, disk] = numbers[..] else { panic!("the mark of {vm} is damaged: {answer:?}") };
+        Mark { memory, disk }
     }
 }
 

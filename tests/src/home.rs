@@ -19,7 +19,7 @@ use crate::{CHECK_SEALS, Ended, Job, Vm, host, programs, wait_until};
 const JANITOR: &str = r#"read -r _; timeout 150 "$0" shutdown >/dev/null 2>&1; rm -rf "$1""#;
 pub(crate) const BASE: &str = "base";
 /// So that neither a slow test nor a full disk takes a VM away.
-const SETTINGS: [(&str, &str); 2] = [("idleTimeoutSeconds", "never"), ("storageBudget", "100%")];
+const SETTINGS: [(&str, &str); 2] = [("idleTimeoutSeconds", "86400"), ("storageBudget", "\"100%\"")];
 
 pub struct Home {
     path: PathBuf,
@@ -47,10 +47,10 @@ impl Home {
         home
     }
 
-    /// For the daemon's next start. Unless the lines say otherwise, no VM idles or is evicted.
+    /// For the daemon's next start. What the lines leave unsaid is as in `SETTINGS`.
     pub fn configure(&self, toml: &str) {
         let unsaid = SETTINGS.iter().filter(|(key, _)| !toml.contains(key));
-        let lines: String = unsaid.map(|(key, value)| format!("{key} = {value:?}\n")).collect();
+        let lines: String = unsaid.map(|(key, value)| format!("{key} = {value}\n")).collect();
         fs::write(self.path.join("config.toml"), lines + toml).unwrap();
     }
 
@@ -158,6 +158,12 @@ impl Home {
     pub fn daemon_pid(&self) -> u32 {
         let stream = unix::connect(&self.path.join("ramet.sock")).expect("no daemon listens");
         rustix::net::sockopt::socket_peercred(&stream).unwrap().pid.as_raw_nonzero().get().unsigned_abs()
+    }
+
+    /// Of the emulated host that this directory's daemon started.
+    #[track_caller]
+    pub fn qemu_pid(&self) -> u32 {
+        fs::read_to_string(self.path.join("emulated/qemu.pid")).unwrap().trim().parse().unwrap()
     }
 
     /// Waits until the VMMs that exist are just those of the listed VMs.

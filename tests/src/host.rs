@@ -1,6 +1,6 @@
 //! What a test looks at on the host: processes and files.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
@@ -28,6 +28,13 @@ pub fn kill(pid: u32) {
     wait_until("a killed process is gone", || !is_alive(pid));
 }
 
+/// As [`kill`], for a process that may have just ended by itself. Returns whether it had not.
+pub fn kill_if_alive(pid: u32) -> bool {
+    let was_alive = is_alive(pid) && kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).is_ok();
+    wait_until("a killed process is gone", || !is_alive(pid));
+    was_alive
+}
+
 /// A zombie whose threads have all ended is not.
 pub fn is_alive(pid: u32) -> bool {
     process_field(pid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']))
@@ -49,16 +56,32 @@ fn processes() -> impl Iterator<Item = u32> {
 }
 
 pub fn children(parent: u32) -> Vec<u32> {
-    processes().filter(|pid| process_field(*pid, "PPid") == Some(parent.to_string())).collect()
+    processes().filter(|pid| parent_of(*pid) == Some(parent)).collect()
+}
+
+pub fn parent_of(pid: u32) -> Option<u32> {
+    process_field(pid, "PPid")?.parse().ok()
+}
+
+/// Each launcher of a VMM under `directory`, with its runner if it has one yet.
+pub fn vmm_processes(directory: &Path) -> BTreeMap<u32, Option<u32>> {
+    let mut vmms: BTreeMap<_, _> = vmms_under(directory).into_iter().map(|pid| (pid, None)).collect();
+    for pid in processes().filter(|pid| arguments(*pid).contains("\0--runner\0")) {
+        if let Some(runner) = parent_of(pid).and_then(|launcher| vmms.get_mut(&launcher)) {
+            *runner = Some(pid);
+        }
+    }
+    vmms
+}
+
+fn arguments(pid: u32) -> String {
+    fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default()
 }
 
 /// The VMMs whose socket is under `directory`.
 pub fn vmms_under(directory: &Path) -> BTreeSet<u32> {
     let wanted = format!("\0--socket\0{}/", text(directory));
-    let matches = |pid: &u32| {
-        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|arguments| arguments.contains(&wanted))
-    };
-    processes().filter(matches).collect()
+    processes().filter(|pid| arguments(*pid).contains(&wanted)).collect()
 }
 
 /// Everything under `directory`, at any depth, in order.

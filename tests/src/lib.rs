@@ -3,6 +3,7 @@
 //! Every wait has a time-out, and whatever a test starts ends when its value is dropped.
 
 mod api;
+pub mod crash;
 mod guest;
 mod home;
 pub mod host;
@@ -19,7 +20,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 pub use api::{Pending, id_of, ids_of};
-pub use guest::Count;
+pub use guest::{Count, Mark};
 pub use home::{Home, shared};
 pub use job::{Ended, Job};
 pub use random::Random;

@@ -4,7 +4,7 @@ use std::thread;
 
 use ramet_protocol::api::{self, VmState};
 
-use crate::{Ended, Home, Job, Socket, wait_until};
+use crate::{Ended, Home, Job, Socket};
 
 /// Deleted when dropped.
 pub struct Vm<'a> {
@@ -83,8 +83,13 @@ impl<'a> Vm<'a> {
     }
 
     #[track_caller]
+    pub fn set(&self, options: &[&str]) {
+        self.attempt("set", options).ok();
+    }
+
+    #[track_caller]
     pub fn wait_for(&self, state: VmState) {
-        wait_until(&format!("the VM is {state}"), || self.inspect().state == state);
+        self.home.wait_for_state(&self.id, &state.to_string());
     }
 
     /// The socket of the VM's present process.

@@ -68,9 +68,6 @@ fn a_verb_in_the_wrong_state_names_the_state_and_changes_nothing() {
     vm.attempt("fork", &["--count", "0"]).fails(1, "1 to 256");
     vm.attempt("fork", &["--count", "257"]).fails(1, "1 to 256");
     vm.attempt("rollback", &["nothing"]).fails(1, "nothing");
-    vm.go_through(&["suspend"]);
-    vm.attempt("exec", &["true"]).fails(125, "suspended");
-    vm.go_through(&["start"]);
     assert_eq!(vm.count(), count.plus(1));
     vm.go_through(&["kill"]);
     vm.attempt("suspend", &[]).fails(1, "stopped");

@@ -95,4 +95,8 @@ fn a_guest_that_panics_is_stopped_and_says_why() {
     assert_eq!(exit.reason, "crashed");
     assert!(exit.message.unwrap().contains("sysrq triggered crash"));
     assert!(vm.attempt("logs", &[]).ok().contains("Kernel panic"));
+    let crash = shared().events(vm.id()).pop().unwrap();
+    assert!(crash["kind"] == "crashed" && crash["message"].to_string().contains("Kernel panic"), "{crash}");
+    // Only `start` boots it again, so that the crash is not hidden.
+    vm.attempt("exec", &["true"]).fails(125, "stopped");
 }

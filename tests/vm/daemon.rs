@@ -1,5 +1,7 @@
 //! The daemon's own life, and what it leaves to its VMs.
 
+use std::process::Command;
+
 use ramet_protocol::api::VmState;
 use ramet_tests::{Home, Job, Vm, host, wait_until};
 use rustix::process::Signal;
@@ -86,6 +88,34 @@ fn a_daemon_started_in_a_pipeline_or_a_terminal_lets_go_of_it_and_lives_on() {
         assert!(home.list().is_empty());
         assert_eq!(home.daemon_pid(), daemon, "{line}");
     }
+}
+
+#[test]
+fn a_copy_of_a_data_directory_works_beside_the_original() {
+    let (home, scratch) = (Home::fresh(), host::scratch());
+    let stopped = home.boot(&["--label", "team=a"]);
+    let suspended = stopped.fork();
+    let count = suspended.start_counter();
+    [&suspended, &stopped].iter().for_each(|vm| vm.note("kept"));
+    let snapshot = suspended.snapshot();
+    stopped.go_through(&["kill"]);
+    home.ramet(&["shutdown"]).ok();
+
+    let copy = Home::at(scratch.path().join("copy"));
+    Job::run(Command::new("cp").args(["-a", "--sparse=always"]).args([home.path(), copy.path()])).ok();
+    let [twin, stopped_twin] = [&suspended, &stopped].map(|vm| Vm::new(&copy, vm.id().to_owned()));
+    assert_eq!([twin.count(), twin.count(), suspended.count()], [1, 2, 1].map(|times| count.plus(times)));
+    twin.note("copy");
+    assert_eq!(suspended.notes(), ["kept"; 2]);
+
+    // Nothing in the copy leads back to the original.
+    drop((suspended, stopped));
+    drop(home);
+    stopped_twin.go_through(&["start"]);
+    assert_eq!(stopped_twin.notes(), ["", "kept"]);
+    twin.attempt("rollback", &[&snapshot]).ok();
+    assert_eq!((twin.count(), twin.inspect().labels["team"].as_str()), (count.plus(1), "a"));
+    copy.ramet(&["snapshot", "verify", &snapshot]).ok();
 }
 
 #[test]

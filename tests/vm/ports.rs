@@ -132,8 +132,6 @@ fn the_address_stays_through_suspend_rollback_stop_and_a_daemon_restart() {
         assert_eq!(read.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
     };
     vm.go_through(&["suspend"]);
-    is_closed_promptly();
-    vm.go_through(&["start"]);
     assert_eq!(get(port), "page");
 
     vm.go_through(&["kill"]);
@@ -196,5 +194,7 @@ fn the_gateway_leads_to_pages_and_websockets() {
 
     vm.go_through(&["suspend"]);
     assert!(matches!(client.read(&mut frames), Ok(0)));
-    assert!(matches!(through(3000), (503, page) if page.contains("suspended")));
+    assert_eq!(through(3000), (200, "preview".to_owned()));
+    vm.go_through(&["kill"]);
+    assert!(matches!(through(3000), (503, page) if page.contains("stopped")));
 }

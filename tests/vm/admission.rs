@@ -1,0 +1,34 @@
+//! Admission by the host's memory.
+
+use ramet_protocol::api::VmState;
+use ramet_tests::Home;
+use serde_json::json;
+
+#[test]
+fn a_vm_over_the_memory_budget_takes_an_idle_ones_place_or_is_refused() {
+    // Room for two guests of 128 MiB.
+    let home = Home::configured("memoryBudget = \"300M\"");
+    home.base_taken();
+    let idle = home.create(&["--snapshot", "base", "--persistence", "ephemeral"]);
+    let count = idle.start_counter();
+    let first = home.vm();
+    let _first_command = first.begin_sh("sleep 3000");
+
+    let second = home.vm();
+    let put_aside = idle.inspect();
+    assert_eq!(put_aside.state, VmState::Suspended);
+    assert_eq!(put_aside.last_exit.unwrap().message.unwrap(), "the host was short of memory");
+
+    let second_command = second.begin_sh("sleep 3000");
+    let (status, failure) = home.api("POST", "/v1/vms", json!({"snapshotId": "base"}));
+    assert_eq!((status, failure["code"].as_str()), (429, Some("NO_MEMORY")), "{failure}");
+    first.attempt("fork", &[]).fails(1, "memory");
+    idle.attempt("start", &[]).fails(1, "memory");
+    idle.attempt("exec", &["true"]).fails(125, "memory");
+    let states: Vec<_> = home.list().iter().map(|vm| vm.state).collect();
+    assert_eq!(states, [VmState::Suspended, VmState::Running, VmState::Running]);
+    home.assert_no_orphans();
+
+    drop((second_command, second));
+    assert_eq!(idle.count(), count.plus(1));
+}

@@ -1,0 +1,35 @@
+//! The daemon or a VMM is killed in the middle of an operation. `emulated` cuts the host's power.
+
+use ramet_tests::crash::{Operation, Trial, Victim};
+use ramet_tests::{Home, Random, host};
+
+/// A VM whose VMM was killed has to boot before it can be checked, so those crashes are fewer.
+const VICTIMS: [Victim; 4] = [Victim::Daemon, Victim::Vmm, Victim::Daemon, Victim::Daemon];
+
+/// Seven and four have no factor in common, so each operation meets each victim.
+fn crash(points: usize, seed: u64, check: impl FnOnce(&Trial)) {
+    let home = Home::fresh().without_seal_checks();
+    let mut trial = Trial::new(&home, Random::seeded(seed));
+    for (operation, victim) in Operation::ALL.iter().cycle().zip(VICTIMS.iter().cycle()).take(points) {
+        trial.crash(*operation, *victim);
+    }
+    check(&trial);
+    trial.finish();
+    home.assert_nothing_stored();
+    assert!(host::vmms_under(home.path()).is_empty());
+}
+
+#[test]
+fn a_crash_in_each_operation_loses_nothing_and_orphans_nothing() {
+    crash(Operation::ALL.len(), 1, |_| ());
+}
+
+#[test]
+#[ignore = "slow"]
+fn two_hundred_crashes_lose_nothing_and_orphan_nothing() {
+    crash(200, 2, |trial| {
+        for operation in Operation::ALL {
+            assert!(trial.cut_short(operation) > 0, "no crash came before the reply to a {operation:?}");
+        }
+    });
+}
