@@ -1,9 +1,11 @@
 //! What is measured, and against which target.
 
 mod depth;
+mod fleet;
 mod fork;
 mod network;
 mod space;
+mod spec;
 mod speed;
 mod start;
 mod steps;
@@ -31,6 +33,8 @@ pub const ALL: &[Measure] = &[
     Measure { names: &["size-resume"], run: start::resume_by_size },
     Measure { names: &["size-fork"], run: fork::by_size },
     Measure { names: &["daemon"], run: start::through_daemon },
+    Measure { names: &["spec"], run: spec::run },
+    Measure { names: &["fleet"], run: fleet::run },
     Measure { names: &["boot"], run: start::boot },
     Measure { names: &["resume"], run: start::resume },
     Measure { names: &["cold-resume"], run: start::cold_resume },

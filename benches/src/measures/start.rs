@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use ramet_protocol::size::{GIB, Size};
+use serde_json::json;
 
 use super::steps::{self, FIRST_COMMAND, GUEST, SMALL_GUEST, entrants, millis};
 use super::{FIRECRACKER, LEVEL};
@@ -98,7 +99,7 @@ pub fn through_daemon(lab: &Lab) -> Vec<Row> {
     let trial = |daemon: &mut Daemon| {
         let answer = |verb, start: Instant, vm| {
             let started = millis(start.elapsed());
-            daemon.exec(vm, FIRST_COMMAND)?;
+            daemon.exec(vm, &[FIRST_COMMAND])?;
             let answered = millis(start.elapsed());
             let command = answered - started;
             lab.trace(format_args!(
@@ -107,7 +108,7 @@ pub fn through_daemon(lab: &Lab) -> Vec<Row> {
             anyhow::Ok(answered)
         };
         let start = Instant::now();
-        let vm = daemon.create()?;
+        let vm = daemon.create(&json!({}))?;
         let create = answer("create", start, &vm)?;
         daemon.apply(&vm, "suspend")?;
         let start = Instant::now();

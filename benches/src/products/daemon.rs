@@ -1,13 +1,14 @@
 //! Ramet's daemon, on a data directory of its own.
 
-use std::env;
+use std::path::Path;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
-use ramet_protocol::api::{CreateVm, ExecResult, Vm, VmId};
+use ramet_protocol::api::{ExecResult, Vm, VmId};
 use rustix::process::Signal;
-use serde::de::IgnoredAny;
-use serde_json::json;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::Api;
@@ -15,35 +16,58 @@ use crate::lab::Lab;
 use crate::process::Process;
 use crate::{files, wait};
 
+/// So that a disk that is nearly full does not take the VMs away.
+const CONFIG: &str = "storageBudget = \"100%\"\n";
+
 pub struct Daemon {
     api: Api,
     process: Process,
-    _home: TempDir,
+    home: TempDir,
 }
 
 impl Daemon {
     pub fn start(lab: &Lab) -> Result<Self> {
         let home = files::scratch_in(lab.scratch())?;
-        let mut command = Command::new(env::current_exe()?);
-        command.arg("serve").env("RAMET_HOME", home.path());
-        let process = Process::spawn_until_ready(&mut command, &home.path().join("log"))?;
-        Ok(Self { api: Api(home.path().join("ramet.sock")), process, _home: home })
+        fs::write(home.path().join("config.toml"), CONFIG)?;
+        Ok(Self { api: Api(home.path().join("ramet.sock")), process: serve(home.path())?, home })
     }
 
-    pub fn create(&self) -> Result<VmId> {
-        Ok(self.api.call::<Vm>("POST", "/v1/vms", CreateVm::default())?.id)
+    pub fn home(&self) -> &Path {
+        self.home.path()
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        self.process.signal(Signal::TERM);
+        ensure!(self.process.ends_within(wait::patience()), "the daemon did not end");
+        Ok(())
+    }
+
+    /// After [`Daemon::stop`].
+    pub fn start_again(&mut self) -> Result<()> {
+        self.process = serve(self.home())?;
+        Ok(())
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, route: &str) -> Result<T> {
+        self.api.call("GET", route, ())
+    }
+
+    pub fn create(&self, request: &Value) -> Result<VmId> {
+        Ok(self.api.call::<Vm>("POST", "/v1/vms", request)?.id)
     }
 
     /// `verb` is the last part of a route that needs no arguments.
-    pub fn apply(&self, vm: &VmId, verb: &str) -> Result<()> {
-        self.api.call("POST", &format!("/v1/vms/{vm}/{verb}"), json!({})).map(|IgnoredAny| ())
+    pub fn apply(&self, vm: &VmId, verb: &str) -> Result<Value> {
+        self.api.call("POST", &format!("/v1/vms/{vm}/{verb}"), json!({}))
     }
 
-    pub fn exec(&self, vm: &VmId, program: &str) -> Result<()> {
+    /// Returns the output.
+    pub fn exec(&self, vm: &VmId, command: &[&str]) -> Result<String> {
         let result: ExecResult =
-            self.api.call("POST", &format!("/v1/vms/{vm}/exec-await"), json!({"command": [program]}))?;
-        ensure!(result.exit_code == 0, "{program} ended with {}: {}", result.exit_code, result.stderr.trim());
-        Ok(())
+            self.api.call("POST", &format!("/v1/vms/{vm}/exec-await"), json!({ "command": command }))?;
+        let ExecResult { exit_code, stdout, stderr, .. } = result;
+        ensure!(exit_code == 0, "{} ended with {exit_code}: {}", command.join(" "), stderr.trim());
+        Ok(stdout)
     }
 
     pub fn delete(&self, vm: &VmId) -> Result<()> {
@@ -51,10 +75,14 @@ impl Daemon {
     }
 }
 
+fn serve(home: &Path) -> Result<Process> {
+    let mut command = Command::new(env::current_exe()?);
+    Process::spawn_until_ready(command.arg("serve").env("RAMET_HOME", home), &home.join("log"))
+}
+
 impl Drop for Daemon {
     /// VMs would outlive a daemon that is killed.
     fn drop(&mut self) {
-        self.process.signal(Signal::TERM);
-        self.process.ends_within(wait::patience());
+        let _ = self.stop();
     }
 }
