@@ -10,7 +10,7 @@ TRIPLE := x86_64-unknown-linux-gnu
 BUILT := target/$(TRIPLE)/release
 GUEST := $(BUILT)/guest
 RAMET := target/release/ramet
-LINKS := $(RAMET) $(RAMET)-vmm $(RAMET)-guest
+LINKS := $(RAMET) $(RAMET)-vmm $(RAMET)-guest $(RAMET)-fetch
 
 # Where rustup puts cargo, for a shell that was opened before it did.
 export PATH := $(PATH):$(HOME)/.cargo/bin
@@ -26,7 +26,7 @@ TEST_ARGS ?=
 GUEST_TESTS := cargo test --locked -p ramet-tests
 ON_KVM := --config 'target.$(TRIPLE).runner = ["$(RAMET)", "on-kvm", "--"]'
 
-.PHONY: all tools programs demo lint test test-all test-unit test-vm test-emulated bench clean
+.PHONY: all tools programs demo lint test test-all test-unit test-vm test-emulated test-linux test-tools bench clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -37,7 +37,7 @@ tools:
 	@scripts/install-packages.sh
 
 programs: tools
-	cargo build --locked --release --bin ramet --bin ramet-vmm --bin ramet-guest
+	cargo build --locked --release --bin ramet --bin ramet-vmm --bin ramet-guest --bin ramet-fetch
 
 # The empty recipe makes make look at the file again once cargo has run.
 $(BUILT)/ramet-guest: programs ;
@@ -64,7 +64,7 @@ lint: tools
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	find . -path ./target -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
 
-test: test-unit test-vm test-emulated
+test: test-unit test-vm test-emulated test-linux
 
 test-all: override TEST_ARGS += --include-ignored
 test-all: test
@@ -77,6 +77,12 @@ test-vm: all
 
 test-emulated: all
 	$(GUEST_TESTS) --test emulated -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
+
+test-linux: all test-tools
+	$(GUEST_TESTS) --test linux -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
+
+test-tools:
+	@scripts/install-packages.sh docker-registry skopeo zstd
 
 bench: all
 	$(RAMET) bench

@@ -6,17 +6,17 @@ mod client;
 mod cp;
 mod create;
 mod daemon;
-mod events;
-mod image;
-mod life;
-mod progress;
-mod secret;
 mod doctor;
 mod emulated;
+mod events;
 mod exec;
+mod image;
+mod life;
 mod network;
 mod on_kvm;
 mod output;
+mod progress;
+mod secret;
 mod snapshot;
 mod stream;
 mod vm;
@@ -48,9 +48,17 @@ enum Command {
     /// Create, fork, suspend and use VMs
     #[command(subcommand)]
     Vm(vm::Command),
-    /// List, check and delete snapshots
+    /// Build, list, check and delete snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// List, pull, import and delete images
+    #[command(subcommand)]
+    Image(image::Command),
+    /// Store values on the host that commands get as environment
+    #[command(subcommand)]
+    Secret(secret::Command),
+    /// Show what has happened to VMs and snapshots
+    Events(events::Options),
     /// Run the daemon in the foreground, and print its URL when it is ready
     Serve(daemon::Serve),
     /// Show the daemon's address and what it holds; --json adds the API key
@@ -88,6 +96,9 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
     match command {
         Command::Vm(command) => return vm::run(command, output),
         Command::Snapshot(command) => snapshot::run(command, output)?,
+        Command::Image(command) => image::run(command, output)?,
+        Command::Secret(command) => secret::run(command, output)?,
+        Command::Events(options) => events::run(options, output)?,
         Command::Serve(options) => return daemon::serve(options),
         Command::Status => daemon::status(output)?,
         Command::Shutdown => daemon::shutdown(output)?,

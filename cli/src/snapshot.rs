@@ -7,18 +7,33 @@ use ramet_protocol::api::{DeletedSnapshot, Empty, Snapshot, SnapshotDetails, Sna
 use ramet_protocol::size::Size;
 
 use crate::client::{Client, escape};
+use crate::life::{LabelFilter, describe_labels};
 use crate::output::{Output, fields, or_dash, table};
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Build a snapshot from a spec, and print its id
+    Create(Box<crate::create::SnapshotOptions>),
     /// List the snapshots
-    List,
+    List {
+        /// List the cached layers of specs instead
+        #[arg(long)]
+        layers: bool,
+        #[command(flatten)]
+        labels: LabelFilter,
+    },
     /// Show a snapshot's settings and layers
     Inspect(Target),
     /// Check every stored byte of a snapshot against its checksums
     Verify(Target),
     /// Remove a snapshot; VMs that were made from it go on
-    Delete(Target),
+    Delete {
+        #[command(flatten)]
+        target: Target,
+        /// Never rebuild it, even if it was made with --recreate
+        #[arg(long)]
+        forget: bool,
+    },
 }
 
 #[derive(Args)]
@@ -37,8 +52,10 @@ impl Target {
 pub fn run(command: Command, output: Output) -> Result<()> {
     let client = Client::from_env()?;
     match command {
-        Command::List => {
-            let SnapshotList { snapshots, .. } = client.get("/v1/vms/snapshots")?;
+        Command::Create(options) => crate::create::snapshot(&client, *options, output),
+        Command::List { layers, labels } => {
+            let route = labels.added_to("/v1/vms/snapshots", layers.then(|| "layers=true".to_owned()));
+            let SnapshotList { snapshots, .. } = client.get(&route)?;
             output.result(&snapshots, || list(&snapshots))
         }
         Command::Inspect(target) => {
@@ -49,8 +66,9 @@ pub fn run(command: Command, output: Output) -> Result<()> {
             let snapshot: Snapshot = client.post(&target.route("/verify"), &Empty {})?;
             output.result(&snapshot, || format!("{} is intact\n", snapshot.id))
         }
-        Command::Delete(target) => {
-            output.result(&client.delete::<DeletedSnapshot>(&target.route(""))?, String::new)
+        Command::Delete { target, forget } => {
+            let route = target.route(if forget { "?forget=true" } else { "" });
+            output.result(&client.delete::<DeletedSnapshot>(&route)?, String::new)
         }
     }
 }
@@ -83,6 +101,9 @@ fn describe(snapshot: &Snapshot) -> String {
         ("memory", Some(memory(snapshot))),
         ("disk", Some(Size(snapshot.disk_bytes).to_string())),
         ("image", Some(snapshot.image.clone())),
+        ("persistence", Some(snapshot.persistence.to_string())),
+        ("recreate", snapshot.recreate.then(|| "yes".to_owned())),
+        ("labels", describe_labels(&snapshot.labels)),
         ("created", Some(snapshot.created_at.clone())),
     ])
 }

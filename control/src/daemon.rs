@@ -1,17 +1,18 @@
 //! The state that all requests share.
 
 use std::collections::HashMap;
-use std::fs;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use ramet_protocol::api::{Code, Gateway, Port, Vm, VmId};
-use ramet_protocol::vmm::vsock_path;
-use tokio::sync::{RwLock, watch};
+use ramet_protocol::api::{Code, Gateway, Life, Port, Vm, VmId};
+use tokio::sync::{Notify, RwLock, watch};
 
-use crate::database::{Database, SnapshotRecord, VmRecord};
+use crate::config::Config;
+use crate::database::{Database, Kind, SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
-use crate::guest::Guest;
+use crate::events::Events;
+use crate::fetcher::Fetcher;
 use crate::home::Home;
+use crate::life::admission::Ledger;
 use crate::listen::Access;
 use crate::locked;
 use crate::ports::{Ports, Published};
@@ -25,32 +26,45 @@ pub struct Daemon {
     pub(crate) home: Home,
     pub(crate) access: Access,
     pub(crate) emulated: bool,
-    /// Changes when the host restarts, which is when unsynced writes can be lost.
-    pub(crate) boot_id: String,
+    pub(crate) config: Config,
     pub(crate) database: Database,
+    pub(crate) events: Events,
+    pub(crate) fetcher: Fetcher,
     pub(crate) queues: Queues,
     /// Changed only by the holder of a VM's turn.
     pub(crate) processes: Mutex<HashMap<VmId, Arc<Vmm>>>,
+    pub(crate) ledger: Ledger,
+    /// Told when the storage budget is worth another look.
+    pub(crate) stored_more: Notify,
+    /// Told when any VM has come to rest or been deleted.
+    pub(crate) vm_ended: Notify,
     pub(crate) ports: Ports,
     pub(crate) gateway: OnceLock<Gateway>,
     /// Each verb shares it, and a shutdown takes it alone.
     pub(crate) gate: Arc<RwLock<()>>,
+    /// Set while a shutdown waits for the verbs that are under way. A long one should give up.
+    pub(crate) closing: watch::Sender<bool>,
     /// Set when a shutdown has suspended every VM.
     pub(crate) finished: watch::Sender<bool>,
 }
 
 impl Daemon {
     /// The caller holds the directory's lock.
-    pub(crate) fn open(home: Home, access: Access, emulated: bool) -> Result<Arc<Self>> {
+    pub(crate) fn open(home: Home, access: Access, emulated: bool, config: Config) -> Result<Arc<Self>> {
         home.create_layout()?;
         Ok(Arc::new(Self {
             database: Database::open(home.path())
                 .context(format!("cannot open the database in {}", home.path().display()))?,
-            boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id")
-                .context("cannot read the boot id")?,
             home,
             access,
             emulated,
+            config,
+            events: Events::default(),
+            fetcher: Fetcher::default(),
+            ledger: Ledger::default(),
+            stored_more: Notify::new(),
+            vm_ended: Notify::new(),
+            closing: watch::Sender::new(false),
             queues: Queues::default(),
             processes: Mutex::default(),
             ports: Ports::default(),
@@ -58,36 +72,6 @@ impl Daemon {
             gate: Arc::default(),
             finished: watch::Sender::new(false),
         }))
-    }
-
-    /// The running VM with this id or name. If it is not running, the error begins
-    /// "cannot `action` NAME", so pass something like "run a command in".
-    ///
-    /// This waits for a VM that is starting, rebooting or being ended, but not for a fork or a
-    /// snapshot.
-    pub async fn guest(self: &Arc<Self>, vm: &str, action: &str) -> Result<Guest> {
-        let mut vm = self.vm(vm)?;
-        let vmm = match self.process(&vm.id).filter(|vmm| vmm.is_ready()) {
-            Some(vmm) => vmm,
-            None => {
-                let what = format!("cannot {action} {}", vm.label());
-                let (record, vmm) = self.turn(vm.id.as_str()).await?.end();
-                vm = record;
-                let advice =
-                    format!("{what}: it is {}; start it with `ramet vm start {}`", vm.state, vm.label());
-                let vmm = vmm.ok_or_else(|| Error::new(Code::WrongState, advice))?;
-                vmm.until_greeted().await.context(what)?;
-                vmm
-            }
-        };
-        Ok(Guest {
-            label: vm.label().to_owned(),
-            vsock: vsock_path(&vmm.place.socket),
-            env: vm.settings.env,
-            slowness: self.slowness(),
-            presence: vmm.presence(),
-            meter: vmm.meter.clone(),
-        })
     }
 
     /// Runs a verb in a task of its own, so that it finishes even if its client goes away.
@@ -111,32 +95,39 @@ impl Daemon {
     }
 
     pub(crate) fn vm(&self, id_or_name: &str) -> Result<VmRecord> {
-        if let Some(vm) = self.database.vm(id_or_name)? {
-            return Ok(vm);
-        }
-        let message = match self.database.deleted_vm(id_or_name)? {
-            Some(_) => format!("there is no VM {id_or_name:?}: it was deleted"),
-            None => format!("there is no VM {id_or_name:?}; `ramet vm list` shows them"),
-        };
-        Err(Error::new(Code::VmNotFound, message))
+        self.database.vm(id_or_name)?.map_or_else(|| Err(self.missing(Kind::Vm, id_or_name)?), Ok)
     }
 
     pub(crate) fn snapshot(&self, id_or_name: &str) -> Result<SnapshotRecord> {
-        if let Some(snapshot) = self.database.snapshot(id_or_name)? {
-            return Ok(snapshot);
-        }
-        let message = match self.database.deleted_snapshot(id_or_name)? {
-            Some(_) => format!("there is no snapshot {id_or_name:?}: it was deleted"),
-            None => format!("there is no snapshot {id_or_name:?}; `ramet snapshot list` shows them"),
-        };
-        Err(Error::new(Code::SnapshotNotFound, message))
+        self.database.snapshot(id_or_name)?.map_or_else(|| Err(self.missing(Kind::Snapshot, id_or_name)?), Ok)
     }
 
-    /// A snapshot that cannot be deleted while the guard lives.
-    pub(crate) async fn hold_snapshot(&self, id_or_name: &str) -> Result<(SnapshotRecord, Shared)> {
+    fn missing(&self, kind: Kind, id_or_name: &str) -> Result<Error> {
+        let (code, noun) = match kind {
+            Kind::Vm => (Code::VmNotFound, "VM"),
+            Kind::Snapshot => (Code::SnapshotNotFound, "snapshot"),
+        };
+        let lack = format!("there is no {noun} {id_or_name:?}");
+        let Some(stone) = self.database.tombstone(kind, id_or_name)? else {
+            return Ok(Error::new(code, format!("{lack}; `ramet {} list` shows them", noun.to_lowercase())));
+        };
+        let next = if stone.record.is_some() { "; its next use rebuilds it" } else { "" };
+        Ok(match stone.eviction {
+            Some(why) => Error::new(Code::Evicted, format!("{lack}: it was evicted {why}{next}")),
+            None => Error::new(code, format!("{lack}: it was deleted{next}")),
+        })
+    }
+
+    /// A snapshot that cannot be deleted while the guard lives. This does not count as a use.
+    pub(crate) async fn look_at_snapshot(&self, id_or_name: &str) -> Result<(SnapshotRecord, Shared)> {
         let id = self.snapshot(id_or_name)?.id;
         let guard = self.queues.shared(id.as_str()).await;
         Ok((self.snapshot(id.as_str())?, guard))
+    }
+
+    /// What a VM gets that asks for nothing else.
+    pub(crate) fn default_life(&self) -> Life {
+        Life { idle_timeout_seconds: self.config.idle_timeout_seconds, ..Life::default() }
     }
 
     pub(crate) fn process(&self, vm: &VmId) -> Option<Arc<Vmm>> {

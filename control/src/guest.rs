@@ -6,28 +6,39 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ramet_protocol::api::Code;
+use ramet_protocol::api::{Code, VmId};
+use ramet_protocol::vmm::vsock_path;
 use tokio::sync::watch;
 
+use crate::database::VmRecord;
 use crate::error::Error;
+use crate::life::Hold;
 use crate::meter::Meter;
+use crate::vmm::Vmm;
 
 /// How long after a connection drops the end of its VM's process can still be the reason.
 const EXIT_NOTICE: Duration = Duration::from_millis(500);
 
-/// A running VM, from [`Daemon::guest`](crate::Daemon::guest). Holding it delays no verb.
+/// A running VM, from [`Daemon::guest`](crate::Daemon::guest). Holding it delays no verb, and keeps the VM
+/// from idling.
 #[derive(Clone)]
 pub struct Guest {
+    pub id: VmId,
     /// The VM's name, or else its id, for messages.
     pub label: String,
     /// The socket that reaches the guest's vsock ports.
     pub vsock: PathBuf,
-    /// The VM's `--env`.
+    /// The VM's environment, and the values of its secrets.
     pub env: BTreeMap<String, String>,
+    /// What a command gets unless it says otherwise.
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub agent_version: u32,
     /// What to multiply a timeout by on this host.
     pub slowness: u32,
     pub(crate) presence: watch::Receiver<Presence>,
     pub(crate) meter: Arc<Meter>,
+    hold: Option<Arc<Hold>>,
 }
 
 /// Why a VM's process ended.
@@ -51,6 +62,46 @@ pub enum Presence {
 }
 
 impl Guest {
+    pub(crate) fn new(vm: &VmRecord, vmm: &Vmm, slowness: u32) -> Self {
+        Self {
+            id: vm.id.clone(),
+            label: vm.label().to_owned(),
+            vsock: vsock_path(&vmm.place.socket),
+            env: vm.settings.env.clone(),
+            user: vm.settings.user.clone(),
+            workdir: vm.settings.workdir.clone(),
+            agent_version: vmm.agent_version(),
+            slowness,
+            presence: vmm.presence(),
+            meter: vmm.meter.clone(),
+            hold: Some(Arc::new(vmm.activity.hold())),
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn for_test(vsock: PathBuf, presence: Presence) -> Self {
+        let (sender, presence) = watch::channel(presence);
+        std::mem::forget(sender);
+        Self {
+            id: VmId::from_random([0; 6]),
+            label: "a".to_owned(),
+            vsock,
+            env: BTreeMap::new(),
+            user: None,
+            workdir: None,
+            agent_version: ramet_protocol::agent::VERSION,
+            slowness: 1,
+            presence,
+            meter: Arc::default(),
+            hold: None,
+        }
+    }
+
+    /// From now on this does not keep the VM from idling.
+    pub fn let_idle(&mut self) {
+        self.hold = None;
+    }
+
     /// Waits for the VM's process to end.
     pub async fn gone(&self) -> Gone {
         wait_until_gone(self.presence.clone()).await

@@ -1,12 +1,13 @@
 //! Where the daemon keeps VMs and snapshots in its data directory.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use ramet_protocol::api::SnapshotId;
 use ramet_protocol::net::Refusal;
-use ramet_protocol::vmm::{CONSOLE_FILE, REFUSALS_FILE};
+use ramet_protocol::vmm::{CONSOLE_FILE, REFUSALS_FILE, vsock_path};
 
 use crate::error::{Context, Result};
 use crate::home::{Home, private_directory};
@@ -24,7 +25,8 @@ pub struct Place {
 
 impl Home {
     pub(crate) fn create_layout(&self) -> Result<()> {
-        ["vms", "snapshots", "pool", "parts", "run"].iter().try_for_each(|name| {
+        remove_folder(&self.scratch())?;
+        ["vms", "snapshots", "pool", "parts", "images", "scratch", "run"].iter().try_for_each(|name| {
             let path = self.path().join(name);
             private_directory(&path).context(format!("cannot make {}", path.display()))
         })
@@ -47,6 +49,30 @@ impl Home {
 
     pub(crate) fn parts(&self) -> PathBuf {
         self.path().join("parts")
+    }
+
+    pub(crate) fn images(&self) -> PathBuf {
+        self.path().join("images")
+    }
+
+    /// Emptied at each start.
+    pub(crate) fn scratch(&self) -> PathBuf {
+        self.path().join("scratch")
+    }
+
+    /// Removes the sockets that a power cut has left or brought back.
+    pub(crate) fn clear_sockets_but<'a>(&self, folders: impl Iterator<Item = &'a String>) {
+        let sockets = folders.map(|folder| self.place(folder).socket);
+        let kept: HashSet<_> = sockets.flat_map(|socket| [vsock_path(&socket), socket]).collect();
+        for path in
+            fs::read_dir(self.path().join("run")).into_iter().flatten().flatten().map(|entry| entry.path())
+        {
+            let is_a_vms = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"vm-"));
+            if is_a_vms && !kept.contains(&path) {
+                // A stale socket is harmless.
+                let _ = fs::remove_file(path);
+            }
+        }
     }
 
     pub(crate) fn vmm_log(&self) -> PathBuf {
@@ -88,8 +114,10 @@ fn quote_console(message: &str, console: &str) -> String {
     }
 }
 
+/// Returns once no power cut can bring it back.
 pub fn remove_folder(path: &Path) -> Result<()> {
-    unless_missing(fs::remove_dir_all(path)).context(format!("cannot remove {}", path.display()))
+    let removed = fs::remove_dir_all(path).and_then(|()| fs::File::open(path.with_file_name(""))?.sync_all());
+    unless_missing(removed).context(format!("cannot remove {}", path.display()))
 }
 
 pub fn unless_missing<T: Default>(result: io::Result<T>) -> io::Result<T> {

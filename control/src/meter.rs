@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use ramet_protocol::api::Traffic;
 use ramet_protocol::limits::MAX_PORT_CONNECTIONS;
@@ -12,6 +12,7 @@ use ramet_protocol::net::{RateLimits, counter};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
+use crate::database::unix_millis;
 use crate::locked;
 
 /// A limited direction may run ahead by a tenth of a second's bytes, and moves that much at a time.
@@ -69,8 +70,7 @@ impl Meter {
     }
 
     pub fn touch(&self) {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        self.last_unix_millis.store(now.as_millis() as u64, Relaxed);
+        self.last_unix_millis.store(unix_millis(), Relaxed);
     }
 
     pub fn take_in(&self, counters: &BTreeMap<String, u64>) {

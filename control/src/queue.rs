@@ -18,6 +18,10 @@ impl Queues {
         self.queue(id).write_owned().await
     }
 
+    pub fn alone_if_free(&self, id: &str) -> Option<Alone> {
+        self.queue(id).try_write_owned().ok()
+    }
+
     pub async fn shared(&self, id: &str) -> Shared {
         self.queue(id).read_owned().await
     }

@@ -9,12 +9,13 @@ use tokio::net::{TcpListener, UnixListener};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
+use crate::config::Config;
 use crate::error::{Context, Result};
 use crate::home::Home;
 use crate::listen::{Listeners, report_ready};
 use crate::ports::outer::Outer;
 use crate::verbs::shutdown::shutdown;
-use crate::{Daemon, gateway, http, ports, recovery};
+use crate::{Daemon, gateway, http, life, ports, recovery};
 
 /// How long requests wait for recovery, so that the first list is right.
 const RECOVERY_WAIT: Duration = Duration::from_secs(3);
@@ -29,6 +30,7 @@ pub struct Options {
     /// Whether an outer process takes ports on the real host for this one; see [`ports::outer`].
     pub has_outer: bool,
     pub gateway: gateway::Options,
+    pub config: Config,
 }
 
 /// Serves until `ramet shutdown`, SIGTERM or SIGINT has suspended every VM. The caller then exits,
@@ -52,8 +54,9 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     let Listeners { lock, unix, tcp, access } = listeners;
     std::mem::forget(lock);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let daemon = Daemon::open(home, access, options.emulated)?;
+    let daemon = Daemon::open(home, access, options.emulated, options.config)?;
     if options.has_outer {
+        daemon.fetcher.use_outer(&daemon.home)?;
         let outer = Outer::meet(&daemon.home).await?;
         daemon.ports.host.outer.get_or_init(|| outer);
     }
@@ -62,6 +65,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     let _gateway = gateway::start(&daemon, options.gateway).await?;
     // If it takes longer, it goes on in the background.
     let _ = timeout(RECOVERY_WAIT * daemon.slowness(), recovery).await;
+    life::start(&daemon);
 
     unix.set_nonblocking(true)?;
     tcp.set_nonblocking(true)?;

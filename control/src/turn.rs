@@ -1,20 +1,22 @@
 //! The sole right to change one VM, and keeping its record in step with its process and folder.
 
-use std::slice::from_ref;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use ramet_protocol::api::{Code, LastExit, Vm, VmState};
+use ramet_protocol::agent::Wishes;
+use ramet_protocol::api::{Code, EventKind, LastExit, Vm, VmState};
 use ramet_protocol::vmm::{State, Status, client};
 use ramet_snapshot::Folder;
 
-use crate::database::VmRecord;
-use crate::error::Result;
-use crate::guest::Gone;
+use crate::database::{VmRecord, unix_millis};
+use crate::error::{Error, Result};
+use crate::guest::{Gone, Guest};
 use crate::layout::Place;
+use crate::life::idle;
 use crate::queue::Alone;
-use crate::vmm::{Vmm, recorded_end, remove_sockets, traffic_of};
+use crate::verbs::delete::remove_if_over;
+use crate::vmm::{Identity, Vmm, recorded_end, remove_sockets, traffic_of, vanished};
 use crate::{Daemon, blocking, lifecycle, locked, log};
 
 const ENFORCE_INTERVAL: Duration = Duration::from_secs(1);
@@ -30,15 +32,28 @@ pub struct Turn {
 impl Daemon {
     pub(crate) async fn turn(self: &Arc<Self>, id_or_name: &str) -> Result<Turn> {
         let id = self.vm(id_or_name)?.id;
-        let alone = self.queues.alone(id.as_str()).await;
-        let mut turn = Turn { daemon: self.clone(), vm: self.vm(id.as_str())?, _alone: alone };
+        self.begin_turn(id.as_str(), self.queues.alone(id.as_str()).await).await
+    }
+
+    /// The turn of a VM that no verb is using or waiting for.
+    pub(crate) async fn free_turn(self: &Arc<Self>, id: &str) -> Option<Turn> {
+        self.begin_turn(id, self.queues.alone_if_free(id)?).await.ok()
+    }
+
+    async fn begin_turn(self: &Arc<Self>, id: &str, alone: Alone) -> Result<Turn> {
+        let mut turn = Turn { daemon: self.clone(), vm: self.vm(id)?, _alone: alone };
         turn.catch_up().await?;
         Ok(turn)
     }
 
     /// The turn of a VM that is about to be recorded, so that no other verb can get there first.
-    pub(crate) async fn first_turn(self: &Arc<Self>, vm: VmRecord) -> Turn {
-        Turn { daemon: self.clone(), _alone: self.queues.alone(vm.id.as_str()).await, vm }
+    pub(crate) async fn first_turn(self: &Arc<Self>, mut vm: VmRecord) -> Turn {
+        let alone = self.queues.alone(vm.id.as_str()).await;
+        // A retry or a rebuild uses an id again, and its old folder may not be cleared yet.
+        if !self.database.scrap().is_ok_and(|scrap| !scrap.contains(&vm.folder)) {
+            vm.folder = format!("{}.{:x}", vm.id, unix_millis());
+        }
+        Turn { daemon: self.clone(), vm, _alone: alone }
     }
 }
 
@@ -52,33 +67,65 @@ impl Turn {
     }
 
     pub fn save(&self) -> Result<()> {
-        self.daemon.database.save_vms(from_ref(&self.vm))
+        self.daemon.database.save_vm(&self.vm)
+    }
+
+    pub async fn save_durably(&self) -> Result<()> {
+        self.save()?;
+        self.daemon.database.sync().await
     }
 
     pub fn describe(&self) -> Vm {
         self.daemon.describe(self.vm.clone())
     }
 
-    pub fn end(self) -> (VmRecord, Option<Arc<Vmm>>) {
-        let vmm = self.process();
-        (self.vm, vmm)
+    pub fn announce(&self, kind: EventKind, message: Option<&str>) {
+        self.daemon.announce(kind, self.vm.id.as_str(), message);
+    }
+
+    pub fn identity(&self) -> Identity {
+        Identity::of(&self.daemon, &self.vm)
+    }
+
+    /// Its environment holds no secrets.
+    pub fn guest(&self) -> Result<Guest> {
+        let vmm = self.process().ok_or_else(|| Error::new(Code::WrongState, "it is not running"))?;
+        Ok(Guest::new(&self.vm, &vmm, self.daemon.slowness()))
+    }
+
+    /// Asks a guest that is about to be suspended what it wants, and sets the alarms for its sleep.
+    pub async fn hear_wishes(&mut self) -> Wishes {
+        let Some(vmm) = self.process() else { return Wishes::default() };
+        self.vm.alarms = self.vm.alarms.ahead();
+        let wishes = vmm.wishes().await;
+        self.vm.alarms.guest = wishes.map_or(self.vm.alarms.guest, |wishes| wishes.wake_at);
+        wishes.unwrap_or_default()
     }
 
     /// Makes this the VM's process. If it ends by itself, the record follows.
     pub fn take_process(&self, vmm: Arc<Vmm>) {
+        let (daemon, id) = (&self.daemon, &self.vm.id);
         vmm.meter.limit(&self.vm.settings.policy.rate_limits);
-        locked(&self.daemon.processes).insert(self.vm.id.clone(), vmm.clone());
-        tokio::spawn(follow(self.daemon.clone(), self.vm.id.to_string(), vmm));
+        locked(&daemon.processes).insert(id.clone(), vmm.clone());
+        daemon.ledger.enter(&self.vm);
+        tokio::spawn(idle::watch(daemon.clone(), id.clone(), vmm.clone()));
+        tokio::spawn(follow(daemon.clone(), id.to_string(), vmm));
     }
 
     pub fn release_process(&self) -> Option<Arc<Vmm>> {
+        self.daemon.ledger.leave(&self.vm.id);
         locked(&self.daemon.processes).remove(&self.vm.id)
     }
 
     /// Takes in what has happened to the VM's process since the record was written.
     pub async fn catch_up(&mut self) -> Result<()> {
+        self.catch_up_after(None).await
+    }
+
+    /// As [`Self::catch_up`], with Ramet's own reason for a suspend.
+    pub async fn catch_up_after(&mut self, reason: Option<&str>) -> Result<()> {
         match self.process() {
-            Some(vmm) if vmm.has_ended() => self.come_to_rest(vmm.gone().await).await,
+            Some(vmm) if vmm.has_ended() => self.come_to_rest(vmm.gone().await, reason).await,
             None if self.vm.state == VmState::Running => self.adopt().await,
             _ => Ok(()),
         }
@@ -87,14 +134,21 @@ impl Turn {
     /// For a VM that an earlier daemon left running.
     async fn adopt(&mut self) -> Result<()> {
         let Some(vmm) = Vmm::find(self.place(), self.daemon.slowness()).await? else {
-            return self.come_to_rest(recorded_end(&self.place())).await;
+            // It ended with no daemon watching, as it does when the host or a container goes down.
+            if vanished(&self.place()) {
+                self.vm.interrupted = true;
+                self.vm.alarms.at_once = self.vm.settings.life.idle_timeout_seconds.is_none();
+            }
+            return self.come_to_rest(recorded_end(&self.place()), None).await;
         };
         if is_empty(&vmm).await {
             vmm.kill(Gone::Killed).await;
-            return self.come_to_rest(Gone::Crashed("the daemon ended while it was starting".into())).await;
+            return self
+                .come_to_rest(Gone::Crashed("the daemon ended while it was starting".into()), None)
+                .await;
         }
         // It may have rebooted while no daemon ran.
-        vmm.keep_greeted((&self.vm).into(), None);
+        vmm.keep_greeted(self.identity(), None);
         // The last daemon may have ended between recording a policy and passing it on.
         if let Err(error) = vmm.enforce(&self.vm.settings.policy).await {
             log(format_args!("cannot confirm the policy of {} yet: {error}", self.vm.label()));
@@ -104,11 +158,15 @@ impl Turn {
         Ok(())
     }
 
-    async fn come_to_rest(&mut self, why: Gone) -> Result<()> {
+    async fn come_to_rest(&mut self, why: Gone, reason: Option<&str>) -> Result<()> {
         if let Gone::Crashed(_) = why {
             log(format_args!("{} {why}", self.vm.label()));
         }
-        self.rest(Some(last_exit(why))).await
+        let (kind, exit) = last_exit(why, reason);
+        self.vm.used_at = unix_millis();
+        self.rest(Some(exit.clone())).await?;
+        self.announce(kind, exit.message.as_deref());
+        Ok(())
     }
 
     /// Records that the VM has no process. A folder that cannot be read holds no memory to resume,
@@ -118,7 +176,8 @@ impl Turn {
         self.vm.state = self.state_on_disk().await.unwrap_or(VmState::Stopped);
         self.vm.last_exit = last_exit;
         self.vm.traffic = self.vm.traffic.plus(traffic_of(self.release_process().as_deref()));
-        self.save()
+        self.vm.interrupted &= self.vm.state == VmState::Stopped;
+        self.save().inspect(|()| self.daemon.vm_ended.notify_waiters())
     }
 
     /// For a VM with no process. After a power cut its record can be older than its folder.
@@ -132,8 +191,10 @@ impl Turn {
 fn follow(daemon: Arc<Daemon>, id: String, vmm: Arc<Vmm>) -> BoxFuture<'static, ()> {
     Box::pin(async move {
         vmm.gone().await;
-        match daemon.turn(&id).await {
-            Err(error) if error.code != Code::VmNotFound => log(format_args!("{id}: {error}")),
+        match async { remove_if_over(&daemon.turn(&id).await?).await }.await {
+            Err(error) if !matches!(error.code, Code::VmNotFound | Code::Evicted) => {
+                log(format_args!("{id}: {error}"))
+            }
             _ => {}
         }
     })
@@ -167,12 +228,12 @@ async fn is_empty(vmm: &Vmm) -> bool {
     ask().await && vmm.sync().await.is_err() && ask().await
 }
 
-fn last_exit(why: Gone) -> LastExit {
-    let (reason, message) = match why {
-        Gone::Suspended => ("suspended", None),
-        Gone::Stopped => ("stopped", None),
-        Gone::Killed | Gone::RolledBack | Gone::Deleted => ("killed", None),
-        Gone::Crashed(message) => ("crashed", Some(message)),
+fn last_exit(why: Gone, own_reason: Option<&str>) -> (EventKind, LastExit) {
+    let (kind, reason, message) = match why {
+        Gone::Suspended => (EventKind::Suspended, "suspended", own_reason.map(str::to_owned)),
+        Gone::Stopped => (EventKind::Stopped, "stopped", None),
+        Gone::Killed | Gone::RolledBack | Gone::Deleted => (EventKind::Killed, "killed", None),
+        Gone::Crashed(message) => (EventKind::Crashed, "crashed", Some(message)),
     };
-    LastExit { reason: reason.to_owned(), message }
+    (kind, LastExit { reason: reason.to_owned(), message })
 }

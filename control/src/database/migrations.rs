@@ -17,7 +17,7 @@ const STEPS: &[&str] = &[
         parent_id   TEXT,
         snapshot_id TEXT,
         last_exit   TEXT,
-        -- While a create or fork is making the VM: the host's boot id.
+        -- Set while a create or fork is making the VM.
         pending     TEXT
     ) STRICT;
     CREATE INDEX vms_by_state ON vms (state);
@@ -90,8 +90,8 @@ mod tests {
         drop(old);
 
         let database = Database::open(directory.path()).unwrap();
-        vm.settings.life.persistence = Persistence::Persistent {};
-        assert_eq!(database.vms().unwrap(), [vm]);
+        (vm.settings.life.persistence, vm.used_at) = (Persistence::Persistent {}, 0);
+        assert_eq!(database.vm("a").unwrap(), Some(vm));
         assert_eq!(database.vm_counts().unwrap().suspended_count, 1);
         assert_eq!(database.next_to_evict(&[]).unwrap(), None, "it was made with no word of eviction");
     }

@@ -8,6 +8,8 @@ mod deleted;
 pub mod events;
 pub mod images;
 mod migrations;
+mod page;
+mod records;
 pub mod requests;
 pub mod revisions;
 pub mod secrets;
@@ -16,7 +18,6 @@ mod snapshots;
 pub mod tests;
 mod vms;
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -24,16 +25,16 @@ use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use ramet_protocol::api::{Code, Name, Policy};
-use ramet_protocol::limits::MAX_REMEMBERED_DELETIONS;
+use ramet_protocol::api::{Code, Name};
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Row};
 use rustix::fs::{FallocateFlags, fallocate};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-pub use snapshots::SnapshotRecord;
-pub use vms::VmRecord;
+pub use deleted::{Kind, LAYER_RANK, Tombstone, Victim};
+pub use page::{Page, Wanted};
+pub use records::{Settings, SnapshotRecord, VmRecord};
 
 use crate::error::{Context, Error, Result};
 use crate::{blocking, locked};
@@ -48,19 +49,6 @@ pub struct Database {
     write_ahead_log: Arc<File>,
 }
 
-/// What a fork or a snapshot inherits. Stored as JSON, so a new field needs a default.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Settings {
-    pub cpus: u32,
-    pub memory_bytes: u64,
-    pub disk_bytes: u64,
-    pub image: String,
-    pub env: BTreeMap<String, String>,
-    #[serde(default)]
-    pub policy: Policy,
-}
-
 impl Database {
     pub fn open(directory: &Path) -> Result<Self> {
         let path = directory.join("ramet.db");
@@ -68,8 +56,10 @@ impl Database {
         File::options().append(true).create(true).mode(0o600).open(&path)?;
         let mut connection = Connection::open(path)?;
         connection.execute_batch(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;",
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+             PRAGMA secure_delete = ON;",
         )?;
+        connection.set_prepared_statement_cache_capacity(64);
         migrations::apply(&mut connection)?;
         let write_ahead_log = Arc::new(File::options().write(true).open(directory.join("ramet.db-wal"))?);
         // Not every file system can do this, and a full one cannot.
@@ -102,19 +92,6 @@ impl Database {
         let rows = connection.prepare_cached(query)?.query_map(params, read)?.collect::<Result<_, _>>()?;
         Ok(rows)
     }
-
-    fn deleted<T: FromStr>(&self, kind: &str, id_or_name: &str) -> Result<Option<T>> {
-        let query = "SELECT id FROM deleted WHERE kind = ?1 AND (id = ?2 OR name = ?2) ORDER BY position";
-        Ok(self.rows(query, [kind, id_or_name], |row| parsed(row, "id"))?.pop())
-    }
-}
-
-fn remember_deletion(connection: &Connection, kind: &str, id: &str, name: Option<&Name>) -> Result<()> {
-    let name = name.map(Name::as_str);
-    connection.execute("INSERT INTO deleted (kind, id, name) VALUES (?, ?, ?)", (kind, id, name))?;
-    let forget = "DELETE FROM deleted WHERE position <= last_insert_rowid() - ?";
-    connection.execute(forget, [MAX_REMEMBERED_DELETIONS])?;
-    Ok(())
 }
 
 fn check_name_is_free(connection: &Connection, table: &str, name: Option<&Name>) -> Result<()> {
@@ -130,6 +107,10 @@ fn check_name_is_free(connection: &Connection, table: &str, name: Option<&Name>)
 
 pub fn now() -> String {
     humantime::format_rfc3339_seconds(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
+pub fn unix_millis() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
 
 fn to_json(value: &impl Serialize) -> Result<String> {

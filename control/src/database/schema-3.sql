@@ -12,8 +12,8 @@ ALTER TABLE vms ADD COLUMN used_at     INTEGER NOT NULL DEFAULT 0;
 -- The wakes that are asked for, as JSON, and the first of them in Unix seconds.
 ALTER TABLE vms ADD COLUMN alarms      TEXT NOT NULL DEFAULT '{}';
 ALTER TABLE vms ADD COLUMN wake_at     INTEGER;
--- While it runs, the boot id of the host; kept if the host went down under it.
-ALTER TABLE vms ADD COLUMN boot_id     TEXT;
+-- Whether it is stopped only because the host went down under it.
+ALTER TABLE vms ADD COLUMN interrupted INTEGER NOT NULL DEFAULT 0;
 CREATE INDEX vms_by_rank    ON vms (rank, used_at) WHERE rank IS NOT NULL;
 CREATE INDEX vms_by_wake_at ON vms (wake_at) WHERE wake_at IS NOT NULL;
 

@@ -1,67 +1,57 @@
-//! The records of snapshots.
+//! The table of snapshots.
 
-use ramet_protocol::api::{Name, Snapshot, SnapshotId, VmId};
+use ramet_protocol::api::{Name, SnapshotId};
 use rusqlite::Row;
 
+use super::deleted::{LAYER_RANK, bury, rank, unbury};
+use super::page::next_position;
 use super::{
-    Database, Settings, check_name_is_free, from_json, optional, parsed, remember_deletion, to_json,
+    Database, Kind, Page, SnapshotRecord, Tombstone, Wanted, check_name_is_free, from_json, optional, parsed,
+    to_json, unix_millis,
 };
 use crate::error::Result;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SnapshotRecord {
-    pub id: SnapshotId,
-    pub name: Option<Name>,
-    pub source_vm_id: VmId,
-    pub has_memory: bool,
-    pub settings: Settings,
-    pub created_at: String,
-}
-
-impl SnapshotRecord {
-    pub fn label(&self) -> &str {
-        self.name.as_ref().map_or(self.id.as_str(), Name::as_str)
-    }
-
-    pub fn into_api(self) -> Snapshot {
-        Snapshot {
-            snapshot_id: self.id.clone(),
-            id: self.id,
-            name: self.name,
-            source_vm_id: self.source_vm_id,
-            has_memory: self.has_memory,
-            cpus: self.settings.cpus,
-            memory_bytes: self.settings.memory_bytes,
-            disk_bytes: self.settings.disk_bytes,
-            image: self.settings.image,
-            created_at: self.created_at,
-        }
-    }
-
-    fn read(row: &Row) -> rusqlite::Result<Self> {
-        Ok(Self {
-            id: parsed(row, "id")?,
-            name: optional(row, "name", |text| text.parse().ok())?,
-            source_vm_id: parsed(row, "source_vm_id")?,
-            has_memory: row.get("has_memory")?,
-            settings: from_json(row, "settings")?,
-            created_at: row.get("created_at")?,
-        })
-    }
+fn read(row: &Row) -> rusqlite::Result<SnapshotRecord> {
+    Ok(SnapshotRecord {
+        id: parsed(row, "id")?,
+        name: optional(row, "name", |text| text.parse().ok())?,
+        source_vm_id: parsed(row, "source_vm_id")?,
+        has_memory: row.get("has_memory")?,
+        settings: from_json(row, "settings")?,
+        created_at: row.get("created_at")?,
+        recipe: row.get("recipe")?,
+        cache_key: row.get("cache_key")?,
+        is_layer: row.get("is_layer")?,
+    })
 }
 
 impl Database {
     pub fn snapshot(&self, id_or_name: &str) -> Result<Option<SnapshotRecord>> {
         let query = "SELECT * FROM snapshots WHERE whole AND (id = ?1 OR name = ?1)";
-        Ok(self.rows(query, [id_or_name], SnapshotRecord::read)?.pop())
+        Ok(self.rows(query, [id_or_name], read)?.pop())
     }
 
-    pub fn deleted_snapshot(&self, id_or_name: &str) -> Result<Option<SnapshotId>> {
-        self.deleted("snapshot", id_or_name)
+    /// The newest that has this key.
+    pub fn snapshot_by_key(&self, key: &str) -> Result<Option<SnapshotRecord>> {
+        let query = "SELECT * FROM snapshots WHERE whole AND cache_key = ? ORDER BY position DESC LIMIT 1";
+        Ok(self.rows(query, [key], read)?.pop())
     }
 
-    pub fn snapshots(&self) -> Result<Vec<SnapshotRecord>> {
-        self.rows("SELECT * FROM snapshots WHERE whole ORDER BY position", [], SnapshotRecord::read)
+    /// The cached layers, or all the others.
+    pub fn snapshots(&self, layers: bool, wanted: &Wanted) -> Result<Page<SnapshotRecord>> {
+        let has_label =
+            " AND EXISTS (SELECT 1 FROM json_each(settings, '$.labels') WHERE key = ? AND value = ?)";
+        let query = format!(
+            "SELECT * FROM snapshots WHERE whole AND is_layer = ?{}",
+            has_label.repeat(wanted.labels.len())
+        );
+        self.page(&query, "position", [layers.into()].into_iter().chain(wanted.label_params()), wanted, read)
+    }
+
+    /// Without the cached layers.
+    pub fn snapshot_count(&self) -> Result<u64> {
+        let query = "SELECT count(*) FROM snapshots WHERE whole AND is_layer = 0";
+        Ok(self.rows(query, [], |row| row.get(0))?.pop().unwrap_or(0))
     }
 
     /// The snapshots that are being written or removed.
@@ -71,18 +61,27 @@ impl Database {
 
     /// Takes the snapshot's name. It is not listed until it is finished.
     pub fn begin_snapshot(&self, snapshot: &SnapshotRecord) -> Result<()> {
+        let rank =
+            if snapshot.is_layer { Some(LAYER_RANK) } else { rank(snapshot.settings.life.persistence) };
         self.write(|connection| {
             check_name_is_free(connection, "snapshots", snapshot.name.as_ref())?;
             connection.execute(
-                "INSERT INTO snapshots (id, name, source_vm_id, has_memory, settings, created_at, whole)
-                 VALUES (?, ?, ?, ?, ?, ?, 0)",
+                "INSERT INTO snapshots (position, id, name, source_vm_id, has_memory, settings, created_at,
+                                        recipe, cache_key, is_layer, rank, used_at, whole)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
                 (
+                    next_position(connection, "snapshots")?,
                     snapshot.id.as_str(),
                     snapshot.name.as_ref().map(Name::as_str),
                     snapshot.source_vm_id.as_str(),
                     snapshot.has_memory,
                     to_json(&snapshot.settings)?,
                     &snapshot.created_at,
+                    &snapshot.recipe,
+                    &snapshot.cache_key,
+                    snapshot.is_layer,
+                    rank,
+                    unix_millis(),
                 ),
             )?;
             Ok(())
@@ -90,23 +89,30 @@ impl Database {
     }
 
     pub fn finish_snapshot(&self, id: &SnapshotId) -> Result<()> {
-        self.change_snapshot("UPDATE snapshots SET whole = 1 WHERE id = ?", id)
+        self.write(|connection| {
+            connection.execute("UPDATE snapshots SET whole = 1 WHERE id = ?", [id.as_str()])?;
+            unbury(connection, id.as_str())
+        })
+    }
+
+    /// Puts it last of its rank in the order of eviction.
+    pub fn touch_snapshot(&self, id: &SnapshotId) -> Result<()> {
+        let update = "UPDATE snapshots SET used_at = ? WHERE id = ?";
+        self.write(|connection| Ok(connection.execute(update, (unix_millis(), id.as_str())).map(drop)?))
     }
 
     /// Hides a snapshot and frees its name. It stays partial until it is forgotten.
-    pub fn delete_snapshot(&self, snapshot: &SnapshotRecord) -> Result<()> {
+    pub fn delete_snapshot(&self, snapshot: &SnapshotRecord, eviction: Option<String>) -> Result<()> {
+        let record = snapshot.recipe.as_ref().map(|_| to_json(snapshot)).transpose()?;
+        let stone = Tombstone { id: snapshot.id.to_string(), eviction, record };
         self.write(|connection| {
-            let id = snapshot.id.as_str();
-            connection.execute("UPDATE snapshots SET whole = 0, name = NULL WHERE id = ?", [id])?;
-            remember_deletion(connection, "snapshot", id, snapshot.name.as_ref())
+            connection.execute("UPDATE snapshots SET whole = 0, name = NULL WHERE id = ?", [&stone.id])?;
+            bury(connection, Kind::Snapshot, snapshot.name.as_ref(), &stone)
         })
     }
 
     pub fn forget_snapshot(&self, id: &SnapshotId) -> Result<()> {
-        self.change_snapshot("DELETE FROM snapshots WHERE id = ?", id)
-    }
-
-    fn change_snapshot(&self, statement: &str, id: &SnapshotId) -> Result<()> {
-        self.write(|connection| Ok(connection.execute(statement, [id.as_str()]).map(drop)?))
+        let delete = "DELETE FROM snapshots WHERE id = ?";
+        self.write(|connection| Ok(connection.execute(delete, [id.as_str()]).map(drop)?))
     }
 }

@@ -1,163 +1,108 @@
-//! The records of VMs, and of the folders that they leave behind.
+//! The table of VMs, and of the folders that they leave behind.
 
-use ramet_protocol::api::{LastExit, Name, Port, SnapshotId, Traffic, Vm, VmCounts, VmId, VmState};
+use ramet_protocol::api::{Name, SnapshotId, VmCounts, VmId, VmState};
 use rusqlite::{Connection, Row};
 
+use super::deleted::{bury, rank, unbury};
+use super::page::next_position;
 use super::{
-    Database, Settings, check_name_is_free, from_json, now, optional, parsed, remember_deletion, to_json,
-    unreadable,
+    Database, Kind, Page, Tombstone, VmRecord, Wanted, check_name_is_free, from_json, optional, parsed,
+    to_json, unreadable,
 };
 use crate::error::Result;
-use crate::ports::Published;
-use crate::random;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct VmRecord {
-    pub id: VmId,
-    pub name: Option<Name>,
-    pub folder: String,
-    /// Running from before the VM's process is started until after it has ended, so that recovery
-    /// need look only at these.
-    pub state: VmState,
-    pub settings: Settings,
-    pub created_at: String,
-    pub parent_id: Option<VmId>,
-    pub snapshot_id: Option<SnapshotId>,
-    pub last_exit: Option<LastExit>,
-    pub ports: Vec<Published>,
-    /// Of the VM's processes that have ended.
-    pub traffic: Traffic,
-}
-
-impl VmRecord {
-    pub fn new(name: Option<Name>, settings: Settings) -> Result<Self> {
-        let id = VmId::from_random(random()?);
-        Ok(Self {
-            folder: id.to_string(),
-            id,
-            name,
-            state: VmState::Running,
-            settings,
-            created_at: now(),
-            parent_id: None,
-            snapshot_id: None,
-            last_exit: None,
-            ports: Vec::new(),
-            traffic: Traffic::default(),
-        })
-    }
-
-    /// What messages call the VM, and its host name.
-    pub fn label(&self) -> &str {
-        self.name.as_ref().map_or(self.id.as_str(), Name::as_str)
-    }
-
-    pub fn into_api(self, pid: Option<u32>, ports: Vec<Port>) -> Vm {
-        let Settings { cpus, memory_bytes, disk_bytes, image, env, policy } = self.settings;
-        Vm {
-            id: self.id,
-            name: self.name,
-            state: self.state,
-            ports,
-            domains: Vec::new(),
-            cpus,
-            memory_bytes,
-            disk_bytes,
-            image,
-            env,
-            network: policy,
-            traffic: self.traffic,
-            created_at: self.created_at,
-            parent_id: self.parent_id,
-            snapshot_id: self.snapshot_id,
-            vm_instance_id: self.folder,
-            pid,
-            last_exit: self.last_exit,
-        }
-    }
-
-    fn read(row: &Row) -> rusqlite::Result<Self> {
-        Ok(Self {
-            id: parsed(row, "id")?,
-            name: optional(row, "name", |text| text.parse().ok())?,
-            folder: row.get("folder")?,
-            state: serde_json::from_value(row.get::<_, String>("state")?.into())
-                .map_err(|_| unreadable("state"))?,
-            settings: from_json(row, "settings")?,
-            created_at: row.get("created_at")?,
-            parent_id: optional(row, "parent_id", |text| text.parse().ok())?,
-            snapshot_id: optional(row, "snapshot_id", |text| text.parse().ok())?,
-            last_exit: optional(row, "last_exit", |text| serde_json::from_str(text).ok())?,
-            ports: from_json(row, "ports")?,
-            traffic: from_json(row, "traffic")?,
-        })
-    }
+fn read(row: &Row) -> rusqlite::Result<VmRecord> {
+    Ok(VmRecord {
+        id: parsed(row, "id")?,
+        name: optional(row, "name", |text| text.parse().ok())?,
+        folder: row.get("folder")?,
+        state: serde_json::from_value(row.get::<_, String>("state")?.into())
+            .map_err(|_| unreadable("state"))?,
+        settings: from_json(row, "settings")?,
+        created_at: row.get("created_at")?,
+        parent_id: optional(row, "parent_id", |text| text.parse().ok())?,
+        snapshot_id: optional(row, "snapshot_id", |text| text.parse().ok())?,
+        last_exit: optional(row, "last_exit", |text| serde_json::from_str(text).ok())?,
+        ports: from_json(row, "ports")?,
+        traffic: from_json(row, "traffic")?,
+        recipe: row.get("recipe")?,
+        hidden: row.get("hidden")?,
+        used_at: row.get("used_at")?,
+        alarms: from_json(row, "alarms")?,
+        interrupted: row.get("interrupted")?,
+    })
 }
 
 impl Database {
     pub fn vm(&self, id_or_name: &str) -> Result<Option<VmRecord>> {
-        Ok(self.rows("SELECT * FROM vms WHERE id = ?1 OR name = ?1", [id_or_name], VmRecord::read)?.pop())
+        let query = "SELECT * FROM vms WHERE (id = ?1 OR name = ?1) AND NOT hidden";
+        Ok(self.rows(query, [id_or_name], read)?.pop())
     }
 
-    pub fn deleted_vm(&self, id_or_name: &str) -> Result<Option<VmId>> {
-        self.deleted("vm", id_or_name)
-    }
-
-    pub fn vms(&self) -> Result<Vec<VmRecord>> {
-        self.rows("SELECT * FROM vms ORDER BY position", [], VmRecord::read)
+    pub fn vms(&self, state: Option<VmState>, wanted: &Wanted) -> Result<Page<VmRecord>> {
+        let join = |n| {
+            format!(
+                " JOIN vm_labels l{n} ON l{n}.position = vms.position AND l{n}.key = ? AND l{n}.value = ?"
+            )
+        };
+        let joins: String = (0..wanted.labels.len()).map(join).collect();
+        let in_state = if state.is_some() { " AND state = ?" } else { "" };
+        let query = format!("SELECT vms.* FROM vms{joins} WHERE NOT hidden{in_state}");
+        let position = if joins.is_empty() { "vms.position" } else { "l0.position" };
+        let params = wanted.label_params().chain(state.map(|state| state.to_string().into()));
+        self.page(&query, position, params, wanted, read)
     }
 
     pub fn vms_with_ports(&self) -> Result<Vec<VmRecord>> {
-        self.rows("SELECT * FROM vms WHERE ports != '[]' ORDER BY position", [], VmRecord::read)
+        self.rows("SELECT * FROM vms WHERE ports != '[]' ORDER BY position", [], read)
     }
 
-    pub fn running_vms(&self) -> Result<Vec<VmId>> {
-        self.rows("SELECT id FROM vms WHERE state = 'running'", [], |row| parsed(row, "id"))
+    pub fn running_vms(&self) -> Result<Vec<VmRecord>> {
+        Ok(self.vms(Some(VmState::Running), &Wanted::default())?.entries)
     }
 
-    /// The VMs that are still being made, each with the boot id that it was added under.
-    pub fn pending_vms(&self) -> Result<Vec<(VmRecord, String)>> {
-        let query = "SELECT * FROM vms WHERE state = 'running' AND pending IS NOT NULL";
-        self.rows(query, [], |row| Ok((VmRecord::read(row)?, row.get("pending")?)))
+    /// The VMs that are still being made, and those that build layers.
+    pub fn pending_vms(&self) -> Result<Vec<VmRecord>> {
+        self.rows("SELECT * FROM vms WHERE state = 'running' AND pending IS NOT NULL", [], read)
+    }
+
+    /// The sleeping VMs with an alarm at or before this Unix second.
+    pub fn due_vms(&self, now: u64) -> Result<Vec<VmId>> {
+        self.rows("SELECT id FROM vms WHERE wake_at <= ? ORDER BY wake_at", [now], |row| parsed(row, "id"))
     }
 
     pub fn vm_counts(&self) -> Result<VmCounts> {
-        let query = "SELECT count(*), count(*) FILTER (WHERE state = 'running' AND pending IS NULL),
-                            count(*) FILTER (WHERE state = 'suspended'),
-                            count(*) FILTER (WHERE state = 'stopped'), count(pending)
-                     FROM vms";
-        let read = |row: &Row| {
-            Ok(VmCounts {
-                total_count: row.get(0)?,
-                running_count: row.get(1)?,
-                suspended_count: row.get(2)?,
-                stopped_count: row.get(3)?,
-                starting_count: row.get(4)?,
-            })
-        };
-        Ok(self.rows(query, [], read)?.pop().unwrap_or_default())
+        let counts: Vec<(String, u64)> =
+            self.rows("SELECT state, count FROM vm_counts", [], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let of = |wanted| counts.iter().find(|(state, _)| state == wanted).map_or(0, |(_, count)| *count);
+        Ok(VmCounts {
+            total_count: counts.iter().map(|(_, count)| count).sum(),
+            running_count: of("running"),
+            suspended_count: of("suspended"),
+            stopped_count: of("stopped"),
+            starting_count: of("starting"),
+        })
     }
 
     /// Adds all or none, as pending.
-    pub fn add_vms(&self, vms: &[VmRecord], boot_id: &str) -> Result<()> {
-        let insert =
-            "INSERT INTO vms (id, name, folder, state, settings, created_at, parent_id, snapshot_id, ports,
-                              pending)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+    pub fn add_vms(&self, vms: &[VmRecord]) -> Result<()> {
+        let insert = "INSERT INTO vms (position, id, name, folder, state, settings, created_at, parent_id,
+                                       recipe, hidden, pending)
+                      VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, '')";
         self.write(|connection| {
             for vm in vms {
                 check_name_is_free(connection, "vms", vm.name.as_ref())?;
                 connection.prepare_cached(insert)?.execute((
+                    next_position(connection, "vms")?,
                     vm.id.as_str(),
                     vm.name.as_ref().map(Name::as_str),
                     &vm.folder,
-                    vm.state.to_string(),
+                    VmState::Running.to_string(),
                     to_json(&vm.settings)?,
                     &vm.created_at,
                     vm.parent_id.as_ref().map(VmId::as_str),
-                    vm.snapshot_id.as_ref().map(SnapshotId::as_str),
-                    to_json(&vm.ports)?,
-                    boot_id,
+                    &vm.recipe,
+                    vm.hidden,
                 ))?;
             }
             Ok(())
@@ -165,8 +110,20 @@ impl Database {
     }
 
     /// Stores all or none. They are then no longer pending.
-    pub fn save_vms(&self, vms: &[VmRecord]) -> Result<()> {
-        self.write(|connection| vms.iter().try_for_each(|vm| save(connection, vm)))
+    pub fn finish_vms(&self, vms: &[VmRecord]) -> Result<()> {
+        self.write(|connection| {
+            vms.iter().try_for_each(|vm| {
+                save(connection, vm)?;
+                connection
+                    .prepare_cached("UPDATE vms SET pending = NULL WHERE id = ?")?
+                    .execute([vm.id.as_str()])?;
+                unbury(connection, vm.id.as_str())
+            })
+        })
+    }
+
+    pub fn save_vm(&self, vm: &VmRecord) -> Result<()> {
+        self.write(|connection| save(connection, vm))
     }
 
     /// Gives a VM a folder that was scrap until now, and makes scrap of its old one.
@@ -182,10 +139,16 @@ impl Database {
         self.write(|connection| vms.iter().try_for_each(|vm| remove(connection, vm)))
     }
 
-    pub fn delete_vm(&self, vm: &VmRecord) -> Result<()> {
+    pub fn delete_vm(&self, vm: &VmRecord, eviction: Option<String>) -> Result<()> {
+        let record = vm.recipe.as_ref().map(|_| to_json(vm)).transpose()?;
         self.write(|connection| {
             remove(connection, vm)?;
-            remember_deletion(connection, "vm", vm.id.as_str(), vm.name.as_ref())
+            bury(
+                connection,
+                Kind::Vm,
+                vm.name.as_ref(),
+                &Tombstone { id: vm.id.to_string(), eviction, record },
+            )
         })
     }
 
@@ -207,8 +170,8 @@ impl Database {
 fn save(connection: &Connection, vm: &VmRecord) -> Result<()> {
     let update =
         "UPDATE vms SET folder = ?, state = ?, settings = ?, snapshot_id = ?, last_exit = ?, ports = ?,
-                        traffic = ?, pending = NULL
-         WHERE id = ?";
+                                 traffic = ?, rank = ?, used_at = ?, alarms = ?, wake_at = ?, interrupted = ?
+                  WHERE id = ?";
     connection.prepare_cached(update)?.execute((
         &vm.folder,
         vm.state.to_string(),
@@ -217,6 +180,11 @@ fn save(connection: &Connection, vm: &VmRecord) -> Result<()> {
         vm.last_exit.as_ref().map(to_json).transpose()?,
         to_json(&vm.ports)?,
         to_json(&vm.traffic)?,
+        rank(vm.settings.life.persistence).filter(|_| vm.state != VmState::Running),
+        vm.used_at,
+        to_json(&vm.alarms)?,
+        vm.alarms.first().filter(|_| vm.is_asleep()),
+        vm.interrupted,
         vm.id.as_str(),
     ))?;
     Ok(())

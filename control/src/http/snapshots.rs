@@ -5,10 +5,13 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use ramet_protocol::api::{DeletedSnapshot, Empty, Snapshot, SnapshotDetails, SnapshotList};
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use super::Routes;
-use super::extract::{Body, Params};
+use super::extract::{Body, Params, Query};
+use super::vms::query::{Deletion, wanted};
 use crate::database::SnapshotRecord;
 use crate::error::Result;
 use crate::{Daemon, verbs};
@@ -16,17 +19,39 @@ use crate::{Daemon, verbs};
 type Shared = State<Arc<Daemon>>;
 
 pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(list_snapshots))
-        .routes(routes!(inspect_snapshot, delete_snapshot))
-        .routes(routes!(verify_snapshot))
+    Routes::new().routes(routes!(inspect_snapshot)).routes(routes!(verify_snapshot))
+}
+
+pub fn routes_with_queries() -> Routes {
+    Routes::new().routes(routes!(list_snapshots)).routes(routes!(delete_snapshot))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Filter {
+    /// The most snapshots in the reply. Default: all.
+    #[param(minimum = 1, maximum = 1000)]
+    limit: Option<u32>,
+    /// The `nextCursor` of the page before.
+    cursor: Option<String>,
+    /// `NAME=VALUE`. A snapshot must have every one.
+    #[serde(default)]
+    label: Vec<String>,
+    /// List the cached layers of specs instead.
+    layers: Option<bool>,
 }
 
 /// List the snapshots.
-#[utoipa::path(get, path = "/v1/vms/snapshots", responses((status = OK, body = SnapshotList)))]
-async fn list_snapshots(State(daemon): Shared) -> Result<Json<SnapshotList>> {
-    let snapshots: Vec<_> = daemon.database.snapshots()?.into_iter().map(SnapshotRecord::into_api).collect();
-    Ok(Json(SnapshotList { total_count: snapshots.len() as u64, snapshots }))
+#[utoipa::path(get, path = "/v1/vms/snapshots", params(Filter), responses((status = OK, body = SnapshotList)))]
+async fn list_snapshots(State(daemon): Shared, Query(filter): Query<Filter>) -> Result<Json<SnapshotList>> {
+    let wanted = wanted(filter.limit, filter.cursor.as_deref(), &filter.label)?;
+    let page = daemon.database.snapshots(filter.layers == Some(true), &wanted)?;
+    Ok(Json(SnapshotList {
+        snapshots: page.entries.into_iter().map(SnapshotRecord::into_api).collect(),
+        next_cursor: page.next.map(|next| next.to_string()),
+        total_count: daemon.database.snapshot_count()?,
+    }))
 }
 
 /// Describe a snapshot and its layers.
@@ -39,13 +64,14 @@ async fn inspect_snapshot(
 }
 
 /// Remove a snapshot. VMs that were made from it go on.
-#[utoipa::path(delete, path = "/v1/vms/snapshots/{id}", responses((status = OK, body = DeletedSnapshot)))]
+#[utoipa::path(delete, path = "/v1/vms/snapshots/{id}", params(Deletion), responses((status = OK, body = DeletedSnapshot)))]
 async fn delete_snapshot(
     State(daemon): Shared,
     Params(id): Params<String>,
+    Query(Deletion { forget }): Query<Deletion>,
     _: Body<Empty>,
 ) -> Result<Json<DeletedSnapshot>> {
-    let id = daemon.carry_out(|daemon| verbs::delete::snapshot(daemon, id)).await?;
+    let id = daemon.carry_out(|daemon| verbs::delete::snapshot(daemon, id, forget == Some(true))).await?;
     Ok(Json(DeletedSnapshot { snapshot_id: id.clone(), id }))
 }
 

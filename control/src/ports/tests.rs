@@ -23,16 +23,12 @@ use crate::vmm::Vmm;
 
 pub fn daemon(home: &tempfile::TempDir) -> Arc<Daemon> {
     let access = Access { url: "http://127.0.0.1:1".into(), api_key: "key".into() };
-    Daemon::open(Home::at(home.path()).unwrap(), access, false).unwrap()
+    Daemon::open(Home::at(home.path()).unwrap(), access, false, Default::default()).unwrap()
 }
 
 pub fn add_vm(daemon: &Daemon, name: &str, state: VmState) -> VmRecord {
     let vm = VmRecord { state, ..records::vm(name) };
-    daemon
-        .database
-        .add_vms(from_ref(&vm), "")
-        .and_then(|()| daemon.database.save_vms(from_ref(&vm)))
-        .unwrap();
+    daemon.database.add_vms(from_ref(&vm)).and_then(|()| daemon.database.finish_vms(from_ref(&vm))).unwrap();
     vm
 }
 
@@ -206,7 +202,7 @@ async fn a_port_is_free_once_it_is_unpublished_or_its_vm_is_deleted() {
     assert_eq!(unpublish(daemon.clone(), "a".into(), first).await.unwrap_err().code, Code::NotFound);
     assert_eq!(unpublish(daemon.clone(), "a".into(), 80).await.unwrap().ports.len(), 1);
     assert_eq!((is_free(first), is_free(second)), (true, false));
-    delete::vm(daemon.clone(), "a".into()).await.unwrap();
+    delete::vm(daemon.clone(), "a".into(), false).await.unwrap();
     assert!(is_free(second));
 }
 
@@ -216,7 +212,14 @@ async fn a_fork_that_fails_keeps_no_port() {
     let daemon = daemon(&home);
     add_vm(&daemon, "has-no-folder", VmState::Stopped);
     try_publish(&daemon, "has-no-folder", 80).await.unwrap();
-    fork::fork(daemon.clone(), "has-no-folder".into(), ForkVm { count: Some(3) }).await.unwrap_err();
+    fork::fork(
+        daemon.clone(),
+        "has-no-folder".into(),
+        ForkVm { count: Some(3) },
+        crate::attempt::Attempt::fresh().unwrap(),
+    )
+    .await
+    .unwrap_err();
     assert_eq!((locked(&daemon.ports.held).len(), daemon.database.vms_with_ports().unwrap().len()), (1, 1));
 }
 
@@ -227,7 +230,7 @@ async fn a_port_that_was_taken_while_no_daemon_ran_is_reported_and_got_back() {
     let mut vm = add_vm(&daemon, "a", VmState::Stopped);
     vm.ports =
         vec![Published { port: NonZeroU16::MIN, host_port: taken.try_into().unwrap(), host_address: None }];
-    daemon.database.save_vms(from_ref(&vm)).unwrap();
+    daemon.database.finish_vms(from_ref(&vm)).unwrap();
 
     restore(&daemon).await.unwrap();
     let error = || daemon.describe(vm.clone()).ports.remove(0).error;

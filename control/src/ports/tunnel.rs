@@ -26,10 +26,10 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    /// Every connection from a published port or the gateway starts here. A VM that is not running
-    /// is an error, so this is the one place at which a connection could wake it.
+    /// Every connection from a published port or the gateway starts here, and wakes its VM. After
+    /// that only its traffic keeps the VM awake.
     pub async fn open(daemon: &Arc<Daemon>, vm: &str, port: NonZeroU16) -> Result<Self> {
-        let guest = daemon.guest(vm, "connect to").await?;
+        let (_, mut guest) = daemon.reach(vm, "connect to").await?;
         let what = format!("cannot connect to {}", guest.label);
         let patience = Duration::from_secs(PORT_ACCEPT_SECONDS) * guest.slowness;
         let Ok(Ok(place)) = timeout(patience, guest.meter.places.clone().acquire_owned()).await else {
@@ -39,6 +39,7 @@ impl Tunnel {
         };
         let (reader, writer) = crate::agent::connect_to_port(&guest, port.get()).await.context(what)?;
         guest.meter.touch();
+        guest.let_idle();
         Ok(Self { guest, reader, writer, _place: place })
     }
 

@@ -1,48 +1,101 @@
 //! Deleting VMs and snapshots. The record goes first, and names the folder until that is gone too.
 
+use std::str::FromStr;
 use std::sync::Arc;
 
-use ramet_protocol::api::{Code, SnapshotId, VmId};
+use ramet_protocol::api::{Code, DeleteEvent, EventKind, SnapshotId, VmId};
 use ramet_snapshot::Pool;
 
-use crate::error::{Context, Result};
+use crate::database::{Kind, SnapshotRecord};
+use crate::error::{Context, Error, Result};
 use crate::guest::Gone;
 use crate::layout::remove_folder;
+use crate::turn::Turn;
 use crate::vmm::{Vmm, remove_sockets};
 use crate::{Daemon, blocking, log};
 
-pub async fn vm(daemon: Arc<Daemon>, vm: String) -> Result<VmId> {
-    let turn = match daemon.turn(&vm).await {
-        Err(error) if error.code == Code::VmNotFound => return daemon.database.deleted_vm(&vm)?.ok_or(error),
-        turn => turn?,
+/// With `forget`, it is not rebuilt even if it asked to be.
+pub async fn vm(daemon: Arc<Daemon>, vm: String, forget: bool) -> Result<VmId> {
+    let mut turn = match daemon.turn(&vm).await {
+        Ok(turn) => turn,
+        Err(error) => return already(&daemon, Kind::Vm, &vm, forget, error).await,
     };
-    let what = format!("cannot delete {}", turn.vm.label());
-    daemon.database.delete_vm(&turn.vm).context(&what)?;
-    daemon.ports.release(&turn.vm.id, |_| true).await;
-    let recorded = daemon.database.sync().await;
-    clear_scrap(&daemon, &turn.vm.folder, turn.release_process(), Gone::Deleted).await;
-    recorded.context(what)?;
+    turn.vm.recipe.take_if(|_| forget);
+    remove_vm(&turn, None).await.context(format!("cannot delete {}", turn.vm.label()))?;
     Ok(turn.vm.id)
 }
 
-pub async fn snapshot(daemon: Arc<Daemon>, snapshot: String) -> Result<SnapshotId> {
+pub async fn snapshot(daemon: Arc<Daemon>, snapshot: String, forget: bool) -> Result<SnapshotId> {
     let waited = async {
         let id = daemon.snapshot(&snapshot)?.id;
         let alone = daemon.queues.alone(id.as_str()).await;
         daemon.snapshot(id.as_str()).map(|record| (record, alone))
     };
-    let (record, _alone) = match waited.await {
-        Err(error) if error.code == Code::SnapshotNotFound => {
-            return daemon.database.deleted_snapshot(&snapshot)?.ok_or(error);
-        }
-        waited => waited?,
+    let (mut record, _alone) = match waited.await {
+        Ok(waited) => waited,
+        Err(error) => return already(&daemon, Kind::Snapshot, &snapshot, forget, error).await,
     };
-    let what = format!("cannot delete {}", record.label());
-    daemon.database.delete_snapshot(&record).context(&what)?;
-    let recorded = daemon.database.sync().await;
-    clear_snapshot(&daemon, &record.id).await;
-    recorded.context(what)?;
+    record.recipe.take_if(|_| forget);
+    remove_snapshot(&daemon, &record, None).await.context(format!("cannot delete {}", record.label()))?;
     Ok(record.id)
+}
+
+/// Deleting what is gone already succeeds.
+async fn already<T: FromStr>(
+    daemon: &Daemon,
+    kind: Kind,
+    target: &str,
+    forget: bool,
+    error: Error,
+) -> Result<T> {
+    let is_gone = matches!(error.code, Code::VmNotFound | Code::SnapshotNotFound | Code::Evicted);
+    let Some(stone) = daemon.database.tombstone(kind, target)?.filter(|_| is_gone) else { return Err(error) };
+    if forget {
+        daemon.database.forget_recipe(&stone.id)?;
+    }
+    daemon.database.sync().await?;
+    stone.id.parse().map_err(|_| error)
+}
+
+/// `eviction` says when and why, if this is one.
+pub async fn remove_vm(turn: &Turn, eviction: Option<String>) -> Result<()> {
+    let daemon = &turn.daemon;
+    daemon.database.delete_vm(&turn.vm, eviction.clone())?;
+    daemon.ports.release(&turn.vm.id, |_| true).await;
+    announce(daemon, turn.vm.id.as_str(), eviction);
+    let recorded = daemon.database.sync().await;
+    clear_scrap(daemon, &turn.vm.folder, turn.release_process(), Gone::Deleted).await;
+    daemon.vm_ended.notify_waiters();
+    recorded
+}
+
+/// Deletes a VM that was to last until its guest powered off, if that has happened.
+pub async fn remove_if_over(turn: &Turn) -> Result<()> {
+    let powered_off = turn.vm.last_exit.as_ref().is_some_and(|exit| exit.reason == "stopped");
+    match turn.vm.settings.life.persistence.delete_event() {
+        Some(DeleteEvent::OnStop) if powered_off => remove_vm(turn, None).await,
+        _ => Ok(()),
+    }
+}
+
+/// The caller is alone in the snapshot's queue.
+pub async fn remove_snapshot(
+    daemon: &Daemon,
+    record: &SnapshotRecord,
+    eviction: Option<String>,
+) -> Result<()> {
+    daemon.database.delete_snapshot(record, eviction.clone())?;
+    if !record.is_layer {
+        announce(daemon, record.id.as_str(), eviction);
+    }
+    let recorded = daemon.database.sync().await;
+    clear_snapshot(daemon, &record.id).await;
+    recorded
+}
+
+fn announce(daemon: &Daemon, id: &str, eviction: Option<String>) {
+    let kind = if eviction.is_some() { EventKind::Evicted } else { EventKind::Deleted };
+    daemon.announce(kind, id, eviction.as_deref());
 }
 
 /// Ends the process of a folder that is recorded as scrap, and removes the folder. What fails is

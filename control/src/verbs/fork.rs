@@ -7,25 +7,29 @@ use ramet_protocol::api::{ForkVm, Forks, VmState};
 use ramet_protocol::limits::MAX_FORK_COUNT;
 use ramet_protocol::vmm::{Child, Fork, Forked};
 
-use super::launch::{Source, bring_up, make_all};
+use super::launch::{Source, bring_up, make_all, settle};
 use crate::Daemon;
+use crate::attempt::Attempt;
 use crate::database::VmRecord;
 use crate::error::{Context, Error, Result};
 use crate::ports::{self, Published};
 use crate::turn::Turn;
 use crate::vmm::{Vmm, network};
 
-pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm) -> Result<Forks> {
+pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm, attempt: Attempt) -> Result<Forks> {
     let count = request.count.unwrap_or(1);
     if !(1..=MAX_FORK_COUNT).contains(&count) {
         return Err(Error::bad_request(format!("a fork makes 1 to {MAX_FORK_COUNT} VMs, not {count}")));
     }
-    let parent = daemon.turn(&vm).await?;
+    if let Some(forks) = made_before(&daemon, count, &attempt)? {
+        return Ok(forks);
+    }
+    let parent = daemon.turn_for_use(&vm).await?;
     let (parent_id, what) = (parent.vm.id.clone(), format!("cannot fork {}", parent.vm.label()));
     let wishes: Vec<_> = parent.vm.ports.iter().map(Published::for_fork).collect();
     let (mut children, mut listeners) = (Vec::new(), Vec::new());
-    for _ in 0..count {
-        let mut child = VmRecord::new(None, parent.vm.settings.clone())?;
+    for index in 0..count {
+        let mut child = VmRecord::new(attempt.vm_id(index), None, parent.vm.settings.clone());
         let ports = ports::open(&daemon, &child.id, &wishes).await.context(&what)?;
         child.ports = ports.iter().map(|port| port.published).collect();
         listeners.push(ports);
@@ -40,6 +44,19 @@ pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm) -> Result<Fo
     let pause_micros = make_all(&daemon, &children, make).await.context(what)?;
     children.iter().zip(listeners).for_each(|(child, ports)| daemon.ports.keep(&child.vm.id, ports));
     Ok(Forks { vm_id: parent_id, forks: children.iter().map(Turn::describe).collect(), pause_micros })
+}
+
+/// The forks of an earlier try whose reply was lost.
+fn made_before(daemon: &Daemon, count: u32, attempt: &Attempt) -> Result<Option<Forks>> {
+    let ids = (0..count).filter(|_| attempt.is_retry()).map(|index| attempt.vm_id(index));
+    let forks =
+        ids.filter_map(|id| daemon.database.vm(id.as_str()).transpose()).collect::<Result<Vec<_>>>()?;
+    let Some(vm_id) = forks.first().and_then(|fork| fork.parent_id.clone()) else { return Ok(None) };
+    Ok(Some(Forks {
+        vm_id,
+        forks: forks.into_iter().map(|fork| daemon.describe(fork)).collect(),
+        pause_micros: None,
+    }))
 }
 
 /// Returns how long the parent was paused.
@@ -62,8 +79,7 @@ async fn fork_running(parent: Turn, vmm: &Vmm, children: &[Turn]) -> Result<u64>
 
 async fn greet(child: &Turn, pid: u32) -> Result<()> {
     let vmm = Vmm::watch(pid, child.place(), child.daemon.slowness())?;
-    child.take_process(vmm.clone());
-    vmm.greet((&child.vm).into()).await.context("a fork did not start")
+    settle(child, vmm).await.context("a fork did not start")
 }
 
 /// A folder at rest is as good as a snapshot while its VM's turn is held.

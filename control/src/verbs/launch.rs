@@ -1,20 +1,23 @@
 //! Bringing a VM to life in a folder: the part that create, fork, start and rollback share.
 
 use std::path::PathBuf;
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use ramet_protocol::net::Network;
+use ramet_protocol::api::{EventKind, VmId};
+use ramet_protocol::size::Size;
 use ramet_protocol::vmm::{Boot, Restore, Status};
 use ramet_snapshot::Folder;
 
 use super::delete::clear_scrap;
-use crate::database::{SnapshotRecord, VmRecord};
+use crate::database::{Settings, SnapshotRecord, VmRecord};
 use crate::error::Result;
 use crate::guest::Gone;
+use crate::life::admission::admit;
 use crate::turn::Turn;
 use crate::vmm::{Vmm, network};
-use crate::{Daemon, blocking, imports, log};
+use crate::{Daemon, blocking, imports, log, random};
 
 pub enum Source {
     /// A first boot.
@@ -41,7 +44,7 @@ pub async fn launch(daemon: &Daemon, vm: &VmRecord, source: Source) -> Result<Ar
         blocking(move || Ok(Folder::open(&from)?.clone_to(&to)?)).await?;
     }
     let vmm = Vmm::spawn(&daemon.home, place, daemon.slowness()).await?;
-    match start(daemon, &vmm, source, network(&vm.settings.policy)).await {
+    match start(daemon, &vmm, source, &vm.settings).await {
         Ok(_) => Ok(vmm),
         Err(error) => {
             vmm.kill(Gone::Killed).await;
@@ -50,14 +53,23 @@ pub async fn launch(daemon: &Daemon, vm: &VmRecord, source: Source) -> Result<Ar
     }
 }
 
-async fn start(daemon: &Daemon, vmm: &Vmm, source: Source, network: Network) -> Result<Status> {
+async fn start(daemon: &Daemon, vmm: &Vmm, source: Source, settings: &Settings) -> Result<Status> {
+    let network = network(&settings.policy);
     match source {
         Source::New(boot) => vmm.post("/boot", Boot { network, ..*boot }).await,
         Source::OwnDisk | Source::Copy { has_memory: false, .. } => {
             // A boot is when an old VM gets the agent of this release.
             let home = daemon.home.clone();
             let initrd = blocking(move || imports::initrd(&home)).await?;
-            vmm.post("/boot", Boot { initrd: Some(initrd), network, ..Boot::default() }).await
+            let boot = Boot {
+                initrd: Some(initrd),
+                cpus: Some(settings.cpus),
+                memory: Some(Size(settings.memory_bytes)),
+                disk_size: Some(Size(settings.disk_bytes)),
+                network,
+                ..Boot::default()
+            };
+            vmm.post("/boot", boot).await
         }
         Source::OwnMemory => vmm.post("/restore", Restore { network, ..Restore::default() }).await,
         Source::Copy { dir, has_memory: true } => {
@@ -66,42 +78,74 @@ async fn start(daemon: &Daemon, vmm: &Vmm, source: Source, network: Network) -> 
     }
 }
 
-/// Makes new VMs, all or none. `make` gives each turn a process whose guest has been greeted.
+/// Makes new VMs, all or none. `make` gives each turn a process that has been through [`settle`].
 ///
-/// The records reach the disk while `make` works, so nothing waits for that alone. They say
-/// "pending" there; recovery keeps such a VM after a power cut, since it may have been reported.
+/// They are recorded as pending before they have a file, and as finished before anyone is told of
+/// them, so recovery undoes exactly those that are pending.
 pub async fn make_all<T>(
     daemon: &Arc<Daemon>,
     turns: &[Turn],
     make: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let vms: Vec<VmRecord> = turns.iter().map(|turn| turn.vm.clone()).collect();
-    daemon.database.add_vms(&vms, &daemon.boot_id)?;
-    let recorded = daemon.database.sync();
+    let _ticket = admit(daemon, &vms).await?;
+    daemon.database.add_vms(&vms)?;
     let made = async {
+        daemon.database.sync().await?;
         let made = make.await?;
-        recorded.await?;
-        daemon.database.save_vms(&vms)?;
+        daemon.database.finish_vms(&vms)?;
+        turns.iter().for_each(|turn| turn.announce(EventKind::Created, None));
+        daemon.database.sync().await?;
         Ok(made)
     };
     let made = made.await;
     if made.is_err() {
-        if let Err(error) = daemon.database.abandon_vms(&vms) {
-            log(error);
-        }
-        join_all(
-            turns
-                .iter()
-                .map(|turn| clear_scrap(daemon, &turn.vm.folder, turn.release_process(), Gone::Killed)),
-        )
-        .await;
+        undo(daemon, turns, &vms).await;
     }
     made
 }
 
-/// Starts a new VM and greets its guest.
+/// Lends `work` a VM that nobody else sees, and removes it afterwards. Drive it to its end.
+pub async fn with_builder<T>(
+    daemon: &Arc<Daemon>,
+    settings: Settings,
+    source: Source,
+    work: impl AsyncFnOnce(&Turn) -> Result<T>,
+) -> Result<T> {
+    let vm = VmRecord { hidden: true, ..VmRecord::new(VmId::from_random(random()?), None, settings) };
+    let turn = daemon.first_turn(vm).await;
+    let ticket = admit(daemon, from_ref(&turn.vm)).await?;
+    daemon.database.add_vms(from_ref(&turn.vm))?;
+    let worked = async {
+        daemon.database.sync().await?;
+        bring_up(&turn, source).await?;
+        drop(ticket);
+        work(&turn).await
+    };
+    let worked = worked.await;
+    undo(daemon, from_ref(&turn), from_ref(&turn.vm)).await;
+    worked
+}
+
+async fn undo(daemon: &Daemon, turns: &[Turn], vms: &[VmRecord]) {
+    daemon.database.abandon_vms(vms).unwrap_or_else(log);
+    let clear = |turn: &Turn| (turn.vm.folder.clone(), turn.release_process());
+    let cleared = turns.iter().map(clear).map(|(folder, vmm)| async move {
+        clear_scrap(daemon, &folder, vmm, Gone::Killed).await;
+    });
+    join_all(cleared.collect::<Vec<_>>()).await;
+}
+
+/// Starts a new VM, and settles it.
 pub async fn bring_up(turn: &Turn, source: Source) -> Result<()> {
-    let vmm = launch(&turn.daemon, &turn.vm, source).await?;
+    settle(turn, launch(&turn.daemon, &turn.vm, source).await?).await
+}
+
+/// Gives a new VM its process. Returns once a command can run in it, and its folder would survive a
+/// power cut.
+pub async fn settle(turn: &Turn, vmm: Arc<Vmm>) -> Result<()> {
+    let _in_use = vmm.activity.hold();
     turn.take_process(vmm.clone());
-    vmm.greet((&turn.vm).into()).await
+    let (greeted, synced) = tokio::join!(vmm.greet(turn.identity()), vmm.sync());
+    greeted.and(synced)
 }

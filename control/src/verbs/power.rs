@@ -1,28 +1,99 @@
 //! Start, suspend, stop and kill: the steps of the state machine in [`crate::lifecycle`].
 
+use std::slice::from_ref;
 use std::sync::Arc;
 
-use ramet_protocol::api::{Code, LastExit, Vm, VmState};
+use ramet_protocol::api::{ChangeLife, Code, DeleteEvent, EventKind, LastExit, StartVm, Vm, VmState};
 use ramet_snapshot::{Folder, Pool};
 
 use super::launch::{Source, launch};
+use super::{change, delete};
 use crate::error::{Context, Error, Result};
 use crate::guest::Gone;
+use crate::life::admission::admit;
 use crate::lifecycle::{Step, Verb, plan};
 use crate::turn::Turn;
-use crate::{Daemon, blocking};
+use crate::{Daemon, blocking, specs};
 
 pub struct Outcome {
     pub vm: Vm,
     /// A guest did not shut down in time, so its power was cut.
     pub forced: bool,
+    /// It was ephemeral, and is gone.
+    pub deleted: bool,
 }
 
-pub async fn apply(daemon: Arc<Daemon>, vm: String, verb: Verb) -> Result<Outcome> {
+pub async fn start(daemon: &Arc<Daemon>, vm: String, request: StartVm) -> Result<Vm> {
+    let verb = if request.discard_memory { Verb::StartFromDisk } else { Verb::Start };
+    let life = ChangeLife {
+        idle_timeout_seconds: request.idle_timeout_seconds,
+        activity_threshold_bytes: request.activity_threshold_bytes,
+        persistence: None,
+    };
+    let started = daemon.carry_out(|daemon| async move {
+        let mut turn = daemon.turn_for_use(&vm).await?;
+        let what = format!("cannot start {}", turn.vm.label());
+        change::change_life(&mut turn, &life).await.context(&what)?;
+        take_steps(&mut turn, verb).await.context(what)?;
+        turn.process().iter().for_each(|vmm| vmm.activity.touch());
+        Ok(turn.describe())
+    });
+    let vm = started.await?;
+    if request.wait_for_ready_signal {
+        let (_, guest) = daemon.reach(vm.id.as_str(), "wait for").await?;
+        specs::ready::wait(&guest, request.ready_signal_timeout_seconds).await?;
+    }
+    Ok(vm)
+}
+
+/// A suspend, stop or kill that a user asks for.
+pub async fn end(daemon: Arc<Daemon>, vm: String, verb: Verb) -> Result<Outcome> {
     let mut turn = daemon.turn(&vm).await?;
     let what = format!("cannot {} {}", verb.word(), turn.vm.label());
-    let forced = take_steps(&mut turn, verb).await.context(what)?;
-    Ok(Outcome { vm: turn.describe(), forced })
+    let event = if verb == Verb::Suspend { DeleteEvent::OnSuspend } else { DeleteEvent::OnStop };
+    let deleted = turn.vm.settings.life.persistence.delete_event() == Some(event);
+    let forced = match verb {
+        // Nothing is saved only to be thrown away.
+        Verb::Suspend if deleted && turn.vm.state != VmState::Stopped => {
+            turn.vm.state = VmState::Suspended;
+            false
+        }
+        _ => take_steps(&mut turn, verb).await.context(&what)?,
+    };
+    if deleted {
+        delete::remove_vm(&turn, None).await.context(what)?;
+    } else if turn.vm.interrupted || turn.vm.alarms.at_once {
+        // It now rests because its user says so.
+        (turn.vm.interrupted, turn.vm.alarms.at_once) = (false, false);
+        turn.save_durably().await.context(what)?;
+    }
+    Ok(Outcome { vm: turn.describe(), forced, deleted })
+}
+
+/// Starts a VM that is asleep, and leaves any other as it is.
+pub async fn wake(turn: &mut Turn) -> Result<()> {
+    if turn.vm.is_asleep() {
+        take_steps(turn, Verb::Start).await?;
+    }
+    Ok(())
+}
+
+/// Suspends a VM, if it runs, and records why unless a user asked. Hear its wishes first.
+pub async fn put_to_sleep(turn: &mut Turn, why: Option<&'static str>) -> Result<()> {
+    let Some(vmm) = turn.process() else { return Ok(()) };
+    vmm.read_counters().await;
+    // The alarms must be on disk by the time that the VM is.
+    let suspended = async {
+        turn.save_durably().await?;
+        vmm.suspend().await
+    };
+    let suspended = suspended.await;
+    if suspended.is_err() {
+        vmm.stay();
+    }
+    let recorded = turn.catch_up_after(why).await;
+    turn.daemon.stored_more.notify_one();
+    suspended.and(recorded)
 }
 
 async fn take_steps(turn: &mut Turn, verb: Verb) -> Result<bool> {
@@ -33,56 +104,66 @@ async fn take_steps(turn: &mut Turn, verb: Verb) -> Result<bool> {
             turn.save()?;
         }
     }
-    if let Some(vmm) = turn.process().filter(|_| matches!(verb, Verb::Suspend | Verb::Stop | Verb::Kill)) {
-        vmm.read_counters().await;
-    }
     let mut forced = false;
     for step in plan(verb, turn.vm.state).map_err(|why| Error::new(Code::WrongState, why))? {
         let done = match (step, turn.process()) {
-            (Step::Boot, _) => start(turn, Source::OwnDisk).await,
-            (Step::Resume, _) => start(turn, Source::OwnMemory).await,
+            (Step::Boot, _) => run(turn, Source::OwnDisk).await,
+            (Step::Resume, _) => run(turn, Source::OwnMemory).await,
             (Step::DiscardMemory, _) => discard_memory(turn).await,
-            (Step::Suspend, Some(vmm)) => vmm.suspend().await,
+            (Step::Suspend, Some(_)) => {
+                turn.hear_wishes().await;
+                put_to_sleep(turn, None).await
+            }
             (Step::ShutDown, Some(vmm)) => {
+                vmm.read_counters().await;
                 forced = !vmm.shut_down().await;
                 Ok(())
             }
             (Step::CutPower, Some(vmm)) => {
+                vmm.read_counters().await;
                 vmm.kill(Gone::Killed).await;
                 Ok(())
             }
             // It ended by itself after the step before.
             (Step::Suspend | Step::ShutDown | Step::CutPower, None) => Ok(()),
         };
-        // The record needs no sync: if it is lost, recovery finds the same state in the folder.
         let recorded = turn.catch_up().await;
         done.and(recorded)?;
+    }
+    // Or a power cut would leave it as one that was interrupted, and that wakes.
+    if matches!(verb, Verb::Stop | Verb::Kill) {
+        turn.daemon.database.sync().await?;
     }
     Ok(forced)
 }
 
-async fn start(turn: &mut Turn, source: Source) -> Result<()> {
-    let resumes = matches!(source, Source::OwnMemory);
-    let last_exit = turn.vm.last_exit.take();
-    turn.vm.state = VmState::Running;
+async fn run(turn: &mut Turn, source: Source) -> Result<()> {
+    let daemon = turn.daemon.clone();
+    let _ticket = admit(&daemon, from_ref(&turn.vm)).await?;
+    let (resumes, before) = (matches!(source, Source::OwnMemory), turn.vm.clone());
+    (turn.vm.state, turn.vm.last_exit, turn.vm.interrupted) = (VmState::Running, None, false);
+    turn.vm.alarms = before.alarms.ahead();
+    turn.vm.alarms.guest.take_if(|_| !resumes);
     turn.save()?;
-    // Not awaited: without it, a power cut leaves only a listed state that the next verb corrects.
-    drop(turn.daemon.database.sync());
+    let recorded = daemon.database.sync();
 
-    let vmm = match launch(&turn.daemon, &turn.vm, source).await {
+    let vmm = match launch(&daemon, &turn.vm, source).await {
         Ok(vmm) => vmm,
         Err(error) => {
-            turn.rest(last_exit).await?;
+            turn.vm = before;
+            turn.rest(turn.vm.last_exit.clone()).await?;
             return Err(if resumes { advise_discard(error) } else { error });
         }
     };
     turn.take_process(vmm.clone());
-    let greeted = vmm.greet((&turn.vm).into()).await;
+    let greeted = vmm.greet(turn.identity()).await;
     // A resumed guest is left running even if it is silent, as its memory is now nowhere else.
     if greeted.is_err() && !resumes {
         vmm.kill(Gone::Killed).await;
+    } else {
+        turn.announce(EventKind::Started, Some(if resumes { "it resumed" } else { "it booted" }));
     }
-    greeted
+    greeted.and(recorded.await)
 }
 
 fn advise_discard(error: Error) -> Error {
@@ -106,5 +187,6 @@ async fn discard_memory(turn: &mut Turn) -> Result<()> {
     });
     discard.await?;
     turn.rest(Some(LastExit { reason: "killed".to_owned(), message: None })).await?;
-    turn.daemon.database.sync().await
+    turn.announce(EventKind::Killed, None);
+    Ok(())
 }

@@ -1,24 +1,28 @@
 //! Rollback: a snapshot takes a VM's place. It is started beside the VM and swapped in only once
 //! it runs and is safe on disk, so a failure harms nothing.
 
+use std::slice::from_ref;
 use std::sync::Arc;
 
-use ramet_protocol::api::{RollbackVm, Vm, VmState};
+use ramet_protocol::api::{EventKind, RollbackVm, Vm, VmState};
 
 use super::delete::clear_scrap;
 use super::launch::{Source, launch};
 use crate::database::{Settings, SnapshotRecord, VmRecord};
 use crate::error::{Context, Result};
 use crate::guest::Gone;
+use crate::life::Alarms;
+use crate::life::admission::admit;
 use crate::turn::Turn;
-use crate::vmm::{Vmm, traffic_of};
+use crate::vmm::{Identity, Vmm, traffic_of};
 use crate::{Daemon, random};
 
 pub async fn rollback(daemon: Arc<Daemon>, vm: String, request: RollbackVm) -> Result<Vm> {
-    let mut turn = daemon.turn(&vm).await?;
+    let mut turn = daemon.turn_for_use(&vm).await?;
     let (snapshot, _held) = daemon.hold_snapshot(&request.snapshot_id).await?;
     let what = format!("cannot roll {} back to {}", turn.vm.label(), snapshot.label());
     replace(&mut turn, &snapshot).await.context(what)?;
+    turn.announce(EventKind::RolledBack, Some(snapshot.id.as_str()));
     Ok(turn.describe())
 }
 
@@ -33,13 +37,19 @@ async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
         settings: Settings {
             env: turn.vm.settings.env.clone(),
             policy: turn.vm.settings.policy.clone(),
+            secrets: turn.vm.settings.secrets.clone(),
+            life: turn.vm.settings.life,
+            labels: turn.vm.settings.labels.clone(),
             ..snapshot.settings.clone()
         },
         snapshot_id: Some(snapshot.id.clone()),
         last_exit: None,
+        interrupted: false,
+        alarms: Alarms { guest: None, ..turn.vm.alarms.ahead() },
         traffic: turn.vm.traffic.plus(traffic_of(turn.process().as_deref())),
         ..turn.vm.clone()
     };
+    let _ticket = admit(&daemon, from_ref(&new)).await?;
     daemon.database.add_scrap(&new.folder)?;
     let swapped = async {
         let vmm = start_beside(&daemon, &new, snapshot).await?;
@@ -56,6 +66,7 @@ async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
 
     let old = std::mem::replace(&mut turn.vm, new);
     let old_vmm = turn.release_process();
+    vmm.activity.touch();
     turn.take_process(vmm);
     // The old folder must outlast every record that names it.
     let recorded = daemon.database.sync().await;
@@ -68,10 +79,9 @@ async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
 }
 
 async fn start_beside(daemon: &Daemon, new: &VmRecord, snapshot: &SnapshotRecord) -> Result<Arc<Vmm>> {
-    let recorded = daemon.database.sync();
+    daemon.database.sync().await?;
     let vmm = launch(daemon, new, Source::snapshot(daemon, snapshot)).await?;
-    vmm.greet(new.into()).await?;
+    vmm.greet(Identity::of(daemon, new)).await?;
     vmm.sync().await?;
-    recorded.await?;
     Ok(vmm)
 }

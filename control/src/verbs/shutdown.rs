@@ -3,29 +3,35 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use ramet_protocol::api::{Code, VmId};
+use ramet_protocol::api::{VmId, VmState};
 
 use super::power;
 use crate::Daemon;
-use crate::error::Result;
-use crate::lifecycle::Verb;
+use crate::error::{Context, Result};
 
 /// Waits for the verbs that are under way, and admits no more. If a VM cannot be suspended, it
 /// goes on running and so does the daemon.
 pub async fn shutdown(daemon: Arc<Daemon>) -> Result<Vec<VmId>> {
+    daemon.closing.send_replace(true);
     let _alone = daemon.gate.write().await;
+    daemon.closing.send_replace(false);
     let running = daemon.database.running_vms()?;
-    let suspends = running.iter().map(|id| power::apply(daemon.clone(), id.to_string(), Verb::Suspend));
-    let mut suspended = Vec::new();
-    for outcome in join_all(suspends).await {
-        match outcome {
-            Ok(outcome) => suspended.push(outcome.vm.id),
-            // It has just powered itself off.
-            Err(error) if error.code == Code::WrongState => {}
-            Err(error) => return Err(error),
-        }
-    }
+    let outcomes = join_all(running.iter().map(|vm| suspend(&daemon, &vm.id))).await;
+    let suspended = outcomes.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
     daemon.database.sync().await?;
     daemon.finished.send_replace(true);
     Ok(suspended)
+}
+
+/// Nothing if it has just ended by itself.
+async fn suspend(daemon: &Arc<Daemon>, id: &VmId) -> Result<Option<VmId>> {
+    let mut turn = match daemon.turn(id.as_str()).await {
+        Err(_) if daemon.database.vm(id.as_str())?.is_none() => return Ok(None),
+        turn => turn?,
+    };
+    let wishes = turn.hear_wishes().await;
+    turn.vm.alarms.at_once = wishes.keep_awake || turn.vm.settings.life.idle_timeout_seconds.is_none();
+    let suspended = power::put_to_sleep(&mut turn, Some("the daemon shut down")).await;
+    suspended.context(format!("cannot suspend {}", turn.vm.label()))?;
+    Ok((turn.vm.state == VmState::Suspended).then_some(turn.vm.id))
 }

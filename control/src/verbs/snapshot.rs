@@ -1,55 +1,101 @@
 //! Taking a snapshot of a VM in any state, and looking into one.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use ramet_protocol::api::{Snapshot, SnapshotDetails, SnapshotId, SnapshotVm, VmState};
+use ramet_protocol::api::{
+    EventKind, Snapshot, SnapshotDetails, SnapshotId, SnapshotVm, VmState, check_labels,
+};
 use ramet_protocol::vmm::{self, Saved};
 use ramet_snapshot::Folder;
 
 use super::delete::clear_snapshot;
-use crate::database::{SnapshotRecord, now};
+use crate::attempt::Attempt;
+use crate::database::SnapshotRecord;
 use crate::error::{Context, Error, Result};
 use crate::turn::Turn;
-use crate::{Daemon, blocking, random};
+use crate::vmm::Vmm;
+use crate::{Daemon, blocking};
 
-pub async fn take(daemon: Arc<Daemon>, vm: String, request: SnapshotVm) -> Result<Snapshot> {
-    let turn = daemon.turn(&vm).await?;
-    let what = format!("cannot snapshot {}", turn.vm.label());
-    let has_memory =
-        turn.process().is_some() || turn.state_on_disk().await.context(&what)? == VmState::Suspended;
-    let snapshot = SnapshotRecord {
-        id: SnapshotId::from_random(random()?),
-        name: request.name,
-        source_vm_id: turn.vm.id.clone(),
-        has_memory,
-        settings: turn.vm.settings.clone(),
-        created_at: now(),
-    };
-    daemon.database.begin_snapshot(&snapshot).context(&what)?;
-    let written = write(&turn, &snapshot.id).await;
-    if written.is_err() {
-        clear_snapshot(&daemon, &snapshot.id).await;
-    }
-    written.context(what)?;
-    Ok(snapshot.into_api())
+enum Origin {
+    Running(Arc<Vmm>),
+    AtRest(PathBuf),
 }
 
-async fn write(turn: &Turn, id: &SnapshotId) -> Result<()> {
-    let database = &turn.daemon.database;
-    let begun = database.sync();
-    let path = turn.daemon.home.snapshot(id);
-    match turn.process() {
-        Some(vmm) => {
-            vmm.post::<Saved>("/snapshot", vmm::Snapshot { path }).await?;
-        }
-        None => {
-            let dir = turn.place().dir;
-            blocking(move || Ok(Folder::open(&dir)?.clone_to(&path)?)).await?;
-        }
+pub async fn take(
+    daemon: Arc<Daemon>,
+    vm: String,
+    request: SnapshotVm,
+    attempt: Attempt,
+) -> Result<Snapshot> {
+    if let Some(taken) = daemon.database.snapshot(attempt.snapshot_id().as_str())? {
+        return Ok(taken.into_api());
     }
-    begun.await?;
-    database.finish_snapshot(id)?;
-    database.sync().await
+    let turn = daemon.turn_for_use(&vm).await?;
+    let mut record =
+        SnapshotRecord { name: request.name, ..SnapshotRecord::new(attempt.snapshot_id(), &turn.vm) };
+    let taken = async {
+        let settings = &mut record.settings;
+        let persistence = request.persistence.unwrap_or(settings.life.persistence);
+        settings.life.persistence = persistence.checked_for_snapshot().map_err(Error::bad_request)?;
+        settings.labels.extend(request.labels);
+        check_labels(&settings.labels).map_err(Error::bad_request)?;
+        store(&turn, record).await
+    };
+    Ok(taken.await.context(format!("cannot snapshot {}", turn.vm.label()))?.into_api())
+}
+
+/// Returns once the VM is safe on disk under this record.
+pub async fn store(turn: &Turn, mut record: SnapshotRecord) -> Result<SnapshotRecord> {
+    record.has_memory = turn.process().is_some() || turn.state_on_disk().await? == VmState::Suspended;
+    write(&turn.daemon, turn.process().map_or(Origin::AtRest(turn.place().dir), Origin::Running), record)
+        .await
+}
+
+/// A second snapshot that shares all layers of one that the caller holds.
+pub async fn copy(daemon: &Daemon, from: &SnapshotRecord, record: SnapshotRecord) -> Result<SnapshotRecord> {
+    let record = SnapshotRecord { has_memory: from.has_memory, ..record };
+    write(daemon, Origin::AtRest(daemon.home.snapshot(&from.id)), record).await
+}
+
+async fn write(daemon: &Daemon, origin: Origin, record: SnapshotRecord) -> Result<SnapshotRecord> {
+    let (database, id) = (&daemon.database, &record.id);
+    let _alone = daemon.queues.alone(id.as_str()).await;
+    // A retry or a rebuild uses an id again, and the VM may still be writing the last try.
+    if let Origin::Running(vmm) = &origin
+        && database.partial_snapshots()?.contains(id)
+    {
+        vmm.sync().await?;
+    }
+    clear_if_partial(daemon, id).await?;
+    database.begin_snapshot(&record)?;
+    let written = async {
+        database.sync().await?;
+        let path = daemon.home.snapshot(id);
+        match origin {
+            Origin::Running(vmm) => drop(vmm.post::<Saved>("/snapshot", vmm::Snapshot { path }).await?),
+            Origin::AtRest(dir) => drop(blocking(move || Ok(Folder::open(&dir)?.clone_to(&path)?)).await?),
+        }
+        database.finish_snapshot(id)?;
+        if !record.is_layer {
+            daemon.announce(EventKind::Created, id.as_str(), None);
+        }
+        database.sync().await
+    };
+    if let Err(error) = written.await {
+        clear_snapshot(daemon, id).await;
+        return Err(error);
+    }
+    daemon.stored_more.notify_one();
+    Ok(record)
+}
+
+/// The caller is alone in the snapshot's queue.
+pub async fn clear_if_partial(daemon: &Daemon, id: &SnapshotId) -> Result<()> {
+    if daemon.database.partial_snapshots()?.contains(id) {
+        clear_snapshot(daemon, id).await;
+    }
+    Ok(())
 }
 
 pub async fn inspect(daemon: &Daemon, snapshot: &str) -> Result<SnapshotDetails> {
@@ -67,7 +113,7 @@ async fn read<T: Send + 'static>(
     failure: &str,
     read: fn(&Folder) -> ramet_snapshot::Result<T>,
 ) -> Result<(Snapshot, T)> {
-    let (snapshot, _held) = daemon.hold_snapshot(snapshot).await?;
+    let (snapshot, _held) = daemon.look_at_snapshot(snapshot).await?;
     let dir = daemon.home.snapshot(&snapshot.id);
     let result = blocking(move || Ok(read(&Folder::open(&dir)?)?)).await;
     let result = result.context(format!("{failure} {}", snapshot.label()))?;

@@ -1,12 +1,12 @@
-//! The daemon's own words with a guest's agent: the hello after each start, and the shutdown.
+//! The daemon's own words with a guest's agent: the hello after each start, its wishes, and the shutdown.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use ramet_protocol::agent::CONNECT_VERSION;
 use ramet_protocol::agent::client::{self, Client};
+use ramet_protocol::agent::{CONNECT_VERSION, Entrypoint, FULL_VERSION, Reply, Request, Wishes};
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::{GUEST_START_SECONDS, GUEST_STOP_SECONDS};
 use ramet_protocol::vmm::vsock_path;
@@ -14,10 +14,10 @@ use tokio::io::AsyncReadExt;
 use tokio::time::{sleep, timeout};
 
 use super::Vmm;
-use crate::blocking;
 use crate::database::VmRecord;
 use crate::error::{Error, Result};
 use crate::guest::{Gone, Presence};
+use crate::{Daemon, blocking, log, secrets};
 
 /// Keeps a guest that drops every connection from making the daemon spin.
 const HELLO_INTERVAL: Duration = Duration::from_millis(100);
@@ -25,16 +25,27 @@ const HELLO_INTERVAL: Duration = Duration::from_millis(100);
 /// long as the hello took. The first is slow on a busy host, as the guest's memory is still cold.
 const MAX_CLOCK_LAG: Duration = Duration::from_millis(250);
 const MAX_HELLOS: usize = 4;
+/// How long a guest that hangs can put off its suspend.
+const WISHES_SECONDS: u64 = 1;
 
 #[derive(Clone)]
 pub struct Identity {
     vm_id: String,
     host_name: String,
+    entrypoint: Option<Entrypoint>,
 }
 
-impl From<&VmRecord> for Identity {
-    fn from(vm: &VmRecord) -> Self {
-        Self { vm_id: vm.id.to_string(), host_name: vm.label().to_owned() }
+impl Identity {
+    pub fn of(daemon: &Daemon, vm: &VmRecord) -> Self {
+        let entrypoint = vm.settings.entrypoint.clone().map(|mut entrypoint| {
+            entrypoint.exec.env.extend(vm.settings.env.clone());
+            match secrets::values(daemon, &vm.settings.secrets) {
+                Ok(values) => entrypoint.exec.env.extend(values),
+                Err(error) => log(format_args!("the entry point of {} gets no secrets: {error}", vm.label())),
+            }
+            entrypoint
+        });
+        Self { vm_id: vm.id.to_string(), host_name: vm.label().to_owned(), entrypoint }
     }
 }
 
@@ -74,7 +85,23 @@ impl Vmm {
     }
 
     pub fn agent_lacks_ports(&self) -> bool {
-        (1..CONNECT_VERSION).contains(&self.agent_version.load(Ordering::Relaxed))
+        (1..CONNECT_VERSION).contains(&self.agent_version())
+    }
+
+    pub fn agent_version(&self) -> u32 {
+        self.agent_version.load(Ordering::Relaxed)
+    }
+
+    /// Nothing if the guest is too old to have any, or does not say in time.
+    pub async fn wishes(self: &Arc<Self>) -> Option<Wishes> {
+        if (1..FULL_VERSION).contains(&self.agent_version()) {
+            return None;
+        }
+        let limit = self.seconds(WISHES_SECONDS);
+        match timeout(limit, self.with_agent(limit, |mut agent| agent.request(&Request::Wishes))).await {
+            Ok(Ok(Ok(Reply::Wishes(wishes)))) => Some(wishes),
+            _ => None,
+        }
     }
 
     /// Waits out a reboot.
@@ -91,12 +118,12 @@ impl Vmm {
 
     async fn hello(self: &Arc<Self>, identity: &Identity) -> Result<UnixStream> {
         let limit = self.seconds(GUEST_START_SECONDS);
-        let Identity { vm_id, host_name } = identity.clone();
+        let Identity { vm_id, host_name, entrypoint } = identity.clone();
         let said = self.with_agent(limit, move |mut agent| {
             let mut version = 0;
             for _ in 0..MAX_HELLOS {
                 let sent = Instant::now();
-                version = agent.hello(&vm_id, &host_name)?;
+                version = agent.greet(&vm_id, &host_name, entrypoint.clone())?;
                 if sent.elapsed() <= MAX_CLOCK_LAG {
                     break;
                 }

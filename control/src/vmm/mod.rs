@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
-use ramet_protocol::vmm::{EXIT_FILE, Exit, client, vsock_path};
+use ramet_protocol::size::Size;
+use ramet_protocol::vmm::{EXIT_FILE, Exit, ResizeDisk, client, vsock_path};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
@@ -25,8 +26,10 @@ use tokio::time::timeout;
 use crate::error::{Context, Error, Result};
 use crate::guest::{Gone, Presence, wait_until_gone};
 use crate::layout::Place;
+use crate::life::Activity;
 use crate::meter::Meter;
 use crate::{blocking, process};
+pub use agent::Identity;
 pub use network::{network, traffic_of};
 
 /// How long a VMM has for what should take no time: to answer, or to end when told to.
@@ -36,6 +39,7 @@ pub struct Vmm {
     pub pid: u32,
     pub place: Place,
     pub meter: Arc<Meter>,
+    pub activity: Arc<Activity>,
     pidfd: AsyncFd<OwnedFd>,
     slowness: u32,
     presence: watch::Sender<Presence>,
@@ -54,6 +58,7 @@ impl Vmm {
             pid,
             place,
             meter: Arc::default(),
+            activity: Arc::default(),
             pidfd: process::watch(pidfd).context(what)?,
             slowness,
             presence: watch::Sender::new(Presence::Here),
@@ -125,11 +130,26 @@ impl Vmm {
         self.post::<IgnoredAny>("/sync", ()).await.map(drop)
     }
 
+    pub async fn grow_disk(&self, size: Size) -> Result<()> {
+        let socket = self.place.socket.clone();
+        blocking(move || Ok(client::put::<IgnoredAny>(&socket, "/disk", &ResizeDisk { size }).map(drop)?))
+            .await
+    }
+
+    /// Makes new requests wait for the VM's turn, until it is suspended or told to [`Self::stay`].
+    pub fn prepare_to_sleep(&self) {
+        self.intend(Presence::Leaving(Gone::Suspended));
+    }
+
+    pub fn stay(&self) {
+        self.intend(Presence::Here);
+    }
+
     /// If this fails, the VM goes on running.
     pub async fn suspend(&self) -> Result<()> {
-        self.intend(Presence::Leaving(Gone::Suspended));
+        self.prepare_to_sleep();
         let saved = self.post::<IgnoredAny>("/suspend", ()).await;
-        saved.inspect_err(|_| self.intend(Presence::Here))?;
+        saved.inspect_err(|_| self.stay())?;
         self.gone().await;
         Ok(())
     }
@@ -168,6 +188,11 @@ pub fn recorded_end(place: &Place) -> Gone {
         Some(Exit::Crashed { message }) => Gone::Crashed(place.with_console(&message)),
         None => Gone::Crashed(place.with_console("its process was killed, or the host went down")),
     }
+}
+
+/// Whether the last process in a folder had no chance to say why it ended.
+pub fn vanished(place: &Place) -> bool {
+    !fs::metadata(place.dir.join(EXIT_FILE)).is_ok_and(|file| file.len() > 0)
 }
 
 /// Removes what a process that was killed could not.

@@ -41,10 +41,10 @@ impl Vmm {
     }
 
     /// Brings the meter up to date. If the process is busy or gone, its last counters stand.
-    pub async fn read_counters(&self) {
-        if let Ok(status) = self.status(COUNTERS_WAIT * self.slowness).await {
-            self.meter.take_in(&status.counters);
-        }
+    pub async fn read_counters(&self) -> Option<Status> {
+        let status = self.status(COUNTERS_WAIT * self.slowness).await.ok()?;
+        self.meter.take_in(&status.counters);
+        Some(status)
     }
 
     async fn status(&self, patience: Duration) -> Result<Status> {

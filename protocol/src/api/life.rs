@@ -73,7 +73,9 @@ impl Life {
         }
         Ok(Self {
             idle_timeout_seconds,
-            activity_threshold_bytes: change.activity_threshold_bytes.unwrap_or(self.activity_threshold_bytes),
+            activity_threshold_bytes: change
+                .activity_threshold_bytes
+                .unwrap_or(self.activity_threshold_bytes),
             persistence: change.persistence.unwrap_or(self.persistence).checked()?,
         })
     }
@@ -106,6 +108,14 @@ impl Persistence {
         }
     }
 
+    /// Nothing unless it is sticky.
+    pub fn priority(self) -> Option<u8> {
+        match self {
+            Self::Sticky { priority } => Some(priority.unwrap_or(DEFAULT_PRIORITY)),
+            _ => None,
+        }
+    }
+
     pub fn delete_event(self) -> Option<DeleteEvent> {
         match self {
             Self::Ephemeral { delete_event } => Some(delete_event.unwrap_or_default()),
@@ -117,8 +127,12 @@ impl Persistence {
 impl fmt::Display for Persistence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Sticky { priority } => write!(f, "sticky, priority {}", priority.unwrap_or(DEFAULT_PRIORITY)),
-            Self::Ephemeral { delete_event: Some(DeleteEvent::OnStop) } => f.write_str("ephemeral, until it stops"),
+            Self::Sticky { priority } => {
+                write!(f, "sticky, priority {}", priority.unwrap_or(DEFAULT_PRIORITY))
+            }
+            Self::Ephemeral { delete_event: Some(DeleteEvent::OnStop) } => {
+                f.write_str("ephemeral, until it stops")
+            }
             Self::Ephemeral { .. } => f.write_str("ephemeral"),
             Self::Persistent {} => f.write_str("persistent"),
         }

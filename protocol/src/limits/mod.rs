@@ -89,14 +89,6 @@ pub const MAX_JSON_FILE: Size = Size(32 * MIB);
 pub const MAX_STREAM_MESSAGE_BYTES: usize = 4 << 20;
 /// The most entries in the listing of a directory.
 pub const MAX_DIRECTORY_ENTRIES: usize = 50_000;
-/// The longest id that a host may give a command.
-pub const MAX_COMMAND_ID_BYTES: usize = 128;
-/// The most directories that one watch covers. It reports an overflow for those beyond.
-pub const MAX_WATCHED_DIRECTORIES: usize = 16_384;
-/// How long an image's entry point has to end at a shutdown.
-pub const ENTRYPOINT_STOP_SECONDS: u64 = 20;
-/// The most wishes to stay awake or to be woken that an agent reads.
-pub const MAX_WISHES: usize = 4096;
 /// The most output, of both streams together, in the reply to an awaited command.
 pub const MAX_EXEC_AWAIT_OUTPUT_BYTES: usize = 16 << 20;
 /// The longest name of a VM or snapshot: a DNS label.
@@ -113,6 +105,12 @@ pub const GUEST_STOP_SECONDS: u64 = 30;
 pub const MAX_REMEMBERED_DELETIONS: u32 = 10_000;
 /// The longest idle timeout, short of never: a year.
 pub const MAX_IDLE_TIMEOUT_SECONDS: u64 = 365 * 24 * 60 * 60;
+/// A VM whose vCPUs together want more of one CPU than this is not idle.
+pub const BUSY_CPU_PERCENT: u32 = 10;
+/// The part of the host's memory that is kept free, unless `memoryReserve` says otherwise.
+pub const MEMORY_RESERVE_PERCENT: u64 = 10;
+/// What a VM needs above that reserve to be started.
+pub const MEMORY_TO_START: Size = Size(16 * MIB);
 /// The highest priority of what is sticky.
 pub const MAX_PRIORITY: u8 = 10;
 /// The most labels of a VM or snapshot, and the longest value of one.
@@ -145,6 +143,17 @@ pub fn check_machine(cpus: u32, memory: Size) -> Result<(), String> {
     }
     if !memory.0.is_multiple_of(MIB) {
         return Err(format!("memory is a whole number of MiB, which {memory} is not"));
+    }
+    Ok(())
+}
+
+/// Says why no VM can have a disk of this size, if that is so.
+pub fn check_disk(disk: Size) -> Result<(), String> {
+    if disk > MAX_DISK {
+        return Err(format!("a disk has at most {MAX_DISK}, not {disk}"));
+    }
+    if !disk.0.is_multiple_of(MIB) {
+        return Err(format!("a disk is a whole number of MiB, which {disk} is not"));
     }
     Ok(())
 }

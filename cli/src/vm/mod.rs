@@ -1,25 +1,29 @@
 //! `ramet vm`.
 
-use std::path::PathBuf;
+mod show;
+
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
 use ramet_protocol::api::{
-    ChangePolicy, CreateVm, DeletedVm, Empty, ForkVm, Forks, Policy, Port, PortList, Publish, Refusals,
-    RollbackVm, Snapshot, SnapshotVm, StartVm, StoppedVm, Vm, VmList, VmLogs,
+    AwaitVm, ChangeLife, ChangePolicy, ChangeVm, DeletedVm, Empty, ExitedVm, ForkVm, Forks, Policy, Port,
+    PortList, Publish, Refusals, ResizeVm, RollbackVm, Snapshot, SnapshotVm, StartVm, StoppedVm, SuspendedVm,
+    Vm, VmList, VmLogs,
 };
 use ramet_protocol::size::Size;
 
 use crate::client::{Client, escape};
-use crate::network::{self, ChangeOptions, PolicyOptions};
-use crate::output::{self, Output, field_rows, or_dash, table};
+use crate::life::{KeepOptions, LabelFilter, LifeOptions};
+use crate::network::{self, ChangeOptions};
+use crate::output::{self, Output, table};
+pub use show::warn;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Create a VM and print its id, once a command can run in it
-    Create(Box<Create>),
+    Create(Box<crate::create::Options>),
     /// Run a command in a VM, and pass on its exit status
     Exec(crate::exec::Options),
     /// List a VM's running and recent commands
@@ -41,6 +45,11 @@ pub enum Command {
         /// A DNS label that can stand for the id
         #[arg(long)]
         name: Option<String>,
+        #[command(flatten)]
+        keeping: KeepOptions,
+        /// A label, on top of the VM's; may be repeated
+        #[arg(long = "label", value_name = "K=V", value_parser = parse_variable)]
+        labels: Vec<(String, String)>,
     },
     /// Put a VM back to any snapshot; it keeps its id and name
     Rollback {
@@ -71,7 +80,43 @@ pub enum Command {
         #[command(flatten)]
         change: ChangeOptions,
     },
-    /// Save a VM to disk and end its process
+    /// Change a VM's idle timeout, persistence, labels or time to wake, without waking it
+    Set {
+        #[command(flatten)]
+        vm: Target,
+        #[command(flatten)]
+        life: LifeOptions,
+        /// Remove this label; may be repeated
+        #[arg(long, value_name = "K")]
+        unlabel: Vec<String>,
+        /// Wake it then, if it is suspended: 2030-01-31T09:00:00Z, +30m, or never
+        #[arg(long, value_name = "WHEN")]
+        wake_at: Option<String>,
+    },
+    /// Grow a VM's disk, or change the memory and vCPUs of one that is stopped
+    #[command(group = clap::ArgGroup::new("sizes").required(true).multiple(true))]
+    Resize {
+        #[command(flatten)]
+        vm: Target,
+        /// How many vCPUs
+        #[arg(long, value_name = "N", group = "sizes")]
+        cpus: Option<u32>,
+        /// Its new memory
+        #[arg(long, value_name = "SIZE", group = "sizes")]
+        memory: Option<Size>,
+        /// At least its present size
+        #[arg(long, value_name = "SIZE", group = "sizes")]
+        disk: Option<Size>,
+    },
+    /// Wait until a VM is stopped or deleted, and print how it ended; a crash gives status 1
+    Wait {
+        #[command(flatten)]
+        vm: Target,
+        /// Fail after this long
+        #[arg(long, value_name = "SECONDS")]
+        timeout: Option<u64>,
+    },
+    /// Save a VM to disk and end its process; an ephemeral VM is deleted
     Suspend(Target),
     /// Resume a suspended VM, or boot a stopped one
     Start {
@@ -80,15 +125,33 @@ pub enum Command {
         /// Boot a suspended VM from its disk, for when its memory cannot be restored on this host
         #[arg(long)]
         discard_memory: bool,
+        /// Return only once the guest has finished starting up
+        #[arg(long)]
+        wait_ready: bool,
+        /// How long that may take [default: 120]
+        #[arg(long, value_name = "SECONDS", requires = "wait_ready")]
+        ready_timeout: Option<u64>,
     },
     /// Shut the guest down, and keep its disk
     Stop(Target),
     /// Cut the guest's power, and keep its disk
     Kill(Target),
     /// End a VM and remove its disk; its snapshots and forks stay
-    Delete(Target),
+    Delete {
+        #[command(flatten)]
+        vm: Target,
+        /// Never rebuild it, even if it was made with --recreate
+        #[arg(long)]
+        forget: bool,
+    },
     /// List the VMs
-    List,
+    List {
+        /// Only those in this state
+        #[arg(long, value_parser = ["running", "suspended", "stopped"])]
+        state: Option<String>,
+        #[command(flatten)]
+        labels: LabelFilter,
+    },
     /// Show a VM's state and settings
     Inspect(Target),
     /// Print a VM's serial console
@@ -106,39 +169,6 @@ pub struct Target {
     /// The VM's id or name
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     vm: String,
-}
-
-#[derive(Args)]
-pub struct Create {
-    /// A DNS label that can stand for the id; also the guest's host name
-    #[arg(long)]
-    name: Option<String>,
-    /// How many vCPUs [default: 1]
-    #[arg(long, value_name = "N")]
-    cpus: Option<u32>,
-    /// [default: 512M]
-    #[arg(long, value_name = "SIZE")]
-    memory: Option<Size>,
-    /// [default: 8G]
-    #[arg(long, value_name = "SIZE")]
-    disk: Option<Size>,
-    /// A vmlinux or bzImage to boot instead of Ramet's kernel
-    #[arg(long, value_name = "FILE")]
-    kernel: Option<PathBuf>,
-    /// The root file system [default: default]
-    #[arg(long, value_name = "REF", conflicts_with = "snapshot")]
-    image: Option<String>,
-    /// Start from this snapshot, by id or name
-    #[arg(long, value_name = "ID")]
-    snapshot: Option<String>,
-    /// A variable for every command in the VM; may be repeated
-    #[arg(long, value_name = "K=V", value_parser = parse_variable)]
-    env: Vec<(String, String)>,
-    /// Publish a guest's TCP port on the host's loopback, or on ADDRESS: if that comes first; may be repeated
-    #[arg(long, value_name = "[HOST_PORT:]PORT")]
-    publish: Vec<Publish>,
-    #[command(flatten)]
-    policy: PolicyOptions,
 }
 
 pub fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
@@ -160,7 +190,7 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         output.result(&vm, String::new)
     };
     match command {
-        Command::Create(options) => create(&client?, *options, output)?,
+        Command::Create(options) => crate::create::run(&client?, *options, output)?,
         Command::Exec(options) => return Ok(crate::exec::run(options, output)),
         Command::Commands(vm) => crate::exec::list(&client?, &vm.route("/commands"), output)?,
         Command::Cp(options) => return crate::cp::run(options, output),
@@ -168,8 +198,12 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
             let Forks { forks, .. } = client?.post(&vm.route("/fork"), &ForkVm { count: Some(count) })?;
             output.result(&forks, || forks.iter().map(|fork| format!("{}\n", fork.id)).collect())?;
         }
-        Command::Snapshot { vm, name } => {
-            let request = SnapshotVm { name: name.map(TryInto::try_into).transpose()? };
+        Command::Snapshot { vm, name, keeping, labels } => {
+            let request = SnapshotVm {
+                name: name.map(TryInto::try_into).transpose()?,
+                persistence: keeping.persistence()?,
+                labels: labels.into_iter().collect(),
+            };
             let snapshot: Snapshot = client?.post(&vm.route("/snapshot"), &request)?;
             output.result(&snapshot, || format!("{}\n", snapshot.id))?;
         }
@@ -192,9 +226,47 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
                 if is_question { client?.get(&route)? } else { client?.post(&route, &change)? };
             output.result(&policy, || table(network::policy_rows(&policy)))?;
         }
-        Command::Suspend(vm) => quietly(client?.post(&vm.route("/suspend"), &Empty {})?)?,
-        Command::Start { vm, discard_memory } => {
-            quietly(client?.post(&vm.route("/start"), &StartVm { discard_memory })?)?;
+        Command::Set { vm, life, unlabel, wake_at } => {
+            let ChangeLife { idle_timeout_seconds, activity_threshold_bytes, persistence } = life.change()?;
+            let request = ChangeVm {
+                idle_timeout_seconds,
+                activity_threshold_bytes,
+                persistence,
+                labels: life.labels.into_iter().collect(),
+                remove_labels: unlabel,
+                wake_at,
+            };
+            quietly(client?.patch(&vm.route(""), &request)?)?;
+        }
+        Command::Resize { vm, cpus, memory, disk } => {
+            quietly(
+                client?
+                    .post(&vm.route("/resize"), &ResizeVm { cpus, memory, disk, ..ResizeVm::default() })?,
+            )?;
+        }
+        Command::Wait { vm, timeout } => {
+            let exit: ExitedVm = client?.post(&vm.route("/await"), &AwaitVm { timeout_seconds: timeout })?;
+            output.result(&exit, || format!("{}\n", exit.exit_status))?;
+            if let Some(message) = exit.message.filter(|_| exit.exit_status == "crashed") {
+                bail!("{} crashed: {message}", vm.vm);
+            }
+        }
+        Command::Suspend(vm) => {
+            let suspended: SuspendedVm = client?.post(&vm.route("/suspend"), &Empty {})?;
+            if suspended.deleted {
+                output::notice(format_args!("{} was ephemeral, so it is deleted", vm.vm));
+            }
+            warn(&suspended.vm);
+            output.result(&suspended, String::new)?;
+        }
+        Command::Start { vm, discard_memory, wait_ready, ready_timeout } => {
+            let request = StartVm {
+                discard_memory,
+                wait_for_ready_signal: wait_ready,
+                ready_signal_timeout_seconds: ready_timeout,
+                ..StartVm::default()
+            };
+            quietly(client?.post(&vm.route("/start"), &request)?)?;
         }
         Command::Stop(vm) => {
             let stopped: StoppedVm = client?.post(&vm.route("/stop"), &Empty {})?;
@@ -204,15 +276,19 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
             output.result(&stopped, String::new)?;
         }
         Command::Kill(vm) => quietly(client?.post(&vm.route("/kill"), &Empty {})?)?,
-        Command::Delete(vm) => output.result(&client?.delete::<DeletedVm>(&vm.route(""))?, String::new)?,
-        Command::List => {
-            let VmList { vms, .. } = client?.get("/v1/vms")?;
+        Command::Delete { vm, forget } => {
+            let route = vm.route(if forget { "?forget=true" } else { "" });
+            output.result(&client?.delete::<DeletedVm>(&route)?, String::new)?;
+        }
+        Command::List { state, labels } => {
+            let route = labels.added_to("/v1/vms", state.map(|state| format!("state={state}")));
+            let VmList { vms, .. } = client?.get(&route)?;
             vms.iter().for_each(warn);
-            output.result(&vms, || list(&vms))?;
+            output.result(&vms, || show::list(&vms))?;
         }
         Command::Inspect(vm) => {
             let vm: Vm = client?.get(&vm.route(""))?;
-            output.result(&vm, || describe(&vm))?;
+            output.result(&vm, || show::describe(&vm))?;
         }
         Command::Logs { vm, network: true } => {
             let Refusals { refusals } = client?.get(&vm.route("/network/refusals"))?;
@@ -224,77 +300,4 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn create(client: &Client, options: Create, output: Output) -> Result<()> {
-    let request = CreateVm {
-        name: options.name.map(TryInto::try_into).transpose()?,
-        cpus: options.cpus,
-        memory: options.memory,
-        disk: options.disk,
-        // The daemon has another working directory.
-        kernel: options.kernel.map(std::path::absolute).transpose()?,
-        image: options.image,
-        snapshot_id: options.snapshot,
-        env: options.env.into_iter().collect(),
-        publish: options.publish,
-        network: options.policy.into(),
-    };
-    let vm: Vm = client.post("/v1/vms", &request)?;
-    warn(&vm);
-    for port in vm.ports.iter().filter(|_| !output.json) {
-        output::notice(format_args!("port {} is at {}", port.port, port.url));
-    }
-    output.result(&vm, || format!("{}\n", vm.id))
-}
-
-fn warn(vm: &Vm) {
-    network::warn(vm.name.as_ref().map_or(vm.id.as_str(), |name| name.as_str()), &vm.ports);
-}
-
-fn list(vms: &[Vm]) -> String {
-    let head = ["ID", "NAME", "STATE", "CPUS", "MEMORY", "DISK", "CREATED", "PORTS"].map(String::from);
-    let rows = vms.iter().map(|vm| {
-        [
-            vm.id.to_string(),
-            or_dash(vm.name.as_ref()),
-            vm.state.to_string(),
-            vm.cpus.to_string(),
-            Size(vm.memory_bytes).to_string(),
-            Size(vm.disk_bytes).to_string(),
-            vm.created_at.clone(),
-            or_dash(network::summary(&vm.ports)),
-        ]
-    });
-    table([head].into_iter().chain(rows))
-}
-
-fn describe(vm: &Vm) -> String {
-    let env: Vec<_> = vm.env.iter().map(|(name, value)| format!("{name}={value:?}")).collect();
-    let last_exit = vm.last_exit.as_ref().map(|exit| match &exit.message {
-        Some(message) => format!("{}: {message}", exit.reason),
-        None => exit.reason.clone(),
-    });
-    let fields = field_rows([
-        ("id", Some(vm.id.to_string())),
-        ("name", vm.name.as_ref().map(ToString::to_string)),
-        ("state", Some(vm.state.to_string())),
-        ("last exit", last_exit),
-        ("pid", vm.pid.map(|pid| pid.to_string())),
-        ("cpus", Some(vm.cpus.to_string())),
-        ("memory", Some(Size(vm.memory_bytes).to_string())),
-        ("disk", Some(Size(vm.disk_bytes).to_string())),
-        ("image", Some(vm.image.clone())),
-        ("env", (!env.is_empty()).then(|| env.join(" "))),
-        ("fork of", vm.parent_id.as_ref().map(ToString::to_string)),
-        ("snapshot", vm.snapshot_id.as_ref().map(ToString::to_string)),
-        ("created", Some(vm.created_at.clone())),
-    ]);
-    let ports = vm.ports.iter().map(network::port_row);
-    table(
-        fields
-            .chain(ports)
-            .chain(network::policy_rows(&vm.network))
-            .chain(network::traffic_rows(&vm.traffic)),
-    )
 }

@@ -1,29 +1,37 @@
 //! The routes of VMs.
 
+pub mod query;
+
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
 use futures_util::future::join_all;
 use ramet_protocol::api::{
-    CreateVm, DeletedVm, Empty, ForkVm, Forks, RollbackVm, Snapshot, SnapshotVm, StartVm, StoppedVm,
-    SuspendedVm, Vm, VmList, VmLogs,
+    AwaitVm, ChangeVm, DeletedVm, Empty, ExitedVm, ForkVm, Forks, ResizeVm, RollbackVm, Snapshot, SnapshotVm,
+    StartVm, StoppedVm, SuspendedVm, Vm, VmList, VmLogs, VmState,
 };
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use super::Routes;
-use super::extract::{Body, Params};
+use super::extract::{Body, Params, Query};
+use crate::attempt::Attempt;
 use crate::error::{Context, Result};
 use crate::lifecycle::Verb;
 use crate::verbs::power::{self, Outcome};
 use crate::{Daemon, blocking, verbs};
 
+use query::Deletion;
+
 type Shared = State<Arc<Daemon>>;
 
 pub fn routes() -> Routes {
     Routes::new()
-        .routes(routes!(list_vms, create_vm))
-        .routes(routes!(inspect_vm, delete_vm))
+        .routes(routes!(inspect_vm, change_vm))
+        .routes(routes!(resize_vm))
+        .routes(routes!(await_vm))
         .routes(routes!(vm_logs))
         .routes(routes!(fork_vm))
         .routes(routes!(snapshot_vm))
@@ -34,17 +42,63 @@ pub fn routes() -> Routes {
         .routes(routes!(kill_vm))
 }
 
-/// List the VMs.
-#[utoipa::path(get, path = "/v1/vms", responses((status = OK, body = VmList)))]
-async fn list_vms(State(daemon): Shared) -> Result<Json<VmList>> {
-    let vms = join_all(daemon.database.vms()?.into_iter().map(|vm| daemon.inspect(vm))).await;
-    Ok(Json(VmList { vms, counts: daemon.database.vm_counts()? }))
+pub fn routes_with_queries() -> Routes {
+    Routes::new().routes(routes!(list_vms)).routes(routes!(delete_vm))
 }
 
-/// Create a VM. The reply comes when a command can run in it.
-#[utoipa::path(post, path = "/v1/vms", request_body = CreateVm, responses((status = OK, body = Vm)))]
-async fn create_vm(State(daemon): Shared, Body(request): Body<CreateVm>) -> Result<Json<Vm>> {
-    daemon.carry_out(|daemon| verbs::create::create(daemon, request)).await.map(Json)
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Filter {
+    /// The most VMs in the reply. Default: all.
+    #[param(minimum = 1, maximum = 1000)]
+    limit: Option<u32>,
+    /// The `nextCursor` of the page before.
+    cursor: Option<String>,
+    state: Option<VmState>,
+    /// `NAME=VALUE`. A VM must have every one.
+    #[serde(default)]
+    label: Vec<String>,
+}
+
+/// List the VMs.
+#[utoipa::path(get, path = "/v1/vms", params(Filter), responses((status = OK, body = VmList)))]
+async fn list_vms(State(daemon): Shared, Query(filter): Query<Filter>) -> Result<Json<VmList>> {
+    let wanted = query::wanted(filter.limit, filter.cursor.as_deref(), &filter.label)?;
+    let page = daemon.database.vms(filter.state, &wanted)?;
+    let vms = join_all(page.entries.into_iter().map(|vm| daemon.inspect(vm))).await;
+    let next_cursor = page.next.map(|next| next.to_string());
+    Ok(Json(VmList { vms, next_cursor, counts: daemon.database.vm_counts()? }))
+}
+
+/// Change a VM's idle timeout, persistence, labels or time to wake. This does not wake it.
+#[utoipa::path(patch, path = "/v1/vms/{id}", request_body = ChangeVm, responses((status = OK, body = Vm)))]
+async fn change_vm(
+    State(daemon): Shared,
+    Params(id): Params<String>,
+    Body(request): Body<ChangeVm>,
+) -> Result<Json<Vm>> {
+    daemon.carry_out(|daemon| verbs::change::change(daemon, id, request)).await.map(Json)
+}
+
+/// Grow a VM's disk, or change the memory and vCPUs of one that is stopped.
+#[utoipa::path(post, path = "/v1/vms/{id}/resize", request_body = ResizeVm, responses((status = OK, body = Vm)))]
+async fn resize_vm(
+    State(daemon): Shared,
+    Params(id): Params<String>,
+    Body(request): Body<ResizeVm>,
+) -> Result<Json<Vm>> {
+    daemon.carry_out(|daemon| verbs::change::resize(daemon, id, request)).await.map(Json)
+}
+
+/// Wait until a VM is stopped or deleted. A suspend does not end the wait.
+#[utoipa::path(post, path = "/v1/vms/{id}/await", request_body = AwaitVm, responses((status = OK, body = ExitedVm)))]
+async fn await_vm(
+    State(daemon): Shared,
+    Params(id): Params<String>,
+    Body(request): Body<AwaitVm>,
+) -> Result<Json<ExitedVm>> {
+    verbs::wait::exit(&daemon, &id, request).await.map(Json)
 }
 
 /// Describe a VM.
@@ -54,13 +108,16 @@ async fn inspect_vm(State(daemon): Shared, Params(id): Params<String>) -> Result
 }
 
 /// End a VM and remove its disk. Its snapshots and forks stay.
-#[utoipa::path(delete, path = "/v1/vms/{id}", responses((status = OK, body = DeletedVm)))]
+#[utoipa::path(delete, path = "/v1/vms/{id}", params(Deletion), responses((status = OK, body = DeletedVm)))]
 async fn delete_vm(
     State(daemon): Shared,
     Params(id): Params<String>,
+    Query(Deletion { forget }): Query<Deletion>,
     _: Body<Empty>,
 ) -> Result<Json<DeletedVm>> {
-    Ok(Json(DeletedVm { id: daemon.carry_out(|daemon| verbs::delete::vm(daemon, id)).await? }))
+    Ok(Json(DeletedVm {
+        id: daemon.carry_out(|daemon| verbs::delete::vm(daemon, id, forget == Some(true))).await?,
+    }))
 }
 
 /// Read a VM's serial console.
@@ -77,9 +134,10 @@ async fn vm_logs(State(daemon): Shared, Params(id): Params<String>) -> Result<Js
 async fn fork_vm(
     State(daemon): Shared,
     Params(id): Params<String>,
+    attempt: Attempt,
     Body(request): Body<ForkVm>,
 ) -> Result<Json<Forks>> {
-    daemon.carry_out(|daemon| verbs::fork::fork(daemon, id, request)).await.map(Json)
+    daemon.carry_out(|daemon| verbs::fork::fork(daemon, id, request, attempt)).await.map(Json)
 }
 
 /// Snapshot a VM in any state. The reply comes when the snapshot is safe on disk.
@@ -89,9 +147,10 @@ async fn fork_vm(
 async fn snapshot_vm(
     State(daemon): Shared,
     Params(id): Params<String>,
+    attempt: Attempt,
     Body(request): Body<SnapshotVm>,
 ) -> Result<Json<Snapshot>> {
-    daemon.carry_out(|daemon| verbs::snapshot::take(daemon, id, request)).await.map(Json)
+    daemon.carry_out(|daemon| verbs::snapshot::take(daemon, id, request, attempt)).await.map(Json)
 }
 
 /// Put a VM back to any snapshot, and run it. A failure leaves the VM as it was.
@@ -111,19 +170,19 @@ async fn start_vm(
     Params(id): Params<String>,
     Body(request): Body<StartVm>,
 ) -> Result<Json<Vm>> {
-    let verb = if request.discard_memory { Verb::StartFromDisk } else { Verb::Start };
-    Ok(Json(apply(&daemon, id, verb).await?.vm))
+    power::start(&daemon, id, request).await.map(Json)
 }
 
-/// Save a VM and end its process. The reply comes when it is safe on disk.
+/// Save a VM and end its process. The reply comes when it is safe on disk. An ephemeral VM is
+/// deleted instead.
 #[utoipa::path(post, path = "/v1/vms/{id}/suspend", responses((status = OK, body = SuspendedVm)))]
 async fn suspend_vm(
     State(daemon): Shared,
     Params(id): Params<String>,
     _: Body<Empty>,
 ) -> Result<Json<SuspendedVm>> {
-    let Outcome { vm, .. } = apply(&daemon, id, Verb::Suspend).await?;
-    Ok(Json(SuspendedVm { snapshot_layer_id: vm.vm_instance_id.clone(), vm }))
+    let Outcome { vm, deleted, .. } = apply(&daemon, id, Verb::Suspend).await?;
+    Ok(Json(SuspendedVm { snapshot_layer_id: vm.vm_instance_id.clone(), vm, deleted }))
 }
 
 /// Shut the guest down, and keep its disk.
@@ -133,7 +192,7 @@ async fn stop_vm(
     Params(id): Params<String>,
     _: Body<Empty>,
 ) -> Result<Json<StoppedVm>> {
-    let Outcome { vm, forced } = apply(&daemon, id, Verb::Stop).await?;
+    let Outcome { vm, forced, .. } = apply(&daemon, id, Verb::Stop).await?;
     Ok(Json(StoppedVm { vm_id: vm.id.clone(), vm, forced }))
 }
 
@@ -144,5 +203,5 @@ async fn kill_vm(State(daemon): Shared, Params(id): Params<String>, _: Body<Empt
 }
 
 async fn apply(daemon: &Arc<Daemon>, id: String, verb: Verb) -> Result<Outcome> {
-    daemon.carry_out(|daemon| power::apply(daemon, id, verb)).await
+    daemon.carry_out(|daemon| power::end(daemon, id, verb)).await
 }

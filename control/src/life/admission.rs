@@ -1,0 +1,226 @@
+//! Keeping the running VMs within the host's memory.
+//!
+//! A guest takes memory only as it touches it, and forks share theirs, so a VM's size says little of
+//! what it will take. A start therefore needs only a little room above a reserve, and a guard keeps
+//! that reserve free afterwards. An operator's budget counts whole sizes instead.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use ramet_protocol::api::{Code, VmId};
+use ramet_protocol::limits::{MEMORY_RESERVE_PERCENT, MEMORY_TO_START, MIN_MEMORY};
+use ramet_protocol::size::Size;
+use tokio::time::sleep;
+
+use super::host_memory::{HostMemory, unreclaimable_bytes};
+use super::idle;
+use crate::database::VmRecord;
+use crate::error::{Error, Result};
+use crate::verbs::power;
+use crate::vmm::Vmm;
+use crate::{Daemon, locked, log};
+
+/// A VM that is quiet for this long gives way.
+const QUIET: Duration = Duration::from_millis(500);
+/// How many looks may find no such VM before a start is refused.
+const LOOKS: u32 = 3;
+const GUARD_INTERVAL: Duration = Duration::from_millis(250);
+const REASON: &str = "the host was short of memory";
+
+/// The size of each VM that runs or is starting.
+#[derive(Default)]
+pub struct Ledger(Mutex<Books>);
+
+#[derive(Default)]
+struct Books {
+    running: HashMap<VmId, u64>,
+    starting: HashMap<VmId, u64>,
+}
+
+/// Room for VMs that are starting. Keep it until they have their processes.
+pub struct Ticket<'a> {
+    ledger: &'a Ledger,
+    vms: Vec<VmId>,
+}
+
+#[derive(Clone, Copy)]
+struct Room {
+    budget: Option<Size>,
+    available: u64,
+    reserve: u64,
+}
+
+impl Ledger {
+    pub fn enter(&self, vm: &VmRecord) {
+        locked(&self.0).running.insert(vm.id.clone(), vm.settings.memory_bytes);
+    }
+
+    pub fn leave(&self, id: &VmId) {
+        locked(&self.0).running.remove(id);
+    }
+
+    fn ticket(&self, vms: &[VmRecord], room: Room) -> Result<Ticket<'_>, String> {
+        let mut books = locked(&self.0);
+        let new = || vms.iter().map(|vm| (&vm.id, &vm.settings.memory_bytes));
+        if let Some(budget) = room.budget {
+            let all: HashMap<_, _> = books.running.iter().chain(&books.starting).chain(new()).collect();
+            let total = Size(all.into_values().sum());
+            if total > budget {
+                return Err(format!(
+                    "the running VMs would have {total} of memory, and memoryBudget is {budget}"
+                ));
+            }
+        }
+        let needed =
+            room.reserve.saturating_add((books.starting.len() + vms.len()) as u64 * MEMORY_TO_START.0);
+        if room.available < needed {
+            let (available, needed) = (room.available >> 20, needed >> 20);
+            return Err(format!(
+                "the host has {available} MiB of memory available, and this needs {needed} MiB"
+            ));
+        }
+        books.starting.extend(new().map(|(id, bytes)| (id.clone(), *bytes)));
+        Ok(Ticket { ledger: self, vms: vms.iter().map(|vm| vm.id.clone()).collect() })
+    }
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        let mut books = locked(&self.ledger.0);
+        for id in &self.vms {
+            books.starting.remove(id);
+        }
+    }
+}
+
+impl Room {
+    fn of(daemon: &Daemon) -> Self {
+        let host = HostMemory::read().unwrap_or(HostMemory { total: 0, available: u64::MAX });
+        let usual = (host.total / 100 * MEMORY_RESERVE_PERCENT).max(MIN_MEMORY.0);
+        let reserve = daemon.config.memory_reserve.map_or(usual, |reserve| reserve.0);
+        Self { budget: daemon.config.memory_budget, available: host.available, reserve }
+    }
+}
+
+/// Makes room for all of these VMs by suspending idle ones, or refuses.
+pub async fn admit<'a>(daemon: &'a Arc<Daemon>, vms: &[VmRecord]) -> Result<Ticket<'a>> {
+    let mut looks = 0;
+    loop {
+        let room = Room::of(daemon);
+        let lack = match daemon.ledger.ticket(vms, room) {
+            Ok(ticket) => return Ok(ticket),
+            Err(lack) => lack,
+        };
+        if Ledger::default().ticket(vms, Room { available: u64::MAX, ..room }).is_err() {
+            return Err(Error::new(Code::NoMemory, format!("{lack}; ask for less")));
+        }
+        if looks == LOOKS {
+            return Err(Error::new(Code::NoMemory, format!("{lack}; no VM is idle, so suspend or stop one")));
+        }
+        looks += u32::from(!suspend_an_idle_vm(daemon).await);
+    }
+}
+
+/// Watches the VMs that may idle, and suspends the one that has been quiet for longest.
+async fn suspend_an_idle_vm(daemon: &Arc<Daemon>) -> bool {
+    let may_idle = |vm: VmRecord| {
+        let vmm = daemon.process(&vm.id).filter(|_| vm.settings.life.idle_timeout_seconds.is_some())?;
+        Some((vm, vmm))
+    };
+    let mut candidates: Vec<_> =
+        daemon.database.running_vms().unwrap_or_default().into_iter().filter_map(may_idle).collect();
+    join_all(candidates.iter().map(|(vm, vmm)| watch_briefly(daemon, vm, vmm))).await;
+    candidates.sort_by_cached_key(|(_, vmm)| Reverse(vmm.activity.quiet_for()));
+    for (vm, _) in candidates {
+        // The caller may hold a turn, so it waits for no other.
+        if let Some(mut turn) = daemon.free_turn(vm.id.as_str()).await
+            && idle::claim(&mut turn, QUIET).await
+            && power::put_to_sleep(&mut turn, Some(REASON)).await.inspect_err(|error| log(error)).is_ok()
+        {
+            return true;
+        }
+    }
+    false
+}
+
+async fn watch_briefly(daemon: &Daemon, vm: &VmRecord, vmm: &Vmm) {
+    let first = idle::sample(vmm).await;
+    sleep(QUIET).await;
+    idle::look(daemon, vmm, first, vm.settings.life.activity_threshold_bytes).await;
+}
+
+/// Suspends VMs whenever guests have eaten into the reserve: idle ones first, and once half of it is
+/// gone, the largest. A suspend loses nothing, and the kernel's OOM killer would.
+pub(super) async fn guard(daemon: Arc<Daemon>) {
+    loop {
+        sleep(GUARD_INTERVAL).await;
+        if locked(&daemon.processes).is_empty() {
+            continue;
+        }
+        let room = Room::of(&daemon);
+        if room.available < room.reserve
+            && let Err(error) = daemon.carry_out(|daemon| relieve(daemon, room)).await
+            && error.code != Code::ShuttingDown
+        {
+            log(format_args!("cannot free memory: {error}"));
+            sleep(QUIET * 10).await;
+        }
+    }
+}
+
+async fn relieve(daemon: Arc<Daemon>, room: Room) -> Result<()> {
+    if suspend_an_idle_vm(&daemon).await || Room::of(&daemon).available >= room.reserve / 2 {
+        return Ok(());
+    }
+    let running: Vec<_> = locked(&daemon.processes).clone().into_iter().collect();
+    let sizes = running.iter().map(|(id, vmm)| async move {
+        let runner = vmm.read_counters().await.and_then(|status| status.runner_pid);
+        (runner.map_or(0, unreclaimable_bytes), id)
+    });
+    let mut sizes = join_all(sizes).await;
+    sizes.sort_by_key(|(bytes, _)| Reverse(*bytes));
+    for (_, id) in sizes {
+        if let Some(mut turn) = daemon.free_turn(id.as_str()).await {
+            log(format_args!("suspending {}, as the host is nearly out of memory", turn.vm.label()));
+            turn.hear_wishes().await;
+            // Its work goes on when there is room again.
+            turn.vm.alarms.at_once = true;
+            return power::put_to_sleep(&mut turn, Some(REASON)).await;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::slice::from_ref;
+
+    use super::*;
+    use crate::database::tests::vm;
+
+    const PLENTY: Room = Room { budget: None, available: u64::MAX, reserve: 0 };
+
+    #[test]
+    fn the_budget_counts_each_running_or_starting_vm_once() {
+        let (ledger, vms) = (Ledger::default(), [vm("a"), vm("b"), vm("c")]);
+        let room = Room { budget: Some(Size(2 * vms[0].settings.memory_bytes)), ..PLENTY };
+        let _first = ledger.ticket(&vms[..1], room).unwrap();
+        ledger.enter(&vms[0]);
+        assert!(ledger.ticket(&vms[1..], room).err().unwrap().contains("memoryBudget is 1"));
+        let second = ledger.ticket(&vms[1..2], room).unwrap();
+        assert!(ledger.ticket(&vms[2..], room).is_err());
+        drop(second);
+        assert!(ledger.ticket(&vms[2..], room).is_ok());
+    }
+
+    #[test]
+    fn starts_at_once_share_what_is_above_the_reserve() {
+        let (ledger, room) =
+            (Ledger::default(), Room { available: 100 + MEMORY_TO_START.0, reserve: 100, ..PLENTY });
+        let _first = ledger.ticket(from_ref(&vm("a")), room).unwrap();
+        assert!(ledger.ticket(from_ref(&vm("b")), room).err().unwrap().contains("available"));
+    }
+}

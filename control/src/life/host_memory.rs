@@ -1,0 +1,70 @@
+//! How much memory is left before the kernel must kill something.
+
+use std::fs;
+use std::path::Path;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HostMemory {
+    pub total: u64,
+    pub available: u64,
+}
+
+impl HostMemory {
+    /// The least that the host and each cgroup around the daemon allow.
+    pub fn read() -> Option<Self> {
+        Self::under(Path::new("/"))
+    }
+
+    fn under(root: &Path) -> Option<Self> {
+        let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
+        let info = read(&root.join("proc/meminfo"));
+        let mut memory =
+            Self { total: field(&info, "MemTotal:")? << 10, available: field(&info, "MemAvailable:")? << 10 };
+        let groups = read(&root.join("proc/self/cgroup"));
+        let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+        for group in Path::new(own).ancestors().map(|group| root.join("sys/fs/cgroup").join(group)) {
+            let number = |file| read(&group.join(file)).trim().parse::<u64>().ok();
+            let Some(limit) = number("memory.max") else { continue };
+            let stat = read(&group.join("memory.stat"));
+            let cache: u64 =
+                ["active_file", "inactive_file"].iter().filter_map(|name| field(&stat, name)).sum();
+            let used = number("memory.current").unwrap_or(0).saturating_sub(cache);
+            memory.total = memory.total.min(limit);
+            memory.available = memory.available.min(limit.saturating_sub(used));
+        }
+        Some(memory)
+    }
+}
+
+/// The memory that only a suspend of this process's VM would free.
+pub fn unreclaimable_bytes(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    ["RssAnon:", "RssShmem:"].iter().filter_map(|name| field(&status, name)).sum::<u64>() << 10
+}
+
+fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_cgroup_counts_and_its_cache_is_available() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |path: &str, text: &str| {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        write("proc/meminfo", "MemTotal:  1000 kB\nMemFree:  1 kB\nMemAvailable:  600 kB\n");
+        assert_eq!(HostMemory::under(root.path()), Some(HostMemory { total: 1_024_000, available: 614_400 }));
+        write("proc/self/cgroup", "0::/a/b\n");
+        write("sys/fs/cgroup/a/b/memory.max", "max\n");
+        write("sys/fs/cgroup/a/memory.max", "5000\n");
+        write("sys/fs/cgroup/a/memory.current", "4000\n");
+        write("sys/fs/cgroup/a/memory.stat", "shmem 2000\ninactive_file 300\nactive_file 200\n");
+        assert_eq!(HostMemory::under(root.path()), Some(HostMemory { total: 5000, available: 1500 }));
+    }
+}

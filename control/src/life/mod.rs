@@ -1,0 +1,25 @@
+//! What happens to VMs with nobody asking: they sleep when idle, wake when used or at an alarm, give
+//! way when memory is short, and are evicted when storage is.
+
+mod activity;
+pub mod admission;
+mod alarms;
+pub mod eviction;
+mod host_memory;
+pub mod idle;
+mod recreate;
+mod wake;
+
+use std::sync::Arc;
+
+pub use activity::{Activity, Hold};
+pub use alarms::{Alarms, parse_alarm};
+
+use crate::Daemon;
+
+/// Call it once recovery has begun.
+pub fn start(daemon: &Arc<Daemon>) {
+    tokio::spawn(alarms::ring(daemon.clone()));
+    tokio::spawn(admission::guard(daemon.clone()));
+    tokio::spawn(eviction::keep_within_budget(daemon.clone()));
+}

@@ -1,0 +1,108 @@
+//! Changing a VM's life, labels, alarm and sizes.
+
+use std::sync::Arc;
+
+use ramet_protocol::agent::Request;
+use ramet_protocol::api::{ChangeLife, ChangeVm, Code, EventKind, ResizeVm, Vm, VmState, check_labels};
+use ramet_protocol::limits::{check_disk, check_machine};
+use ramet_protocol::size::{GIB, MIB, Size};
+
+use super::power;
+use crate::error::{Context, Error, Result};
+use crate::life::parse_alarm;
+use crate::turn::Turn;
+use crate::{Daemon, agent};
+
+pub async fn change(daemon: Arc<Daemon>, vm: String, request: ChangeVm) -> Result<Vm> {
+    let mut turn = daemon.turn(&vm).await?;
+    let what = format!("cannot change {}", turn.vm.label());
+    let ChangeVm { idle_timeout_seconds, activity_threshold_bytes, persistence, .. } = request;
+    let life = ChangeLife { idle_timeout_seconds, activity_threshold_bytes, persistence };
+    let changed = async {
+        let settings = &mut turn.vm.settings;
+        settings.life = settings.life.with(&life).map_err(Error::bad_request)?;
+        settings.labels.retain(|key, _| !request.remove_labels.contains(key));
+        settings.labels.extend(request.labels);
+        check_labels(&settings.labels).map_err(Error::bad_request)?;
+        if let Some(time) = &request.wake_at {
+            turn.vm.alarms.outside = parse_alarm(time)?;
+        }
+        record(&turn).await
+    };
+    changed.await.context(what)?;
+    Ok(turn.describe())
+}
+
+pub async fn change_life(turn: &mut Turn, change: &ChangeLife) -> Result<()> {
+    let life = turn.vm.settings.life.with(change).map_err(Error::bad_request)?;
+    if std::mem::replace(&mut turn.vm.settings.life, life) == life { Ok(()) } else { record(turn).await }
+}
+
+async fn record(turn: &Turn) -> Result<()> {
+    if let Some(vmm) = turn.process() {
+        vmm.activity.touch();
+    }
+    let saved = turn.save_durably().await;
+    if let Some(vmm) = turn.process() {
+        vmm.activity.rules_changed.notify_one();
+    }
+    turn.daemon.stored_more.notify_one();
+    saved.inspect(|()| turn.announce(EventKind::Changed, None))
+}
+
+pub async fn resize(daemon: Arc<Daemon>, vm: String, request: ResizeVm) -> Result<Vm> {
+    let mut turn = daemon.turn_for_use(&vm).await?;
+    let what = format!("cannot resize {}", turn.vm.label());
+    apply_sizes(&mut turn, &request).await.context(what)?;
+    Ok(turn.describe())
+}
+
+async fn apply_sizes(turn: &mut Turn, request: &ResizeVm) -> Result<()> {
+    let old = turn.vm.settings.clone();
+    let cpus = either(request.cpus, request.vcpu_count, "cpus and vcpuCount")?.unwrap_or(old.cpus);
+    let memory = either(request.memory, request.mem_size_gb.map(gibibytes), "memory and memSizeGb")?;
+    let disk = either(request.disk, request.rootfs_size_gb.map(gibibytes), "disk and rootfsSizeGb")?;
+    let (memory, new_disk) = (memory.unwrap_or(Size(old.memory_bytes)), disk.unwrap_or(Size(old.disk_bytes)));
+    check_machine(cpus, memory).and(check_disk(new_disk)).map_err(Error::bad_request)?;
+    if new_disk.0 < old.disk_bytes {
+        return Err(Error::bad_request(format!("a disk only grows, and its has {}", Size(old.disk_bytes))));
+    }
+    if turn.vm.state != VmState::Stopped {
+        if (cpus, memory.0) != (old.cpus, old.memory_bytes) {
+            let advice =
+                format!("its memory and vCPUs change only after `ramet vm stop {}`", turn.vm.label());
+            return Err(Error::new(Code::WrongState, advice));
+        }
+        if disk.is_some() {
+            power::wake(turn).await?;
+        }
+    }
+    let guest = turn.process().filter(|_| disk.is_some()).map(|vmm| turn.guest().map(|guest| (vmm, guest)));
+    let guest = guest.transpose()?;
+    guest.as_ref().map_or(Ok(()), |(_, guest)| agent::require_full(guest))?;
+
+    // The record comes first: a boot grows a disk to what it says, and could not shrink one.
+    let settings = &mut turn.vm.settings;
+    (settings.cpus, settings.memory_bytes, settings.disk_bytes) = (cpus, memory.0, new_disk.0);
+    record(turn).await?;
+    if let Some((vmm, guest)) = guest {
+        let grown = async {
+            vmm.grow_disk(new_disk).await?;
+            agent::ask(&guest, Request::GrowDisk { bytes: new_disk.0 }).await
+        };
+        grown.await.context("its disk will have the new size after its next boot, but not now")?;
+    }
+    Ok(())
+}
+
+fn either<T: PartialEq>(ours: Option<T>, theirs: Option<T>, names: &str) -> Result<Option<T>> {
+    match (ours, theirs) {
+        (Some(ours), Some(theirs)) if ours != theirs => Err(Error::bad_request(format!("{names} disagree"))),
+        (ours, theirs) => Ok(ours.or(theirs)),
+    }
+}
+
+/// To the nearest MiB.
+fn gibibytes(count: f64) -> Size {
+    Size(((count * (GIB / MIB) as f64).round() as u64).saturating_mul(MIB))
+}
