@@ -52,6 +52,12 @@ pub enum Order {
         top: Option<LayerId>,
         stay_paused: bool,
     },
+    /// Seals the disk alone, and tells the guest that it now has `pages`. Descriptor: the next top.
+    /// The answer is the disk's [`Change`].
+    GrowDisk {
+        top: LayerId,
+        pages: u64,
+    },
     /// The folder names the present top, durably, so the guest's flushes may complete.
     Settled,
     /// The answer lists the pages that the guest has freed, which both sides take out of the stack.

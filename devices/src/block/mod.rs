@@ -35,7 +35,7 @@ const SERIAL_NUMBER: &[u8; VIRTIO_BLK_ID_BYTES as usize] = b"ramet-disk\0\0\0\0\
 /// request stays in its ring, and is tried again from the start after [`crate::virtio::Mmio::kick`].
 /// Any other error reaches the guest as an I/O error.
 pub trait Storage: Send + 'static {
-    /// In bytes. It does not change.
+    /// In bytes. It only grows, and only inside [`crate::virtio::Mmio::reconfigure`].
     fn size(&self) -> u64;
     fn read(&mut self, offset: u64, buffers: &mut [IoSliceMut]) -> io::Result<()>;
     fn write(&mut self, offset: u64, buffers: &mut [IoSlice]) -> io::Result<()>;
@@ -46,7 +46,6 @@ pub trait Storage: Send + 'static {
 
 pub struct Block<S: Storage> {
     storage: S,
-    sectors: u64,
     read_bytes: u64,
     written_bytes: u64,
     discarded_bytes: u64,
@@ -83,10 +82,8 @@ impl Command {
 
 impl<S: Storage> Block<S> {
     pub fn new(storage: S) -> Result<Self, Error> {
-        let sectors = storage.size() / SECTOR_BYTES;
         Ok(Self {
             storage,
-            sectors,
             read_bytes: 0,
             written_bytes: 0,
             discarded_bytes: 0,
@@ -106,6 +103,10 @@ impl<S: Storage> Block<S> {
 
     pub fn storage(&mut self) -> &mut S {
         &mut self.storage
+    }
+
+    fn sectors(&self) -> u64 {
+        self.storage.size() / SECTOR_BYTES
     }
 
     /// Returns how many bytes of data it wrote to the request.
@@ -158,7 +159,7 @@ impl<S: Storage> Block<S> {
 
     /// The offset of `sector`, if `length` bytes from there are whole sectors of the disk.
     fn locate(&self, sector: u64, length: u64) -> io::Result<u64> {
-        let fits = sector.checked_add(length / SECTOR_BYTES).is_some_and(|end| end <= self.sectors);
+        let fits = sector.checked_add(length / SECTOR_BYTES).is_some_and(|end| end <= self.sectors());
         if length == 0 || !length.is_multiple_of(SECTOR_BYTES) || !fits {
             return Err(ErrorKind::InvalidInput.into());
         }
@@ -182,7 +183,7 @@ impl<S: Storage> Device for Block<S> {
         type Config = virtio_blk_config;
         let mut config = vec![0; size_of::<Config>()];
         let mut set = |at: usize, bytes: &[u8]| config[at..at + bytes.len()].copy_from_slice(bytes);
-        set(offset_of!(Config, capacity), &self.sectors.to_le_bytes());
+        set(offset_of!(Config, capacity), &self.sectors().to_le_bytes());
         set(offset_of!(Config, seg_max), &MAX_SEGMENTS.to_le_bytes());
         set(offset_of!(Config, blk_size), &(SECTOR_BYTES as u32).to_le_bytes());
         set(offset_of!(Config, physical_block_exp), &[SECTORS_PER_BLOCK.ilog2() as u8]);
@@ -242,12 +243,16 @@ impl<S: Storage> Device for Block<S> {
     fn reset(&mut self) {}
 
     fn save(&self) -> BlockState {
-        BlockState { sectors: self.sectors }
+        BlockState { sectors: self.sectors() }
     }
 
     fn load(&mut self, state: &BlockState) -> Result<(), String> {
-        if state.sectors != self.sectors {
-            return Err(format!("the guest knows a disk of {} sectors, not {}", state.sectors, self.sectors));
+        if state.sectors != self.sectors() {
+            return Err(format!(
+                "the guest knows a disk of {} sectors, not {}",
+                state.sectors,
+                self.sectors()
+            ));
         }
         Ok(())
     }

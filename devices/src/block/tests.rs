@@ -1,6 +1,6 @@
 use std::io::{Read, Write};
 
-use virtio_bindings::virtio_mmio::VIRTIO_MMIO_CONFIG;
+use virtio_bindings::virtio_mmio::*;
 
 use super::*;
 use crate::GuestRam;
@@ -237,5 +237,26 @@ fn either_rate_limit_holds_requests_back_until_it_is_lifted() {
         guest.mmio.kick();
         guest.run();
         assert_eq!(guest.counter("requests"), 30);
+    }
+}
+
+#[test]
+fn a_disk_that_grows_tells_its_driver_even_if_it_is_saved_first() {
+    let mut guest = guest();
+    let room = guest.room(512);
+    assert_eq!(guest.ask(VIRTIO_BLK_T_IN, SECTORS, &[room]), VIRTIO_BLK_S_IOERR);
+    guest.set(VIRTIO_MMIO_INTERRUPT_ACK, u32::MAX);
+    guest.interrupts();
+
+    let bytes = vec![9; 2 * SECTORS as usize * 512];
+    guest.mmio.reconfigure(|block| block.storage().bytes = bytes.clone());
+    let child = guest.fork(Block::new(Disk { bytes, ..Disk::default() }).unwrap());
+    for mut guest in [guest, child] {
+        guest.run();
+        assert_eq!(guest.interrupts(), 1);
+        let registers = [VIRTIO_MMIO_INTERRUPT_STATUS, VIRTIO_MMIO_CONFIG_GENERATION, VIRTIO_MMIO_CONFIG];
+        assert_eq!(registers.map(|at| guest.get(at)), [VIRTIO_MMIO_INT_CONFIG, 1, 2 * SECTORS as u32]);
+        assert_eq!(guest.ask(VIRTIO_BLK_T_IN, SECTORS, &[room]), OK);
+        assert_eq!(guest.peek(room.0, 512), [9; 512]);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_F_VERSION_1};
-use virtio_bindings::virtio_mmio::VIRTIO_MMIO_INT_VRING;
+use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_INT_CONFIG, VIRTIO_MMIO_INT_VRING};
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::QueueT;
 use vmm_sys_util::eventfd::EventFd;
@@ -22,13 +22,19 @@ pub struct Mmio<D: Device>(pub(super) Arc<Shared<D>>);
 /// All but `locked` is what a vCPU can reach while the device is busy, as in a long flush.
 pub(super) struct Shared<D> {
     locked: Mutex<Locked<D>>,
-    pub config: Vec<u8>,
+    config: Mutex<Config>,
     /// Written only under the lock.
     pub status: AtomicU32,
     pub interrupt_status: AtomicU32,
     pub bad_accesses: AtomicU64,
     interrupt: EventFd,
     queue_events: Vec<EventFd>,
+}
+
+pub(super) struct Config {
+    pub bytes: Vec<u8>,
+    /// Lets a driver see that a field changed between two of its reads (virtio 1.2, 2.5.1).
+    pub generation: u32,
 }
 
 pub(super) struct Locked<D> {
@@ -38,8 +44,8 @@ pub(super) struct Locked<D> {
     pub device_features_select: u32,
     pub driver_features_select: u32,
     pub queue_select: u32,
-    /// The interrupt's edge may have been on its way when the state was saved.
-    pub repeat_interrupt: bool,
+    /// The configuration has changed, or an edge may have been on its way when the state was saved.
+    pub owes_interrupt: bool,
     interrupts: u64,
 }
 
@@ -57,7 +63,7 @@ impl<D: Device> Mmio<D> {
             Queue::new(ring, ram.clone())
         };
         Ok(Self(Arc::new(Shared {
-            config: device.config(),
+            config: Mutex::new(Config { bytes: device.config(), generation: 0 }),
             status: AtomicU32::new(0),
             interrupt_status: AtomicU32::new(0),
             bad_accesses: AtomicU64::new(0),
@@ -70,7 +76,7 @@ impl<D: Device> Mmio<D> {
                 device_features_select: 0,
                 driver_features_select: 0,
                 queue_select: 0,
-                repeat_interrupt: false,
+                owes_interrupt: false,
                 interrupts: 0,
             }),
         })))
@@ -84,6 +90,21 @@ impl<D: Device> Mmio<D> {
     /// Lends the device, between two of its turns.
     pub fn with<R>(&self, f: impl FnOnce(&mut D) -> R) -> R {
         f(&mut self.lock().device)
+    }
+
+    /// Like [`Mmio::with`], for a change to the configuration space. The next turn tells the driver.
+    pub fn reconfigure<R>(&self, f: impl FnOnce(&mut D) -> R) -> R {
+        let mut locked = self.lock();
+        let result = f(&mut locked.device);
+        let mut config = self.config();
+        *config = Config { bytes: locked.device.config(), generation: config.generation.wrapping_add(1) };
+        // A driver that is still starting may have read the old value already.
+        if self.0.status.load(Ordering::SeqCst) != 0 {
+            self.0.interrupt_status.fetch_or(VIRTIO_MMIO_INT_CONFIG, Ordering::SeqCst);
+            locked.owes_interrupt = true;
+            self.kick();
+        }
+        result
     }
 
     /// Has the device look at every queue.
@@ -108,10 +129,14 @@ impl<D: Device> Mmio<D> {
         self.0.locked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(super) fn config(&self) -> MutexGuard<'_, Config> {
+        self.0.config.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Gives the device one turn, and raises at most one interrupt for all of it.
     fn take_turn(&self) -> Turn {
         let locked = &mut *self.lock();
-        let mut interrupt = std::mem::take(&mut locked.repeat_interrupt);
+        let mut interrupt = std::mem::take(&mut locked.owes_interrupt);
         let mut turn = Turn::Done;
         if self.0.status.load(Ordering::SeqCst) & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
             locked.queues.iter_mut().for_each(Queue::begin_turn);

@@ -35,7 +35,7 @@ pub trait Device: Send + 'static {
     /// The largest size of each queue: powers of two.
     const QUEUE_SIZES: &'static [u16];
 
-    /// The configuration space. It is read once, so that a vCPU never waits for it.
+    /// The configuration space. The transport keeps a copy, so that a vCPU never waits for it.
     fn config(&self) -> Vec<u8>;
 
     /// A descriptor that gets `process` called each time it becomes readable (edge-triggered).

@@ -43,7 +43,7 @@ impl<D: Device> Mmio<D> {
     fn try_read(&self, offset: u64, data: &mut [u8]) -> Option<()> {
         let offset = u32::try_from(offset).ok()?;
         if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
-            data.copy_from_slice(self.0.config.get(start as usize..)?.get(..data.len())?);
+            data.copy_from_slice(self.config().bytes.get(start as usize..)?.get(..data.len())?);
             return Some(());
         }
         let value = match offset {
@@ -53,7 +53,7 @@ impl<D: Device> Mmio<D> {
             VIRTIO_MMIO_VENDOR_ID => VENDOR,
             VIRTIO_MMIO_INTERRUPT_STATUS => self.0.interrupt_status.load(Ordering::SeqCst),
             VIRTIO_MMIO_STATUS => self.0.status.load(Ordering::SeqCst),
-            VIRTIO_MMIO_CONFIG_GENERATION => 0,
+            VIRTIO_MMIO_CONFIG_GENERATION => self.config().generation,
             VIRTIO_MMIO_DEVICE_FEATURES => match self.lock().device_features_select {
                 0 => Self::FEATURES as u32,
                 1 => (Self::FEATURES >> 32) as u32,
@@ -74,8 +74,8 @@ impl<D: Device> Mmio<D> {
     fn try_write(&self, offset: u64, data: &[u8]) -> Option<()> {
         let offset = u32::try_from(offset).ok()?;
         if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
-            // No field can change, but the balloon's driver writes back the size that it read.
-            return self.0.config.get(start as usize..)?.starts_with(data).then_some(());
+            // A driver can change no field, but the balloon's driver writes back the size that it read.
+            return self.config().bytes.get(start as usize..)?.starts_with(data).then_some(());
         }
         let value = u32::from_le_bytes(data.try_into().ok()?);
         match offset {

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
-use virtio_bindings::virtio_mmio::VIRTIO_MMIO_INT_VRING;
+use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_INT_CONFIG, VIRTIO_MMIO_INT_VRING};
 use virtio_queue::QueueT;
 use vm_memory::GuestAddress;
 use vmm_sys_util::eventfd::EventFd;
@@ -17,6 +17,8 @@ use crate::{Error, GuestRam};
 pub struct MmioState<S> {
     pub(crate) status: u32,
     pub(crate) interrupt_status: u32,
+    #[serde(default)]
+    pub(crate) config_generation: u32,
     pub(crate) driver_features: u64,
     pub(crate) device_features_select: u32,
     pub(crate) driver_features_select: u32,
@@ -44,6 +46,7 @@ impl<D: Device> Mmio<D> {
         MmioState {
             status: self.0.status.load(Ordering::SeqCst),
             interrupt_status: self.0.interrupt_status.load(Ordering::SeqCst),
+            config_generation: self.config().generation,
             driver_features: locked.driver_features,
             device_features_select: locked.device_features_select,
             driver_features_select: locked.driver_features_select,
@@ -72,7 +75,7 @@ impl<D: Device> Mmio<D> {
         if !Self::allows(status, driver_features) {
             return Err(format!("status {status:#x} with features {driver_features:#x} is not supported"));
         }
-        if interrupt_status & !VIRTIO_MMIO_INT_VRING != 0 {
+        if interrupt_status & !(VIRTIO_MMIO_INT_VRING | VIRTIO_MMIO_INT_CONFIG) != 0 {
             return Err(format!("interrupt status {interrupt_status:#x} is not supported"));
         }
         if state.queues.len() != D::QUEUE_SIZES.len() {
@@ -88,7 +91,8 @@ impl<D: Device> Mmio<D> {
         locked.device_features_select = state.device_features_select;
         locked.driver_features_select = state.driver_features_select;
         locked.queue_select = state.queue_select;
-        locked.repeat_interrupt = interrupt_status != 0;
+        locked.owes_interrupt = interrupt_status != 0;
+        self.config().generation = state.config_generation;
         self.0.status.store(status, Ordering::SeqCst);
         self.0.interrupt_status.store(interrupt_status, Ordering::SeqCst);
         Ok(())

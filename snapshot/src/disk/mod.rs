@@ -88,6 +88,13 @@ impl Disk {
 
     /// Turns the top into a layer, and goes on with the empty `next`.
     pub fn seal(&mut self, next: Draft) -> Result<Change> {
+        self.grow(next, self.below.all().count())
+    }
+
+    /// Seals, and goes on with a disk of `pages`, for which `next` is long enough. A top cannot grow
+    /// in place, since its bitmap follows its last page.
+    pub fn grow(&mut self, next: Draft, pages: u64) -> Result<Change> {
+        self.below = self.below.grown(pages);
         let (draft, change) = std::mem::replace(&mut self.top, Top::new(next, self.below.all())).finish();
         self.below = self.below.with_layer(draft.seal(change.data.count())?, &change);
         Ok(change)

@@ -12,6 +12,7 @@ use crate::common::{self, twin};
 
 const PAGES: u64 = 48;
 const SECTOR: u64 = 512;
+/// The most that a disk grows to.
 const SIZE: u64 = PAGES * PAGE_SIZE;
 
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +35,8 @@ enum Step {
     Read(Span),
     Discard(Span),
     Seal,
+    /// By this many pages.
+    Grow(u64),
     Fork,
     /// A bit for each layer to merge.
     Merge(u8),
@@ -55,6 +58,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => span().prop_map(Step::Read),
         2 => span().prop_map(Step::Discard),
         3 => Just(Step::Seal),
+        2 => (1..12u64).prop_map(Step::Grow),
         1 => Just(Step::Fork),
         2 => any::<u8>().prop_map(Step::Merge),
         1 => Just(Step::Crash),
@@ -75,15 +79,19 @@ struct Vm {
 impl Vm {
     fn start(folder: Folder, stack: &Stack, model: Vec<u8>) -> Self {
         let stack = stack.try_map(&mut |layer| folder.hold(layer)).unwrap();
-        let top = folder.top(PAGES).unwrap();
+        let top = folder.top(stack.all().count()).unwrap();
         Self { disk: Disk::new(stack.clone(), twin(&top)), model, stack, top, folder }
     }
 
-    fn seal(&mut self) {
-        let sealed = std::mem::replace(&mut self.top, self.folder.top(PAGES).unwrap());
-        let change = self.disk.seal(twin(&self.top)).unwrap();
-        self.stack =
-            self.stack.with_layer(sealed.seal(change.data.count()).unwrap().reopen().unwrap(), &change);
+    fn seal(&mut self, more_pages: u64) {
+        let pages = PAGES.min(self.stack.all().count() + more_pages);
+        let sealed = std::mem::replace(&mut self.top, self.folder.top(pages).unwrap());
+        let change = self.disk.grow(twin(&self.top), pages).unwrap();
+        self.model.resize((pages * PAGE_SIZE) as usize, 0);
+        self.stack = self
+            .stack
+            .with_layer(sealed.seal(change.data.count()).unwrap().reopen().unwrap(), &change)
+            .grown(pages);
     }
 
     fn settle(&self, kernel: &Arc<Layer>) {
@@ -120,12 +128,15 @@ proptest! {
     fn every_disk_agrees_with_its_model(steps in prop::collection::vec((any::<usize>(), step()), 1..80)) {
         let (scratch, elsewhere) = (common::scratch(), common::scratch());
         let kernel = common::kernel(&Folder::open(elsewhere.path()).unwrap());
-        let mut vms = vec![Vm::start(folder(scratch.path(), usize::MAX), &Stack::zeros(PAGES), vec![0; SIZE as usize])];
+        let mut vms = vec![Vm::start(folder(scratch.path(), usize::MAX), &Stack::zeros(PAGES / 2), vec![0; SIZE as usize / 2])];
 
         for (index, (which, step)) in steps.into_iter().enumerate() {
             let (which, alone) = (which % vms.len(), vms.len() == 1);
             let vm = &mut vms[which];
             match step {
+                Step::Write(span, _) | Step::Read(span) | Step::Discard(span) if span.offset + span.length > vm.disk.size() => {
+                    prop_assert!(vm.disk.discard(span.offset, span.length).is_err());
+                }
                 Step::Write(span, byte) => {
                     let bytes = span.of(&mut vm.model);
                     bytes.iter_mut().zip(0u8..=250).for_each(|(target, salt)| *target = byte ^ salt);
@@ -139,9 +150,10 @@ proptest! {
                     let whole = Pages::inside(span.offset, span.length);
                     Span { offset: whole.offset(), length: whole.bytes(), cut: 0 }.of(&mut vm.model).fill(0);
                 }
-                Step::Seal => vm.seal(),
+                Step::Seal => vm.seal(0),
+                Step::Grow(pages) => vm.seal(pages),
                 Step::Fork => {
-                    vm.seal();
+                    vm.seal(0);
                     let child = Vm::start(folder(scratch.path(), index), &vm.stack, vm.model.clone());
                     vms.push(child);
                 }
@@ -161,7 +173,7 @@ proptest! {
                 Step::Collect => vm.settle(&kernel),
             }
             for vm in &mut vms {
-                prop_assert!(vm.agrees(Span { offset: 0, length: SIZE, cut: 0 }), "after step {}", index);
+                prop_assert!(vm.agrees(Span { offset: 0, length: vm.model.len() as u64, cut: 0 }), "after step {}", index);
             }
         }
         vms.iter().for_each(|vm| std::fs::remove_dir_all(vm.folder.path()).unwrap());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ramet_protocol::limits::MAX_VMM_CLIENTS;
-use ramet_protocol::vmm::{Exit, FailureCode, Snapshot};
+use ramet_protocol::vmm::{Exit, FailureCode, ResizeDisk, Snapshot};
 
 use super::config::parse;
 use super::http::{Request, Response, read_request};
@@ -74,6 +74,7 @@ impl Launcher {
             ("POST", "/pause") => self.set_paused(true)?,
             ("POST", "/resume") => self.set_paused(false)?,
             ("PUT", "/network") => self.change_network(&parse(body)?)?,
+            ("PUT", "/disk") => self.grow_disk(parse::<ResizeDisk>(body)?.size)?,
             ("POST", "/sync") => self.with_vm(|vm| vm.settle(&self.home.folder))?,
             _ => {
                 return Err(Error::new(

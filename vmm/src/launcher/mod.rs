@@ -3,6 +3,7 @@
 mod api;
 mod config;
 mod console;
+mod disk;
 mod fork;
 mod home;
 mod http;

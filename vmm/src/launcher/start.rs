@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
-use ramet_protocol::limits::{MAX_DISK, MAX_KERNEL_ARGS_BYTES, check_machine};
+use ramet_protocol::limits::{MAX_KERNEL_ARGS_BYTES, check_machine};
 use ramet_protocol::size::{MIB, Size};
 use ramet_protocol::vmm::{Boot, Restore, State};
 use ramet_snapshot::{Capture, Context, Draft, Folder, Layer, Machine, PAGE_SIZE, Stack};
@@ -13,7 +13,7 @@ use ramet_snapshot::{Capture, Context, Draft, Folder, Layer, Machine, PAGE_SIZE,
 use super::process::Runner;
 use super::upkeep::Schedule;
 use super::vm::{Vm, descriptors};
-use super::{Launcher, network, warn, working_set};
+use super::{Launcher, disk, network, warn, working_set};
 use crate::orders::{Start, Started};
 use crate::stopwatch::Stopwatch;
 use crate::x86::{boot, kernel};
@@ -181,7 +181,11 @@ fn machine_to_boot(folder: &Folder, request: &Boot) -> Result<Capture> {
         args,
         network,
     };
-    Ok(Capture { machine, disk: resized(disk, request.disk_size)?, memory: None })
+    let disk = match request.disk_size {
+        Some(size) => Some(disk::grown(&disk.unwrap_or_else(|| Stack::zeros(0)), size)?),
+        None => disk,
+    };
+    Ok(Capture { machine, disk, memory: None })
 }
 
 fn import_kernel(folder: &Folder, path: &Path) -> Result<Arc<Layer>> {
@@ -196,18 +200,6 @@ fn import_kernel(folder: &Folder, path: &Path) -> Result<Arc<Layer>> {
     Ok(folder.import(path)?)
 }
 
-fn resized(disk: Option<Stack>, size: Option<Size>) -> Result<Option<Stack>> {
-    let Some(size) = size else { return Ok(disk) };
-    let disk = disk.unwrap_or_else(|| Stack::zeros(0));
-    let least = Size(disk.all().bytes().max(PAGE_SIZE));
-    if size < least || !size.0.is_multiple_of(PAGE_SIZE) {
-        return Err(Error::bad_request(format_args!(
-            "the disk's size must be a multiple of 4 KiB and at least {least}, not {size}"
-        )));
-    }
-    Ok(Some(disk.grown(size.0 / PAGE_SIZE)))
-}
-
 /// A stored VM is held to the limits as a new one is.
 fn check_limits(capture: &Capture) -> Result<()> {
     let Machine { cpus, memory_pages, args, .. } = &capture.machine;
@@ -217,10 +209,5 @@ fn check_limits(capture: &Capture) -> Result<()> {
             "kernel arguments are at most {MAX_KERNEL_ARGS_BYTES} bytes, none of them zero"
         )));
     }
-    match capture.disk.as_ref().map(|disk| Size(disk.all().bytes())) {
-        Some(size) if size > MAX_DISK => {
-            Err(Error::bad_request(format_args!("a disk has at most {MAX_DISK}, not {size}")))
-        }
-        _ => Ok(()),
-    }
+    capture.disk.as_ref().map_or(Ok(()), |disk| disk::check_size(Size(disk.all().bytes())))
 }

@@ -37,6 +37,11 @@ pub fn descriptors<'a>(
     layers.into_iter().map(|layer| layer.file().as_fd())
 }
 
+fn stacked(below: &Stack, draft: Draft, change: &Change) -> Result<Stack> {
+    // On a read-only descriptor, which is the only kind that a fork is given.
+    Ok(below.with_layer(draft.seal(change.data.count())?.reopen()?, change))
+}
+
 impl Vm {
     pub fn set_paused(&mut self, paused: bool) -> Result<()> {
         self.runner.ask::<()>(&if paused { Order::Pause } else { Order::Resume }, &[])?;
@@ -61,11 +66,7 @@ impl Vm {
         self.schedule.after_seal();
         let sealed: Sealed = self.runner.ask(&order, &files)?;
 
-        // A VM whose two sides disagree on its layers cannot go on. Its folder is right as it is.
-        let memory = self.follow(&sealed, layer, next_top).inspect_err(|_| {
-            self.runner.kill();
-            self.schedule = Schedule::default();
-        })?;
+        let memory = self.follow(&sealed, layer, next_top).inspect_err(|_| self.abandon())?;
         watch.lap_around("prepare", sealed.phases);
 
         let saved = SavedMemory { stack: memory, state: sealed.state, working_set: self.working_set.clone() };
@@ -74,18 +75,25 @@ impl Vm {
 
     /// Does to these stacks what the runner did to its own, and returns the memory's.
     fn follow(&mut self, sealed: &Sealed, layer: Option<Draft>, next_top: Option<Draft>) -> Result<Stack> {
-        let stack = |below: &Stack, draft: Draft, change: &Change| -> Result<Stack> {
-            // On a read-only descriptor, which is the only kind that a fork is given.
-            Ok(below.with_layer(draft.seal(change.data.count())?.reopen()?, change))
-        };
-        if let (Some(below), Some(top)) = (&self.disk, std::mem::replace(&mut self.top, next_top)) {
-            self.disk = Some(stack(below, top, &sealed.disk)?);
-        }
+        self.follow_disk(&sealed.disk, next_top)?;
         let mut memory = self.memory.take().unwrap_or_else(|| Stack::zeros(self.machine.memory_pages));
         if let Some(layer) = layer.or(self.fresh_memory.take()) {
-            memory = stack(&memory, layer, &sealed.memory)?;
+            memory = stacked(&memory, layer, &sealed.memory)?;
         }
         Ok(self.memory.insert(memory).clone())
+    }
+
+    pub fn follow_disk(&mut self, change: &Change, next_top: Option<Draft>) -> Result<()> {
+        if let (Some(below), Some(top)) = (&self.disk, std::mem::replace(&mut self.top, next_top)) {
+            self.disk = Some(stacked(below, top, change)?);
+        }
+        Ok(())
+    }
+
+    /// A VM whose two sides disagree on its layers cannot go on. Its folder is right as it is.
+    pub fn abandon(&mut self) {
+        self.runner.kill();
+        self.schedule = Schedule::default();
     }
 
     /// Records durably that the VM runs on its present layers and top, and lets its flushes complete.

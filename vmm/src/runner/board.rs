@@ -18,7 +18,7 @@ use ramet_devices::vsock::Vsock;
 use ramet_protocol::net::RateLimits;
 use ramet_snapshot::disk::Disk;
 use ramet_snapshot::memory::Handle;
-use ramet_snapshot::{Context, Pages};
+use ramet_snapshot::{Change, Context, Draft, Pages};
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -135,6 +135,10 @@ impl Board {
 
     pub fn with_disk<T>(&self, action: impl FnOnce(&mut Disk) -> T) -> Option<T> {
         self.block.as_ref().map(|block| block.with(|block| action(&mut block.storage().disk)))
+    }
+
+    pub fn grow_disk(&self, top: Draft, pages: u64) -> Option<ramet_snapshot::Result<Change>> {
+        self.block.as_ref().map(|block| block.reconfigure(|block| block.storage().disk.grow(top, pages)))
     }
 
     pub fn hold_flushes(&self) {

@@ -67,6 +67,9 @@ fn obey(vm: &mut Vm, order: Order, mut descriptors: Descriptors, channel: &Chann
             let (memory, top) = (draft(memory, &mut descriptors)?, draft(top, &mut descriptors)?);
             answer(channel, vm.seal(memory, top, stay_paused))
         }
+        Order::GrowDisk { top, pages } => {
+            answer(channel, vm.grow_disk(Draft { id: top, file: descriptors.take()? }, pages))
+        }
         Order::Settled => {
             vm.board.allow_flushes();
             answer(channel, Ok(()))

@@ -1,15 +1,15 @@
 //! Sealing a running VM: copy, pause, save, resume.
 
 use ramet_protocol::vmm::SealReport;
-use ramet_snapshot::{Context, Draft, PAGE_SIZE, cbor};
+use ramet_snapshot::{Change, Context, Draft, PAGE_SIZE, cbor};
 
 use super::die;
 use super::state::VmState;
 use super::vm::Vm;
-use crate::Result;
 use crate::orders::Sealed;
 use crate::stopwatch::Stopwatch;
 use crate::x86::chipset;
+use crate::{Error, Result};
 
 impl Vm {
     /// On an error nothing is sealed, and the VM runs on.
@@ -63,5 +63,14 @@ impl Vm {
             copied_in_pause_bytes: memory.pages_copied_in_pause * PAGE_SIZE,
         };
         Ok(Sealed { memory: memory.change, disk, state, report, phases: watch.finish() })
+    }
+
+    /// The vCPUs run throughout. On an error the disk is as it was.
+    pub fn grow_disk(&self, top: Draft, pages: u64) -> Result<Change> {
+        let _disk = self.threads.disk.hold();
+        self.board.with_disk(|disk| disk.check()).transpose().doing("seal the disk")?;
+        let grown = self.board.grow_disk(top, pages).ok_or_else(|| Error::internal("the VM has no disk"))?;
+        self.board.hold_flushes();
+        Ok(grown.unwrap_or_else(|error| die(error)))
     }
 }
