@@ -51,6 +51,7 @@ make_node() {
     mkdir "$1"
     (cd "$1" && bootstrap /dev/null --variant=extract --include=nodejs \
         --extract-hook='sync-out /var/cache/apt/archives .')
+    find "$1" -mindepth 1 ! -name '*.deb' -delete
     compgen -G "$1/nodejs_*.deb" >/dev/null
 }
 

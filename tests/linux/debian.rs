@@ -76,7 +76,8 @@ fn stop_lets_services_finish_and_keeps_the_disk() {
     assert_eq!(home().apply(vm.id(), "stop")["forced"], false);
     assert!(waiting.finish().ok().contains("stopped"));
 
-    vm.attempt("start", &["--wait-ready"]).ok();
+    vm.go_through(&["start"]);
+    vm.sh("ramet-guest await-ready");
     assert_eq!(vm.sh("systemctl is-system-running; dmesg | grep -i 'EXT4.*recovery' || true"), "running");
     let log = "until [ $(grep -c started /root/log) = 2 ]; do sleep 0.2; done; echo $(cat /root/log)";
     assert_eq!(vm.sh(log), "started unflushed stopped started");

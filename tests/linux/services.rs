@@ -84,15 +84,16 @@ fn a_service_that_fails_to_start_fails_the_build_with_its_log() {
 }
 
 #[test]
-fn a_guest_that_never_gets_ready_ends_the_wait_at_its_timeout() {
-    let stuck = vm_from(debian());
-    stuck.sh(
-        "systemd-run --no-block --unit stuck --service-type notify -p TimeoutStartSec=infinity sleep 1000",
-    );
-    let options =
-        ["--snapshot", &stuck.snapshot(), "--name", "unready", "--wait-ready", "--ready-timeout", "2"];
-    home().ramet(&[&["vm", "create"], &options[..]].concat()).fails(1, "ready");
+fn a_create_waits_for_the_ready_signal_but_not_beyond_its_timeout() {
+    let impatient = ["--snapshot", small(), "--name", "unready", "--wait-ready", "--ready-timeout", "2"];
+    home().ramet(&[&["vm", "create"], &impatient[..]].concat()).fails(1, "ready signal");
     assert_no_vm_named(home(), "unready");
+
+    // It goes on only in a VM with another host name, and so not in the one that is snapshotted.
+    let parent = vm_from(small());
+    parent.sh("name=$(hostname); (while [ $(hostname) = $name ]; do sleep 0.2; done
+        sleep 3; touch /run/prepared; ramet-guest ready) >/dev/null 2>&1 &");
+    home().create(&["--snapshot", &parent.snapshot(), "--wait-ready"]).sh("test -e /run/prepared");
 }
 
 #[test]
