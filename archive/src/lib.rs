@@ -15,7 +15,7 @@ use std::io;
 use std::path::Path;
 
 pub use pack::Source;
-pub use replace::write_file;
+pub use replace::{Attributes, PASSING_PREFIX, write_file};
 pub use unpack::{Trust, unpack};
 
 /// Puts the path into an error's text, and keeps its kind.

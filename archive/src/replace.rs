@@ -5,36 +5,73 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown, lchown};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, linkat, openat, renameat, statat, unlinkat};
+use rustix::fs::{
+    Access, AtFlags, CWD, FileType, Mode, OFlags, accessat, linkat, openat, renameat, statat, unlinkat,
+};
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::{at, invalid};
 
-/// Writes a file as a shell's `>` would, following links and keeping its mode and owner, but in one
-/// step. Makes its missing parent directories.
-pub fn write_file(path: &Path, mut content: impl Read) -> io::Result<()> {
+/// What the name of an entry starts with, until it takes the place of another.
+pub const PASSING_PREFIX: &str = ".ramet-";
+
+/// What a written file gets. The default keeps those of the file it replaces.
+#[derive(Clone, Copy, Default)]
+pub struct Attributes {
+    pub mode: Option<u32>,
+    /// A user and a group. The parent directories that are made get them too.
+    pub owner: Option<(u32, u32)>,
+}
+
+/// Writes a file as a shell's `>` would, following links and only with the right to write to it, but
+/// in one step. Makes its missing parent directories.
+pub fn write_file(
+    path: &Path,
+    mut content: impl Read,
+    Attributes { mode, owner }: Attributes,
+) -> io::Result<()> {
     let mut write = || {
         if path.as_os_str().as_bytes().ends_with(b"/") {
             return Err(Errno::ISDIR.into());
         }
         let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let (parent, name) = split(&path)?;
-        fs::create_dir_all(parent)?;
-        let old = path.metadata();
+        make_directories(parent, owner)?;
+        let old = path.metadata().ok();
+        if old.is_some() {
+            accessat(CWD, &path, Access::WRITE_OK, AtFlags::EACCESS)?;
+        }
         file(open_directory(parent)?.as_fd(), name, |file| {
             io::copy(&mut content, file)?;
-            match old {
-                Ok(old) => fchown(&file, Some(old.uid()), Some(old.gid()))
-                    .and(file.set_permissions(old.permissions())),
-                Err(_) => file.set_permissions(PermissionsExt::from_mode(0o644)),
+            if let Some((uid, gid)) = owner {
+                fchown(&file, Some(uid), Some(gid))?;
+            } else if let Some(old) = &old {
+                // Only root can give a file away. Another user keeps at least its group, if a member.
+                let _ = fchown(&file, Some(old.uid()), Some(old.gid()))
+                    .or_else(|_| fchown(&file, None, Some(old.gid())));
             }
+            let mode = mode.or(old.map(|old| old.mode())).unwrap_or(0o644);
+            file.set_permissions(PermissionsExt::from_mode(mode))
         })
     };
     write().map_err(at(path))
+}
+
+fn make_directories(path: &Path, owner: Option<(u32, u32)>) -> io::Result<()> {
+    let missing: Vec<_> =
+        path.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists()).collect();
+    for directory in missing.into_iter().rev() {
+        match (fs::create_dir(directory), owner) {
+            (Ok(()), Some((uid, gid))) => lchown(directory, Some(uid), Some(gid))?,
+            (Err(error), _) if !directory.is_dir() => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 /// A path's directory and last part.
@@ -62,7 +99,11 @@ pub(crate) fn file(
         Ok(mut file) => {
             fill(&mut file)?;
             let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
-            entry(directory, name, |new| Ok(linkat(CWD, &unnamed, directory, new, AtFlags::SYMLINK_FOLLOW)?))
+            let link = |new: &OsStr| linkat(CWD, &unnamed, directory, new, AtFlags::SYMLINK_FOLLOW);
+            match link(name) {
+                Err(Errno::EXIST) => entry(directory, name, |new| Ok(link(new.as_ref())?)),
+                result => Ok(result?),
+            }
         }
         Err(Errno::OPNOTSUPP) => entry(directory, name, |new| {
             fill(&mut openat(directory, new, flags | OFlags::CREATE | OFlags::EXCL, mode)?.into())
@@ -80,7 +121,7 @@ pub(crate) fn entry(
     check_replaceable(directory, name)?;
     let mut random = [0; 8];
     getrandom(&mut random, GetRandomFlags::empty())?;
-    let passing = format!(".ramet-{:016x}", u64::from_ne_bytes(random));
+    let passing = format!("{PASSING_PREFIX}{:016x}", u64::from_ne_bytes(random));
     let result = create(&passing).and_then(|()| Ok(renameat(directory, &passing, directory, name)?));
     // It is still there after a failure, and after a rename between two links to one file.
     let _ = unlinkat(directory, &passing, AtFlags::empty());

@@ -5,7 +5,7 @@ use std::path::Path;
 use tar::{Builder, EntryType, Header};
 use tempfile::tempdir;
 
-use crate::{Source, Trust, unpack, write_file};
+use crate::{Attributes, Source, Trust, unpack, write_file};
 
 fn packed(source: &Path) -> Vec<u8> {
     let mut archive = Vec::new();
@@ -135,10 +135,10 @@ fn an_endless_name_is_refused() {
 fn writing_a_file_keeps_its_mode_and_the_link_to_it() {
     let root = tempdir().unwrap();
     let (file, link) = (root.path().join("new/file"), root.path().join("link"));
-    write_file(&file, &b"one"[..]).unwrap();
+    write_file(&file, &b"one"[..], Attributes::default()).unwrap();
     fs::set_permissions(&file, PermissionsExt::from_mode(0o700)).unwrap();
     symlink(&file, &link).unwrap();
-    write_file(&link, &b"two"[..]).unwrap();
+    write_file(&link, &b"two"[..], Attributes::default()).unwrap();
     assert_eq!(fs::read(&file).unwrap(), b"two");
     assert_eq!(file.metadata().unwrap().mode() & 0o777, 0o700);
 }

@@ -6,21 +6,26 @@ use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use ramet_protocol::agent::Hello;
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::server::Machine;
-use crate::{cannot, init, log};
+use crate::{RUN_DIRECTORY, cannot, disk, init, log, systemd};
 
 /// A process that outlives a fork finds its new id here; its `RAMET_VM_ID` is stale.
 pub const VM_ID_FILE: &str = "/run/ramet/vm-id";
 const HOSTS_FILE: &str = "/etc/hosts";
+const HOST_NAME_FILE: &str = "/etc/hostname";
 /// Marks our line of the hosts file, and is followed by the VM's id. The line also gives the guest
 /// its identity back after a reboot, even while no daemon runs to greet it.
 const MARK: &str = " # ramet ";
 /// A larger hosts file is someone's block list, and is left alone.
 const MAX_HOSTS_BYTES: u64 = 1 << 20;
+/// How long the first greeting may have waited for the agent to start.
+const MAX_GREETING_AGE: Duration = Duration::from_secs(60);
 
 // From linux/random.h.
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
@@ -36,12 +41,13 @@ struct Identity {
 pub struct Guest {
     random: File,
     identity: Identity,
+    greeted: bool,
 }
 
 impl Guest {
     pub fn open() -> io::Result<Self> {
         let random = File::open("/dev/urandom").map_err(cannot("open /dev/urandom"))?;
-        let mut guest = Self { random, identity: Identity::default() };
+        let mut guest = Self { random, identity: Identity::default(), greeted: false };
         if let Some(identity) = read_hosts().ok().as_deref().and_then(recorded_identity) {
             guest.assume(identity).unwrap_or_else(log);
         }
@@ -54,6 +60,25 @@ impl Guest {
         overwrite(VM_ID_FILE, &format!("{}\n", identity.vm_id)).unwrap_or_else(log);
         self.identity = identity;
         Ok(())
+    }
+
+    fn set_clock(&mut self, time: Duration) -> io::Result<()> {
+        // A guest that has just booted has the right time already, and its logs should not run backwards.
+        let ahead = SystemTime::UNIX_EPOCH.elapsed().ok().and_then(|now| now.checked_sub(time));
+        if !std::mem::replace(&mut self.greeted, true) && ahead.is_some_and(|by| by < MAX_GREETING_AGE) {
+            return Ok(());
+        }
+        Ok(clock_settime(ClockId::Realtime, Timespec::try_from(time).map_err(io::Error::other)?)?)
+    }
+
+    fn record_identity(&self) {
+        read_hosts()
+            .and_then(|hosts| overwrite(HOSTS_FILE, &with_identity(&hosts, &self.identity)))
+            .unwrap_or_else(log);
+        // The default image's is a link to the kernel's own.
+        if !Path::new(HOST_NAME_FILE).is_symlink() {
+            overwrite(HOST_NAME_FILE, &format!("{}\n", self.identity.host_name)).unwrap_or_else(log);
+        }
     }
 
     /// Mixed-in entropy alone would reach the kernel's generator only at its next timed reseed.
@@ -77,18 +102,13 @@ impl Guest {
 
 impl Machine for Guest {
     /// After a resume this is three system calls; only a new identity touches files.
-    fn greet(&mut self, hello: Hello) -> io::Result<()> {
-        const NANOS: u64 = 1_000_000_000;
-        let now =
-            Timespec { tv_sec: (hello.unix_nanos / NANOS) as _, tv_nsec: (hello.unix_nanos % NANOS) as _ };
-        clock_settime(ClockId::Realtime, now).map_err(cannot("set the clock"))?;
+    fn greet(&mut self, hello: &Hello) -> io::Result<()> {
+        self.set_clock(Duration::from_nanos(hello.unix_nanos)).map_err(cannot("set the clock"))?;
         self.reseed(hello.entropy).map_err(cannot("renew the random state"))?;
-        let identity = Identity { vm_id: hello.vm_id, host_name: hello.host_name };
+        let identity = Identity { vm_id: hello.vm_id.clone(), host_name: hello.host_name.clone() };
         if identity != self.identity {
             self.assume(identity)?;
-            read_hosts()
-                .and_then(|hosts| overwrite(HOSTS_FILE, &with_identity(&hosts, &self.identity)))
-                .unwrap_or_else(log);
+            self.record_identity();
         }
         Ok(())
     }
@@ -105,14 +125,26 @@ impl Machine for Guest {
     }
 
     fn power_off(&mut self) -> io::Result<()> {
-        init::request_power_off()
+        if systemd::is_init() { systemd::request_power_off() } else { init::request_power_off() }
+    }
+
+    fn directory(&self) -> &Path {
+        Path::new(RUN_DIRECTORY)
+    }
+
+    fn grow_disk(bytes: u64) -> io::Result<()> {
+        disk::grow_to(bytes)
     }
 }
 
 fn read_hosts() -> io::Result<String> {
     let mut hosts = String::new();
     let file = match File::open(HOSTS_FILE) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok("127.0.0.1 localhost\n".into()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            // It may be a link that leads nowhere.
+            let _ = fs::remove_file(HOSTS_FILE);
+            return Ok(hosts);
+        }
         file => file,
     };
     match file.and_then(|file| file.take(MAX_HOSTS_BYTES).read_to_string(&mut hosts)) {
@@ -135,7 +167,10 @@ fn overwrite(path: &str, text: &str) -> io::Result<()> {
 fn with_identity(hosts: &str, Identity { vm_id, host_name }: &Identity) -> String {
     let others: String =
         hosts.lines().filter(|line| !line.contains(MARK)).flat_map(|line| [line, "\n"]).collect();
-    format!("{others}127.0.1.1 {host_name}{MARK}{vm_id}\n")
+    // An image made for containers has an empty file, or none.
+    let has_localhost = others.split_whitespace().any(|word| word == "localhost");
+    let localhost = if has_localhost { "" } else { "127.0.0.1 localhost\n::1 localhost\n" };
+    format!("{localhost}{others}127.0.1.1 {host_name}{MARK}{vm_id}\n")
 }
 
 fn recorded_identity(hosts: &str) -> Option<Identity> {
@@ -154,5 +189,6 @@ mod tests {
         let child = with_identity(&parent, &identity("child"));
         assert_eq!(child, "127.0.0.1 localhost\n10.0.0.1 db\n127.0.1.1 child # ramet id-child\n");
         assert_eq!(recorded_identity(&child), Some(identity("child")));
+        assert!(with_identity("", &identity("bare")).starts_with("127.0.0.1 localhost\n"));
     }
 }

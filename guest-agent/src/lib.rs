@@ -1,21 +1,28 @@
 //! What Ramet runs inside each guest.
 //!
-//! [`init`] prepares the system and keeps the agent alive. The agent, [`serve`], needs nothing
-//! from it but a listening socket, so another init can run it as well.
+//! [`init`] prepares the system. It then keeps the agent, [`serve`], alive itself, or leaves that to
+//! the image's [`systemd`].
 
+mod disk;
 pub mod identity;
 pub mod init;
 pub mod listen;
 pub mod load;
 pub mod process;
 pub mod server;
+pub mod systemd;
+pub mod wishes;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 
+/// Holds all that Ramet keeps in a guest. It is in memory.
+pub const RUN_DIRECTORY: &str = "/run/ramet";
 /// Where this program is found in a guest. It is on every command's `PATH`.
 const BIN_DIRECTORY: &str = "/run/ramet/bin";
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Serves the host until something fails.
 pub fn serve(listener: OwnedFd) -> io::Result<()> {
@@ -29,6 +36,10 @@ pub fn serve(listener: OwnedFd) -> io::Result<()> {
 /// Writes a line to the console.
 pub fn log(message: impl Display) {
     let _ = io::stderr().write_all(format!("ramet-guest: {message}\n").as_bytes());
+}
+
+fn invalid(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message.into())
 }
 
 /// Puts the step that failed into an error's text, and keeps its kind.

@@ -2,16 +2,30 @@
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use ramet_protocol::agent::{PORT, SERIAL_PORT_ARG};
 use ramet_protocol::limits::MAX_AGENT_CONNECTIONS;
+use rustix::io::{FdFlags, fcntl_setfd, ioctl_fionbio};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, listen, socket_with};
 
 use crate::cannot;
+
+/// The socket that systemd passed to this process (see sd_listen_fds(3)), or else a new one.
+/// Call it once, before any file is opened.
+pub fn inherited_or_vsock() -> io::Result<OwnedFd> {
+    if !std::env::var("LISTEN_PID").is_ok_and(|pid| pid.parse() == Ok(std::process::id())) {
+        return vsock();
+    }
+    // SAFETY: the variable says that this descriptor is open, and nothing else here owns it.
+    let socket = unsafe { OwnedFd::from_raw_fd(3) };
+    fcntl_setfd(&socket, FdFlags::CLOEXEC)?;
+    ioctl_fionbio(&socket, true)?;
+    Ok(socket)
+}
 
 pub fn vsock() -> io::Result<OwnedFd> {
     let bind = || {

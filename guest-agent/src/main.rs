@@ -1,38 +1,79 @@
-//! `ramet-guest`: the first process of a guest, and the agent that the host talks to.
+//! `ramet-guest`: the first process of a guest, the agent that the host talks to, and the command
+//! with which the guest's programs talk to the host.
 
-use std::ffi::OsStr;
-use std::process::ExitCode;
-use std::{env, fs, io};
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{self, Command, ExitCode};
+use std::{env, fs, io, thread};
 
-use ramet_guest::{identity, init, listen, load};
+use ramet_guest::wishes::{self, Board, Wish};
+use ramet_guest::{RUN_DIRECTORY, cannot, identity, init, load, log, systemd};
 
 const USAGE: &str = "\
-usage: ramet-guest id       print this VM's id, which is new in each fork
-       ramet-guest agent    serve the host, under another init";
+usage: ramet-guest id                      print this VM's id, which is new in each fork
+       ramet-guest ready                   give the ready signal
+       ramet-guest await-ready [--signal]  wait for the end of the boot, and then for that signal
+       ramet-guest keep-awake DURATION     do not count as idle for that long; 0 ends it
+       ramet-guest keep-awake -- COMMAND   the same, while COMMAND runs
+       ramet-guest keep-awake              the same, until this process is ended
+       ramet-guest wake-at TIME|+DURATION  resume then, if suspended; `never` cancels it
+
+A DURATION is like 90s, 10m or 2h30m. A TIME is like 2030-01-31T09:00:00Z, or Unix seconds.";
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args_os().skip(1).collect();
-    let result = match arguments.as_slice() {
-        [verb] if verb == "id" => print_id(),
-        [verb] if verb == "agent" => listen::vsock().and_then(ramet_guest::serve),
-        [verb, order @ ..] if verb == "load" => load::run(&order.join(OsStr::new(" ")).to_string_lossy()),
+    let words: Vec<_> = arguments.iter().map(|argument| argument.to_string_lossy()).collect();
+    let board = Board::within(RUN_DIRECTORY);
+    let wish = |wish, time| board.set(wish, time).map_err(cannot("leave the wish"));
+    let result = match words.iter().map(AsRef::as_ref).collect::<Vec<&str>>()[..] {
+        ["help" | "-h" | "--help"] | [_, "-h" | "--help"] => print(format!("{USAGE}\n").as_bytes()),
+        ["id"] => {
+            fs::read(identity::VM_ID_FILE).map_err(cannot("read the VM's id")).and_then(|id| print(&id))
+        }
+        ["ready"] => board.signal_ready().map_err(cannot("give the ready signal")),
+        ["await-ready"] => await_boot(),
+        ["await-ready", "--signal"] => {
+            await_boot().and_then(|()| board.await_signal().map_err(cannot("wait for the ready signal")))
+        }
+        ["keep-awake"] => keep_awake(&board, &[]),
+        ["keep-awake", "--", _, ..] => keep_awake(&board, &arguments[2..]),
+        ["keep-awake", duration] => wishes::after(duration).and_then(|end| wish(Wish::AwakeUntil, end)),
+        ["wake-at", time] => wishes::wake_time(time).and_then(|time| wish(Wish::WakeAt, time)),
+        ["load", ref order @ ..] => load::run(&order.join(" ")),
+        ["agent"] => systemd::serve(),
+        ["note-end-of-boot"] => systemd::note_end_of_boot(),
+        ["wind-down"] if systemd::is_init() => systemd::wind_down(),
         // The kernel hands its first process whatever arguments it does not know itself.
-        _ if std::process::id() == 1 => init::run(),
+        _ if process::id() == 1 => init::run(),
         _ => {
             eprintln!("{USAGE}");
             return ExitCode::from(2);
         }
     };
-    result.map_or_else(
-        |error| {
-            ramet_guest::log(error);
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    result.map_err(log).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-fn print_id() -> io::Result<()> {
-    let id = fs::read(identity::VM_ID_FILE).map_err(ramet_guest::cannot("read the VM's id"))?;
-    io::Write::write_all(&mut io::stdout(), &id)
+fn print(text: &[u8]) -> io::Result<()> {
+    io::Write::write_all(&mut io::stdout(), text)
+}
+
+fn await_boot() -> io::Result<()> {
+    wishes::await_file(systemd::STARTING_FILE.as_ref(), false).map_err(cannot("wait for the boot"))
+}
+
+/// Ends with the command's status, as a shell would report it.
+fn keep_awake(board: &Board, command: &[OsString]) -> io::Result<()> {
+    let _held = board.hold_awake().map_err(cannot("keep the VM awake"))?;
+    let Some((program, arguments)) = command.split_first() else {
+        loop {
+            thread::park();
+        }
+    };
+    process::exit(match Command::new(program).args(arguments).status() {
+        Ok(status) => status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()),
+        Err(error) => {
+            log(format_args!("cannot run {program:?}: {error}"));
+            if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+        }
+    })
 }

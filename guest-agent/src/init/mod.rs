@@ -1,5 +1,6 @@
-//! The guest's first process: it prepares the system, keeps the agent alive, reaps orphans and
-//! shuts down. It sleeps on signals alone, so an idle guest never wakes for it.
+//! The guest's first process: it prepares the system, and becomes systemd if the image has that.
+//! Otherwise it keeps the agent alive, reaps orphans and shuts down. It sleeps on signals alone, so
+//! an idle guest never wakes for it.
 #![allow(unsafe_code)]
 
 mod network;
@@ -11,27 +12,32 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use ramet_protocol::limits::PROCESS_STOP_SECONDS;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_remount};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use rustix::system::{RebootCommand, reboot};
 
-use crate::{cannot, listen, log};
+use crate::process::ENDING_SIGNALS;
+use crate::server::stop_entrypoint;
+use crate::{RUN_DIRECTORY, cannot, listen, log, systemd};
 use signals::Signals;
 
 /// How long processes get to end, after each of the two signals of a shutdown.
-const GRACE: Duration = Duration::from_secs(3);
+const GRACE: Duration = Duration::from_secs(PROCESS_STOP_SECONDS);
 /// The least time between two starts of the agent.
 const RESTART_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Returns only on failure, which makes the kernel panic and so ends the VM.
 pub fn run() -> io::Result<()> {
-    let signals = Signals::block();
-    // Listening first, and here, makes the host's connection wait rather than fail while the
-    // guest boots or the agent starts again.
-    let listener = listen::vsock()?;
     root::enter()?;
     system::prepare()?;
+    if let Some(program) = systemd::find() {
+        log(systemd::boot(program));
+    }
+    let signals = Signals::block();
+    // Listening here makes the host's connection wait rather than fail while the agent starts again.
+    let listener = listen::vsock()?;
     let command = supervise(&signals, &listener);
     shut_down(&signals, command)
 }
@@ -75,18 +81,18 @@ fn start_agent(signals: &Signals, listener: &OwnedFd) -> io::Result<Pid> {
 }
 
 fn shut_down(signals: &Signals, command: RebootCommand) -> io::Result<()> {
-    // A stopped process acts on TERM only once it continues; an interactive shell ends only on HUP.
-    end_all(signals, &[libc::SIGTERM, libc::SIGHUP, libc::SIGCONT]);
-    end_all(signals, &[libc::SIGKILL]);
+    stop_entrypoint(RUN_DIRECTORY.as_ref());
+    end_all(signals, &ENDING_SIGNALS);
+    end_all(signals, &[Signal::KILL]);
     rustix::fs::sync();
     mount_remount("/", MountFlags::RDONLY, "").map_err(cannot("make the disk read-only")).unwrap_or_else(log);
     reboot(command).map_err(cannot("power off"))
 }
 
-fn end_all(signals: &Signals, with: &[libc::c_int]) {
+fn end_all(signals: &Signals, with: &[Signal]) {
     for signal in with {
         // SAFETY: it takes no pointers.
-        unsafe { libc::kill(-1, *signal) };
+        unsafe { libc::kill(-1, signal.as_raw()) };
     }
     let deadline = Instant::now() + GRACE;
     while Instant::now() < deadline {

@@ -58,7 +58,6 @@ fn name_resolver() -> io::Result<()> {
     }
     // It may be a link to a file that nothing here will make.
     let _ = fs::remove_file(RESOLV_CONF);
-    fs::create_dir_all("/etc")?;
     fs::write(RESOLV_CONF, line)?;
     fs::set_permissions(RESOLV_CONF, PermissionsExt::from_mode(0o644))
 }

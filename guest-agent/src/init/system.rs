@@ -8,7 +8,8 @@ use rustix::mount::MountFlags;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::root::mount_at;
-use crate::{cannot, log};
+use crate::wishes::Board;
+use crate::{RUN_DIRECTORY, cannot, log};
 
 pub fn prepare() -> io::Result<()> {
     let no_programs = MountFlags::NOSUID | MountFlags::NOEXEC;
@@ -22,6 +23,8 @@ pub fn prepare() -> io::Result<()> {
         mount_at("/dev/shm", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=1777"),
         link_descriptors().map_err(cannot("link /dev/fd")),
         make_tmp().map_err(cannot("make /tmp")),
+        Board::within(RUN_DIRECTORY).create().map_err(cannot("make the directory of wishes")),
+        fs::create_dir_all("/etc").map_err(cannot("make /etc")),
         super::network::start(),
         // The agent needs a few descriptors for each command.
         setrlimit(Resource::Nofile, Rlimit { current: Some(16_384), maximum: Some(524_288) })

@@ -6,10 +6,16 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
-use crate::cannot;
+use ramet_protocol::limits::PROCESS_STOP_SECONDS;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, kill_process};
+
+use super::ENDING_SIGNALS;
+use crate::{cannot, systemd};
 
 const ROOT: &str = "/sys/fs/cgroup";
-const PARENT: &str = "/sys/fs/cgroup/ramet";
+/// Holds the cgroups of all commands.
+const COMMANDS: &str = "commands";
 /// How many empty cgroups are kept for the next commands, which then need not make one.
 const MAX_IDLE: usize = 4;
 
@@ -51,7 +57,8 @@ impl AsFd for Cgroup {
 
 pub struct Cgroups {
     next_number: u64,
-    max_pids_each: u64,
+    parent: String,
+    max_pids_each: Option<u64>,
     idle: Vec<Cgroup>,
     /// Their commands have ended, and left processes behind.
     lingering: VecDeque<Cgroup>,
@@ -59,19 +66,15 @@ pub struct Cgroups {
 
 impl Cgroups {
     pub fn create() -> io::Result<Self> {
-        let limit = |name| fs::read_to_string(name)?.trim().parse::<u64>().map_err(io::Error::other);
-        let pids = limit("/proc/sys/kernel/threads-max")?.min(limit("/proc/sys/kernel/pid_max")?);
-        fs::write(format!("{ROOT}/cgroup.subtree_control"), "+pids")?;
-        fs::create_dir_all(PARENT)?;
-        fs::write(format!("{PARENT}/cgroup.subtree_control"), "+pids")?;
-        // All commands together leave processes for the agent, and each leaves some for the next.
-        fs::write(format!("{PARENT}/pids.max"), (pids / 8 * 7).to_string())?;
-        let mut cgroups = Self {
-            next_number: 0,
-            max_pids_each: pids / 4 * 3,
-            idle: Vec::new(),
-            lingering: VecDeque::new(),
-        };
+        let base = base();
+        let parent = format!("{base}/{COMMANDS}");
+        fs::create_dir_all(&parent)?;
+        // Below the root, a cgroup with processes of its own cannot hand a controller down. systemd
+        // puts the agent into one apart only from version 254 on.
+        let can_limit = base == ROOT || fs::read(format!("{base}/cgroup.procs"))?.is_empty();
+        let max_pids_each = can_limit.then(|| limit_pids(&base, &parent)).transpose()?;
+        let mut cgroups =
+            Self { next_number: 0, parent, max_pids_each, idle: Vec::new(), lingering: VecDeque::new() };
         let first = cgroups.make()?;
         cgroups.idle.push(first);
         Ok(cgroups)
@@ -84,13 +87,15 @@ impl Cgroups {
     fn make(&mut self) -> io::Result<Cgroup> {
         loop {
             self.next_number += 1;
-            let path = format!("{PARENT}/{}", self.next_number);
+            let path = format!("{}/{}", self.parent, self.next_number);
             match fs::create_dir(&path) {
                 // An agent before this one made it.
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
                 result => result?,
             }
-            fs::write(format!("{path}/pids.max"), self.max_pids_each.to_string())?;
+            if let Some(most) = self.max_pids_each {
+                fs::write(format!("{path}/pids.max"), most.to_string())?;
+            }
             return Ok(Cgroup { directory: File::open(&path)?, path, killed: false });
         }
     }
@@ -108,4 +113,38 @@ impl Cgroups {
             }
         }
     }
+}
+
+/// The part of the tree that the agent may arrange.
+fn base() -> String {
+    if systemd::is_init() { format!("{ROOT}/{}", systemd::AGENT_CGROUP) } else { ROOT.into() }
+}
+
+/// All commands together leave processes for the agent, and each leaves some for the next. Returns
+/// the limit of each.
+fn limit_pids(base: &str, parent: &str) -> io::Result<u64> {
+    let limit = |name| fs::read_to_string(name)?.trim().parse::<u64>().map_err(io::Error::other);
+    let pids = limit("/proc/sys/kernel/threads-max")?.min(limit("/proc/sys/kernel/pid_max")?);
+    fs::write(format!("{base}/cgroup.subtree_control"), "+pids")?;
+    fs::write(format!("{parent}/cgroup.subtree_control"), "+pids")?;
+    fs::write(format!("{parent}/pids.max"), (pids / 8 * 7).to_string())?;
+    Ok(pids / 4 * 3)
+}
+
+/// Asks the processes of all commands to end, and kills those that do not.
+pub fn end_commands() -> io::Result<()> {
+    let path = format!("{}/{COMMANDS}", base());
+    let mut all = Cgroup { directory: File::open(&path)?, path, killed: false };
+    let events = all.events()?;
+    for command in fs::read_dir(&all.path)?.flatten() {
+        let pids = fs::read_to_string(command.path().join("cgroup.procs")).unwrap_or_default();
+        for pid in pids.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+            ENDING_SIGNALS.into_iter().for_each(|signal| _ = kill_process(pid, signal));
+        }
+    }
+    if events.is_populated() {
+        let grace = Timespec { tv_sec: PROCESS_STOP_SECONDS as _, tv_nsec: 0 };
+        poll(&mut [PollFd::new(&events.0, PollFlags::PRI)], Some(&grace))?;
+    }
+    all.kill().map(drop)
 }

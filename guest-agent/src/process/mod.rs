@@ -1,11 +1,11 @@
 //! Starts the process of a command, and ends it with all that it started.
 
 mod cgroup;
+mod login;
 mod stdio;
 mod user;
 mod vfork;
 
-use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Write};
@@ -13,17 +13,19 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use ramet_protocol::agent::{Exec, Failure, FailureCode, Program};
 use rustix::event::PollFlags;
-use rustix::fs::Access;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, waitpid};
 
-use crate::{BIN_DIRECTORY, cannot, log};
+use crate::{cannot, log};
+pub use cgroup::end_commands;
 use cgroup::{Cgroup, Cgroups, Events};
+use login::Login;
 pub use stdio::{Streams, resize};
-use user::User;
+pub use user::{Accounts, Credentials, User};
 use vfork::{Plan, Step};
 
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// A stopped process acts on TERM only once it continues; an interactive shell ends only on HUP.
+pub const ENDING_SIGNALS: [Signal; 3] = [Signal::TERM, Signal::HUP, Signal::CONT];
 
 pub struct Process {
     pid: Pid,
@@ -68,16 +70,12 @@ impl Spawner {
 
     pub fn spawn(&mut self, exec: &Exec, vm_id: &str) -> Result<Spawned, Failure> {
         let user = User::find(exec.user.as_deref())?;
-        let argv = match &exec.command {
-            Program::Shell(script) => vec![shell(), "-c", script],
-            Program::Argv(argv) => argv.iter().map(String::as_str).collect(),
-        };
-        let program = *argv.first().ok_or_else(|| bad_request("the command names no program"))?;
-        let environment = environment(exec, &user, vm_id)?;
+        let Login { argv, environment } = Login::new(exec, &user, vm_id)?;
+        let program = argv.first().ok_or_else(|| bad_request("the command names no program"))?;
         let (streams, child_ends) = stdio::open(exec, &user).map_err(cannot("make the command's streams"))?;
         let plan = Plan {
             programs: c_strings(candidates(program, &environment["PATH"]))?,
-            argv: c_strings(argv)?,
+            argv: c_strings(argv.iter().map(String::as_str))?,
             environment: c_strings(environment.iter().map(|(name, value)| format!("{name}={value}")))?,
             home: c_string(user.home.as_str())?,
             workdir: exec.workdir.as_deref().map(c_string).transpose()?,
@@ -167,6 +165,10 @@ fn explain(step: Step, errno: Errno, program: &str, exec: &Exec) -> Result<Spawn
             let workdir = exec.workdir.as_deref().unwrap_or_default();
             Err(bad_request(format!("cannot enter the directory {workdir:?}: {error}")))
         }
+        (Step::Execute, Errno::NOENT) if matches!(exec.command, Program::Shell(_)) => Ok(Spawned::NotRun {
+            exit_code: 127,
+            message: "the guest has no shell; give a program and its arguments instead\n".into(),
+        }),
         (Step::Execute, Errno::NOENT) => {
             Ok(Spawned::NotRun { exit_code: 127, message: format!("{program}: not found\n") })
         }
@@ -174,30 +176,6 @@ fn explain(step: Step, errno: Errno, program: &str, exec: &Exec) -> Result<Spawn
             Ok(Spawned::NotRun { exit_code: 126, message: format!("{program}: {error}\n") })
         }
     }
-}
-
-fn shell() -> &'static str {
-    if rustix::fs::access("/bin/bash", Access::EXEC_OK).is_ok() { "/bin/bash" } else { "/bin/sh" }
-}
-
-fn environment<'a>(exec: &'a Exec, user: &User, vm_id: &str) -> Result<BTreeMap<&'a str, String>, Failure> {
-    let mut environment = BTreeMap::from([
-        ("PATH", format!("{PATH}:{BIN_DIRECTORY}")),
-        ("HOME", user.home.clone()),
-        ("USER", user.name.clone()),
-        ("LOGNAME", user.name.clone()),
-        ("RAMET_VM_ID", vm_id.to_owned()),
-    ]);
-    if exec.tty.is_some() {
-        environment.insert("TERM", "xterm".into());
-    }
-    for (name, value) in &exec.env {
-        if name.is_empty() || name.contains('=') {
-            return Err(bad_request(format!("{name:?} cannot be the name of an environment variable")));
-        }
-        environment.insert(name, value.clone());
-    }
-    Ok(environment)
 }
 
 /// The files to try, in order.

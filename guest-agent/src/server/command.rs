@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::frame::{Frame, Kind};
-use ramet_protocol::agent::{self, Exec, Exited, Failure, Input, Program, Started, TIMED_OUT_STATUS};
+use ramet_protocol::agent::{self, Exec, Exited, Input, Program, Started, TIMED_OUT_STATUS};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -13,7 +13,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::kept::Kept;
 use super::{Interest, readable};
-use crate::process::{self, Process, Spawned, Spawner};
+use crate::process::{self, Process, Spawned};
 
 /// How much of a command's text is listed.
 const SUMMARY_CHARS: usize = 200;
@@ -66,12 +66,9 @@ pub struct Remains {
 }
 
 impl Command {
-    pub fn start(exec: &Exec, spawner: &mut Spawner, vm_id: &str) -> Result<Self, Failure> {
-        // A counter would give one id to different commands across a rollback or a reboot.
-        let mut random = [0; 8];
-        getrandom(&mut random[..6], GetRandomFlags::INSECURE).map_err(io::Error::from)?;
+    pub fn new(exec: &Exec, spawned: Spawned) -> Self {
         let mut kept = Kept::default();
-        let (pid, state) = match spawner.spawn(exec, vm_id)? {
+        let (pid, state) = match spawned {
             Spawned::Running(process, streams) => {
                 let running = Running {
                     process,
@@ -95,8 +92,8 @@ impl Command {
             Program::Shell(script) => script.chars().take(SUMMARY_CHARS).collect(),
             Program::Argv(argv) => argv.join(" ").chars().take(SUMMARY_CHARS).collect(),
         };
-        let id = format!("{:012x}", u64::from_le_bytes(random));
-        Ok(Self { id, summary, pid, tty: exec.tty.is_some(), kept, state })
+        let id = exec.id.clone().unwrap_or_else(random_id);
+        Self { id, summary, pid, tty: exec.tty.is_some(), kept, state }
     }
 
     pub fn id(&self) -> &str {
@@ -250,6 +247,14 @@ impl Command {
             outputs: running.outputs.into_iter().flatten().collect(),
         })
     }
+}
+
+/// A counter would give one id to different commands across a rollback or a reboot.
+fn random_id() -> String {
+    let mut random = [0; 8];
+    // With this flag and so few bytes, it neither waits nor fails.
+    let _ = getrandom(&mut random[..6], GetRandomFlags::INSECURE);
+    format!("{:012x}", u64::from_le_bytes(random))
 }
 
 /// What can be read without waiting, or `None` at the end of the stream.

@@ -1,14 +1,15 @@
 //! The agent's one loop, which serves every connection and command.
 //!
-//! Nothing in it waits for a peer, and it has no timer but commands' timeouts. Only file transfers,
-//! which wait for the disk, and connections to the guest's servers get threads.
+//! Nothing in it waits for a peer, and it has no timer but commands' timeouts and the entry point's
+//! next start. Only what waits for the disk, the console or the guest's servers gets a thread.
 
 mod command;
 mod connection;
 mod dial;
+mod entrypoint;
+mod files;
 mod kept;
 mod requests;
-mod transfer;
 mod tunnel;
 
 use std::collections::BTreeMap;
@@ -16,10 +17,11 @@ use std::fs::File;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::frame::{CHUNK_BYTES, Kind};
-use ramet_protocol::agent::{Failure, FailureCode, Hello, Reply};
+use ramet_protocol::agent::{ENTRYPOINT_ID, Failure, FailureCode, Hello, Reply};
 use ramet_protocol::limits::{MAX_AGENT_CONNECTIONS, MAX_ENDED_COMMANDS, MAX_ENDED_OUTPUT_BYTES};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -29,15 +31,21 @@ use crate::process::Spawner;
 use command::{Command, Event, read_some};
 use connection::Connection;
 use dial::Dialer;
-use transfer::Transfers;
+use entrypoint::Keeper;
+pub use entrypoint::stop_entrypoint;
+use files::Jobs;
 
 /// What the agent does to the system as a whole.
 pub trait Machine {
-    fn greet(&mut self, hello: Hello) -> io::Result<()>;
+    fn greet(&mut self, hello: &Hello) -> io::Result<()>;
     fn vm_id(&self) -> &str;
     /// Its address on the network, if it has one.
     fn address(&self) -> Option<IpAddr>;
     fn power_off(&mut self) -> io::Result<()>;
+    /// Where the agent keeps what must outlast its process, but not the boot.
+    fn directory(&self) -> &Path;
+    /// Waits until the disk has this size, and grows the file system to it.
+    fn grow_disk(bytes: u64) -> io::Result<()>;
 }
 
 /// Names a command or a stray within this process. Later ones have higher keys.
@@ -47,7 +55,8 @@ pub struct Server<M> {
     listener: OwnedFd,
     machine: M,
     spawner: Spawner,
-    transfers: Transfers,
+    jobs: Jobs,
+    entrypoint: Keeper,
     dialer: Dialer,
     connections: Vec<Connection>,
     commands: BTreeMap<Key, Command>,
@@ -70,10 +79,11 @@ impl<M: Machine> Server<M> {
     /// `listener` must not block.
     pub fn new(listener: OwnedFd, machine: M, spawner: Spawner) -> Self {
         Self {
+            entrypoint: Keeper::recover(machine.directory()),
             listener,
             machine,
             spawner,
-            transfers: Transfers::default(),
+            jobs: Jobs::default(),
             dialer: Dialer::default(),
             connections: Vec::new(),
             commands: BTreeMap::new(),
@@ -102,6 +112,7 @@ impl<M: Machine> Server<M> {
             self.commands.values_mut().for_each(|command| command.enforce_timeout(now));
             (0..self.connections.len()).for_each(|index| self.serve(index));
             self.connections.retain(Connection::is_open);
+            self.start_entrypoint_if_due();
         }
     }
 
@@ -125,7 +136,8 @@ impl<M: Machine> Server<M> {
         }
         self.strays.iter().for_each(|(key, stray)| watch(Source::Stray(*key), readable(stray)));
 
-        let deadline = self.commands.values().filter_map(Command::deadline).min();
+        let deadline =
+            self.commands.values().filter_map(Command::deadline).chain(self.entrypoint.due()).min();
         let timeout = deadline.and_then(|at| at.saturating_duration_since(Instant::now()).try_into().ok());
         match poll(&mut fds, timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}
@@ -141,7 +153,7 @@ impl<M: Machine> Server<M> {
 
     fn accept(&mut self) {
         match accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).map(Connection::new) {
-            Ok(connection) if self.connections.len() + self.transfers.count() < MAX_AGENT_CONNECTIONS => {
+            Ok(connection) if self.connections.len() + self.jobs.count() < MAX_AGENT_CONNECTIONS => {
                 self.connections.push(connection);
             }
             Ok(mut connection) => {
@@ -160,17 +172,29 @@ impl<M: Machine> Server<M> {
     fn on_command(&mut self, key: Key, event: Event) {
         let Some(command) = self.commands.get_mut(&key) else { return };
         let connections = &mut self.connections;
-        let mut forward =
-            |kind: Kind, bytes: &[u8]| followers(connections, key).for_each(|to| to.data(kind, bytes));
+        let is_entrypoint = command.id() == ENTRYPOINT_ID;
+        let mut forward = |kind: Kind, bytes: &[u8]| {
+            followers(connections, key).for_each(|to| to.data(kind, bytes));
+            if is_entrypoint {
+                self.entrypoint.show(bytes);
+            }
+        };
         match event {
             Event::Input => command.flush_input(),
             Event::Output(index) => _ = command.read_output(index, &mut self.buffer, &mut forward),
             Event::Exit => {
-                let Some(remains) = command.reap(&mut self.buffer, &mut forward) else { return };
+                let Some(mut remains) = command.reap(&mut self.buffer, &mut forward) else { return };
                 for follower in followers(connections, key) {
                     follower.following = None;
                     follower.reply(&Reply::Exited(remains.exit));
                     follower.flush();
+                }
+                if is_entrypoint {
+                    if remains.exit.exit_code != 0 {
+                        // What it left behind would be in the way of its next start.
+                        remains.process.kill_tree();
+                    }
+                    self.entrypoint.on_exit(remains.exit.exit_code);
                 }
                 // The caller has its answer, and does not wait for the tidying up.
                 self.spawner.retire(remains.process);
@@ -190,8 +214,9 @@ impl<M: Machine> Server<M> {
     }
 
     fn forget_old_commands(&mut self) {
+        let forgettable = self.commands.iter().filter(|(_, command)| command.id() != ENTRYPOINT_ID);
         let mut ended: Vec<_> =
-            self.commands.iter().filter_map(|(key, command)| Some((command.ended_at()?, *key))).collect();
+            forgettable.filter_map(|(key, command)| Some((command.ended_at()?, *key))).collect();
         ended.sort_unstable();
         let mut bytes = 0;
         for (newer, (_, key)) in ended.into_iter().rev().enumerate() {

@@ -1,13 +1,14 @@
 //! What the agent does with each frame from the host.
 
 use ramet_protocol::agent::frame::{Frame, Kind};
-use ramet_protocol::agent::{Exec, Failure, FailureCode, Input, Reply, Request, VERSION};
-use ramet_protocol::limits::MAX_RUNNING_COMMANDS;
+use ramet_protocol::agent::{ENTRYPOINT_ID, Exec, Failure, FailureCode, Input, Reply, Request, VERSION};
+use ramet_protocol::limits::{MAX_COMMAND_ID_BYTES, MAX_RUNNING_COMMANDS};
 use rustix::process::Signal;
 
 use super::command::Command;
-use super::transfer::Transfer;
+use super::files::{Job, Operation};
 use super::{Key, Machine, Server};
+use crate::wishes::Board;
 
 impl<M: Machine> Server<M> {
     /// Handles what a connection has sent, as far as there is room for the results.
@@ -48,10 +49,15 @@ impl<M: Machine> Server<M> {
 
     fn on_request(&mut self, index: usize, request: Request) -> Result<(), Failure> {
         let connection = &mut self.connections[index];
+        let mut hand_over =
+            |operation, path, user| self.jobs.start(Job { operation, path, user }, connection);
         match request {
             Request::Hello(hello) => {
-                self.machine.greet(hello)?;
-                connection.reply(&Reply::Hello { version: VERSION });
+                self.machine.greet(&hello)?;
+                self.entrypoint.define(hello.entrypoint);
+                // Before the reply, so that the host's next request finds it.
+                self.start_entrypoint_if_due();
+                self.connections[index].reply(&Reply::Hello { version: VERSION });
             }
             Request::Exec(exec) => {
                 let key = self.start(&exec)?;
@@ -73,10 +79,26 @@ impl<M: Machine> Server<M> {
                     commands: self.commands.values().map(Command::describe).collect(),
                 });
             }
-            Request::ReadFile { path } => self.transfers.start(Transfer::ReadFile, path, connection)?,
-            Request::WriteFile { path } => self.transfers.start(Transfer::WriteFile, path, connection)?,
-            Request::Pack { path } => self.transfers.start(Transfer::Pack, path, connection)?,
-            Request::Unpack { path } => self.transfers.start(Transfer::Unpack, path, connection)?,
+            Request::ReadFile { path, user } => hand_over(Operation::Read, path, user)?,
+            Request::WriteFile { path, user, mode, owner } => {
+                hand_over(Operation::Write { mode, owner }, path, user)?
+            }
+            Request::Pack { path, user } => hand_over(Operation::Pack, path, user)?,
+            Request::Unpack { path, user } => hand_over(Operation::Unpack, path, user)?,
+            Request::Stat { path, user } => hand_over(Operation::Stat, path, user)?,
+            Request::MakeDirectory { path, user, recursive } => {
+                hand_over(Operation::MakeDirectory { recursive }, path, user)?
+            }
+            Request::Remove { path, user, recursive } => {
+                hand_over(Operation::Remove { recursive }, path, user)?
+            }
+            Request::Watch { path, user, recursive } => {
+                hand_over(Operation::Watch { recursive }, path, user)?
+            }
+            Request::GrowDisk { bytes } => hand_over(Operation::Grow(M::grow_disk, bytes), "/".into(), None)?,
+            Request::Wishes => {
+                connection.reply(&Reply::Wishes(Board::within(self.machine.directory()).read()))
+            }
             Request::Connect { port } => self.dialer.call(port, self.machine.address(), connection)?,
             Request::Shutdown => {
                 connection.reply(&Reply::Done);
@@ -88,11 +110,22 @@ impl<M: Machine> Server<M> {
     }
 
     fn start(&mut self, exec: &Exec) -> Result<Key, Failure> {
+        if let Some(id) = &exec.id {
+            if !(1..=MAX_COMMAND_ID_BYTES).contains(&id.len()) || id == ENTRYPOINT_ID {
+                let message = format!(
+                    "a command's id has 1 to {MAX_COMMAND_ID_BYTES} bytes, and is not {ENTRYPOINT_ID:?}"
+                );
+                return Err(Failure::new(FailureCode::BadRequest, message));
+            }
+            if let Ok(key) = self.find(id) {
+                return Ok(key);
+            }
+        }
         if self.commands.values().filter(|command| command.exit().is_none()).count() >= MAX_RUNNING_COMMANDS {
             let message = format!("a VM runs at most {MAX_RUNNING_COMMANDS} commands at once");
             return Err(Failure::new(FailureCode::Exhausted, message));
         }
-        let command = Command::start(exec, &mut self.spawner, self.machine.vm_id())?;
+        let command = Command::new(exec, self.spawner.spawn(exec, self.machine.vm_id())?);
         let key = self.new_key();
         self.commands.insert(key, command);
         Ok(key)

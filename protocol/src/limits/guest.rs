@@ -1,1 +1,18 @@
 //! The limits of a guest's agent.
+
+/// The longest id that a host may give a command.
+pub const MAX_COMMAND_ID_BYTES: usize = 128;
+/// The most directories that one watch covers. It reports an overflow for those beyond.
+pub const MAX_WATCHED_DIRECTORIES: usize = 16_384;
+/// How long an image's entry point has to end at a shutdown, and systemd's services by default.
+pub const ENTRYPOINT_STOP_SECONDS: u64 = 20;
+/// The most wishes to stay awake or to be woken that an agent reads.
+pub const MAX_WISHES: usize = 4096;
+/// How long other processes have to end at a shutdown.
+pub const PROCESS_STOP_SECONDS: u64 = 3;
+/// The longest wait before an entry point that keeps failing is started again.
+pub const MAX_ENTRYPOINT_DELAY_SECONDS: u64 = 60;
+/// How many reads of an entry point's output wait for the console. What follows is left out of it.
+pub const MAX_CONSOLE_CHUNKS: usize = 128;
+/// How long an agent waits for its disk to have the size that the host announced.
+pub const DISK_GROWTH_SECONDS: u64 = 30;

@@ -1,0 +1,74 @@
+//! Opens, lists, describes, makes and removes what a path names.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use ramet_protocol::agent::{DirectoryEntry, FileKind, FileStatus, Reply};
+use ramet_protocol::limits::MAX_DIRECTORY_ENTRIES;
+
+use crate::invalid;
+use crate::process::Accounts;
+
+/// The end of the year 9999, after which RFC 3339 has no times.
+const LAST_SECOND: i64 = 253_402_300_799;
+
+pub fn open_file(path: &Path) -> io::Result<File> {
+    // Opening a named pipe must not wait for a writer.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err(invalid("not a file or directory"));
+    }
+    Ok(file)
+}
+
+pub fn list(directory: &Path) -> io::Result<Reply> {
+    let describe = |entry: fs::DirEntry| {
+        let kind = if entry.path().is_dir() { FileKind::Directory } else { FileKind::File };
+        DirectoryEntry { name: entry.file_name().to_string_lossy().into_owned(), kind }
+    };
+    let entries = fs::read_dir(directory)?.take(MAX_DIRECTORY_ENTRIES + 1).map(|entry| entry.map(describe));
+    let mut entries = entries.collect::<io::Result<Vec<_>>>()?;
+    if entries.len() > MAX_DIRECTORY_ENTRIES {
+        let message = format!("it has over {MAX_DIRECTORY_ENTRIES} entries; list it with a command");
+        return Err(invalid(message));
+    }
+    entries.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+    Ok(Reply::Directory { entries })
+}
+
+pub fn status(path: &Path) -> io::Result<Reply> {
+    let own = path.symlink_metadata()?;
+    let is_symlink = own.is_symlink();
+    let status = path.metadata().unwrap_or(own);
+    let [owner, group] = Accounts::read().names(status.uid(), status.gid());
+    let modified = Duration::new(status.mtime().clamp(0, LAST_SECOND) as u64, status.mtime_nsec() as u32);
+    Ok(Reply::Status(FileStatus {
+        size: status.len(),
+        is_file: status.is_file(),
+        is_directory: status.is_dir(),
+        is_symlink,
+        permissions: format!("{:03o}", status.mode() & 0o7777),
+        owner,
+        group,
+        modified: humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + modified).to_string(),
+    }))
+}
+
+pub fn make_directory(path: &Path, recursive: bool) -> io::Result<Reply> {
+    fs::DirBuilder::new().recursive(recursive).create(path).map(|()| Reply::Done)
+}
+
+pub fn remove(path: &Path, recursive: bool) -> io::Result<Reply> {
+    // Without a last slash, a link is removed and not what it leads to.
+    let path = path.parent().zip(path.file_name()).map(|(parent, name)| parent.join(name));
+    let path = path.ok_or_else(|| invalid("the root, or a path that ends in \"..\", is not removed"))?;
+    match path.symlink_metadata()?.is_dir() {
+        true if recursive => fs::remove_dir_all(path),
+        true => fs::remove_dir(path),
+        false => fs::remove_file(path),
+    }
+    .map(|()| Reply::Done)
+}

@@ -1,0 +1,147 @@
+//! The agent's server on a Unix socket, running commands on this machine.
+
+mod commands;
+mod entrypoint;
+mod files;
+mod tunnels;
+
+use std::net::IpAddr;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{io, thread};
+
+use ramet_guest::process::Spawner;
+use ramet_guest::server::{Machine, Server};
+use ramet_guest::wishes::{Board, Wish, after};
+use ramet_protocol::agent::client::{Client, Error, Output};
+use ramet_protocol::agent::{Exec, FailureCode, Hello, Reply, Request, Wishes};
+use tempfile::TempDir;
+
+const OWN_ADDRESS: &str = "127.0.0.2";
+
+/// Leaves this machine's clock, name and disk alone.
+struct Unchanged(String, PathBuf);
+
+impl Machine for Unchanged {
+    fn greet(&mut self, hello: &Hello) -> io::Result<()> {
+        self.0.clone_from(&hello.vm_id);
+        Ok(())
+    }
+
+    fn vm_id(&self) -> &str {
+        &self.0
+    }
+
+    fn address(&self) -> Option<IpAddr> {
+        OWN_ADDRESS.parse().ok()
+    }
+
+    fn power_off(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn directory(&self) -> &Path {
+        &self.1
+    }
+
+    fn grow_disk(_: u64) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+/// The directory of its socket and the test's files, and its own.
+struct Agent(TempDir, TempDir);
+
+impl Agent {
+    fn start() -> Self {
+        let (directory, own) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let machine = Unchanged(String::new(), own.path().into());
+        let listener = UnixListener::bind(directory.path().join("socket")).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        thread::spawn(|| Server::new(listener.into(), machine, Spawner::default()).run());
+        Self(directory, own)
+    }
+
+    fn connect(&self) -> Client {
+        let stream = UnixStream::connect(self.path("socket")).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        Client::new(stream)
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.0.path().join(name).to_str().unwrap().to_owned()
+    }
+
+    fn shell(&self, script: &str) -> Exec {
+        Exec { workdir: Some(self.path("")), ..Exec::shell(script) }
+    }
+
+    fn run(&self, script: &str) -> Output {
+        self.connect().exec(self.shell(script)).unwrap()
+    }
+
+    fn begin(&self, exec: Exec) -> (Client, String) {
+        let mut client = self.connect();
+        let id = client.start(&Request::Exec(exec)).unwrap().id;
+        (client, id)
+    }
+}
+
+fn refusal<T: std::fmt::Debug>(result: Result<T, Error>) -> FailureCode {
+    match result {
+        Err(Error::Refused(failure)) => failure.code,
+        other => panic!("not refused: {other:?}"),
+    }
+}
+
+fn eventually(condition: impl Fn() -> bool) {
+    assert!((0..6000).any(|_| {
+        thread::sleep(Duration::from_millis(10));
+        condition()
+    }));
+}
+
+#[test]
+fn the_host_learns_the_wishes_that_still_hold() {
+    let agent = Agent::start();
+    let expect = |keep_awake, wake_at| {
+        let wishes = Reply::Wishes(Wishes { keep_awake, wake_at });
+        // A child that another test is starting may hold a copy of the lock for a moment.
+        eventually(|| agent.connect().request(&Request::Wishes).unwrap() == wishes);
+    };
+    expect(false, None);
+    let board = Board::within(&agent.1);
+    board.create().unwrap();
+    let held = board.hold_awake().unwrap();
+    expect(true, None);
+    drop(held);
+    expect(false, None);
+
+    let later = after("1h").unwrap();
+    board.set(Wish::AwakeUntil, later).unwrap();
+    board.set(Wish::WakeAt, later + 9).unwrap();
+    expect(true, Some(later + 9));
+    for (name, target) in
+        [("wake-at.4001", later.to_string()), ("wake-at.4002", "5".into()), ("wake-at.x", "x".into())]
+    {
+        std::os::unix::fs::symlink(target, agent.1.path().join("wishes").join(name)).unwrap();
+    }
+    board.set(Wish::AwakeUntil, after("0").unwrap()).unwrap();
+    expect(false, Some(later));
+}
+
+#[test]
+fn the_ready_signal_ends_a_wait_and_may_be_given_twice() {
+    let directory = tempfile::tempdir().unwrap();
+    let board = Board::within(&directory);
+    board.create().unwrap();
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| board.await_signal().unwrap());
+        thread::sleep(Duration::from_millis(50));
+        board.set(Wish::WakeAt, 0).unwrap();
+        thread::sleep(Duration::from_millis(50));
+        assert!(!waiter.is_finished());
+        board.signal_ready().and_then(|()| board.signal_ready()).unwrap();
+    });
+}
