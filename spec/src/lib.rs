@@ -1,0 +1,46 @@
+//! Reads specs, and turns them into layers of steps. It touches no file and no guest.
+
+mod accounts;
+mod dockerfile;
+mod files;
+mod layer;
+mod levels;
+mod locate;
+mod options;
+mod packages;
+mod parse;
+mod plan;
+mod repos;
+mod services;
+mod text;
+pub mod unit;
+
+pub use layer::{Checkout, GitCredentials, Layer, Step};
+pub use parse::parse;
+pub use plan::{Base, DEBIAN_IMAGE, Defaults, Plan, plan};
+use ramet_protocol::api::Code;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    /// `BadRequest` or `UnsupportedOption`.
+    pub code: Code,
+    /// One line.
+    pub message: String,
+}
+
+impl Error {
+    fn bad(message: impl Into<String>) -> Self {
+        Self { code: Code::BadRequest, message: message.into() }
+    }
+
+    fn unsupported(message: impl Into<String>) -> Self {
+        Self { code: Code::UnsupportedOption, message: message.into() }
+    }
+
+    fn within(self, place: impl std::fmt::Display) -> Self {
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+}
+
+type Result<T> = std::result::Result<T, Error>;
