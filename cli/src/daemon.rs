@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use ramet_control::config::Config;
 use ramet_control::gateway;
 use ramet_control::home::Home;
 use ramet_control::listen::Listeners;
@@ -20,6 +21,8 @@ use crate::client::Client;
 use crate::output::{Output, fields, notice};
 use crate::{autostart, emulated};
 
+/// Gives the daemon in an emulated host the text of the real host's `config.toml`.
+pub const OUTER_CONFIG: &str = "RAMET_OUTER_CONFIG";
 const END_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Args)]
@@ -30,9 +33,9 @@ pub struct Serve {
     /// Where the HTTP gateway listens [default: a port on loopback, the same as last time if it is free]
     #[arg(long, value_name = "ADDR", env = "RAMET_GATEWAY_LISTEN")]
     gateway_listen: Option<SocketAddr>,
-    /// The gateway answers to PORT-VM.SUFFIX
-    #[arg(long, value_name = "SUFFIX", env = "RAMET_GATEWAY_SUFFIX", default_value_t)]
-    gateway_suffix: gateway::Suffix,
+    /// The gateway answers to PORT-VM.SUFFIX [default: localhost]
+    #[arg(long, value_name = "SUFFIX", env = "RAMET_GATEWAY_SUFFIX")]
+    gateway_suffix: Option<gateway::Suffix>,
     /// Run the VMs in an emulated host even if KVM works
     #[arg(long)]
     emulate: bool,
@@ -41,28 +44,46 @@ pub struct Serve {
     on_demand: bool,
 }
 
+impl Serve {
+    /// A flag wins over the file.
+    fn over(&self, file: Config) -> Config {
+        Config {
+            listen: self.listen.or(file.listen),
+            gateway_listen: self.gateway_listen.or(file.gateway_listen),
+            gateway_suffix: self.gateway_suffix.clone().unwrap_or(file.gateway_suffix),
+            emulate: self.emulate || file.emulate,
+            ..file
+        }
+    }
+}
+
 pub fn serve(options: Serve) -> Result<ExitCode> {
     let home = Home::from_env()?;
-    let Some(mut listeners) = Listeners::open(&home, options.listen)? else {
+    let outer_access = emulated::outer_access(&home);
+    let has_outer = outer_access.is_some();
+    let (file, text) = match env::var(OUTER_CONFIG) {
+        Ok(text) if has_outer => (Config::parse(&text)?, text),
+        _ => Config::load(&home)?,
+    };
+    let config = options.over(file);
+    let Some(mut listeners) = Listeners::open(&home, config.listen)? else {
         if options.on_demand {
             return Ok(ExitCode::SUCCESS);
         }
         bail!("a daemon already serves {}; `ramet shutdown` ends it", home.path().display());
     };
-    if options.listen.is_some_and(|address| !address.ip().is_loopback()) {
+    if config.listen.is_some_and(|address| !address.ip().is_loopback()) {
         notice("the API is plain HTTP; across a network, put a TLS proxy or a tunnel in front of it");
     }
-    let gateway = gateway::Options { listen: options.gateway_listen, suffix: options.gateway_suffix };
-    let outer_access = emulated::outer_access(&home);
-    let has_outer = outer_access.is_some();
+    let gateway = gateway::Options { listen: config.gateway_listen, suffix: config.gateway_suffix.clone() };
     if !has_outer && gateway.listen.is_some_and(|address| !address.ip().is_loopback()) {
         notice("the gateway asks for no key: whoever reaches it reaches every port of every VM");
     }
     match outer_access {
         Some(access) => listeners.access = access,
-        None if emulated::is_chosen(&home, options.emulate)? => {
+        None if emulated::is_chosen(&home, config.emulate)? => {
             ramet_control::imports::map_images();
-            return emulated::serve(&home, listeners, gateway);
+            return emulated::serve(&home, listeners, gateway, text);
         }
         None => {}
     }
@@ -70,7 +91,7 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
     ramet_control::serve(
         home,
         listeners,
-        ramet_control::Options { emulated: is_emulated, has_outer, gateway },
+        ramet_control::Options { emulated: is_emulated, has_outer, gateway, config },
     )?;
     Ok(ExitCode::SUCCESS)
 }

@@ -45,10 +45,10 @@ pub struct Options {
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     #[arg(conflicts_with_all = ["user", "workdir", "env", "timeout", "tty"])]
     attach: Option<String>,
-    /// USER[:GROUP], by name or number [default: root]
+    /// USER[:GROUP], by name or number [default: the VM's user, or root]
     #[arg(long, short)]
     user: Option<String>,
-    /// [default: the user's home]
+    /// [default: the VM's working directory, or the user's home]
     #[arg(long, short, value_name = "DIR")]
     workdir: Option<String>,
     /// A variable for the command; may be repeated

@@ -1,23 +1,27 @@
 //! Running commands, and finding them again.
 
-use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::Response;
+use axum::{Extension, Json};
 use ramet_protocol::agent::{Exec, Reply, Request};
-use ramet_protocol::api::{CommandList, Empty, ExecAwait, ExecResult, ExecStream, SignalCommand};
+use ramet_protocol::api::{Code, CommandList, Empty, ExecAwait, ExecResult, ExecStream, SignalCommand};
 use utoipa_axum::routes;
 
-use super::link::{self, Received, out_of_turn};
+use super::link::{self, out_of_turn};
+use super::run::Commands;
 use super::stream::Upgrade;
 use super::{AsUser, CollectedOutput};
 use crate::Daemon;
-use crate::error::{Context, Result};
+use crate::attempt::Attempt;
+use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
 use crate::http::Routes;
 use crate::http::extract::{Body, Params};
+use crate::http::idempotency::{HoldsSecret, KEY_HEADER};
 
 const RUN: &str = "run a command in";
 
@@ -33,36 +37,39 @@ pub fn routes() -> Routes {
 /// Run a command to its end
 ///
 /// If the caller or the VM goes away first, the command is not ended.
-#[utoipa::path(post, path = "/v1/vms/{id}/exec-await", request_body = ExecAwait,
+#[utoipa::path(post, path = "/v1/vms/{id}/exec-await", params(AsUser), request_body = ExecAwait,
     responses((status = OK, body = ExecResult)))]
 async fn exec_await(
     State(daemon): State<Arc<Daemon>>,
     Params(vm): Params<String>,
     AsUser(user): AsUser,
+    attempt: Attempt,
     Body(asked): Body<ExecAwait>,
-) -> Result<Json<ExecResult>> {
+) -> Result<(Option<Extension<HoldsSecret>>, Json<ExecResult>)> {
     let guest = daemon.guest(&vm, RUN).await?;
-    run(&guest, ExecAwait { user: asked.user.or(user), ..asked }).await.map(Json)
+    let secrets = daemon.vm(guest.id.as_str())?.settings.secrets;
+    let asked = ExecAwait { user: asked.user.or(user), ..asked };
+    let (result, holds_secret) = run(&guest, attempt, asked, &secrets).await?;
+    Ok((holds_secret.map(Extension), Json(result)))
 }
 
-pub(super) async fn run(guest: &Guest, asked: ExecAwait) -> Result<ExecResult> {
+/// `secrets` are names in the guest's environment.
+pub(super) async fn run(
+    guest: &Guest,
+    attempt: Attempt,
+    asked: ExecAwait,
+    secrets: &[String],
+) -> Result<(ExecResult, Option<HoldsSecret>)> {
     let ExecAwait { command, user, workdir, env, timeout_ms, encoding } = asked;
-    let exec =
-        Exec { command, user, workdir, env: environment(guest, env), timeout_ms, stdin: false, tty: None };
-    let (reply, mut receiver, _sender) =
-        link::request(guest, &Request::Exec(exec)).await.context(format!("cannot {RUN} {}", guest.label))?;
-    let Reply::Started(started) = reply else { return Err(out_of_turn()) };
-    let what = format!("cannot follow command {:.32}", started.id);
+    let exec = with_defaults(guest, Exec { command, user, workdir, env, timeout_ms, ..Exec::default() });
+    let mut running =
+        Commands::new(guest, attempt).start(exec).await.context(format!("cannot {RUN} {}", guest.label))?;
     let mut output = CollectedOutput::default();
-    loop {
-        match receiver.next().await.context(&what)? {
-            Received::Data(kind, bytes) => output.push(kind, &bytes),
-            Received::Reply(Reply::Exited(exited)) => {
-                return Ok(output.into_result(started, exited, encoding));
-            }
-            Received::Reply(_) => return Err(out_of_turn()),
-        }
-    }
+    let exited = running.finish(|kind, bytes| output.push(kind, bytes)).await;
+    let exited = exited.context(format!("cannot follow command {:.32}", running.started.id))?;
+    let mut values = secrets.iter().filter_map(|name| guest.env.get(name)).map(|value| value.trim());
+    let holds_secret = values.any(|value| !value.is_empty() && output.contains(value));
+    Ok((output.into_result(running.started, exited, encoding), holds_secret.then_some(HoldsSecret)))
 }
 
 /// Run a command, with its input and output on a WebSocket
@@ -75,17 +82,26 @@ pub(super) async fn run(guest: &Guest, asked: ExecAwait) -> Result<ExecResult> {
 /// first byte is 1 for standard output or 2 for standard error; and last
 /// `{"type": "exited", "exitCode", "timedOut"}` or `{"type": "error", "code", "message"}`.
 /// Closing the socket does not end the command.
-#[utoipa::path(get, path = "/v1/vms/{id}/exec", responses((status = SWITCHING_PROTOCOLS)))]
+#[utoipa::path(get, path = "/v1/vms/{id}/exec", params(AsUser), responses((status = SWITCHING_PROTOCOLS)))]
 async fn exec_stream(
     State(daemon): State<Arc<Daemon>>,
     Params(vm): Params<String>,
     AsUser(default_user): AsUser,
+    headers: HeaderMap,
     upgrade: Upgrade,
 ) -> Result<Response> {
+    if headers.contains_key(KEY_HEADER) {
+        let message =
+            format!("a stream takes no {KEY_HEADER}; use exec-await, or attach to the command again");
+        return Err(Error::new(Code::UnsupportedOption, message));
+    }
     Ok(upgrade.relay_asked(daemon.guest(&vm, RUN).await?, RUN, |guest, asked| {
         let ExecStream { command, user, workdir, env, timeout_ms, stdin, tty } = asked;
-        let (user, env) = (user.or(default_user), environment(guest, env));
-        Request::Exec(Exec { command, user, workdir, env, timeout_ms, stdin, tty })
+        let user = user.or(default_user);
+        Request::Exec(with_defaults(
+            guest,
+            Exec { command, id: None, user, workdir, env, timeout_ms, stdin, tty },
+        ))
     }))
 }
 
@@ -131,10 +147,15 @@ async fn signal(
 
 async fn ask(daemon: &Arc<Daemon>, vm: &str, action: &str, request: Request) -> Result<Reply> {
     let guest = daemon.guest(vm, action).await?;
-    Ok(link::request(&guest, &request).await.context(format!("cannot {action} {}", guest.label))?.0)
+    link::ask(&guest, request).await.context(format!("cannot {action} {}", guest.label))
 }
 
-/// The command's own variables override the VM's.
-fn environment(guest: &Guest, own: BTreeMap<String, String>) -> BTreeMap<String, String> {
-    guest.env.clone().into_iter().chain(own).collect()
+/// What the command says overrides the VM's user, working directory and variables.
+pub(super) fn with_defaults(guest: &Guest, exec: Exec) -> Exec {
+    let workdir = match (&guest.workdir, exec.workdir) {
+        (Some(base), Some(own)) => Some(Path::new(base).join(own).display().to_string()),
+        (base, own) => own.or(base.clone()),
+    };
+    let env = guest.env.clone().into_iter().chain(exec.env).collect();
+    Exec { user: exec.user.or(guest.user.clone()), workdir, env, ..exec }
 }

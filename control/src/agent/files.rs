@@ -1,44 +1,49 @@
-//! Small files as JSON, and anything as a streamed archive.
+//! Single files and directories, as JSON.
 
 use std::sync::Arc;
 
 use axum::Json;
-use axum::body::{Body, to_bytes};
+use axum::body::to_bytes;
 use axum::extract::State;
-use axum::response::Response;
-use axum::routing::get;
+use axum::routing::{delete, get, post};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ramet_protocol::agent::frame::CHUNK_BYTES;
-use ramet_protocol::agent::{Input, Reply, Request};
-use ramet_protocol::api::{Code, Empty, Encoding, FileOrDirectory, WriteFile};
+use ramet_protocol::agent::{FileStatus, Reply, Request};
+use ramet_protocol::api::{Code, Empty, Encoding, FileOrDirectory, MakeDirectory, WriteFile};
 use ramet_protocol::limits::MAX_JSON_FILE;
-use utoipa::OpenApi;
+use serde::Deserialize;
+use utoipa::{IntoParams, OpenApi};
 
-use super::link::{self, Received, in_time, out_of_turn};
-use super::stream::Upgrade;
-use super::{AsUser, USER_HEADER};
+use super::AsUser;
+use super::link::{self, Received, in_time, out_of_turn, require_full};
 use crate::Daemon;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
 use crate::http::Routes;
-use crate::http::extract::Params;
+use crate::http::extract::{self, Body, Params, Query};
 
 const MAX_FILE_BYTES: usize = MAX_JSON_FILE.0 as usize;
+/// With room for base64, or for escapes.
+pub const MAX_FILE_BODY_BYTES: usize = 2 * MAX_FILE_BYTES;
+const FILE_ROUTE: &str = "/v1/vms/{id}/files/{*path}";
 
 #[derive(OpenApi)]
-#[openapi(paths(read_file, write_file, pack, unpack))]
+#[openapi(paths(read_file, put_file, remove_file, stat_file, make_directory))]
 struct Description;
 
 /// A path's slashes may be escaped or not, which OpenAPI has no way to say.
 pub fn routes() -> Routes {
     Routes::with_openapi(Description::openapi())
-        .route("/v1/vms/{id}/files/{*path}", get(read_file).put(write_file))
-        .route("/v1/vms/{id}/pack/{*path}", get(pack))
-        .route("/v1/vms/{id}/unpack/{*path}", get(unpack))
+        .route(FILE_ROUTE, get(read_file).put(put_file))
+        .route("/v1/vms/{id}/stat/{*path}", get(stat_file))
+        .route("/v1/vms/{id}/mkdir/{*path}", post(make_directory))
+}
+
+pub fn routes_with_queries() -> Routes {
+    Routes::new().route(FILE_ROUTE, delete(remove_file))
 }
 
 /// Read a file of at most 32 MiB, or list a directory
-#[utoipa::path(get, path = "/v1/vms/{id}/files/{path}",
+#[utoipa::path(get, path = "/v1/vms/{id}/files/{path}", params(AsUser),
     responses((status = OK, body = FileOrDirectory)))]
 async fn read_file(
     State(daemon): State<Arc<Daemon>>,
@@ -46,13 +51,13 @@ async fn read_file(
     user: AsUser,
 ) -> Result<Json<FileOrDirectory>> {
     let action = "read a file in";
-    only_as_root(user)?;
     let guest = daemon.guest(&vm, action).await?;
-    read(&guest, path).await.map(Json).context(format!("cannot {action} {}", guest.label))
+    read(&guest, path, user).await.map(Json).context(format!("cannot {action} {}", guest.label))
 }
 
-pub(super) async fn read(guest: &Guest, path: String) -> Result<FileOrDirectory> {
-    let (reply, mut receiver, _sender) = link::request(guest, &Request::ReadFile { path }).await?;
+pub(super) async fn read(guest: &Guest, path: String, user: AsUser) -> Result<FileOrDirectory> {
+    let request = Request::ReadFile { path, user: user.checked(guest)? };
+    let (reply, mut receiver, _sender) = link::request(guest, &request).await?;
     match reply {
         Reply::Directory { entries } => return Ok(FileOrDirectory::Directory { files: entries }),
         Reply::Ready => {}
@@ -64,9 +69,9 @@ pub(super) async fn read(guest: &Guest, path: String) -> Result<FileOrDirectory>
             Received::Data(_, bytes) if content.len() + bytes.len() > MAX_FILE_BYTES => {
                 return Err(too_large());
             }
-            Received::Data(_, bytes) => content.extend(bytes),
+            Received::Data(_, bytes) if !bytes.is_empty() => content.extend(bytes),
             Received::Reply(Reply::Done) => break,
-            Received::Reply(_) => return Err(out_of_turn()),
+            _ => return Err(out_of_turn()),
         }
     }
     let (content, encoding) = match String::from_utf8(content) {
@@ -78,97 +83,122 @@ pub(super) async fn read(guest: &Guest, path: String) -> Result<FileOrDirectory>
 
 /// Write a file of at most 32 MiB
 ///
-/// The file is replaced in one step and keeps its mode and owner. Missing directories are made.
-#[utoipa::path(put, path = "/v1/vms/{id}/files/{path}",
+/// The file is replaced in one step. Missing directories are made.
+#[utoipa::path(put, path = "/v1/vms/{id}/files/{path}", params(AsUser),
     request_body = WriteFile, responses((status = OK, body = Empty)))]
-async fn write_file(
+async fn put_file(
     State(daemon): State<Arc<Daemon>>,
     Params((vm, path)): Params<(String, String)>,
     user: AsUser,
-    body: Body,
+    body: axum::body::Body,
 ) -> Result<Json<Empty>> {
+    let WriteFile { content, encoding, mode, owner } =
+        extract::parse(&to_bytes(body, MAX_FILE_BODY_BYTES).await.map_err(|_| too_large())?)?;
+    let content = decode(content, encoding.unwrap_or_default())?;
+    let mode = mode.as_deref().map(parse_mode).transpose()?;
     let action = "write a file in";
-    only_as_root(user)?;
-    let content = decode(&to_bytes(body, 2 * MAX_FILE_BYTES).await.map_err(|_| too_large())?)?;
     let guest = daemon.guest(&vm, action).await?;
-    write(&guest, path, &content).await.context(format!("cannot {action} {}", guest.label))?;
-    Ok(Json(Empty {}))
+    let written = write(&guest, path, user, &content, mode, owner).await;
+    written.map(|()| Json(Empty {})).context(format!("cannot {action} {}", guest.label))
 }
 
-fn decode(body: &[u8]) -> Result<Vec<u8>> {
-    let WriteFile { content, encoding } =
-        serde_json::from_slice(body).map_err(|error| Error::bad_request(format!("bad body: {error}")))?;
-    let content = match encoding.unwrap_or_default() {
+fn decode(content: String, encoding: Encoding) -> Result<Vec<u8>> {
+    let content = match encoding {
         Encoding::Utf8 => content.into_bytes(),
+        // The `base64` command breaks its lines.
         Encoding::Base64 => BASE64_STANDARD
-            .decode(content)
+            .decode(content.replace(['\r', '\n'], ""))
             .map_err(|error| Error::bad_request(format!("content is not base64: {error}")))?,
     };
     if content.len() > MAX_FILE_BYTES { Err(too_large()) } else { Ok(content) }
 }
 
-async fn write(guest: &Guest, path: String, content: &[u8]) -> Result<()> {
-    let (Reply::Ready, mut receiver, mut sender) = link::request(guest, &Request::WriteFile { path }).await?
-    else {
-        return Err(out_of_turn());
-    };
-    // After a failure the agent still takes all the data, so its reply can wait.
-    let exchange = async {
-        for chunk in content.chunks(CHUNK_BYTES) {
-            sender.data(chunk).await;
-        }
-        sender.input(Input::End).await;
-        receiver.next().await
-    };
-    match in_time(guest, exchange).await? {
-        Received::Reply(Reply::Done) => Ok(()),
+fn parse_mode(text: &str) -> Result<u32> {
+    let mode = u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777);
+    mode.ok_or_else(|| Error::bad_request(format!("mode: {text:.20?} is not an octal mode like \"644\"")))
+}
+
+/// As root.
+pub async fn write_file(
+    guest: &Guest,
+    path: &str,
+    bytes: &[u8],
+    mode: Option<u32>,
+    owner: Option<String>,
+) -> Result<()> {
+    write(guest, path.into(), AsUser(None), bytes, mode, owner).await
+}
+
+pub(super) async fn write(
+    guest: &Guest,
+    path: String,
+    user: AsUser,
+    bytes: &[u8],
+    mode: Option<u32>,
+    owner: Option<String>,
+) -> Result<()> {
+    if mode.is_some() || owner.is_some() {
+        require_full(guest)?;
+    }
+    link::upload(guest, Request::WriteFile { path, user: user.checked(guest)?, mode, owner }, bytes).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Removal {
+    /// Remove a directory with all that is in it.
+    recursive: Option<bool>,
+}
+
+/// Remove a file, a link or an empty directory
+#[utoipa::path(delete, path = "/v1/vms/{id}/files/{path}", params(AsUser, Removal),
+    responses((status = OK, body = Empty)))]
+async fn remove_file(
+    State(daemon): State<Arc<Daemon>>,
+    Params((vm, path)): Params<(String, String)>,
+    AsUser(user): AsUser,
+    Query(Removal { recursive }): Query<Removal>,
+    _: Body<Empty>,
+) -> Result<Json<Empty>> {
+    let request = Request::Remove { path, user, recursive: recursive.unwrap_or(false) };
+    done(ask(&daemon, &vm, "remove a file in", request).await?)
+}
+
+/// Describe a file, link or directory
+#[utoipa::path(get, path = "/v1/vms/{id}/stat/{path}", params(AsUser), responses((status = OK, body = FileStatus)))]
+async fn stat_file(
+    State(daemon): State<Arc<Daemon>>,
+    Params((vm, path)): Params<(String, String)>,
+    AsUser(user): AsUser,
+) -> Result<Json<FileStatus>> {
+    match ask(&daemon, &vm, "describe a file in", Request::Stat { path, user }).await? {
+        Reply::Status(status) => Ok(Json(status)),
         _ => Err(out_of_turn()),
     }
 }
 
-/// Get a file, link or directory as a tar archive, on a WebSocket
-///
-/// The daemon sends `{"type": "ready"}`; then the archive, in binary messages that each start with
-/// a byte of 1; and last `{"type": "done"}` or `{"type": "error", "code", "message"}`. The archive's
-/// one top entry has the path's last name, which is `.` for a path that ends in `/.`.
-#[utoipa::path(get, path = "/v1/vms/{id}/pack/{path}", responses((status = SWITCHING_PROTOCOLS)))]
-async fn pack(
+/// Make a directory
+#[utoipa::path(post, path = "/v1/vms/{id}/mkdir/{path}", params(AsUser), request_body = MakeDirectory,
+    responses((status = OK, body = Empty)))]
+async fn make_directory(
     State(daemon): State<Arc<Daemon>>,
     Params((vm, path)): Params<(String, String)>,
-    user: AsUser,
-    upgrade: Upgrade,
-) -> Result<Response> {
-    let action = "copy from";
-    only_as_root(user)?;
-    Ok(upgrade.relay(daemon.guest(&vm, action).await?, action, Request::Pack { path }))
+    AsUser(user): AsUser,
+    Body(MakeDirectory { recursive }): Body<MakeDirectory>,
+) -> Result<Json<Empty>> {
+    done(ask(&daemon, &vm, "make a directory in", Request::MakeDirectory { path, user, recursive }).await?)
 }
 
-/// Unpack a tar archive, sent on a WebSocket
-///
-/// Send the archive in binary messages of at most 4 MiB, and then `{"type": "end"}`. Its one top
-/// entry lands inside the path if that is a directory, and otherwise becomes the path. Each file is
-/// replaced in one step. The daemon sends `{"type": "ready"}`, and last `{"type": "done"}` or
-/// `{"type": "error", "code", "message"}`.
-#[utoipa::path(get, path = "/v1/vms/{id}/unpack/{path}", responses((status = SWITCHING_PROTOCOLS)))]
-async fn unpack(
-    State(daemon): State<Arc<Daemon>>,
-    Params((vm, path)): Params<(String, String)>,
-    user: AsUser,
-    upgrade: Upgrade,
-) -> Result<Response> {
-    let action = "copy to";
-    only_as_root(user)?;
-    Ok(upgrade.relay(daemon.guest(&vm, action).await?, action, Request::Unpack { path }))
+async fn ask(daemon: &Arc<Daemon>, vm: &str, action: &str, request: Request) -> Result<Reply> {
+    let guest = daemon.guest(vm, action).await?;
+    let what = format!("cannot {action} {}", guest.label);
+    require_full(&guest).context(&what)?;
+    link::ask(&guest, request).await.context(what)
 }
 
-fn only_as_root(AsUser(user): AsUser) -> Result<()> {
-    if user.is_none_or(|user| user == "root") {
-        return Ok(());
-    }
-    Err(Error::new(
-        Code::UnsupportedOption,
-        format!("files are read and written as root; leave out {USER_HEADER}"),
-    ))
+fn done(reply: Reply) -> Result<Json<Empty>> {
+    if reply == Reply::Done { Ok(Json(Empty {})) } else { Err(out_of_turn()) }
 }
 
 fn too_large() -> Error {

@@ -4,12 +4,13 @@
 use std::io;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use ramet_protocol::agent::client::{MAX_HANDSHAKE_BYTES, check_handshake};
-use ramet_protocol::agent::frame::{self, Frame, HEADER_BYTES, Kind};
-use ramet_protocol::agent::{Failure, FailureCode, Input, PORT, Reply, Request};
+use ramet_protocol::agent::frame::{self, CHUNK_BYTES, Frame, HEADER_BYTES, Kind};
+use ramet_protocol::agent::{FULL_VERSION, Failure, FailureCode, Input, PORT, Reply, Request};
 use ramet_protocol::api::Code;
 use ramet_protocol::unix;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
@@ -17,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::guest::Guest;
 
 /// How long a guest has for what it should do at once. It may be rebooting, or short of memory.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 /// How much of an agent's error is passed on.
 const MAX_MESSAGE_CHARS: usize = 1000;
@@ -35,8 +36,23 @@ pub struct Receiver {
 /// A failure to send is never reported: the [`Receiver`] then learns of it too, and of its cause.
 pub struct Sender(OwnedWriteHalf);
 
-/// Starts an operation, and returns its first reply. Dropping the sender ends the operation.
-pub async fn request(guest: &Guest, request: &Request) -> Result<(Reply, Receiver, Sender)> {
+/// An operation that has had its first reply. Dropping the sender ends the operation.
+pub type Operation = (Reply, Receiver, Sender);
+
+pub async fn request(guest: &Guest, request: &Request) -> Result<Operation> {
+    match open(guest, request, async { Ok(()) }).await? {
+        (Reply::Failed(failure), ..) => Err(refusal(failure)),
+        operation => Ok(operation),
+    }
+}
+
+/// As [`request`], but a refusal is a reply. `last_step` is taken when the agent has been reached
+/// and knows nothing yet.
+pub async fn open(
+    guest: &Guest,
+    request: &Request,
+    last_step: impl Future<Output = Result<()>>,
+) -> Result<Operation> {
     let request = frame::message(request).map_err(|error| Error::new(Code::TooLarge, error))?;
     in_time(guest, async {
         let (mut receiver, mut sender) = tokio::select! {
@@ -45,13 +61,45 @@ pub async fn request(guest: &Guest, request: &Request) -> Result<(Reply, Receive
             why = guest.gone() => return Err(guest.gone_error(&why)),
             link = connect(guest) => link,
         };
+        last_step.await?;
         sender.send(&request).await;
-        match receiver.next().await? {
+        match receiver.receive().await? {
             Received::Reply(reply) => Ok((reply, receiver, sender)),
             Received::Data(..) => Err(out_of_turn()),
         }
     })
     .await
+}
+
+/// For a request that has one reply.
+pub async fn ask(guest: &Guest, question: Request) -> Result<Reply> {
+    Ok(request(guest, &question).await?.0)
+}
+
+/// For a request that takes data, and then says `Done`.
+pub async fn upload(guest: &Guest, order: Request, mut data: impl AsyncRead + Unpin) -> Result<()> {
+    let (Reply::Ready, mut receiver, mut sender) = request(guest, &order).await? else {
+        return Err(out_of_turn());
+    };
+    // After a failure the agent still takes all the data, so its reply can wait.
+    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+    while data.read_buf(&mut chunk).await? > 0 {
+        in_time(guest, sender.data(&chunk).map(Ok)).await?;
+        chunk.clear();
+    }
+    match in_time(guest, sender.input(Input::End).then(|()| receiver.next())).await? {
+        Received::Reply(Reply::Done) => Ok(()),
+        _ => Err(out_of_turn()),
+    }
+}
+
+/// A suspended guest keeps the agent that it booted with, which may ignore what it does not know.
+pub fn require_full(guest: &Guest) -> Result<()> {
+    if guest.agent_version >= FULL_VERSION {
+        return Ok(());
+    }
+    let message = "the guest's agent is too old for this; stop and start the VM to renew it";
+    Err(Error::new(Code::WrongState, message))
 }
 
 /// The two directions of a connection to a TCP server in the guest.
@@ -64,7 +112,10 @@ pub async fn connect_to_port(guest: &Guest, port: u16) -> Result<(BufReader<Owne
 
 /// Bounds the wait for something that a healthy guest does at once.
 pub async fn in_time<T>(guest: &Guest, step: impl Future<Output = Result<T>>) -> Result<T> {
-    let patience = PATIENCE * guest.slowness;
+    within(PATIENCE * guest.slowness, step).await
+}
+
+pub async fn within<T>(patience: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(patience, step).await.unwrap_or_else(|_| {
         let seconds = patience.as_secs();
         Err(Error::new(Code::GuestFailed, format!("the guest did not answer in {seconds} s; see its logs")))
@@ -121,8 +172,14 @@ impl Sender {
 impl Receiver {
     /// The agent's refusal is an error, and so is the end of the stream, which then says why.
     pub async fn next(&mut self) -> Result<Received> {
+        match self.receive().await? {
+            Received::Reply(Reply::Failed(failure)) => Err(refusal(failure)),
+            received => Ok(received),
+        }
+    }
+
+    async fn receive(&mut self) -> Result<Received> {
         match self.read().await {
-            Ok(Received::Reply(Reply::Failed(failure))) => Err(refusal(failure)),
             Ok(received) => Ok(received),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(Error::new(
                 Code::GuestFailed,
@@ -151,17 +208,18 @@ impl Receiver {
     }
 }
 
-fn refusal(failure: Failure) -> Error {
+pub fn refusal(failure: Failure) -> Error {
     let code = match failure.code {
         FailureCode::BadRequest => Code::BadRequest,
         FailureCode::NotFound => Code::NotFound,
-        FailureCode::NoSpace => Code::NoSpace,
+        FailureCode::Denied => Code::Forbidden,
         FailureCode::Unsupported => Code::UnsupportedOption,
-        FailureCode::Exhausted | FailureCode::Internal => Code::GuestFailed,
+        // A guest's full disk is no fault of the host.
+        FailureCode::NoSpace | FailureCode::Exhausted | FailureCode::Internal => Code::GuestFailed,
     };
     Error::new(code, short(&failure.message))
 }
 
-fn short(text: &str) -> String {
+pub fn short(text: &str) -> String {
     text.chars().take(MAX_MESSAGE_CHARS).collect()
 }

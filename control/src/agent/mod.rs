@@ -1,37 +1,77 @@
-//! The routes that reach into a running guest: commands and files.
+//! What reaches into a running guest: commands, files and services.
 
+mod archives;
 mod commands;
 mod files;
+mod journal;
 mod link;
 mod output;
+mod run;
+mod services;
 mod stream;
+mod systemd;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
+use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
+use utoipa::{IntoParams, PartialSchema};
 
 use crate::error::{Error, Result};
+use crate::guest::Guest;
 use crate::http::Routes;
-pub(crate) use link::connect_to_port;
+pub(crate) use archives::unpack;
+pub(crate) use files::{MAX_FILE_BODY_BYTES, write_file};
+pub(crate) use link::{ask, connect_to_port, require_full};
 pub use output::CollectedOutput;
+pub(crate) use run::run_with;
 
-const USER_HEADER: &str = "X-Freestyle-Vm-Linux-User-Id";
+pub(crate) const USER_HEADER: &str = "X-Freestyle-Vm-Linux-User-Id";
 
 pub(crate) fn routes() -> Routes {
-    commands::routes().merge(files::routes())
+    commands::routes()
+        .merge(files::routes())
+        .merge(archives::routes())
+        .merge(watch::routes())
+        .merge(services::routes())
 }
 
-/// The guest's user that a Freestyle client asks for.
+pub(crate) fn routes_with_queries() -> Routes {
+    files::routes_with_queries().merge(journal::routes_with_queries())
+}
+
+/// The guest's user that a request asks for.
 struct AsUser(Option<String>);
+
+impl AsUser {
+    /// For a file operation, in which an old agent would ignore the user and act as root.
+    fn checked(self, guest: &Guest) -> Result<Option<String>> {
+        if self.0.as_ref().is_some_and(|user| user != "root") {
+            require_full(guest)?;
+        }
+        Ok(self.0)
+    }
+}
 
 impl<S: Sync> FromRequestParts<S> for AsUser {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let user = parts.headers.get(USER_HEADER).map(|user| user.to_str().map(str::to_owned));
-        user.transpose()
-            .map(Self)
-            .map_err(|_| Error::bad_request(format!("{USER_HEADER} is not a user's name")))
+        match parts.headers.get_all(USER_HEADER).iter().map(|user| user.to_str().ok()).collect::<Vec<_>>()[..]
+        {
+            [] => Ok(Self(None)),
+            [Some(user)] if !user.is_empty() => Ok(Self(Some(user.to_owned()))),
+            _ => Err(Error::bad_request(format!("{USER_HEADER} is not one user's name"))),
+        }
+    }
+}
+
+impl IntoParams for AsUser {
+    fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
+        let header = ParameterBuilder::new().name(USER_HEADER).parameter_in(ParameterIn::Header);
+        let header = header.description(Some("Act as this `USER[:GROUP]` of the guest."));
+        vec![header.schema(Some(String::schema())).build()]
     }
 }

@@ -22,6 +22,10 @@ impl CollectedOutput {
         stream.extend(&bytes[..bytes.len().min(room)]);
     }
 
+    pub fn contains(&self, text: &str) -> bool {
+        [&self.stdout, &self.stderr].iter().any(|stream| String::from_utf8_lossy(stream).contains(text))
+    }
+
     pub fn into_result(self, started: Started, exited: Exited, encoding: Encoding) -> ExecResult {
         let encode = |bytes: Vec<u8>| match encoding {
             Encoding::Utf8 => String::from_utf8_lossy(&bytes).into_owned(),

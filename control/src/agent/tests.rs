@@ -1,20 +1,35 @@
 //! The daemon against agents that say what each test tells them to.
 
 use std::io::{Read, Write};
+use std::sync::mpsc;
 use std::thread;
 
 use ramet_protocol::agent::frame::{self, Frame};
-use ramet_protocol::agent::{Exited, Reply, Started};
-use ramet_protocol::api::{Code, Encoding, ExecAwait, FileOrDirectory};
+use ramet_protocol::agent::{
+    ChangeKind, Exec, Exited, FULL_VERSION, Failure, FailureCode, FileChange, Reply, Request, Started,
+};
+use ramet_protocol::api::{Code, Encoding, ExecResult, FileOrDirectory, WatchLine};
 use ramet_protocol::limits::{MAX_EXEC_AWAIT_OUTPUT_BYTES, MAX_JSON_FILE};
 use ramet_protocol::unix;
 use tokio::sync::watch;
 
-use super::{commands, files};
+use super::systemd::Systemd;
+use super::{AsUser, commands, files};
+use crate::Daemon;
+use crate::attempt::Attempt;
+use crate::error::Result;
 use crate::guest::{Gone, Guest, Presence};
+use crate::home::Home;
+use crate::listen::Access;
 
 /// A guest that answers one request with `frames`, after which its VM is `then`.
 fn guest(frames: Vec<Vec<u8>>, then: Presence) -> Guest {
+    scripted(vec![frames], then).0
+}
+
+/// A guest that gives these answers in turn, and the requests that it got.
+fn scripted(answers: Vec<Vec<Vec<u8>>>, then: Presence) -> (Guest, mpsc::Receiver<Request>) {
+    let (note, requests) = mpsc::channel();
     let root = tempfile::tempdir().unwrap();
     let directory = root.path().join("long name ".repeat(20));
     std::fs::create_dir(&directory).unwrap();
@@ -22,19 +37,25 @@ fn guest(frames: Vec<Vec<u8>>, then: Presence) -> Guest {
     let listener = unix::bind(&vsock).unwrap();
     let (tell, presence) = watch::channel(Presence::Here);
     thread::spawn(move || {
-        let (mut stream, _) = listener.accept().unwrap();
-        stream.read_exact(&mut [0; "CONNECT 1024\n".len()]).unwrap();
-        stream.write_all(b"OK 1\n").unwrap();
-        Frame::read(&mut stream).unwrap();
-        let _ = stream.write_all(&frames.concat());
+        let mut last = None;
+        for frames in answers {
+            drop(last.take());
+            let stream = last.insert(listener.accept().unwrap().0);
+            stream.read_exact(&mut [0; "CONNECT 1024\n".len()]).unwrap();
+            stream.write_all(b"OK 1\n").unwrap();
+            let _ = note.send(Frame::read(stream).unwrap().message().unwrap());
+            let _ = stream.write_all(&frames.concat());
+        }
         tell.send_replace(then);
-        drop((root, stream));
+        drop((root, last));
         // A sender that is dropped would read as a crash.
         while !tell.is_closed() {
             thread::sleep(std::time::Duration::from_millis(10));
         }
     });
-    Guest { label: "web".into(), vsock, env: [].into(), slowness: 1, presence, meter: Default::default() }
+    let mut guest = Guest::for_test(vsock, Presence::Here);
+    (guest.label, guest.presence) = ("web".into(), presence);
+    (guest, requests)
 }
 
 fn reply(reply: Reply) -> Vec<u8> {
@@ -45,25 +66,46 @@ fn started() -> Vec<u8> {
     reply(Reply::Started(Started { id: "c1".into(), tty: false, dropped_bytes: 0 }))
 }
 
-fn command() -> ExecAwait {
-    serde_json::from_str(r#"{"command": "true"}"#).unwrap()
+fn exited(exit_code: i32) -> Vec<u8> {
+    reply(Reply::Exited(Exited { exit_code, timed_out: false }))
+}
+
+fn failed(code: FailureCode) -> Vec<u8> {
+    reply(Reply::Failed(Failure::new(code, "no")))
+}
+
+async fn run_as(guest: &Guest, attempt: Attempt) -> Result<ExecResult> {
+    let command = serde_json::from_str(r#"{"command": "true"}"#).unwrap();
+    Ok(commands::run(guest, attempt, command, &[]).await?.0)
+}
+
+async fn run(guest: &Guest) -> Result<ExecResult> {
+    run_as(guest, Attempt::fresh().unwrap()).await
+}
+
+/// Gives each next try of one request that has a key.
+fn tries() -> impl Fn() -> Attempt {
+    let home = tempfile::tempdir().unwrap();
+    let access = Access { url: String::new(), api_key: String::new() };
+    let daemon = Daemon::open(Home::at(home.path()).unwrap(), access, false, Default::default()).unwrap();
+    daemon.database.begin_request("key".into(), String::new(), [7; 32], 0).unwrap();
+    move || {
+        let _kept = &home;
+        Attempt::keyed(daemon.clone(), &daemon.database.request("key", 0).unwrap().unwrap(), true)
+    }
 }
 
 #[tokio::test]
 async fn output_over_the_limit_is_cut_and_the_reply_says_so() {
     let output = frame::data(&vec![b'a'; MAX_EXEC_AWAIT_OUTPUT_BYTES + 1]);
-    let exited = reply(Reply::Exited(Exited { exit_code: 3, timed_out: false }));
-    let result =
-        commands::run(&guest(vec![started(), output, exited], Presence::Here), command()).await.unwrap();
+    let result = run(&guest(vec![started(), output, exited(3)], Presence::Here)).await.unwrap();
     assert_eq!((result.stdout.len(), result.truncated), (MAX_EXEC_AWAIT_OUTPUT_BYTES, true));
     assert_eq!((result.exit_code, result.status_code), (3, 3));
 }
 
 #[tokio::test]
 async fn a_caller_is_told_why_its_vm_went_away() {
-    let error = commands::run(&guest(vec![started()], Presence::Gone(Gone::RolledBack)), command())
-        .await
-        .unwrap_err();
+    let error = run(&guest(vec![started()], Presence::Gone(Gone::RolledBack))).await.unwrap_err();
     assert_eq!(
         (error.code, &*error.message),
         (Code::VmGone, "cannot follow command c1: web was rolled back")
@@ -73,7 +115,7 @@ async fn a_caller_is_told_why_its_vm_went_away() {
 #[tokio::test]
 async fn a_broken_agent_is_an_error_and_never_an_exit_status() {
     for frames in [vec![started()], vec![vec![1, 255, 255, 255, 255]], vec![started(), reply(Reply::Done)]] {
-        let error = commands::run(&guest(frames, Presence::Here), command()).await.unwrap_err();
+        let error = run(&guest(frames, Presence::Here)).await.unwrap_err();
         assert_eq!(error.code, Code::GuestFailed);
     }
 }
@@ -83,8 +125,100 @@ async fn a_binary_file_comes_as_base64_and_a_large_one_is_refused() {
     let file = |content: &[u8]| {
         guest(vec![reply(Reply::Ready), frame::data(content), reply(Reply::Done)], Presence::Here)
     };
-    let read = files::read(&file(&[255]), "f".into()).await.unwrap();
+    let read = files::read(&file(&[255]), "f".into(), AsUser(None)).await.unwrap();
     assert_eq!(read, FileOrDirectory::File { content: "/w==".into(), encoding: Encoding::Base64 });
     let large = file(&vec![0; MAX_JSON_FILE.0 as usize + 1]);
-    assert_eq!(files::read(&large, "f".into()).await.unwrap_err().code, Code::TooLarge);
+    assert_eq!(files::read(&large, "f".into(), AsUser(None)).await.unwrap_err().code, Code::TooLarge);
+}
+
+#[tokio::test]
+async fn no_refusal_of_a_guest_is_a_fault_of_the_server() {
+    use FailureCode::*;
+    for code in [BadRequest, NotFound, Denied, NoSpace, Exhausted, Unsupported, Internal] {
+        let error = run(&guest(vec![failed(code)], Presence::Here)).await.unwrap_err();
+        assert!((400..500).contains(&error.code.http_status()), "{code:?}");
+    }
+}
+
+#[test]
+fn a_command_takes_from_its_vm_only_what_it_does_not_say() {
+    let mut guest = guest(vec![], Presence::Here);
+    (guest.user, guest.workdir) = (Some("app".into()), Some("/srv".into()));
+    guest.env = [("A".into(), "vm".into()), ("B".into(), "vm".into())].into();
+    let plain = commands::with_defaults(&guest, Exec::default());
+    assert_eq!((&plain.user, &plain.workdir, &plain.env), (&guest.user, &guest.workdir, &guest.env));
+    for (own, workdir) in [("sub", "/srv/sub"), ("/tmp", "/tmp")] {
+        let env = [("A".into(), "own".into())].into();
+        let exec = Exec { user: Some("root".into()), workdir: Some(own.into()), env, ..Exec::default() };
+        let exec = commands::with_defaults(&guest, exec);
+        assert_eq!((exec.user.as_deref(), exec.workdir.as_deref()), (Some("root"), Some(workdir)));
+        assert_eq!(exec.env.values().collect::<Vec<_>>(), ["own", "vm"]);
+    }
+}
+
+#[tokio::test]
+async fn output_that_holds_a_secret_is_marked_in_any_encoding() {
+    for (output, is_marked) in [("is hunter2!", true), ("plain", false)] {
+        let mut guest = guest(vec![started(), frame::data(output.as_bytes()), exited(0)], Presence::Here);
+        guest.env = [("TOKEN".into(), "hunter2".into()), ("OTHER".into(), "plain".into())].into();
+        let asked = serde_json::from_str(r#"{"command": "true", "encoding": "base64"}"#).unwrap();
+        let result = commands::run(&guest, Attempt::fresh().unwrap(), asked, &["TOKEN".into()]).await;
+        assert_eq!(result.unwrap().1.is_some(), is_marked);
+    }
+}
+
+#[tokio::test]
+async fn a_command_that_may_have_started_is_attached_to_and_never_sent_again() {
+    let answers = vec![vec![], vec![started(), exited(7)], vec![failed(FailureCode::NotFound)]];
+    let ((guest, requests), next_try) = (scripted(answers, Presence::Here), tries());
+    assert_eq!(run_as(&guest, next_try()).await.unwrap_err().code, Code::GuestFailed);
+    assert_eq!(run_as(&guest, next_try()).await.unwrap().exit_code, 7);
+    assert_eq!(run_as(&guest, next_try()).await.unwrap_err().code, Code::KeyConflict);
+
+    let Ok(Request::Exec(Exec { id: Some(id), .. })) = requests.recv() else { panic!() };
+    assert_eq!(requests.try_iter().collect::<Vec<_>>(), vec![Request::Attach { id }; 2]);
+}
+
+#[tokio::test]
+async fn a_command_that_the_guest_refused_can_be_tried_again() {
+    let answers = vec![vec![failed(FailureCode::Exhausted)], vec![started(), exited(0)]];
+    let ((guest, requests), next_try) = (scripted(answers, Presence::Here), tries());
+    assert!(run_as(&guest, next_try()).await.is_err());
+    assert_eq!(run_as(&guest, next_try()).await.unwrap().exit_code, 0);
+    assert_eq!(requests.recv().unwrap(), requests.recv().unwrap());
+}
+
+#[tokio::test]
+async fn an_old_agent_is_not_given_a_user_or_a_mode_that_it_would_ignore() {
+    let (mut guest, requests) = scripted(vec![vec![reply(Reply::Ready), reply(Reply::Done)]], Presence::Here);
+    guest.agent_version = FULL_VERSION - 1;
+    let user = || AsUser(Some("app".into()));
+    for error in [
+        files::read(&guest, "f".into(), user()).await.unwrap_err(),
+        files::write(&guest, "f".into(), user(), b"", None, None).await.unwrap_err(),
+        files::write_file(&guest, "f", b"", Some(0o600), None).await.unwrap_err(),
+    ] {
+        assert!(error.message.contains("too old"), "{error}");
+    }
+    assert!(requests.try_recv().is_err());
+    files::read(&guest, "f".into(), AsUser(None)).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_watch_says_why_it_ended() {
+    let change = FileChange { event_type: ChangeKind::Create, filename: "/root/a".into() };
+    let frames = vec![reply(Reply::Ready), reply(Reply::Changed(change.clone()))];
+    let guest = guest(frames, Presence::Gone(Gone::Suspended));
+    let mut lines = super::watch::watch(&guest, None, serde_json::from_str("{}").unwrap()).await.unwrap();
+    assert_eq!(lines.recv().await, Some(WatchLine::Change(change)));
+    let Some(WatchLine::End { code, message, .. }) = lines.recv().await else { panic!() };
+    assert_eq!((code, &*message, lines.recv().await), (Some(Code::VmGone), "web was suspended", None));
+}
+
+#[tokio::test]
+async fn a_guest_that_has_started_up_without_systemd_is_told_so() {
+    let missing = || vec![failed(FailureCode::NotFound)];
+    let (guest, _) = scripted(vec![missing(), vec![started(), exited(0)], missing()], Presence::Here);
+    let error = Systemd::reach(&guest, None, Attempt::fresh().unwrap()).await.err().unwrap();
+    assert!(error.code == Code::WrongState && error.message.contains("does not run systemd"), "{error}");
 }

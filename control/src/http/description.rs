@@ -1,10 +1,16 @@
 //! What `/openapi.json` says of every route, so that no route need repeat it.
 
+use axum::http::Method;
 use ramet_protocol::api::Failure;
+use ramet_protocol::limits::MAX_IDEMPOTENCY_KEY_BYTES;
+use utoipa::OpenApi as _;
 use utoipa::openapi::path::{Operation, Parameter, ParameterBuilder, ParameterIn};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{Content, OpenApi, Ref, Required, ResponseBuilder};
-use utoipa::{OpenApi as _, PartialSchema};
+use utoipa::openapi::{
+    Content, HeaderBuilder, ObjectBuilder, OpenApi, Ref, RefOr, Required, ResponseBuilder, Type,
+};
+
+use super::idempotency::{KEY_HEADER, REPLAYED_HEADER, takes_key};
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
@@ -21,41 +27,84 @@ pub fn base() -> OpenApi {
     description
 }
 
-/// Gives each operation the error reply, and the parameters in its path.
+/// Gives each operation its error replies, the parameters in its path, and its `Idempotency-Key`.
 pub fn complete(mut description: OpenApi) -> OpenApi {
-    let failure = Content::new(Some(Ref::from_schema_name("Failure")));
-    let failure =
-        ResponseBuilder::new().description("An error.").content("application/json", failure).build();
     for (path, item) in &mut description.paths.paths {
-        for operation in
-            [&mut item.get, &mut item.post, &mut item.put, &mut item.delete].into_iter().flatten()
-        {
-            operation
-                .responses
-                .responses
-                .entry("default".to_owned())
-                .or_insert_with(|| failure.clone().into());
+        for (method, operation) in [
+            (Method::GET, &mut item.get),
+            (Method::POST, &mut item.post),
+            (Method::PUT, &mut item.put),
+            (Method::PATCH, &mut item.patch),
+            (Method::DELETE, &mut item.delete),
+        ] {
+            let Some(operation) = operation else { continue };
             add_path_parameters(path, operation);
+            if takes_key(&method, path) {
+                add_key(operation);
+            }
+            add_replies(operation);
         }
     }
     description
 }
 
+fn add_replies(operation: &mut Operation) {
+    let replies = &mut operation.responses.responses;
+    for (status, reply) in replies.iter_mut() {
+        if let RefOr::T(reply) = reply
+            && reply.description.is_empty()
+        {
+            reply.description = if status == "101" { "A WebSocket." } else { "Success." }.into();
+        }
+    }
+    for (status, meaning) in
+        [("4XX", "The request, or its VM, is at fault."), ("5XX", "The host is at fault.")]
+    {
+        let failure = Content::new(Some(Ref::from_schema_name("Failure")));
+        let reply = ResponseBuilder::new().description(meaning).content("application/json", failure);
+        replies.insert(status.into(), reply.build().into());
+    }
+}
+
+fn add_key(operation: &mut Operation) {
+    let key = ParameterBuilder::new()
+        .name(KEY_HEADER)
+        .parameter_in(ParameterIn::Header)
+        .description(Some(
+            "For a day, the same request with this key gets the same reply, and is not done again.",
+        ))
+        .schema(Some(text().max_length(Some(MAX_IDEMPOTENCY_KEY_BYTES))));
+    operation.parameters.get_or_insert_default().push(key.build());
+    if let Some(RefOr::T(reply)) = operation.responses.responses.get_mut("200") {
+        let header = HeaderBuilder::new().schema(text()).description(Some("`true` on a stored reply."));
+        reply.headers.insert(REPLAYED_HEADER.into(), header.build());
+    }
+}
+
 fn add_path_parameters(path: &str, operation: &mut Operation) {
-    for name in path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}')) {
+    let names = path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
+    for (position, name) in names.enumerate() {
         let parameters = operation.parameters.get_or_insert_default();
-        if parameters.iter().all(|parameter| parameter.name != name) {
-            parameters.push(path_parameter(name));
+        if !parameters.iter().any(|known| known.name == name && known.parameter_in == ParameterIn::Path) {
+            parameters.insert(position, path_parameter(name));
         }
     }
 }
 
 fn path_parameter(name: &str) -> Parameter {
-    ParameterBuilder::new()
-        .name(name)
-        .parameter_in(ParameterIn::Path)
-        .required(Required::True)
-        .description((name == "id").then_some("An id or a name."))
-        .schema(Some(String::schema()))
-        .build()
+    let (meaning, schema) = match name {
+        "id" => (Some("An id or a name."), text()),
+        "path" => (Some("In the guest, from its root. Slashes may be escaped or not."), text()),
+        "service" => (Some("With or without `.service`."), text()),
+        "port" => {
+            (None, ObjectBuilder::new().schema_type(Type::Integer).minimum(Some(1)).maximum(Some(u16::MAX)))
+        }
+        _ => (None, text()),
+    };
+    let parameter = ParameterBuilder::new().name(name).parameter_in(ParameterIn::Path);
+    parameter.required(Required::True).description(meaning).schema(Some(schema)).build()
+}
+
+fn text() -> ObjectBuilder {
+    ObjectBuilder::new().schema_type(Type::String).min_length(Some(1))
 }

@@ -1,6 +1,6 @@
 //! Reading a request, with every fault reported as the API's own error.
 
-use axum::body::to_bytes;
+use axum::body::{Bytes, to_bytes};
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::request::Parts;
 use axum::middleware::Next;
@@ -8,9 +8,15 @@ use axum::response::Response;
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::MAX_API_BODY_BYTES;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use crate::error::{Error, Result};
+
+/// The one field whose null means something.
+const NULL_IS_NEVER: &str = "idleTimeoutSeconds";
+/// How much of a request an error repeats.
+const MAX_QUOTED_CHARS: usize = 500;
 
 /// A JSON object, whatever the content type says. No body reads as `{}`, and a null field as absent.
 pub struct Body<T>(pub T);
@@ -18,41 +24,71 @@ pub struct Body<T>(pub T);
 /// The parameters in a route's path.
 pub struct Params<T>(pub T);
 
+/// The query. `T` denies unknown fields, and a `Vec` in it takes a name that repeats.
+pub struct Query<T>(pub T);
+
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes = to_bytes(request.into_body(), MAX_API_BODY_BYTES).await.map_err(|error| {
-            Error::new(
-                Code::TooLarge,
-                format!("cannot read a body of at most {MAX_API_BODY_BYTES} bytes: {error}"),
-            )
-        })?;
-        parse(&bytes).map(Self)
+        parse(&read_body(request.into_body(), MAX_API_BODY_BYTES).await?).map(Self)
     }
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub async fn read_body(body: axum::body::Body, limit: usize) -> Result<Bytes> {
+    to_bytes(body, limit).await.map_err(|error| {
+        Error::new(Code::TooLarge, format!("cannot read a body of at most {limit} bytes: {error}"))
+    })
+}
+
+/// Reads bytes as [`Body`] does.
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let bytes = if bytes.trim_ascii().is_empty() { b"{}" } else { bytes };
-    let value = serde_json::from_slice(bytes)
+    let mut value: Value = serde_json::from_slice(bytes)
         .map_err(|error| Error::bad_request(format!("the body is not valid JSON: {error}")))?;
-    let Value::Object(mut fields) = value else {
+    if !value.is_object() {
         return Err(Error::bad_request("the body must be a JSON object"));
-    };
-    fields.retain(|_, value| !value.is_null());
-    serde_path_to_error::deserialize(Value::Object(fields)).map_err(|error| {
+    }
+    drop_nulls(&mut value);
+    deserialize(value)
+}
+
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|name, value| !value.is_null() || name == NULL_IS_NEVER);
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+fn deserialize<'de, T: Deserialize<'de>>(from: impl Deserializer<'de>) -> Result<T> {
+    serde_path_to_error::deserialize(from).map_err(|error| {
         let (field, cause) = (error.path().to_string(), error.inner().to_string());
-        if cause.starts_with("unknown field") {
-            unsupported(&field)
-        } else if field == "." {
-            Error::bad_request(cause)
-        } else {
-            Error::bad_request(format!("{field}: {cause}"))
+        match cause.strip_prefix("unknown field `").and_then(|rest| rest.split('`').next()) {
+            Some(name) if field.ends_with(name) => unsupported(&field),
+            // The path stops at a tagged enum.
+            Some(name) => unsupported(format!("{field}.{name}").trim_start_matches('.')),
+            None if field == "." => Error::bad_request(format!("{cause:.MAX_QUOTED_CHARS$}")),
+            None => Error::bad_request(format!("{field:.MAX_QUOTED_CHARS$}: {cause:.MAX_QUOTED_CHARS$}")),
         }
     })
 }
 
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let query = parts.uri.query().unwrap_or_default();
+        deserialize(serde_html_form::Deserializer::from_bytes(query.as_bytes())).map(Self)
+    }
+}
+
 fn unsupported(option: &str) -> Error {
+    let option = format!("{option:.MAX_QUOTED_CHARS$}");
     Error::new(Code::UnsupportedOption, format!("the option {option:?} is not supported here; leave it out"))
 }
 

@@ -5,21 +5,32 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use ramet_protocol::api::{DaemonStatus, Empty, Health, ShutDown};
+use utoipa::openapi::OpenApi;
 use utoipa_axum::routes;
 
-use super::Routes;
 use super::extract::Body;
+use super::{Routes, description};
 use crate::error::{Context, Error, Result};
 use crate::{Daemon, blocking, verbs};
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(health)).routes(routes!(status)).routes(routes!(shutdown))
+    Routes::new()
+        .routes(routes!(health))
+        .routes(routes!(status))
+        .routes(routes!(shutdown))
+        .routes(routes!(describe))
 }
 
 /// Whether the daemon answers. It needs no key.
 #[utoipa::path(get, path = "/healthz", security(()), responses((status = OK, body = Health)))]
 async fn health() -> Json<Health> {
     Json(Health { ok: true })
+}
+
+/// Describe the API.
+#[utoipa::path(get, path = "/openapi.json", responses((status = OK, body = Object)))]
+async fn describe() -> Json<OpenApi> {
+    Json(description::complete(super::routes().into_openapi()))
 }
 
 /// Describe the daemon.

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Failure;
-use crate::agent::{Command, DirectoryEntry, Exited, Program, Started, WindowSize};
+use super::{Code, Failure};
+use crate::agent::{Command, DirectoryEntry, Exited, FileChange, Program, Started, WindowSize};
 
 /// A command's standard output, or an archive.
 pub const STDOUT: u8 = 1;
@@ -30,9 +30,9 @@ pub enum Encoding {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct ExecAwait {
     pub command: Program,
-    /// `USER[:GROUP]`, by name or number. Default root.
+    /// `USER[:GROUP]`, by name or number. Default: the VM's user, or root.
     pub user: Option<String>,
-    /// Default: the user's home.
+    /// Default, and base of a relative path: the VM's working directory, or the user's home.
     pub workdir: Option<String>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
@@ -110,6 +110,52 @@ pub struct WriteFile {
     pub content: String,
     /// Default `utf8`.
     pub encoding: Option<Encoding>,
+    /// In octal, such as `"755"`. Default: that of the file it replaces, or `644`.
+    #[cfg_attr(feature = "openapi", schema(pattern = "^0?[0-7]{3,4}$"))]
+    pub mode: Option<String>,
+    /// `USER[:GROUP]`. Default: that of the file it replaces, or the user who writes.
+    pub owner: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(deny_unknown_fields)]
+pub struct MakeDirectory {
+    /// Make its parents too, and succeed if it exists.
+    #[serde(default)]
+    pub recursive: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct WatchFiles {
+    /// Default: the VM's working directory, or else `/root`, or `/home/USER` for another user.
+    pub path: Option<String>,
+    /// Whether to watch the directories below it too. Default true.
+    pub recursive: Option<bool>,
+    /// When the watch ends. Default an hour.
+    #[cfg_attr(feature = "openapi", schema(minimum = 1, maximum = 86400))]
+    pub timeout_seconds: Option<u64>,
+}
+
+/// One line of a watch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(untagged)]
+pub enum WatchLine {
+    Change(FileChange),
+    /// The last line. A watch that ends without it was cut.
+    #[serde(rename_all = "camelCase")]
+    End {
+        /// Always `end`.
+        event_type: String,
+        /// The path that was asked for.
+        filename: String,
+        /// Set if it failed.
+        code: Option<Code>,
+        message: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,9 @@
 //! The API through its router, with no VMM: everything here is refused, or needs no process.
 
+mod description;
+mod events;
+mod idempotency;
+
 use std::fs;
 use std::slice::from_ref;
 
@@ -10,6 +14,7 @@ use serde_json::{Value, json};
 use tower::ServiceExt;
 
 use super::*;
+use crate::config::Config;
 use crate::database::{VmRecord, tests as records};
 use crate::home::Home;
 use crate::listen::Access;
@@ -17,14 +22,27 @@ use crate::recovery::recover;
 
 struct Api {
     daemon: Arc<Daemon>,
-    _home: tempfile::TempDir,
+    home: tempfile::TempDir,
 }
 
 impl Api {
     fn new() -> Self {
-        let home = tempfile::tempdir().unwrap();
+        Self::at(tempfile::tempdir().unwrap())
+    }
+
+    fn at(home: tempfile::TempDir) -> Self {
         let access = Access { url: "http://127.0.0.1:1".into(), api_key: "key".into() };
-        Self { daemon: Daemon::open(Home::at(home.path()).unwrap(), access, false).unwrap(), _home: home }
+        let daemon = Daemon::open(Home::at(home.path()).unwrap(), access, false, Config::default()).unwrap();
+        Self { daemon, home }
+    }
+
+    /// Another daemon on the same directory.
+    async fn restarted(self) -> Self {
+        while Arc::strong_count(&self.daemon) > 1 {
+            tokio::task::yield_now().await;
+        }
+        drop(self.daemon);
+        Self::at(self.home)
     }
 
     async fn call(&self, method: &str, route: &str, body: &str) -> (u16, Value) {
@@ -44,9 +62,9 @@ impl Api {
     }
 
     /// Records a VM as a create does, with a folder that holds these files.
-    fn add_vm(&self, name: &str, boot_id: &str, files: &[&str]) -> VmRecord {
+    fn add_vm(&self, name: &str, files: &[&str]) -> VmRecord {
         let vm = records::vm(name);
-        self.daemon.database.add_vms(from_ref(&vm), boot_id).unwrap();
+        self.daemon.database.add_vms(from_ref(&vm)).unwrap();
         let dir = self.daemon.home.place(&vm.folder).dir;
         fs::create_dir(&dir).unwrap();
         files.iter().for_each(|file| fs::write(dir.join(file), "text").unwrap());
@@ -54,8 +72,8 @@ impl Api {
     }
 
     fn add_stopped_vm(&self, name: &str) -> VmRecord {
-        let vm = VmRecord { state: VmState::Stopped, ..self.add_vm(name, "", &["manifest", "console.log"]) };
-        self.daemon.database.save_vms(from_ref(&vm)).unwrap();
+        let vm = VmRecord { state: VmState::Stopped, ..self.add_vm(name, &["manifest", "console.log"]) };
+        self.daemon.database.finish_vms(from_ref(&vm)).unwrap();
         vm
     }
 
@@ -109,9 +127,9 @@ async fn a_bad_create_is_refused_by_its_cause_and_leaves_nothing() {
         (r#"{"kernel": "vmlinux"}"#, "BAD_REQUEST", "absolute"),
         (r#"{"kernel": "/"}"#, "BAD_REQUEST", "regular file"),
         (r#"{"snapshotId": "../vms"}"#, "SNAPSHOT_NOT_FOUND", "../vms"),
-        (r#"{"image": "debian"}"#, "UNSUPPORTED_OPTION", "debian"),
-        (r#"{"ports": [], "template": null}"#, "UNSUPPORTED_OPTION", "\"ports\""),
-        (r#"{"idleTimeoutSeconds": 5}"#, "UNSUPPORTED_OPTION", "\"idleTimeoutSeconds\""),
+        (r#"{"colour": [], "template": null}"#, "UNSUPPORTED_OPTION", "\"colour\""),
+        (r#"{"idleTimeoutSeconds": 0}"#, "BAD_REQUEST", "idle timeout"),
+        (r#"{"persistence": {"type": "sticky", "x": 1}}"#, "UNSUPPORTED_OPTION", "\"persistence.x\""),
         (r#"{"publish": [{"port": 0}]}"#, "BAD_REQUEST", "publish[0].port"),
         (r#"{"publish": [{"port": 53, "udp": true}]}"#, "UNSUPPORTED_OPTION", "udp"),
         (r#"{"network": {"allow": ["a.com", "a..com"]}}"#, "BAD_REQUEST", "\"a..com\" is not an egress rule"),
@@ -130,7 +148,10 @@ async fn every_fault_of_a_request_has_a_code_and_a_message() {
     api.refuses("GET", "/v2", "", "NOT_FOUND", "/v2").await;
     api.refuses("PUT", "/v1/vms", "", "METHOD_NOT_ALLOWED", "PUT").await;
     api.refuses("GET", "/v1/vms/%ff", "", "BAD_REQUEST", "UTF-8").await;
-    api.refuses("GET", "/v1/vms?state=running", "", "UNSUPPORTED_OPTION", "\"state\"").await;
+    api.refuses("GET", "/v1/vms?colour=red", "", "UNSUPPORTED_OPTION", "\"colour\"").await;
+    api.refuses("GET", "/v1/vms/a?state=running", "", "UNSUPPORTED_OPTION", "\"state\"").await;
+    api.refuses("GET", "/v1/vms?limit=many", "", "BAD_REQUEST", "limit").await;
+    api.refuses("GET", "/v1/vms?limit=1&limit=2", "", "BAD_REQUEST", "limit").await;
     api.refuses("POST", "/v1/vms/a/kill", r#"{"signal": 9}"#, "UNSUPPORTED_OPTION", "\"signal\"").await;
     api.refuses("POST", "/v1/vms/a/rollback", "", "BAD_REQUEST", "snapshotId").await;
     api.refuses("POST", "/v1/vms/a/fork", r#"{"count": 0}"#, "BAD_REQUEST", "1 to 256").await;
@@ -191,29 +212,49 @@ async fn a_snapshot_decides_the_size_of_a_vm_made_from_it() {
 #[tokio::test]
 async fn recovery_undoes_what_a_dead_daemon_left_half_done() {
     let api = Api::new();
-    api.add_vm("half-made", &api.daemon.boot_id, &["manifest"]);
-    api.daemon.database.delete_vm(&api.add_stopped_vm("half-deleted")).unwrap();
+    api.add_vm("half-made", &["manifest"]);
+    api.daemon.database.delete_vm(&api.add_stopped_vm("half-deleted"), None).unwrap();
     let snapshot = records::snapshot("half-written");
     api.daemon.database.begin_snapshot(&snapshot).unwrap();
     fs::create_dir(api.daemon.home.snapshot(&snapshot.id)).unwrap();
 
     recover(&api.daemon).unwrap().await.unwrap();
-    assert_eq!(api.daemon.database.vms().unwrap(), []);
+    assert_eq!(api.call("GET", "/v1/vms", "").await.1["totalCount"], 0);
     assert_eq!(api.daemon.database.scrap().unwrap(), [""; 0]);
     assert_eq!(api.daemon.database.partial_snapshots().unwrap(), []);
     assert_eq!(api.entries("vms") + api.entries("snapshots"), 0);
 }
 
 #[tokio::test]
-async fn after_a_power_cut_a_new_vm_with_anything_on_disk_is_kept() {
+async fn a_null_is_absent_at_any_depth_but_means_never_as_an_idle_timeout() {
     let api = Api::new();
-    api.add_vm("stored", "an earlier boot", &["manifest"]);
-    api.add_vm("empty", "an earlier boot", &[]);
+    api.add_stopped_vm("a");
+    let change = async |body| api.call("PATCH", "/v1/vms/a", body).await.1["idleTimeoutSeconds"].clone();
+    assert_eq!(change("\u{feff}{\"idleTimeoutSeconds\": 5}").await, 5);
+    assert_eq!(change(r#"{"persistence": {"type": "persistent", "priority": null}}"#).await, 5);
+    assert_eq!(change(r#"{"idleTimeoutSeconds": null}"#).await, Value::Null);
+}
 
-    recover(&api.daemon).unwrap().await.unwrap();
-    let vm = api.call("GET", "/v1/vms/stored", "").await.1;
-    assert_eq!((&vm["state"], &vm["lastExit"]["reason"]), (&json!("stopped"), &json!("crashed")));
-    assert_eq!((api.daemon.database.vms().unwrap().len(), api.entries("vms")), (1, 1));
+#[tokio::test]
+async fn a_bad_request_about_a_guest_is_refused_before_its_vm_is_woken() {
+    let api = Api::new();
+    let many = json!({"services": vec![json!({"id": "a"}); 33]}).to_string();
+    for (method, route, body, code, words) in [
+        ("PUT", "files/a", r#"{"content": "!", "encoding": "base64"}"#, "BAD_REQUEST", "base64"),
+        ("PUT", "files/a", r#"{"content": "", "mode": "rw"}"#, "BAD_REQUEST", "octal"),
+        ("PUT", "files/a", r#"{"content": "", "append": true}"#, "UNSUPPORTED_OPTION", "append"),
+        ("GET", "files/a?recursive=true", "", "UNSUPPORTED_OPTION", "recursive"),
+        ("DELETE", "files/a?recursive=1", "", "BAD_REQUEST", "recursive"),
+        ("DELETE", "files/a/b?recursive=true", "", "VM_NOT_FOUND", "ghost"),
+        ("POST", "watch-files", r#"{"timeoutSeconds": 0}"#, "BAD_REQUEST", "timeoutSeconds"),
+        ("POST", "systemd/start", r#"{"services": [{"id": "*"}]}"#, "BAD_REQUEST", "cannot name a service"),
+        ("POST", "systemd/stop", &many, "BAD_REQUEST", "at most 32"),
+        ("POST", "systemd/services", r#"{"name": "a"}"#, "BAD_REQUEST", "exec"),
+        ("DELETE", "systemd/services/..%2Fa", "", "BAD_REQUEST", "cannot name a service"),
+        ("GET", "systemd/services/a/logs?lines=0", "", "BAD_REQUEST", "lines"),
+    ] {
+        api.refuses(method, &format!("/v1/vms/ghost/{route}"), body, code, words).await;
+    }
 }
 
 #[tokio::test]
@@ -222,14 +263,4 @@ async fn no_verb_is_admitted_after_a_shutdown() {
     assert_eq!(api.call("POST", "/v1/shutdown", "").await, (200, json!({"suspended": []})));
     let (status, reply) = api.call("POST", "/v1/vms", "").await;
     assert_eq!((status, &reply["code"]), (503, &json!("SHUTTING_DOWN")));
-}
-
-#[tokio::test]
-async fn the_description_defines_every_schema_that_it_names() {
-    let description = Api::new().call("GET", "/openapi.json", "").await.1;
-    assert_eq!(description["paths"]["/v1/vms/{id}/fork"]["post"]["parameters"][0]["name"], "id");
-    for rest in description.to_string().split("#/components/schemas/").skip(1) {
-        let name = rest.split('"').next().unwrap();
-        assert!(description["components"]["schemas"][name].is_object(), "{name}");
-    }
 }

@@ -1,0 +1,78 @@
+//! `ramet events`.
+
+use std::io::{self, BufRead, Write};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use ramet_protocol::api::{Event, EventList};
+
+use crate::client::{Client, escape};
+use crate::output::{Output, notice};
+
+const MISSED: &str = "some events are left out here, since they are no longer kept";
+
+#[derive(Args)]
+pub struct Options {
+    /// Only the events of this VM
+    #[arg(long)]
+    vm: Option<String>,
+    /// Only the events after the one with this id
+    #[arg(long, value_name = "ID", default_value_t = 0, hide_default_value = true)]
+    after: u64,
+    /// Go on printing events until the daemon shuts down; with --json, one object a line
+    #[arg(long, short)]
+    follow: bool,
+}
+
+pub fn run(Options { vm, mut after, follow }: Options, output: Output) -> Result<()> {
+    let client = Client::from_env()?;
+    let filter = vm.map(|vm| format!("&vm={}", escape(&vm))).unwrap_or_default();
+    if follow {
+        return print_stream(
+            client.send("GET", &format!("/v1/events?after={after}{filter}"), &[], &[])?.body(),
+            output,
+        );
+    }
+    let mut events = Vec::new();
+    loop {
+        let page: EventList = client.get(&format!("/v1/events/history?after={after}{filter}"))?;
+        if page.missed {
+            notice(MISSED);
+        }
+        events.extend(page.events);
+        after = page.last_id;
+        if !page.has_more {
+            return output.result(&events, || events.iter().map(|event| describe(event) + "\n").collect());
+        }
+    }
+}
+
+fn print_stream(stream: impl BufRead, output: Output) -> Result<()> {
+    let mut is_event = true;
+    for line in stream.lines() {
+        let line = line.context("the connection to the daemon was lost")?;
+        match line.split_once(": ") {
+            Some(("event", name)) => {
+                is_event = false;
+                if name == "missed" {
+                    notice(MISSED);
+                }
+            }
+            Some(("data", json)) if is_event => {
+                let event = serde_json::from_str(json).context("cannot read the daemon's event")?;
+                match writeln!(io::stdout(), "{}", if output.json { json.into() } else { describe(&event) }) {
+                    // The reader has all that it wants, as `head` does.
+                    Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+                    written => written.context("cannot write the event")?,
+                }
+            }
+            _ => is_event |= line.is_empty(),
+        }
+    }
+    Ok(())
+}
+
+fn describe(Event { id, time, kind, subject, message }: &Event) -> String {
+    let why = message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
+    format!("{id}  {time}  {subject}  {kind}{why}")
+}

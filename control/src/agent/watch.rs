@@ -1,0 +1,105 @@
+//! Changes of a guest's files, as lines of JSON.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body as Stream;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use ramet_protocol::agent::{Reply, Request};
+use ramet_protocol::api::{WatchFiles, WatchLine};
+use ramet_protocol::limits::{DEFAULT_WATCH_SECONDS, MAX_WATCH_SECONDS};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+use utoipa_axum::routes;
+
+use super::AsUser;
+use super::link::{self, Received, Receiver, out_of_turn, require_full};
+use crate::Daemon;
+use crate::error::{Context, Error, Result};
+use crate::guest::Guest;
+use crate::http::extract::{Body, Params};
+use crate::http::{KEEP_ALIVE, Routes};
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(watch_files))
+}
+
+/// Watch files for changes
+///
+/// The reply begins when the watch is in force. Each line is a change, or is empty; the last says
+/// why the watch ended. It keeps the VM awake until then.
+#[utoipa::path(post, path = "/v1/vms/{id}/watch-files", params(AsUser), request_body = WatchFiles,
+    responses((status = OK, content_type = "application/x-ndjson", body = WatchLine)))]
+async fn watch_files(
+    State(daemon): State<Arc<Daemon>>,
+    Params(vm): Params<String>,
+    AsUser(user): AsUser,
+    Body(asked): Body<WatchFiles>,
+) -> Result<Response> {
+    if asked.timeout_seconds.is_some_and(|seconds| !(1..=MAX_WATCH_SECONDS).contains(&seconds)) {
+        return Err(Error::bad_request(format!(
+            "timeoutSeconds: a watch lasts 1 to {MAX_WATCH_SECONDS} seconds"
+        )));
+    }
+    let action = "watch files in";
+    let guest = daemon.guest(&vm, action).await?;
+    let lines = watch(&guest, user, asked).await.context(format!("cannot {action} {}", guest.label))?;
+    let text = stream::unfold(lines, |mut lines| async {
+        let line = match timeout(KEEP_ALIVE, lines.recv()).await {
+            Ok(line) => serde_json::to_string(&line?),
+            Err(_) => Ok(String::new()),
+        };
+        Some((line.map(|line| line + "\n"), lines))
+    });
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Stream::from_stream(text)).into_response())
+}
+
+/// The guest is held by a task and not by the reply, so a client that stops reading cannot keep it
+/// awake beyond the timeout.
+pub(super) async fn watch(
+    guest: &Guest,
+    user: Option<String>,
+    asked: WatchFiles,
+) -> Result<mpsc::Receiver<WatchLine>> {
+    require_full(guest)?;
+    let path = asked.path.or(guest.workdir.clone()).unwrap_or_else(|| {
+        match user.as_deref().and_then(|user| user.split(':').next()) {
+            None | Some("root" | "0") => "/root".into(),
+            Some(name) => format!("/home/{name}"),
+        }
+    });
+    let request = Request::Watch { path: path.clone(), user, recursive: asked.recursive.unwrap_or(true) };
+    let (Reply::Ready, receiver, sender) = link::request(guest, &request).await? else {
+        return Err(out_of_turn());
+    };
+    let seconds = asked.timeout_seconds.unwrap_or(DEFAULT_WATCH_SECONDS);
+    let (client, lines) = mpsc::channel(1);
+    tokio::spawn(async move {
+        let (code, message) = tokio::select! {
+            () = client.closed() => return,
+            () = sleep(Duration::from_secs(seconds)) => (None, format!("its {seconds} s are over")),
+            ended = pass_on(receiver, &client) => match ended {
+                Ok(()) => (None, "the path is gone".into()),
+                Err(error) => (Some(error.code), error.message),
+            },
+        };
+        drop(sender);
+        let _ = client.send(WatchLine::End { event_type: "end".into(), filename: path, code, message }).await;
+    });
+    Ok(lines)
+}
+
+async fn pass_on(mut receiver: Receiver, client: &mpsc::Sender<WatchLine>) -> Result<()> {
+    loop {
+        match receiver.next().await? {
+            Received::Reply(Reply::Changed(change)) => {
+                client.send(WatchLine::Change(change)).await.map_err(Error::bad_request)?;
+            }
+            Received::Reply(Reply::Done) => return Ok(()),
+            _ => return Err(out_of_turn()),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! One try at a request. Every try with the same `Idempotency-Key` gives the same ids to what it
+//! makes, so a later one finds what an earlier one left.
+
+use std::sync::Arc;
+
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use ramet_protocol::api::{SnapshotId, VmId};
+
+use crate::database::requests::{RequestRecord, Seed};
+use crate::error::{Error, Result};
+use crate::{Daemon, random};
+
+#[derive(Clone)]
+pub struct Attempt {
+    seed: Seed,
+    keyed: Option<Keyed>,
+}
+
+#[derive(Clone)]
+struct Keyed {
+    daemon: Arc<Daemon>,
+    key: String,
+    is_retry: bool,
+    was_sent: bool,
+}
+
+impl Attempt {
+    /// For a request with no key.
+    pub fn fresh() -> Result<Self> {
+        Ok(Self { seed: random()?, keyed: None })
+    }
+
+    pub(crate) fn keyed(daemon: Arc<Daemon>, record: &RequestRecord, is_retry: bool) -> Self {
+        let keyed = Keyed { daemon, key: record.key.clone(), is_retry, was_sent: record.sent };
+        Self { seed: record.seed, keyed: Some(keyed) }
+    }
+
+    /// Whether an earlier try may have done some or all of the work.
+    pub fn is_retry(&self) -> bool {
+        self.keyed.as_ref().is_some_and(|keyed| keyed.is_retry)
+    }
+
+    pub fn vm_id(&self, index: u32) -> VmId {
+        VmId::from_random(self.derive(&format!("vm {index}")))
+    }
+
+    pub fn snapshot_id(&self) -> SnapshotId {
+        SnapshotId::from_random(self.derive("snapshot"))
+    }
+
+    /// Without a key, the guest chooses.
+    pub fn command_id(&self, index: u32) -> Option<String> {
+        let id = u64::from_le_bytes(self.derive(&format!("command {index}")));
+        self.keyed.as_ref().map(|_| format!("{id:016x}"))
+    }
+
+    /// Whether an earlier try may have given a command to the guest.
+    pub fn was_sent(&self) -> bool {
+        self.keyed.as_ref().is_some_and(|keyed| keyed.was_sent)
+    }
+
+    /// Returns once a later try would know of it, after a power cut too.
+    pub async fn set_sent(&self, sent: bool) -> Result<()> {
+        let Some(Keyed { daemon, key, .. }) = &self.keyed else { return Ok(()) };
+        daemon.database.set_request_sent(key, sent)?;
+        daemon.database.sync().await
+    }
+
+    fn derive<const N: usize>(&self, purpose: &str) -> [u8; N] {
+        let mut bytes = [0; N];
+        blake3::Hasher::new_keyed(&self.seed).update(purpose.as_bytes()).finalize_xof().fill(&mut bytes);
+        bytes
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Attempt {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        parts.extensions.get().cloned().map_or_else(Self::fresh, Ok)
+    }
+}

@@ -1,0 +1,125 @@
+//! The daemon's settings, from `config.toml` in the data directory.
+
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::net::SocketAddr;
+
+use ramet_protocol::limits::MAX_CONFIG_BYTES;
+use ramet_protocol::size::Size;
+use serde::Deserialize;
+
+use crate::error::{Context, Error, Result};
+use crate::gateway::Suffix;
+use crate::home::Home;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(deserialize_with = "values::address")]
+    pub listen: Option<SocketAddr>,
+    #[serde(deserialize_with = "values::address")]
+    pub gateway_listen: Option<SocketAddr>,
+    #[serde(deserialize_with = "values::suffix")]
+    pub gateway_suffix: Suffix,
+    pub emulate: bool,
+    #[serde(deserialize_with = "values::budget")]
+    pub storage_budget: Budget,
+    #[serde(deserialize_with = "values::size")]
+    pub memory_budget: Option<Size>,
+    #[serde(deserialize_with = "values::size")]
+    pub memory_reserve: Option<Size>,
+    /// Of a VM that names none. Nothing is never.
+    #[serde(deserialize_with = "values::idle_timeout")]
+    pub idle_timeout_seconds: Option<u64>,
+    /// What a spec's `owner/name` is relative to.
+    #[serde(deserialize_with = "values::git_base")]
+    pub git_base: String,
+    #[serde(deserialize_with = "values::seconds")]
+    pub revision_cache_seconds: u64,
+    /// Each is `HOST[:PORT]`.
+    #[serde(deserialize_with = "values::registries")]
+    pub insecure_registries: Vec<String>,
+    #[serde(deserialize_with = "values::mirror")]
+    pub debian_mirror: Option<String>,
+}
+
+/// When eviction starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Budget {
+    /// Of the disk, whoever fills it.
+    Percent(u8),
+    /// Of Ramet's own data.
+    Bytes(Size),
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: None,
+            gateway_listen: None,
+            gateway_suffix: Suffix::default(),
+            emulate: false,
+            storage_budget: Budget::Percent(90),
+            memory_budget: None,
+            memory_reserve: None,
+            idle_timeout_seconds: Some(300),
+            git_base: "https://github.com".into(),
+            revision_cache_seconds: 300,
+            insecure_registries: Vec::new(),
+            debian_mirror: None,
+        }
+    }
+}
+
+impl Config {
+    /// Also returns the file's text, which is empty if there is no file.
+    pub fn load(home: &Home) -> Result<(Self, String)> {
+        let path = home.path().join("config.toml");
+        let load = || {
+            let mut bytes = Vec::new();
+            match File::open(&path) {
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {}
+                file => drop(file?.take(MAX_CONFIG_BYTES + 1).read_to_end(&mut bytes)?),
+            }
+            let text = decode(bytes)?;
+            Ok::<_, Error>((Self::parse(&text)?, text))
+        };
+        load().context(path.display())
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        let fault = |key: &str, error: &toml::de::Error| {
+            let line = line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
+            let cause = match error.message() {
+                cause if cause.starts_with("unknown field") => cause.replacen("field", "key", 1),
+                cause if key.is_empty() => format!("this is not valid TOML: {cause}"),
+                cause => format!("{key}: {cause}"),
+            };
+            Error::bad_request(format!("line {line}: {}", cause.replace(char::is_control, " ")))
+        };
+        let document = toml::Deserializer::parse(text).map_err(|error| fault("", &error))?;
+        serde_path_to_error::deserialize(document)
+            .map_err(|error| fault(&error.path().to_string(), error.inner()))
+    }
+}
+
+fn decode(bytes: Vec<u8>) -> Result<String> {
+    if bytes.len() as u64 > MAX_CONFIG_BYTES {
+        return Err(Error::bad_request(format!("it is over the limit of {}", Size(MAX_CONFIG_BYTES))));
+    }
+    match str::from_utf8(&bytes) {
+        Ok(text) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
+        Err(error) => {
+            let line = line_at(&bytes, error.valid_up_to());
+            Err(Error::bad_request(format!("line {line}: this is not UTF-8; save the file as UTF-8")))
+        }
+    }
+}
+
+fn line_at(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|byte| **byte == b'\n').count()
+}

@@ -1,0 +1,47 @@
+//! Recording what happens, and telling those who wait for it.
+
+use ramet_protocol::api::{Event, EventKind, EventList};
+use ramet_protocol::limits::MAX_EVENT_MESSAGE_CHARS;
+use tokio::sync::watch;
+
+use crate::database::now;
+use crate::error::Result;
+use crate::{Daemon, log};
+
+/// Says only that there is news. Each reader takes it from the database at its own pace, so a slow
+/// one costs no memory and delays nobody.
+#[derive(Default)]
+pub struct Events(watch::Sender<()>);
+
+impl Events {
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.0.subscribe()
+    }
+}
+
+impl Daemon {
+    /// `subject` is the id of a VM or a snapshot. The thing has happened, so this cannot fail it.
+    pub(crate) fn announce(&self, kind: EventKind, subject: &str, message: Option<&str>) {
+        let message = message.map(|text| {
+            text.chars().take(MAX_EVENT_MESSAGE_CHARS).collect::<String>().replace(char::is_control, " ")
+        });
+        match self.database.add_event(&Event { id: 0, time: now(), kind, subject: subject.into(), message }) {
+            Ok(()) => self.events.0.send_replace(()),
+            Err(error) => log(format_args!("cannot record the event {kind} of {subject}: {error}")),
+        }
+    }
+
+    /// An id is on disk before anyone learns of it, so that no power cut gives it to another event.
+    pub(crate) async fn read_events(
+        &self,
+        subject: Option<&str>,
+        after: u64,
+        limit: u32,
+    ) -> Result<EventList> {
+        let page = self.database.events(subject, after, limit)?;
+        if !page.events.is_empty() {
+            self.database.sync().await?;
+        }
+        Ok(page)
+    }
+}

@@ -1,0 +1,135 @@
+//! The routes of events.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::sse::{self, KeepAlive, Sse};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use ramet_protocol::api::{EventList, SnapshotId, VmId};
+use ramet_protocol::limits::MAX_PAGE_ENTRIES;
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+
+use super::extract::Query;
+use super::{KEEP_ALIVE, Routes};
+use crate::Daemon;
+use crate::database::Kind;
+use crate::error::{Error, Result};
+
+const LAST_ID_HEADER: &str = "Last-Event-ID";
+
+pub fn routes_with_queries() -> Routes {
+    Routes::new().routes(routes!(follow_events)).routes(routes!(list_events))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Following {
+    /// Only the events of this VM, by id or name, or of the snapshot with this id.
+    vm: Option<String>,
+    /// Begin after the event with this id, or with 0 at the oldest that is kept. Default: now.
+    after: Option<u64>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Listing {
+    /// Only the events of this VM, by id or name, or of the snapshot with this id.
+    vm: Option<String>,
+    /// Begin after the event with this id. Default: at the oldest that is kept.
+    after: Option<u64>,
+    /// Default 1000.
+    #[param(minimum = 1, maximum = 1000)]
+    limit: Option<u32>,
+}
+
+/// List past events.
+#[utoipa::path(get, path = "/v1/events/history", params(Listing), responses((status = OK, body = EventList)))]
+async fn list_events(
+    State(daemon): State<Arc<Daemon>>,
+    Query(Listing { vm, after, limit }): Query<Listing>,
+) -> Result<Json<EventList>> {
+    let limit = limit.unwrap_or(MAX_PAGE_ENTRIES);
+    if !(1..=MAX_PAGE_ENTRIES).contains(&limit) {
+        return Err(Error::bad_request(format!(
+            "limit: a page has 1 to {MAX_PAGE_ENTRIES} events, not {limit}"
+        )));
+    }
+    daemon.read_events(subject(&daemon, vm)?.as_deref(), after.unwrap_or(0), limit).await.map(Json)
+}
+
+/// Follow events until the daemon shuts down.
+///
+/// The data of each server-sent event is an `Event`. One named `missed` says instead that some
+/// events are no longer kept.
+#[utoipa::path(get, path = "/v1/events",
+    params(Following, ("Last-Event-ID" = Option<u64>, Header, nullable = false, description = "Overrides `after`.")),
+    responses((status = OK, content_type = "text/event-stream", body = String)))]
+async fn follow_events(
+    State(daemon): State<Arc<Daemon>>,
+    Query(Following { vm, after }): Query<Following>,
+    headers: HeaderMap,
+) -> Result<Sse<impl Stream<Item = Result<sse::Event>>>> {
+    let subject = subject(&daemon, vm)?;
+    let resumed = headers.get(LAST_ID_HEADER).map(|id| {
+        let id = id.to_str().ok().and_then(|id| id.parse().ok());
+        id.ok_or_else(|| Error::bad_request(format!("{LAST_ID_HEADER} is not the id of an event")))
+    });
+    let (after, first) = match resumed.transpose()?.or(after) {
+        Some(after) => (after, sse::Event::default().comment("")),
+        // With this, a client that is cut off before its first event misses none.
+        None => {
+            let newest = daemon.database.last_event_id()?;
+            daemon.database.sync().await?;
+            (newest, sse::Event::default().id(newest.to_string()))
+        }
+    };
+    let pages = stream::try_unfold((daemon, subject, after), |(daemon, subject, after)| async move {
+        let Some(page) = next_page(&daemon, subject.as_deref(), after).await? else { return Ok(None) };
+        let missed = page.missed.then(|| Ok(sse::Event::default().event("missed").data("{}")));
+        let events = page.events.into_iter().map(|event| {
+            sse::Event::default().id(event.id.to_string()).json_data(event).map_err(Error::internal)
+        });
+        Ok::<_, Error>(Some((
+            stream::iter(missed.into_iter().chain(events)),
+            (daemon, subject, page.last_id),
+        )))
+    });
+    Ok(Sse::new(stream::iter([Ok(first)]).chain(pages.try_flatten()))
+        .keep_alive(KeepAlive::new().interval(KEEP_ALIVE)))
+}
+
+/// Waits for something to tell. Returns nothing once the daemon has finished and all is told.
+async fn next_page(daemon: &Daemon, subject: Option<&str>, mut after: u64) -> Result<Option<EventList>> {
+    let (mut news, mut finished) = (daemon.events.subscribe(), daemon.finished.subscribe());
+    loop {
+        let is_last = *finished.borrow_and_update();
+        let page = daemon.read_events(subject, after, MAX_PAGE_ENTRIES).await?;
+        if page.missed || !page.events.is_empty() {
+            return Ok(Some(page));
+        } else if is_last {
+            return Ok(None);
+        }
+        after = page.last_id;
+        tokio::select! {
+            _ = news.changed() => {}
+            _ = finished.changed() => {}
+        }
+    }
+}
+
+/// Events outlast their VM, so an id need not be that of one which exists.
+fn subject(daemon: &Daemon, vm: Option<String>) -> Result<Option<String>> {
+    match vm {
+        Some(name) if name.parse::<VmId>().is_err() && name.parse::<SnapshotId>().is_err() => {
+            let id = daemon.vm(&name).map(|vm| vm.id.to_string());
+            id.or_else(|missing| Ok(daemon.database.tombstone(Kind::Vm, &name)?.ok_or(missing)?.id)).map(Some)
+        }
+        id => Ok(id),
+    }
+}
