@@ -20,6 +20,8 @@ use crate::autostart;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_BYTES: u64 = 64 << 10;
 const MAX_JSON_BYTES: u64 = 1 << 30;
+const CHUNK_BYTES: usize = 256 << 10;
+pub const JSON: (&str, &str) = ("Content-Type", "application/json");
 
 pub enum Client {
     Local { home: Home, may_start: bool },
@@ -30,6 +32,7 @@ pub enum Client {
 pub struct Reply {
     pub status: u16,
     pub content_length: Option<u64>,
+    is_chunked: bool,
     /// What follows the head. After an upgrade, `get_ref().try_clone()` is the other direction.
     pub stream: BufReader<Socket>,
 }
@@ -69,12 +72,44 @@ impl Client {
     }
 
     pub fn post<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
-        self.send("POST", route, &[("Content-Type", "application/json")], &serde_json::to_vec(body)?)?.json()
+        self.send("POST", route, &[JSON], &serde_json::to_vec(body)?)?.json()
+    }
+
+    pub fn put<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
+        self.send("PUT", route, &[JSON], &serde_json::to_vec(body)?)?.json()
+    }
+
+    pub fn patch<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
+        self.send("PATCH", route, &[JSON], &serde_json::to_vec(body)?)?.json()
     }
 
     /// Makes a request and reads the head of its reply. A refusal is an error that holds a [`Failure`].
     pub fn send(&self, method: &str, route: &str, headers: &[(&str, &str)], body: &[u8]) -> Result<Reply> {
-        let mut head = format!("{method} {route} HTTP/1.1\r\nContent-Length: {}\r\n", body.len());
+        let head = self.head(method, route, headers) + &format!("Content-Length: {}\r\n\r\n", body.len());
+        let mut socket = self.connect()?;
+        let sent = socket.write_all(&[head.as_bytes(), body].concat());
+        Reply::after(socket, sent)
+    }
+
+    /// As [`Self::send`], for a `POST` of any length.
+    pub fn upload(&self, route: &str, headers: &[(&str, &str)], mut body: impl Read) -> Result<Reply> {
+        let head = self.head("POST", route, headers) + "Transfer-Encoding: chunked\r\n\r\n";
+        let mut socket = self.connect()?;
+        let (mut sent, mut chunk) = (socket.write_all(head.as_bytes()), vec![0; CHUNK_BYTES]);
+        while sent.is_ok() {
+            let length = body.read(&mut chunk)?;
+            sent =
+                socket.write_all(&[format!("{length:x}\r\n").as_bytes(), &chunk[..length], b"\r\n"].concat());
+            if length == 0 {
+                break;
+            }
+        }
+        drop(body);
+        Reply::after(socket, sent)
+    }
+
+    fn head(&self, method: &str, route: &str, headers: &[(&str, &str)]) -> String {
+        let mut head = format!("{method} {route} HTTP/1.1\r\n");
         match self {
             Self::Local { .. } => head += "Host: localhost\r\n",
             Self::Remote { authority, api_key } => {
@@ -83,16 +118,7 @@ impl Client {
             }
         }
         head.extend(headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
-        let mut socket = self.connect()?;
-        // A daemon that refuses a request may close before it has read it all, and still say why.
-        let sent = socket.write_all(&[head.as_bytes(), b"\r\n", body].concat());
-        let reply = Reply::read(socket).map_err(|error| sent.err().unwrap_or(error));
-        let reply = reply.context("the daemon did not answer")?;
-        if reply.status < 300 {
-            return Ok(reply);
-        }
-        let status = reply.status;
-        Err(reply.json::<Failure>().map_or_else(|_| anyhow!("the server answered HTTP {status}"), Into::into))
+        head
     }
 
     pub fn connect(&self) -> Result<Socket> {
@@ -108,6 +134,17 @@ impl Client {
 }
 
 impl Reply {
+    /// A daemon that refuses a request may close before it has read it all, and still say why.
+    fn after(socket: Socket, sent: io::Result<()>) -> Result<Self> {
+        let reply = Self::read(socket).map_err(|error| sent.err().unwrap_or(error));
+        let reply = reply.context("the daemon did not answer")?;
+        if reply.status < 300 {
+            return Ok(reply);
+        }
+        let status = reply.status;
+        Err(reply.json::<Failure>().map_or_else(|_| anyhow!("the server answered HTTP {status}"), Into::into))
+    }
+
     fn read(socket: Socket) -> io::Result<Self> {
         let mut stream = BufReader::new(socket);
         let mut limited = (&mut stream).take(MAX_HEAD_BYTES);
@@ -120,17 +157,59 @@ impl Reply {
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut reply = httparse::Response::new(&mut headers);
         reply.parse(&head).map_err(io::Error::other)?;
-        let length = reply.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
-        let content_length = length.and_then(|header| str::from_utf8(header.value).ok()?.parse().ok());
-        Ok(Self { status: reply.code.unwrap_or(500), content_length, stream })
+        let header = |name| {
+            let header = reply.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?;
+            str::from_utf8(header.value).ok()
+        };
+        Ok(Self {
+            status: reply.code.unwrap_or(500),
+            content_length: header("content-length").and_then(|length| length.parse().ok()),
+            is_chunked: header("transfer-encoding").is_some_and(|name| name.eq_ignore_ascii_case("chunked")),
+            stream,
+        })
+    }
+
+    /// The body, as it comes.
+    pub fn body(self) -> Box<dyn BufRead> {
+        if self.is_chunked {
+            return Box::new(BufReader::new(Chunks { chunk: self.stream.take(0), has_ended: false }));
+        }
+        Box::new(self.stream.take(self.content_length.unwrap_or(u64::MAX)))
     }
 
     pub fn json<T: DeserializeOwned>(self) -> Result<T> {
         let what = "cannot read the daemon's answer";
-        let length = self.content_length.context("it states no length").context(what)?;
         let mut body = Vec::new();
-        self.stream.take(length.min(MAX_JSON_BYTES)).read_to_end(&mut body).context(what)?;
+        self.body().take(MAX_JSON_BYTES).read_to_end(&mut body).context(what)?;
         serde_json::from_slice(&body).context(what)
+    }
+}
+
+/// Undoes the chunked coding of RFC 9112, section 7.1.
+struct Chunks<R> {
+    chunk: io::Take<R>,
+    has_ended: bool,
+}
+
+impl<R: BufRead> Read for Chunks<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let cut = || io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed");
+        while self.chunk.limit() == 0 && !self.has_ended {
+            let mut line = Vec::new();
+            self.chunk.get_mut().take(MAX_HEAD_BYTES).read_until(b'\n', &mut line)?;
+            // An empty line ends the chunk before.
+            if line != b"\r\n" {
+                let Ok(httparse::Status::Complete((_, length))) = httparse::parse_chunk_size(&line) else {
+                    return Err(cut());
+                };
+                self.chunk.set_limit(length);
+                self.has_ended = length == 0;
+            }
+        }
+        match self.chunk.read(buffer)? {
+            0 if !self.has_ended && !buffer.is_empty() => Err(cut()),
+            length => Ok(length),
+        }
     }
 }
 
@@ -165,6 +244,14 @@ mod tests {
     #[test]
     fn a_users_text_cannot_change_the_route() {
         assert_eq!(escape("a-1/../b?c %\r\n"), "a-1%2F%2E%2E%2Fb%3Fc%20%25%0D%0A");
+    }
+
+    #[test]
+    fn a_chunked_body_is_joined_and_a_cut_one_is_an_error() {
+        let read = |bytes: &[u8]| io::read_to_string(Chunks { chunk: bytes.take(0), has_ended: false }).ok();
+        let whole = b"2\r\nab\r\nA;x=y\r\n\r\n23456789\r\n0\r\n";
+        assert_eq!(read(whole).as_deref(), Some("ab\r\n23456789"));
+        assert!((0..whole.len()).all(|length| read(&whole[..length]).is_none()));
     }
 
     #[test]

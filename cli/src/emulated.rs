@@ -1,18 +1,20 @@
 //! `ramet serve` on a host where no guest runs natively: this process keeps the lock and the
 //! sockets, and another `ramet serve`, in an emulated host, answers what comes in.
 
-use std::env;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::Duration;
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
+use ramet_control::fetcher::{self, runner};
 use ramet_control::home::Home;
 use ramet_control::listen::{Access, Listeners};
 use ramet_control::{gateway, ports::outer};
 use ramet_emulator::{Daemon, Forwarder, Listener, Target, has_disk, inner_home, probe_kvm};
+use ramet_protocol::parts;
 
 use crate::output::notice;
 
@@ -57,22 +59,35 @@ pub fn serve(
     home: &Home,
     Listeners { lock: _lock, unix, tcp, access }: Listeners,
     gateway: gateway::Options,
+    config: String,
 ) -> Result<ExitCode> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, tcp.local_addr()?.port()));
     let inner = Home::at(&inner_home())?;
     let args =
         ["serve".to_owned(), format!("--listen={address}"), format!("--gateway-suffix={}", gateway.suffix)];
     let args = args.into_iter().chain(gateway.listen.map(|address| format!("--gateway-listen={address}")));
+    let scratch = home.path().join("emulated/scratch");
+    // What the jobs of an earlier daemon left, if anything.
+    let _ = fs::remove_dir_all(&scratch);
     let daemon = Daemon {
         home: home.path(),
         args: args.map(Into::into).collect(),
-        env: vec![(OUTER_URL.into(), access.url.into()), (OUTER_API_KEY.into(), access.api_key.into())],
+        env: vec![
+            (OUTER_URL.into(), access.url.into()),
+            (OUTER_API_KEY.into(), access.api_key.into()),
+            (crate::daemon::OUTER_CONFIG.into(), config.into()),
+        ],
         // TCP goes to TCP, so it is the daemon that asks for the key, as it does natively.
         forwards: vec![
             (Listener::Unix(unix), Target::Unix(inner.socket().into())),
             (Listener::Tcp(tcp), Target::Tcp(address)),
         ],
-        attend: Box::new(move |forwarder| hold_ports(&forwarder, &inner)),
+        attend: Box::new(move |forwarder| {
+            thread::scope(|scope| {
+                scope.spawn(|| run_fetchers(&forwarder, &inner, &scratch));
+                hold_ports(&forwarder, &inner);
+            });
+        }),
     };
     Ok(daemon.run()?.into())
 }
@@ -89,6 +104,23 @@ fn hold_ports(forwarder: &Forwarder, inner: &Home) {
     }
 }
 
+/// Keeps a connection waiting for the inner daemon's next job. The daemon reads a job's files from
+/// `scratch` as it does any of the real host's.
+fn run_fetchers(forwarder: &Forwarder, inner: &Home, scratch: &Path) {
+    thread::scope(|scope| {
+        loop {
+            match forwarder.connect(Target::Unix(fetcher::socket(inner).into())) {
+                Ok(daemon) if runner::is_called(&daemon) => {
+                    // Without a thread the connection closes, which fails that job.
+                    let _ = thread::Builder::new()
+                        .spawn_scoped(scope, || runner::run(daemon, parts::fetcher(), scratch));
+                }
+                _ => sleep(CALL_INTERVAL),
+            }
+        }
+    })
+}
+
 /// For the inner daemon: the URL and key of the outer one, which stand for its own.
 pub fn outer_access(home: &Home) -> Option<Access> {
     let access = Access { url: env::var(OUTER_URL).ok()?, api_key: env::var(OUTER_API_KEY).ok()? };
@@ -97,8 +129,6 @@ pub fn outer_access(home: &Home) -> Option<Access> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     #[test]

@@ -30,6 +30,7 @@ pub fn examine() -> Report {
         Err(error) => Check::failed("data directory", Status::Error, error, "set RAMET_HOME"),
     });
     checks.extend([map_count(), open_files(), seccomp(emulated)]);
+    checks.extend(super::images::examine());
     let already_inside = std::env::var_os(emulator::EMULATED_VARIABLE).is_some();
     Report::new(emulated || already_inside, checks)
 }

@@ -5,6 +5,7 @@ mod extents;
 
 use std::fs::{self, File, Permissions};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -32,14 +33,18 @@ pub(crate) fn initrd(home: &Home) -> Result<PathBuf> {
     import(&parts::initrd()?, &home.parts())
 }
 
-/// The largest form of the default image that fits on a disk.
 pub(crate) fn default_image(home: &Home, disk: Size) -> Result<PathBuf> {
+    import(&default_image_source(disk)?, &home.parts())
+}
+
+/// The largest form of the default image that fits on a disk.
+pub(crate) fn default_image_source(disk: Size) -> Result<PathBuf> {
     let mut least = Size::default();
     for name in IMAGES {
         let image = parts::guest_file(name)?;
         least = Size(fs::metadata(&image)?.len());
         if least <= disk {
-            return import(&image, &home.parts());
+            return Ok(image);
         }
     }
     Err(Error::bad_request(format!("the default image needs a disk of at least {least}, not {disk}")))
@@ -55,7 +60,7 @@ pub fn map_images() {
 }
 
 /// A name for the file as it is now: `NAME@LENGTH-TIME`.
-fn version(path: &Path) -> io::Result<String> {
+pub(crate) fn version(path: &Path) -> io::Result<String> {
     let (name, file) = (path.file_name().unwrap_or_default().display(), fs::metadata(path)?);
     Ok(format!("{name}@{}-{}.{:09}", file.len(), file.mtime(), file.mtime_nsec()))
 }
@@ -82,8 +87,9 @@ fn import(source: &Path, directory: &Path) -> Result<PathBuf> {
         let _alone = locked(&IMPORTING);
         if !path.exists() {
             let draft = directory.join("partial");
-            let copied =
-                copy(&File::open(source)?, &version, &draft).and_then(|()| fs::rename(&draft, &path));
+            let source = File::open(source)?;
+            let copied = copy(&source, &extents::of(&source, &version)?, &draft, |_| Ok(()))
+                .and_then(|()| fs::rename(&draft, &path));
             copied.inspect_err(|_| drop(fs::remove_file(&draft)))?;
             remove_others(directory, &version)?;
         }
@@ -92,21 +98,33 @@ fn import(source: &Path, directory: &Path) -> Result<PathBuf> {
     import().context(format!("cannot import {}", source.display()))
 }
 
-/// Leaves a hole for every page of zeros.
-fn copy(source: &File, version: &str, path: &Path) -> io::Result<()> {
+/// Makes a read-only copy that is safe on disk, with a hole for every page of zeros. `step` is told
+/// the length of each piece, and can end the copy.
+pub(crate) fn copy(
+    source: &File,
+    extents: &[Range<u64>],
+    path: &Path,
+    mut step: impl FnMut(u64) -> io::Result<()>,
+) -> io::Result<()> {
     crate::layout::unless_missing(fs::remove_file(path))?;
     let copy = File::create_new(path)?;
     copy.set_len(source.metadata()?.len())?;
     let mut buffer = vec![0; CHUNK_BYTES as usize];
-    for extent in extents::of(source, version)? {
+    for extent in extents {
         for offset in extent.clone().step_by(CHUNK_BYTES as usize) {
             let chunk = &mut buffer[..CHUNK_BYTES.min(extent.end - offset) as usize];
             source.read_exact_at(chunk, offset)?;
-            for (page, at) in chunk.chunks(PAGE_BYTES).zip((offset..).step_by(PAGE_BYTES)) {
-                if *page != [0; PAGE_BYTES][..page.len()] {
-                    copy.write_all_at(page, at)?;
+            let is_hole: Vec<_> =
+                chunk.chunks(PAGE_BYTES).map(|page| *page == [0; PAGE_BYTES][..page.len()]).collect();
+            let mut start = 0;
+            for run in is_hole.chunk_by(PartialEq::eq) {
+                let end = chunk.len().min(start + run.len() * PAGE_BYTES);
+                if !run[0] {
+                    copy.write_all_at(&chunk[start..end], offset + start as u64)?;
                 }
+                start = end;
             }
+            step(chunk.len() as u64)?;
         }
     }
     copy.set_permissions(Permissions::from_mode(0o444))?;

@@ -1,129 +1,192 @@
-//! Create: from an image, or from a snapshot.
+//! Create: a VM or a snapshot, from an image, a snapshot or a spec.
 
-use std::collections::BTreeMap;
-use std::fs;
-use std::path::Path;
 use std::slice::from_ref;
 use std::sync::Arc;
 
-use ramet_protocol::api::{Code, CreateVm, Policy, Publish, Vm};
-use ramet_protocol::limits::{MAX_DISK, MAX_VM_ENV_BYTES, check_machine};
-use ramet_protocol::size::{GIB, MIB, Size};
-use ramet_protocol::vmm::Boot;
+use ramet_protocol::api::{Code, DEBIAN_IMAGE, DEFAULT_IMAGE, Name, Snapshot, SnapshotId, Spec, Vm};
+use ramet_spec::{Defaults, Layer, Plan};
+use serde_json::json;
 
-use super::launch::{Source, bring_up, make_all};
-use crate::database::{Settings, VmRecord};
+use super::launch::{bring_up, make_all};
+use crate::attempt::Attempt;
+use crate::database::{Kind, SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
-use crate::{Daemon, blocking, imports, ports};
+use crate::ports::Held;
+use crate::progress::Progress;
+use crate::specs::root::Root;
+use crate::specs::{self, Build, Recipe, ready};
+use crate::{Daemon, ports, secrets};
 
-const DEFAULT_IMAGE: &str = "default";
-const DEFAULT_MEMORY: Size = Size(512 * MIB);
-const DEFAULT_DISK: Size = Size(8 * GIB);
-
-pub async fn create(daemon: Arc<Daemon>, request: CreateVm) -> Result<Vm> {
-    let what = format!("cannot create {}", request.name.as_ref().map_or("a VM", |name| name.as_str()));
-    match request.snapshot_id.clone() {
-        Some(snapshot) => from_snapshot(&daemon, &snapshot, request).await,
-        None => from_image(&daemon, request).await,
-    }
-    .context(what)
+pub struct Caller {
+    pub attempt: Attempt,
+    pub progress: Progress,
+    /// Such a client expects `debian`, and its guests know no `ramet-guest ready`.
+    pub is_freestyle: bool,
 }
 
-async fn from_image(daemon: &Arc<Daemon>, request: CreateVm) -> Result<Vm> {
-    let image = request.image.unwrap_or_else(|| DEFAULT_IMAGE.to_owned());
-    if image != DEFAULT_IMAGE {
-        let message = format!("the image {image:?} is not supported; the only image is {DEFAULT_IMAGE:?}");
-        return Err(Error::new(Code::UnsupportedOption, message));
-    }
-    let cpus = request.cpus.unwrap_or(1);
-    let memory = request.memory.unwrap_or(DEFAULT_MEMORY);
-    let disk = request.disk.unwrap_or(DEFAULT_DISK);
-    check_machine(cpus, memory).map_err(Error::bad_request)?;
-    check_disk(disk)?;
-    check_env(&request.env)?;
-    let policy = Policy::default().with(&request.network).map_err(Error::bad_request)?;
-    request.kernel.as_deref().map_or(Ok(()), check_kernel)?;
-
-    let (home, kernel) = (daemon.home.clone(), request.kernel);
-    let boot = blocking(move || {
-        Ok(Boot {
-            disk: Some(imports::default_image(&home, disk)?),
-            kernel: Some(kernel.map_or_else(|| imports::kernel(&home), Ok)?),
-            initrd: Some(imports::initrd(&home)?),
-            cpus: Some(cpus),
-            memory: Some(memory),
-            disk_size: Some(disk),
-            ..Boot::default()
-        })
-    });
-    let settings =
-        Settings { cpus, memory_bytes: memory.0, disk_bytes: disk.0, image, env: request.env, policy };
-    make(daemon, VmRecord::new(request.name, settings)?, Source::New(Box::new(boot.await?)), &request.publish)
-        .await
+/// What a new VM is waited for, beyond being able to run a command. Each has its timeout.
+#[derive(Clone, Copy)]
+pub enum Wait {
+    Nothing,
+    StartUp(Option<u64>),
+    Signal(Option<u64>),
 }
 
-async fn from_snapshot(daemon: &Arc<Daemon>, snapshot: &str, request: CreateVm) -> Result<Vm> {
-    let (snapshot, _held) = daemon.hold_snapshot(snapshot).await?;
-    let mut settings = snapshot.settings.clone();
-    let differences = [
-        ("cpus", request.cpus.is_some_and(|cpus| cpus != settings.cpus)),
-        ("memory", request.memory.is_some_and(|memory| memory.0 != settings.memory_bytes)),
-        ("disk", request.disk.is_some_and(|disk| disk.0 != settings.disk_bytes)),
-        ("image", request.image.is_some_and(|image| image != settings.image)),
-        ("kernel", request.kernel.is_some()),
-    ];
-    if let Some((option, _)) = differences.iter().find(|(_, differs)| *differs) {
-        let message = format!("the snapshot {} decides {option:?}; leave that option out", snapshot.label());
-        return Err(Error::bad_request(message));
+impl Wait {
+    pub fn of(plan: &Plan, is_freestyle: bool) -> Self {
+        match plan.ready_signal_timeout_seconds {
+            _ if !plan.wait_for_ready_signal => Self::Nothing,
+            seconds if is_freestyle => Self::StartUp(seconds),
+            seconds => Self::Signal(seconds),
+        }
     }
-    settings.env.extend(request.env);
-    check_env(&settings.env)?;
-    settings.policy = settings.policy.with(&request.network).map_err(Error::bad_request)?;
-    let vm = VmRecord { snapshot_id: Some(snapshot.id.clone()), ..VmRecord::new(request.name, settings)? };
-    make(daemon, vm, Source::snapshot(daemon, &snapshot), &request.publish).await
 }
 
-async fn make(daemon: &Arc<Daemon>, mut vm: VmRecord, source: Source, publish: &[Publish]) -> Result<Vm> {
-    let ports = ports::open(daemon, &vm.id, publish).await?;
+pub async fn vm(daemon: Arc<Daemon>, spec: Box<Spec>, caller: Caller) -> Result<Vm> {
+    let what = format!("cannot create {}", spec.name.as_ref().map_or("a VM", Name::as_str));
+    let created = async {
+        let (id, progress, is_freestyle) = (caller.attempt.vm_id(0), &caller.progress, caller.is_freestyle);
+        let _only_try = daemon.queues.alone(&format!("create {id}")).await;
+        if caller.attempt.is_retry()
+            && (daemon.database.vm(id.as_str())?.is_some()
+                || daemon.database.tombstone(Kind::Vm, id.as_str())?.is_some())
+        {
+            return Ok(daemon.turn(id.as_str()).await?.describe());
+        }
+        let plan = plan(&daemon, &spec, if is_freestyle { DEBIAN_IMAGE } else { DEFAULT_IMAGE }, progress)?;
+        let (name, afresh, wait) = (plan.name.clone(), plan.skip_cache, Wait::of(&plan, is_freestyle));
+        if let Some(name) = &name {
+            check_is_free(name, daemon.database.vm(name.as_str())?.map(|vm| vm.id))?;
+        }
+        let ports = ports::open(&daemon, &id, &plan.publish).await?;
+        let build = Build::prepare(&daemon, Recipe { plan, image: None, is_freestyle }, progress).await?;
+        let root = build.stack.build(&daemon, build.root, afresh, progress).await?;
+        let vm = VmRecord {
+            snapshot_id: build.base,
+            recipe: build.recipe,
+            ..VmRecord::new(id, name, build.settings)
+        };
+        make_vm(&daemon, vm, root, ports, wait, progress).await
+    };
+    created.await.context(what)
+}
+
+pub(super) async fn make_vm(
+    daemon: &Arc<Daemon>,
+    mut vm: VmRecord,
+    root: Root,
+    ports: Vec<Held>,
+    wait: Wait,
+    progress: &Progress,
+) -> Result<Vm> {
     vm.ports = ports.iter().map(|port| port.published).collect();
+    let (source, link) = root.source(daemon, &vm.settings, progress).await?;
     let turn = daemon.first_turn(vm).await;
-    make_all(daemon, from_ref(&turn), bring_up(&turn, source)).await?;
+    let make = async {
+        bring_up(&turn, source).await?;
+        drop((root, link));
+        let waited = match wait {
+            Wait::Nothing => return Ok(()),
+            Wait::StartUp(seconds) => {
+                progress.unless_cancelled(daemon, ready::started_up(&turn.guest()?, seconds)).await
+            }
+            Wait::Signal(seconds) => {
+                progress.unless_cancelled(daemon, ready::wait(&turn.guest()?, seconds)).await
+            }
+        };
+        waited.map_err(|error| Error::new(error.code, turn.place().with_console(&error.message)))
+    };
+    make_all(daemon, from_ref(&turn), make).await?;
     daemon.ports.keep(&turn.vm.id, ports);
     Ok(turn.describe())
 }
 
-fn check_disk(disk: Size) -> Result<()> {
-    if disk > MAX_DISK {
-        return Err(Error::bad_request(format!("a disk has at most {MAX_DISK}, not {disk}")));
-    }
-    if !disk.0.is_multiple_of(MIB) {
-        return Err(Error::bad_request(format!("a disk is a whole number of MiB, which {disk} is not")));
-    }
-    Ok(())
-}
-
-fn check_env(env: &BTreeMap<String, String>) -> Result<()> {
-    if env.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_VM_ENV_BYTES {
-        return Err(Error::bad_request(format!("env is over {MAX_VM_ENV_BYTES} bytes")));
-    }
-    match env
-        .iter()
-        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
-    {
-        Some((name, _)) => Err(Error::bad_request(format!(
-            "env cannot hold {name:?}: a name is not empty and has no '=', and nothing has a zero byte"
-        ))),
-        None => Ok(()),
-    }
-}
-
-/// Whether it is a kernel is for the VMM to say.
-fn check_kernel(path: &Path) -> Result<()> {
-    let fault = match fs::metadata(path) {
-        _ if !path.is_absolute() => "its path must be absolute".to_owned(),
-        Ok(file) if file.is_file() => return Ok(()),
-        Ok(_) => "it is not a regular file".to_owned(),
-        Err(error) => error.to_string(),
+/// The same request again gives the same snapshot, for as long as that is kept.
+pub async fn snapshot(daemon: Arc<Daemon>, spec: Box<Spec>, caller: Caller) -> Result<Snapshot> {
+    let what = format!("cannot create {}", spec.name.as_ref().map_or("a snapshot", Name::as_str));
+    let created = async {
+        let (id, progress, is_freestyle) =
+            (caller.attempt.snapshot_id(), &caller.progress, caller.is_freestyle);
+        let _only_try = daemon.queues.alone(&format!("create {id}")).await;
+        if let Some(made) = daemon.database.snapshot(id.as_str())? {
+            return Ok(made);
+        }
+        let mut plan = plan(&daemon, &spec, DEBIAN_IMAGE, progress)?;
+        if !plan.publish.is_empty() {
+            let message =
+                "a snapshot has no ports; leave out \"publish\" and \"ports\", and give them to its VMs";
+            return Err(Error::new(Code::UnsupportedOption, message));
+        }
+        plan.persistence.map(|given| given.checked_for_snapshot()).transpose().map_err(Error::bad_request)?;
+        plan.layers.extend(last_layer(&plan, is_freestyle, &daemon));
+        let (name, afresh) = (plan.name.clone(), plan.skip_cache);
+        let build = Build::prepare(&daemon, Recipe { plan, image: None, is_freestyle }, progress).await?;
+        let key = specs::hash(&json!([build.stack.key(), name, build.settings, build.recipe.is_some()]));
+        let same = || if afresh { Ok(None) } else { daemon.database.snapshot_by_key(&key) };
+        if let Some(same) = same()? {
+            build.stack.tell_cached(0..usize::MAX, progress);
+            daemon.database.touch_snapshot(&same.id)?;
+            return Ok(same);
+        }
+        if let Some(name) = &name {
+            check_is_free(name, daemon.database.snapshot(name.as_str())?.map(|snapshot| snapshot.id))?;
+        }
+        let layer = build.stack.build(&daemon, build.root, afresh, progress).await?;
+        let _alone = daemon.queues.alone(&key).await;
+        if let Some(same) = same()? {
+            return Ok(same);
+        }
+        let (settings, recipe, cache_key) = (build.settings, build.recipe, Some(key.clone()));
+        keep_layer(&daemon, &layer, id, |copy| SnapshotRecord { name, settings, recipe, cache_key, ..copy })
+            .await
     };
-    Err(Error::bad_request(format!("cannot use the kernel {}: {fault}", path.display())))
+    Ok(created.await.context(what)?.into_api())
+}
+
+/// A snapshot is a copy of its last layer, so it needs one, and is ready if that is.
+fn last_layer(plan: &Plan, is_freestyle: bool, daemon: &Daemon) -> Option<Layer> {
+    let steps: Vec<_> = match Wait::of(plan, is_freestyle) {
+        Wait::Signal(seconds) => vec![ready::step(seconds, daemon.slowness())],
+        // A builder always starts up.
+        Wait::Nothing | Wait::StartUp(_) => Vec::new(),
+    };
+    let title = if steps.is_empty() { "start" } else { "ready signal" };
+    (plan.layers.is_empty() || !steps.is_empty()).then(|| Layer {
+        title: title.into(),
+        steps,
+        discriminator: None,
+    })
+}
+
+/// Makes a snapshot of a cached layer, which then outlasts the cache.
+pub(super) async fn keep_layer(
+    daemon: &Daemon,
+    layer: &Root,
+    id: SnapshotId,
+    adapt: impl FnOnce(SnapshotRecord) -> SnapshotRecord,
+) -> Result<SnapshotRecord> {
+    let layer = layer.snapshot().ok_or_else(|| Error::internal("its plan has no layer"))?;
+    let copy = SnapshotRecord { id, is_layer: false, created_at: crate::database::now(), ..layer.clone() };
+    super::snapshot::copy(daemon, layer, adapt(copy)).await
+}
+
+fn plan(daemon: &Daemon, spec: &Spec, image: &str, progress: &Progress) -> Result<Plan> {
+    let mut plan = ramet_spec::plan(spec, &Defaults { image, git_base: &daemon.config.git_base })?;
+    ready::check(plan.ready_signal_timeout_seconds)?;
+    plan.secrets.iter().try_for_each(|name| secrets::value(daemon, name).map(drop))?;
+    let has_password = plan.docker_credentials.is_some()
+        || plan.layers.iter_mut().flat_map(Layer::checkouts).any(|checkout| checkout.given.is_some());
+    if plan.recreate && has_password {
+        progress.notice(
+            "a password in the request is not stored, so a recreate may be unable to fetch what needs it",
+        );
+    }
+    Ok(plan)
+}
+
+/// So that no build is wasted. The database has the last word.
+fn check_is_free(name: &Name, holder: Option<impl std::fmt::Display>) -> Result<()> {
+    holder.map_or(Ok(()), |id| {
+        Err(Error::new(Code::NameTaken, format!("{id} is already named {name}; choose another name")))
+    })
 }

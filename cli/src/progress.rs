@@ -1,0 +1,143 @@
+//! Showing a pull or a build on standard error: a bar on a terminal, and plain lines elsewhere.
+
+use std::io::{self, BufRead, IsTerminal, Write};
+
+use anyhow::{Context, Result, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+use ramet_protocol::api::{UPDATES_TYPE, Update};
+use ramet_protocol::fetch::Progress;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::client::{Client, JSON, Reply};
+use crate::output::notice;
+
+pub const ACCEPT: (&str, &str) = ("Accept", UPDATES_TYPE);
+/// Off a terminal, a task gets a line at each such part of its way.
+const STEPS: u128 = 4;
+
+#[derive(Default)]
+pub struct Display {
+    bar: Option<ProgressBar>,
+    last_line: Option<(String, u128)>,
+    is_mid_line: bool,
+}
+
+pub fn post<T: DeserializeOwned>(client: &Client, route: &str, body: &impl Serialize) -> Result<T> {
+    follow(client.send("POST", route, &[JSON, ACCEPT], &serde_json::to_vec(body)?)?)
+}
+
+/// Shows a reply's updates, and returns its result.
+pub fn follow<T: DeserializeOwned>(reply: Reply) -> Result<T> {
+    let what = "cannot read the daemon's answer";
+    let mut display = Display::default();
+    for line in reply.body().lines() {
+        let line = line.context(what)?;
+        match serde_json::from_str(&line) {
+            Ok(Update::Done { result }) => return serde_json::from_value(result).context(what),
+            Ok(Update::Failed(failure)) => return Err(failure.into()),
+            Ok(update) => display.show(update),
+            Err(_) => {
+                // An older daemon sends only the result, and a newer one may have other updates.
+                if let Ok(result) = serde_json::from_str(&line) {
+                    return Ok(result);
+                }
+            }
+        }
+    }
+    bail!("the daemon ended before it had finished")
+}
+
+impl Display {
+    fn show(&mut self, update: Update) {
+        match update {
+            Update::Progress(progress) => self.progress(progress),
+            Update::Output { text } => {
+                self.clear_bar();
+                self.is_mid_line = !text.ends_with('\n');
+                write(&tame(&text));
+            }
+            Update::Layer { index, count, state, title } => {
+                self.start_line();
+                write(&format!("layer {index}/{count}: {state} {}\n", tame(&title)));
+            }
+            Update::Notice { message } => {
+                self.start_line();
+                notice(tame(&message));
+            }
+            Update::Done { .. } | Update::Failed(_) => {}
+        }
+    }
+
+    pub fn progress(&mut self, Progress { message, done, total }: Progress) {
+        let message = tame(&message);
+        if !io::stderr().is_terminal() {
+            let step = (STEPS * u128::from(done.min(total))).checked_div(total.into()).unwrap_or(0);
+            if self.last_line.as_ref().is_none_or(|(last, at)| *last != message || *at != step) {
+                self.start_line();
+                let share = if step == 0 { String::new() } else { format!(": {}%", step * 100 / STEPS) };
+                write(&format!("{message}{share}\n"));
+                self.last_line = Some((message, step));
+            }
+            return;
+        }
+        self.end_line();
+        let bar = self.bar.get_or_insert_with(|| {
+            let bar = ProgressBar::no_length();
+            bar.enable_steady_tick(std::time::Duration::from_millis(120));
+            bar
+        });
+        let template = if total == 0 {
+            "{spinner} {elapsed:>3} {wide_msg}"
+        } else {
+            "{spinner} {elapsed:>3} [{bar:30}] {percent:>3}% {wide_msg}"
+        };
+        if let Ok(style) = ProgressStyle::with_template(template) {
+            bar.set_style(style.progress_chars("=> "));
+        }
+        bar.set_length(total);
+        bar.set_position(done);
+        bar.set_message(message);
+    }
+
+    fn start_line(&mut self) {
+        self.clear_bar();
+        self.end_line();
+    }
+
+    fn end_line(&mut self) {
+        if std::mem::take(&mut self.is_mid_line) {
+            write("\n");
+        }
+    }
+
+    fn clear_bar(&mut self) {
+        if let Some(bar) = self.bar.take() {
+            bar.finish_and_clear();
+        }
+    }
+}
+
+impl Drop for Display {
+    fn drop(&mut self) {
+        self.start_line();
+    }
+}
+
+/// What a guest or a registry says is text, and does not command the user's terminal.
+fn tame(text: &str) -> String {
+    console::strip_ansi_codes(text).replace(|c: char| c.is_control() && !"\n\r\t".contains(c), "")
+}
+
+fn write(text: &str) {
+    // There is nowhere left to report a failure of this.
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_builds_output_keeps_its_text_and_loses_its_escapes() {
+        assert_eq!(super::tame("\x1b[31mred\x1b[0m\x07\té\r\n"), "red\té\r\n");
+    }
+}

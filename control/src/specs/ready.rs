@@ -1,0 +1,57 @@
+//! Waiting for a guest to be ready for work.
+
+use std::time::Duration;
+
+use ramet_protocol::agent::{Exec, GUEST_PROGRAM};
+use ramet_protocol::api::Code;
+use ramet_protocol::limits::{MAX_READY_SECONDS, READY_SECONDS};
+use ramet_spec::Step;
+
+use super::output::Output;
+use crate::agent;
+use crate::error::{Error, Result};
+use crate::guest::Guest;
+
+pub fn check(seconds: Option<u64>) -> Result<()> {
+    match seconds.filter(|seconds| !(1..=MAX_READY_SECONDS).contains(seconds)) {
+        Some(seconds) => Err(Error::bad_request(format!(
+            "the timeout of the ready signal is 1 to {MAX_READY_SECONDS} seconds, not {seconds}"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Until the guest has started up, and a program in it has run `ramet-guest ready`.
+pub async fn wait(guest: &Guest, seconds: Option<u64>) -> Result<()> {
+    await_ready(guest, seconds, true, "give the ready signal (`ramet-guest ready`)").await
+}
+
+/// Until systemd has finished booting, if the guest has it.
+pub async fn started_up(guest: &Guest, seconds: Option<u64>) -> Result<()> {
+    await_ready(guest, seconds, false, "finish starting up").await
+}
+
+/// [`wait`], as a step of a layer.
+pub fn step(seconds: Option<u64>, slowness: u32) -> Step {
+    Step::Run { title: "ramet-guest await-ready --signal".into(), exec: command(true, seconds, slowness).0 }
+}
+
+fn command(signal: bool, seconds: Option<u64>, slowness: u32) -> (Exec, u64) {
+    let seconds = seconds.unwrap_or(READY_SECONDS * u64::from(slowness));
+    let words = [GUEST_PROGRAM, "await-ready"].into_iter().chain(signal.then_some("--signal"));
+    (Exec { timeout_ms: Some(seconds * 1000), ..Exec::argv(words) }, seconds)
+}
+
+async fn await_ready(guest: &Guest, seconds: Option<u64>, signal: bool, goal: &str) -> Result<()> {
+    check(seconds)?;
+    agent::require_full(guest)?;
+    let (exec, seconds) = command(signal, seconds, guest.slowness);
+    let mut output = Output::default();
+    let waited = agent::run_with(guest, exec, |bytes| drop(output.push(bytes)));
+    let fault = match tokio::time::timeout(Duration::from_secs(seconds), waited).await.ok().transpose()? {
+        Some(exited) if exited.exit_code == 0 => return Ok(()),
+        Some(exited) if !exited.timed_out => output.quote(),
+        _ => format!(" in {seconds} s"),
+    };
+    Err(Error::new(Code::GuestFailed, format!("the guest did not {goal}{fault}")))
+}
