@@ -1,13 +1,16 @@
 //! What `/openapi.json` says of every route, so that no route need repeat it.
 
+use std::collections::BTreeMap;
+
 use axum::http::Method;
 use ramet_protocol::api::Failure;
 use ramet_protocol::limits::MAX_IDEMPOTENCY_KEY_BYTES;
 use utoipa::OpenApi as _;
 use utoipa::openapi::path::{Operation, Parameter, ParameterBuilder, ParameterIn};
+use utoipa::openapi::request_body::RequestBody;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{
-    Content, HeaderBuilder, ObjectBuilder, OpenApi, Ref, RefOr, Required, ResponseBuilder, Type,
+    Content, HeaderBuilder, ObjectBuilder, OpenApi, Ref, RefOr, Required, ResponseBuilder, Schema, Type,
 };
 
 use super::idempotency::{KEY_HEADER, REPLAYED_HEADER, takes_key};
@@ -29,6 +32,7 @@ pub fn base() -> OpenApi {
 
 /// Gives each operation its error replies, the parameters in its path, and its `Idempotency-Key`.
 pub fn complete(mut description: OpenApi) -> OpenApi {
+    let schemas = description.components.clone().unwrap_or_default().schemas;
     for (path, item) in &mut description.paths.paths {
         for (method, operation) in [
             (Method::GET, &mut item.get),
@@ -43,9 +47,21 @@ pub fn complete(mut description: OpenApi) -> OpenApi {
                 add_key(operation);
             }
             add_replies(operation);
+            if let Some(body) = operation.request_body.as_mut() {
+                body.required =
+                    Some(if can_be_empty(body, &schemas) { Required::False } else { Required::True });
+            }
         }
     }
     description
+}
+
+/// No body reads as `{}`.
+fn can_be_empty(body: &RequestBody, schemas: &BTreeMap<String, RefOr<Schema>>) -> bool {
+    let schema = body.content.get("application/json").and_then(|content| content.schema.as_ref());
+    let Some(RefOr::Ref(named)) = schema else { return false };
+    let schema = named.ref_location.rsplit('/').next().and_then(|name| schemas.get(name));
+    matches!(schema, Some(RefOr::T(Schema::Object(object))) if object.required.is_empty())
 }
 
 fn add_replies(operation: &mut Operation) {
@@ -57,9 +73,10 @@ fn add_replies(operation: &mut Operation) {
             reply.description = if status == "101" { "A WebSocket." } else { "Success." }.into();
         }
     }
-    for (status, meaning) in
-        [("4XX", "The request, or its VM, is at fault."), ("5XX", "The host is at fault.")]
-    {
+    for (status, meaning) in [
+        ("4XX", "The request is refused, or its VM failed."),
+        ("5XX", "The host failed, is full, or is shutting down."),
+    ] {
         let failure = Content::new(Some(Ref::from_schema_name("Failure")));
         let reply = ResponseBuilder::new().description(meaning).content("application/json", failure);
         replies.insert(status.into(), reply.build().into());

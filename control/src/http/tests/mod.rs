@@ -112,7 +112,6 @@ async fn tcp_needs_the_key_everywhere_but_healthz() {
 #[tokio::test]
 async fn a_bad_create_is_refused_by_its_cause_and_leaves_nothing() {
     let api = Api::new();
-    let huge = json!({"env": {"A": "x".repeat(2 << 20)}}).to_string();
     for (body, code, words) in [
         ("{", "BAD_REQUEST", "not valid JSON"),
         ("[]", "BAD_REQUEST", "JSON object"),
@@ -134,7 +133,6 @@ async fn a_bad_create_is_refused_by_its_cause_and_leaves_nothing() {
         (r#"{"publish": [{"port": 53, "udp": true}]}"#, "UNSUPPORTED_OPTION", "udp"),
         (r#"{"network": {"allow": ["a.com", "a..com"]}}"#, "BAD_REQUEST", "\"a..com\" is not an egress rule"),
         (r#"{"network": {"egress": "all"}}"#, "BAD_REQUEST", "network.egress"),
-        (&huge, "TOO_LARGE", "1048576"),
     ] {
         api.refuses("POST", "/v1/vms", body, code, words).await;
     }
@@ -145,6 +143,7 @@ async fn a_bad_create_is_refused_by_its_cause_and_leaves_nothing() {
 #[tokio::test]
 async fn every_fault_of_a_request_has_a_code_and_a_message() {
     let api = Api::new();
+    api.refuses("POST", "/v1/vms/a/fork", &" ".repeat(2 << 20), "TOO_LARGE", "1048576").await;
     api.refuses("GET", "/v2", "", "NOT_FOUND", "/v2").await;
     api.refuses("PUT", "/v1/vms", "", "METHOD_NOT_ALLOWED", "PUT").await;
     api.refuses("GET", "/v1/vms/%ff", "", "BAD_REQUEST", "UTF-8").await;
