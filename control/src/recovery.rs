@@ -6,7 +6,6 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use ramet_protocol::api::SnapshotId;
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
 
 use crate::database::VmRecord;
 use crate::error::Result;
@@ -28,9 +27,9 @@ pub fn recover(daemon: &Arc<Daemon>) -> Result<JoinHandle<()>> {
 }
 
 async fn catch_up(daemon: Arc<Daemon>, running: Vec<VmRecord>, scrap: Vec<String>, partial: Vec<SnapshotId>) {
-    let has_leftovers = !scrap.is_empty() || !partial.is_empty();
+    // These come first, since one may still be making the forks or the snapshot that are to be cleared.
     let adoptions = running.iter().map(|vm| async {
-        if let Err(error) = adopt(&daemon, vm, has_leftovers).await {
+        if let Err(error) = async { remove_if_over(&daemon.turn(vm.id.as_str()).await?).await }.await {
             log(format_args!("cannot adopt {}: {error}", vm.id));
         }
     });
@@ -41,17 +40,4 @@ async fn catch_up(daemon: Arc<Daemon>, running: Vec<VmRecord>, scrap: Vec<String
         clear_if_partial(&daemon, id).await.unwrap_or_else(log);
     }
     collect(&daemon);
-}
-
-async fn adopt(daemon: &Arc<Daemon>, vm: &VmRecord, has_leftovers: bool) -> Result<()> {
-    let turn = daemon.turn(vm.id.as_str()).await?;
-    remove_if_over(&turn).await?;
-    let vmm = turn.process();
-    drop(turn);
-    // It may still be making the forks or the snapshot that are to be cleared. Any request waits
-    // behind that work, so the answer does not matter.
-    if let Some(vmm) = vmm.filter(|_| has_leftovers) {
-        let _ = timeout(vmm.patience() * 12, vmm.sync()).await;
-    }
-    Ok(())
 }

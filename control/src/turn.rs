@@ -6,8 +6,9 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use ramet_protocol::agent::Wishes;
 use ramet_protocol::api::{Code, EventKind, LastExit, Vm, VmState};
-use ramet_protocol::vmm::{State, Status, client};
+use ramet_protocol::vmm::State;
 use ramet_snapshot::Folder;
+use tokio::time::timeout;
 
 use crate::database::{VmRecord, unix_millis};
 use crate::error::{Error, Result};
@@ -19,6 +20,8 @@ use crate::verbs::delete::remove_if_over;
 use crate::vmm::{Identity, Vmm, recorded_end, remove_sockets, traffic_of, vanished};
 use crate::{Daemon, blocking, lifecycle, locked, log};
 
+/// How many times its patience a VMM gets for a request that writes a VM.
+const LONG_REQUEST: u32 = 12;
 const ENFORCE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// While this lives, other verbs on the VM wait. When it is handed out, the VM is running exactly
@@ -141,11 +144,17 @@ impl Turn {
             }
             return self.come_to_rest(recorded_end(&self.place()), None).await;
         };
-        if is_empty(&vmm).await {
-            vmm.kill(Gone::Killed).await;
-            return self
-                .come_to_rest(Gone::Crashed("the daemon ended while it was starting".into()), None)
-                .await;
+        // A sync waits behind what the last daemon had asked for: a start, a fork, a snapshot or an end.
+        if let Ok(Err(_)) = timeout(vmm.patience() * LONG_REQUEST, vmm.sync()).await {
+            if vmm.read_counters().await.is_some_and(|status| status.state == State::Empty) {
+                vmm.kill(Gone::Killed).await;
+                return self
+                    .come_to_rest(Gone::Crashed("the daemon ended while it was starting".into()), None)
+                    .await;
+            }
+            if let Ok(why) = timeout(vmm.patience(), vmm.gone()).await {
+                return self.come_to_rest(why, None).await;
+            }
         }
         // It may have rebooted while no daemon ran.
         vmm.keep_greeted(self.identity(), None);
@@ -215,17 +224,6 @@ async fn insist_on_policy(daemon: Arc<Daemon>, id: String, vmm: Arc<Vmm>) {
             return log(format_args!("the policy of {} is in force", vm.label()));
         }
     }
-}
-
-/// Whether a process never got its VM. One that does not answer is taken to have it.
-async fn is_empty(vmm: &Vmm) -> bool {
-    let ask = || {
-        let socket = vmm.place.socket.clone();
-        let asked = blocking(move || Ok(client::get::<Status>(&socket, "/vm")?.state == State::Empty));
-        async { matches!(tokio::time::timeout(vmm.patience(), asked).await, Ok(Ok(true))) }
-    };
-    // A sync waits behind a boot or restore that is still under way.
-    ask().await && vmm.sync().await.is_err() && ask().await
 }
 
 fn last_exit(why: Gone, own_reason: Option<&str>) -> (EventKind, LastExit) {

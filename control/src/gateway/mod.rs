@@ -107,7 +107,10 @@ async fn answer(daemon: &Arc<Daemon>, suffix: &Suffix, request: Request<Incoming
 fn status_of(error: &Error) -> StatusCode {
     match error.code {
         Code::VmNotFound => StatusCode::NOT_FOUND,
-        Code::WrongState | Code::VmGone => StatusCode::SERVICE_UNAVAILABLE,
+        Code::Evicted => StatusCode::GONE,
+        Code::WrongState | Code::VmGone | Code::NoMemory | Code::ShuttingDown => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
         _ => StatusCode::BAD_GATEWAY,
     }
 }

@@ -131,14 +131,14 @@ async fn an_upgraded_connection_carries_bytes_both_ways() {
 #[tokio::test(flavor = "multi_thread")]
 async fn each_failure_has_a_page_of_plain_text_that_names_it() {
     let (rig, (server, port)) = (Rig::new().await, server());
-    add_vm(&rig.daemon, "asleep", VmState::Suspended);
+    add_vm(&rig.daemon, "halted", VmState::Stopped);
     let not_http = rig.ask(&format!("{port}-my-app.localhost"));
     send(&mut accept(&server).0, "SSH-2.0\r\n");
     drop(server);
     for (client, status, words) in [
         (rig.ask("<script>.localhost"), 404, "PORT-VM.localhost"),
         (rig.ask("80-ghost.localhost"), 404, "there is no VM \"ghost\""),
-        (rig.ask("80-asleep.localhost"), 503, "ramet vm start asleep"),
+        (rig.ask("80-halted.localhost"), 503, "ramet vm start halted"),
         (rig.ask(&format!("{port}-my-app.localhost")), 502, "nothing listens"),
         (not_http, 502, "no HTTP answer"),
     ] {

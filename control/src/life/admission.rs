@@ -64,9 +64,10 @@ impl Ledger {
 
     fn ticket(&self, vms: &[VmRecord], room: Room) -> Result<Ticket<'_>, String> {
         let mut books = locked(&self.0);
-        let new = || vms.iter().map(|vm| (&vm.id, &vm.settings.memory_bytes));
+        let new = || vms.iter().map(|vm| (vm.id.clone(), vm.settings.memory_bytes));
         if let Some(budget) = room.budget {
-            let all: HashMap<_, _> = books.running.iter().chain(&books.starting).chain(new()).collect();
+            let all: HashMap<_, _> =
+                books.running.clone().into_iter().chain(books.starting.clone()).chain(new()).collect();
             let total = Size(all.into_values().sum());
             if total > budget {
                 return Err(format!(
@@ -82,7 +83,7 @@ impl Ledger {
                 "the host has {available} MiB of memory available, and this needs {needed} MiB"
             ));
         }
-        books.starting.extend(new().map(|(id, bytes)| (id.clone(), *bytes)));
+        books.starting.extend(new());
         Ok(Ticket { ledger: self, vms: vms.iter().map(|vm| vm.id.clone()).collect() })
     }
 }

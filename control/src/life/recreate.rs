@@ -13,15 +13,17 @@ use crate::turn::Turn;
 use crate::{Daemon, verbs};
 
 impl Daemon {
-    pub(crate) async fn turn_for_use(self: &Arc<Self>, vm: &str) -> Result<Turn> {
-        if let Some((mut old, _alone)) = self.to_rebuild::<VmRecord>(Kind::Vm, vm).await? {
-            let id = old.id.clone();
-            old.name.take_if(|name| matches!(self.database.vm(name.as_str()), Ok(Some(_))));
-            let rebuilt: BoxFuture<'_, _> = Box::pin(verbs::recreate::vm(self.clone(), old));
-            rebuilt.await.context(format!("cannot recreate {vm}"))?;
-            self.announce(EventKind::Recreated, id.as_str(), None);
-        }
-        self.turn(vm).await
+    /// Boxed because a rebuild uses VMs.
+    pub(crate) fn turn_for_use<'a>(self: &'a Arc<Self>, vm: &'a str) -> BoxFuture<'a, Result<Turn>> {
+        Box::pin(async move {
+            if let Some((mut old, _alone)) = self.to_rebuild::<VmRecord>(Kind::Vm, vm).await? {
+                let id = old.id.clone();
+                old.name.take_if(|name| matches!(self.database.vm(name.as_str()), Ok(Some(_))));
+                verbs::recreate::vm(self.clone(), old).await.context(format!("cannot recreate {vm}"))?;
+                self.announce(EventKind::Recreated, id.as_str(), None);
+            }
+            self.turn(vm).await
+        })
     }
 
     /// A snapshot that cannot be deleted or evicted while the guard lives. Boxed because a rebuild

@@ -45,7 +45,7 @@ async fn add_vm_in_process(daemon: &Daemon, name: &str, version: u32, pid: u32) 
         vsock.incoming().for_each(|host| drop(thread::spawn(move || agent(host?, version))))
     });
     let vmm = Vmm::watch(pid, place, 1).unwrap();
-    vmm.greet((&vm).into()).await.unwrap();
+    vmm.greet(crate::vmm::Identity::of(daemon, &vm)).await.unwrap();
     locked(&daemon.processes).insert(vm.id.clone(), vmm);
     vm
 }
@@ -138,7 +138,7 @@ async fn a_half_close_gets_through_on_each_loopback_address_and_is_counted() {
 async fn a_connection_to_a_vm_that_is_not_running_is_reset() {
     let home = tempfile::tempdir().unwrap();
     let daemon = daemon(&home);
-    add_vm(&daemon, "web", VmState::Suspended);
+    add_vm(&daemon, "web", VmState::Stopped);
     let host_port = try_publish(&daemon, "web", 80).await.unwrap().host_port;
     let read = TcpStream::connect((Ipv4Addr::LOCALHOST, host_port)).and_then(io::read_to_string);
     assert_eq!(read.unwrap_err().kind(), ErrorKind::ConnectionReset);

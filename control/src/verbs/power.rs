@@ -12,8 +12,9 @@ use crate::error::{Context, Error, Result};
 use crate::guest::Gone;
 use crate::life::admission::admit;
 use crate::lifecycle::{Step, Verb, plan};
+use crate::specs::ready;
 use crate::turn::Turn;
-use crate::{Daemon, blocking, specs};
+use crate::{Daemon, blocking};
 
 pub struct Outcome {
     pub vm: Vm,
@@ -23,8 +24,10 @@ pub struct Outcome {
     pub deleted: bool,
 }
 
-pub async fn start(daemon: &Arc<Daemon>, vm: String, request: StartVm) -> Result<Vm> {
+pub async fn start(daemon: &Arc<Daemon>, vm: String, request: StartVm, is_freestyle: bool) -> Result<Vm> {
     let verb = if request.discard_memory { Verb::StartFromDisk } else { Verb::Start };
+    let seconds = request.ready_signal_timeout_seconds;
+    ready::check(seconds)?;
     let life = ChangeLife {
         idle_timeout_seconds: request.idle_timeout_seconds,
         activity_threshold_bytes: request.activity_threshold_bytes,
@@ -41,7 +44,12 @@ pub async fn start(daemon: &Arc<Daemon>, vm: String, request: StartVm) -> Result
     let vm = started.await?;
     if request.wait_for_ready_signal {
         let (_, guest) = daemon.reach(vm.id.as_str(), "wait for").await?;
-        specs::ready::wait(&guest, request.ready_signal_timeout_seconds).await?;
+        // The guests of Freestyle's clients know no `ramet-guest ready`.
+        if is_freestyle {
+            ready::started_up(&guest, seconds).await?
+        } else {
+            ready::wait(&guest, seconds).await?
+        }
     }
     Ok(vm)
 }

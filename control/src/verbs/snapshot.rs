@@ -73,8 +73,8 @@ async fn write(daemon: &Daemon, origin: Origin, record: SnapshotRecord) -> Resul
         database.sync().await?;
         let path = daemon.home.snapshot(id);
         match origin {
-            Origin::Running(vmm) => drop(vmm.post::<Saved>("/snapshot", vmm::Snapshot { path }).await?),
-            Origin::AtRest(dir) => drop(blocking(move || Ok(Folder::open(&dir)?.clone_to(&path)?)).await?),
+            Origin::Running(vmm) => _ = vmm.post::<Saved>("/snapshot", vmm::Snapshot { path }).await?,
+            Origin::AtRest(dir) => _ = blocking(move || Ok(Folder::open(&dir)?.clone_to(&path)?)).await?,
         }
         database.finish_snapshot(id)?;
         if !record.is_layer {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use futures_util::future::join_all;
 use ramet_protocol::api::{
     AwaitVm, ChangeVm, DeletedVm, Empty, ExitedVm, ForkVm, Forks, ResizeVm, RollbackVm, Snapshot, SnapshotVm,
@@ -16,6 +17,7 @@ use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use super::Routes;
+use super::create::is_freestyle;
 use super::extract::{Body, Params, Query};
 use crate::attempt::Attempt;
 use crate::error::{Context, Result};
@@ -168,9 +170,10 @@ async fn rollback_vm(
 async fn start_vm(
     State(daemon): Shared,
     Params(id): Params<String>,
+    headers: HeaderMap,
     Body(request): Body<StartVm>,
 ) -> Result<Json<Vm>> {
-    power::start(&daemon, id, request).await.map(Json)
+    power::start(&daemon, id, request, is_freestyle(&headers)).await.map(Json)
 }
 
 /// Save a VM and end its process. The reply comes when it is safe on disk. An ephemeral VM is
