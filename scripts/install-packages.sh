@@ -9,6 +9,8 @@ wanted=(
     binutils busybox-static e2fsprogs         # the initrd and the default image
     qemu-system-x86                           # the emulated host, and the benchmarks' baseline
     curl                                      # the examples in the docs
+    git ca-certificates                       # repositories and registries
+    mmdebstrap uidmap debian-archive-keyring  # the debian image
     iproute2                                  # the networks of the tests and benchmarks
     "$@"
 )

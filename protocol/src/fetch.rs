@@ -69,7 +69,9 @@ pub enum Report {
     Unchanged,
     Revision(Revision),
     /// A tar archive of a clone, whose one top entry is `.`. It holds no credentials.
-    Tree { path: PathBuf },
+    Tree {
+        path: PathBuf,
+    },
     HostSettings(HostSettings),
     Failed(Failure),
 }
@@ -91,6 +93,9 @@ pub struct Progress {
 pub struct Image {
     /// `sha256:` and the digest of its configuration, which covers its content.
     pub id: String,
+    /// Of the manifest or index that a pull began at, with which it can be pulled again.
+    #[serde(default)]
+    pub digest: Option<String>,
     /// The references that an archive gave it.
     pub names: Vec<String>,
     /// A sparse file, in the order's directory or in the user's cache.

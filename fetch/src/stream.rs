@@ -1,0 +1,135 @@
+//! Readers that count, hash and decompress.
+
+use std::fmt::Write;
+use std::io::{self, BufRead, BufReader, Read};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use ramet_protocol::api::Code;
+use ramet_protocol::fetch::Progress;
+use ring::digest::{Context, SHA256, SHA512};
+use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
+use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
+
+use crate::{Watcher, refusal};
+
+const BUFFER_BYTES: usize = 128 << 10;
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Shows `see` all that is read.
+pub struct Tap<R, F>(pub R, pub F);
+
+impl<R: Read, F: FnMut(&[u8]) -> io::Result<()>> Read for Tap<R, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        self.1(&buffer[..length]).map(|()| length)
+    }
+}
+
+/// Reports progress in bytes, but not too often.
+pub fn watched(reader: impl Read, mut progress: Progress, watcher: Watcher) -> impl Read {
+    watcher(progress.clone());
+    let mut last = Instant::now();
+    Tap(reader, move |bytes: &[u8]| {
+        progress.done += bytes.len() as u64;
+        if last.elapsed() > PROGRESS_INTERVAL {
+            last = Instant::now();
+            watcher(progress.clone());
+        }
+        Ok(())
+    })
+}
+
+pub struct Hasher(&'static str, Context);
+
+impl Hasher {
+    pub fn sha256() -> Self {
+        Self("sha256", Context::new(&SHA256))
+    }
+
+    /// For content that should have this digest. Also makes sure that it is safe in a path or URL.
+    pub fn like(digest: &str) -> Result<Self> {
+        match digest.split_once(':').filter(|(_, hex)| hex.bytes().all(|c| c.is_ascii_hexdigit())) {
+            Some(("sha256", hex)) if hex.len() == 64 => Ok(Self::sha256()),
+            Some(("sha512", hex)) if hex.len() == 128 => Ok(Self("sha512", Context::new(&SHA512))),
+            _ => bail!("{digest:?} is not a SHA-256 or SHA-512 digest"),
+        }
+    }
+
+    pub fn tap(&mut self, reader: impl Read) -> impl Read {
+        Tap(reader, |bytes: &[u8]| {
+            self.1.update(bytes);
+            Ok(())
+        })
+    }
+
+    pub fn with(mut self, bytes: &[u8]) -> Self {
+        self.1.update(bytes);
+        self
+    }
+
+    pub fn finish(self) -> String {
+        self.1.finish().as_ref().iter().fold(format!("{}:", self.0), |mut text, byte| {
+            let _ = write!(text, "{byte:02x}");
+            text
+        })
+    }
+
+    pub fn verify(self, wanted: &str, what: &str) -> Result<()> {
+        let found = self.finish();
+        if found != wanted {
+            bail!(refusal(Code::Damaged, format!("{what} has a wrong digest: {found} in place of {wanted}")));
+        }
+        Ok(())
+    }
+}
+
+/// Goes by the first bytes, since media types and file names often lie. Also says whether the
+/// stream is compressed.
+pub fn decompress<'a>(mut reader: impl Read + 'a) -> Result<(Box<dyn Read + 'a>, bool)> {
+    let mut magic = Vec::new();
+    (&mut reader).take(10).read_to_end(&mut magic)?;
+    let input = BufReader::with_capacity(BUFFER_BYTES, io::Cursor::new(magic.clone()).chain(reader));
+    let unsupported =
+        |name| refusal(Code::UnsupportedOption, format!("{name} is not supported; use gzip or zstd"));
+    let output: Box<dyn Read> = match magic[..] {
+        [0x1f, 0x8b, 8, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            Box::new(Zstd { input, frame: FrameDecoder::new() })
+        }
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => bail!(unsupported("xz")),
+        [b'B', b'Z', b'h', _, b'1', b'A', b'Y', b'&', b'S', b'Y'] => bail!(unsupported("bzip2")),
+        _ => return Ok((Box::new(input), false)),
+    };
+    Ok((Box::new(BufReader::with_capacity(BUFFER_BYTES, output)), true))
+}
+
+/// The library's own reader stops after one frame, and `zstd:chunked` layers have many.
+struct Zstd<R> {
+    input: R,
+    frame: FrameDecoder,
+}
+
+impl<R: BufRead> Read for Zstd<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let damaged = |error| io::Error::other(format!("bad zstd data: {error}"));
+        while self.frame.can_collect() == 0 {
+            if !self.frame.is_finished() {
+                let strategy = BlockDecodingStrategy::UptoBytes(BUFFER_BYTES);
+                self.frame.decode_blocks(&mut self.input, strategy).map_err(damaged)?;
+            } else if self.input.fill_buf()?.is_empty() {
+                return Ok(0);
+            } else {
+                self.frame = FrameDecoder::new();
+                match self.frame.init(&mut self.input) {
+                    Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
+                        length,
+                        ..
+                    })) => drop(io::copy(&mut (&mut self.input).take(length.into()), &mut io::sink())?),
+                    result => result.map_err(damaged)?,
+                }
+            }
+        }
+        self.frame.read(buffer)
+    }
+}
