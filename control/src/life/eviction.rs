@@ -83,8 +83,8 @@ async fn measure(daemon: &Daemon) -> Result<Usage> {
                 }
             })
         };
-        if usage()? == Usage::Within {
-            return Ok(Usage::Within);
+        if let usage @ (Usage::Within | Usage::Hopeless) = usage()? {
+            return Ok(usage);
         }
         // Nothing may be evicted for space that is about to be freed; some file systems do so only at a sync.
         Pool::new(&home.pool()).collect()?;

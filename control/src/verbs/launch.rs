@@ -129,6 +129,7 @@ pub async fn with_builder<T>(
 
 async fn undo(daemon: &Daemon, turns: &[Turn], vms: &[VmRecord]) {
     daemon.database.abandon_vms(vms).unwrap_or_else(log);
+    daemon.vm_ended.notify_waiters();
     let clear = |turn: &Turn| (turn.vm.folder.clone(), turn.release_process());
     let cleared = turns.iter().map(clear).map(|(folder, vmm)| async move {
         clear_scrap(daemon, &folder, vmm, Gone::Killed).await;
