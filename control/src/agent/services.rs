@@ -61,9 +61,9 @@ async fn list_services(
         if let FileOrDirectory::Directory { files } =
             files::read(&guest, unit::path(""), AsUser(None)).await?
         {
-            let is_service = |name: &String| unit::name(name).is_ok_and(|unit| unit == *name);
-            let names = files.into_iter().map(|file| file.name);
-            units.extend(names.filter(|name| is_service(name) && !name.ends_with("@.service")));
+            let is_service = |name: &String| name.ends_with(".service") && !name.ends_with("@.service");
+            let names = files.into_iter().map(|file| file.name).filter(is_service);
+            units.extend(names.filter_map(|name| unit::name(&name).ok()));
         }
         systemd.statuses(&units).await
     };

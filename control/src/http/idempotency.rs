@@ -82,7 +82,10 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
     // Another request with this key is refused at once, and the same one waits.
     keys.find(&key, &fingerprint)?;
     let turn = daemon.queues.alone(&format!("request {key}")).await;
-    let attempt = match keys.find(&key, &fingerprint)? {
+    let earlier = keys.find(&key, &fingerprint)?;
+    // A reply that was not kept may hold a secret that has been changed since.
+    let was_answered = earlier.as_ref().is_some_and(|record| record.status.is_some());
+    let attempt = match earlier {
         Some(RequestRecord { status: Some(status), reply: Some(reply), .. }) => {
             return replay(&head.headers, status, reply, streams);
         }
@@ -101,7 +104,9 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
     // In a task of its own, so that the reply is stored even if the client leaves.
     let task = tokio::spawn(async move {
         let reply = next.run(Request::from_parts(head, body)).await;
-        if reply.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == JSON) {
+        if was_answered {
+            Ok(reply)
+        } else if reply.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == JSON) {
             keys.store(&key, reply).await
         } else {
             Ok(reply.map(|body| keys.drain(key, body, turn)))

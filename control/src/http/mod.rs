@@ -5,6 +5,7 @@ mod create;
 mod description;
 mod events;
 pub mod extract;
+mod freestyle;
 pub(crate) mod idempotency;
 mod images;
 mod network;
@@ -60,6 +61,7 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .method_not_allowed_fallback(|method: Method, uri: Uri| async move {
             Error::new(Code::MethodNotAllowed, format!("{} does not take {method}", uri.path()))
         })
+        .layer(middleware::from_fn(freestyle::describe_errors))
         .with_state(daemon)
 }
 

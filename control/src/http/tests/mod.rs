@@ -257,6 +257,15 @@ async fn a_bad_request_about_a_guest_is_refused_before_its_vm_is_woken() {
 }
 
 #[tokio::test]
+async fn an_error_is_repeated_where_a_freestyle_client_looks_for_it() {
+    let api = Api::new();
+    let request = Request::get("/v1/vms/ghost").header("X-Freestyle-SDK", "js").body(Body::empty());
+    let (status, reply) = answer(router(api.daemon.clone()), request.unwrap()).await;
+    let plain = api.call("GET", "/v1/vms/ghost", "").await.1;
+    assert_eq!((status, &reply["description"], plain.get("description")), (404, &plain["message"], None));
+}
+
+#[tokio::test]
 async fn no_verb_is_admitted_after_a_shutdown() {
     let api = Api::new();
     assert_eq!(api.call("POST", "/v1/shutdown", "").await, (200, json!({"suspended": []})));
