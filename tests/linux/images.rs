@@ -41,7 +41,7 @@ fn layered(compression: &str) -> Image {
         .owner(70_000, 80_000)
         .file("data/changed", 0o604, "new")
         .owner(1234, 2345)
-        .directory("srv/a b", 0o2770);
+        .directory("srv/a b", 0o2775);
     let env = [&format!("PATH={PATH}"), "GREETING=it's \"$HOME\" = here"];
     let config =
         json!({ "Env": env, "User": "app", "WorkingDir": "/srv/a b", "Labels": { "made": compression } });
@@ -59,7 +59,7 @@ fn check_layered(vm: &Vm) {
         PATH,
         "it's \"$HOME\" = here",
         "CapEff:\t0000000000002000",
-        "2770 1234:2345",
+        "2775 1234:2345",
         "4755 0:0",
         "604 70000:80000",
         "1777 0:0",

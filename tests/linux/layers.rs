@@ -102,6 +102,16 @@ owner = "12:34"
 }
 
 #[test]
+fn a_dockerfile_is_a_base_image() {
+    let dockerfile = "FROM default\nENV WORD=set\nWORKDIR /app\nRUN echo $WORD >made";
+    let spec = json!({ "baseImage": { "dockerfileContent": dockerfile }, "memory": "128M", "disk": "64M" });
+    assert_eq!(
+        SpecFile::json(home(), &spec).create(&[]).vm.sh("echo $PWD $WORD $(cat made)"),
+        "/app set set"
+    );
+}
+
+#[test]
 fn a_size_is_the_same_however_it_is_spelled() {
     let told = [("1G", "128M"), ("1GiB", "128MiB"), ("1gb", "128mb")].map(|(disk, memory)| {
         let spec = json!({ "image": "default", "disk": disk, "memory": memory, "setup": ["true"] });

@@ -57,7 +57,9 @@ fn a_spec_with_a_repository_and_a_service_builds_once() {
 fn a_spec_with_a_repository_and_a_node_service_builds_once() {
     let apt = Server::start();
     host::tree(&fixture("node")).iter().for_each(|package| apt.offer(package));
+    // The real one is hundreds of packages, which would take an emulated guest hours.
+    apt.offer_script("npm", "nodejs", "exit 1");
     let base = home().create(&["--snapshot", debian(), "--allow", &apt.in_guest()]);
     base.sh(&apt.as_only_source());
-    check_built_once(json!({ "snapshotId": base.snapshot(), "apt": ["nodejs"] }), "node", IN_NODE);
+    check_built_once(json!({ "snapshotId": base.snapshot(), "with": ["node"] }), "node", IN_NODE);
 }
