@@ -29,7 +29,7 @@ impl Scope {
         scope.env.extend(env.clone());
         text::check_env(&scope.env)?;
         if let Some(user) = user {
-            text::owner(user)?;
+            text::owner(user).map_err(|error| error.within("user"))?;
             scope.user = Some(user.to_owned());
         }
         if let Some(workdir) = workdir {

@@ -22,7 +22,11 @@ pub fn parse(bytes: &[u8], file_name: &str) -> Result<Spec> {
     let text = decode(bytes).map_err(|(line, fault)| at(line, &fault))?;
     let is_json = text.trim_start().starts_with('{') || file_name.to_ascii_lowercase().ends_with(".json");
     let value = if is_json { from_json(&text) } else { from_toml(&text) };
-    let mut value = value.map_err(|(line, fault)| at(line, &fault))?;
+    let mut value = value.map_err(|(line, fault)| {
+        let words = line.and_then(|line| text.lines().nth(line.checked_sub(1)?)).unwrap_or_default();
+        let hint = if words.contains('\u{a0}') { "; that line has a no-break space" } else { "" };
+        at(line, &format!("{fault}{hint}"))
+    })?;
     if !value.is_object() {
         return Err(at(None, "a spec is a JSON object"));
     }

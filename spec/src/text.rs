@@ -32,7 +32,7 @@ pub fn account(name: &str) -> Result<&str> {
         return Ok(name);
     }
     Err(Error::bad(format!(
-        "{name:.80?} cannot name a user or group: a name has 1 to {ACCOUNT_NAME_BYTES} letters, digits, or any of _.-"
+        "{name:.80?} cannot name a user or group: a name has 1 to {ACCOUNT_NAME_BYTES} ASCII letters, digits, or any of _.-"
     )))
 }
 

@@ -37,7 +37,7 @@ pub fn name(id: &str) -> Result<String> {
         return Ok(unit);
     }
     Err(Error::bad(format!(
-        "{id:.80?} cannot name a service: a name has up to {UNIT_NAME_BYTES} letters, digits, or any of :_.@-"
+        "{id:.80?} cannot name a service: a name has up to {UNIT_NAME_BYTES} ASCII letters, digits, or any of :_.@-"
     )))
 }
 

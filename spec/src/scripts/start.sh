@@ -4,14 +4,21 @@
 written=$1 enabled=$2 disabled=$3 lasting=$4
 [ -d /run/systemd/system ] || { echo "services need systemd; use the image debian" >&2; exit 1; }
 
+is_well() {
+    case " $lasting " in
+    *" $1 "*) systemctl -q is-active $1 && [ "$(systemctl show --value -p NRestarts $1)" = 0 ] ;;
+    *) [ "$(systemctl show --value -p Result $1)" = success ] ;;
+    esac
+}
+
 fail() {
+    kill $journal || true
     journalctl --sync
     for unit in $written; do
-        case " $lasting " in *" $unit "*) must_run=yes ;; *) must_run= ;; esac
-        if systemctl -q is-active $unit; then continue; fi
-        if [ -n "$must_run" ] || [ "$(systemctl show --value -p Result $unit)" != success ]; then
-            systemctl status --no-pager --full --lines=30 $unit || true
-        fi
+        is_well $unit || systemctl status --no-pager --full --lines=0 $unit | head -n 3
+    done
+    for unit in $written; do
+        is_well $unit || journalctl -q --no-pager --lines=20 --output=cat -u $unit
     done
     exit 1
 }
@@ -33,10 +40,11 @@ starter=$!
 trap 'kill $journal $starter 2>/dev/null || true' EXIT
 
 # One unit may wait for ever on another that has failed.
-while sleep 1; kill -0 $starter 2>/dev/null; do
+while sleep 0.5; kill -0 $starter 2>/dev/null; do
     if systemctl -q is-failed $written; then fail; fi
 done
 wait $starter || fail
+[ -z "$lasting" ] || sleep 1
 for unit in $lasting; do
-    systemctl -q is-active $unit || fail
+    is_well $unit || fail
 done

@@ -52,6 +52,7 @@ fn a_mistake_is_named_with_its_line() {
         ("{\"users\": [\n{\"uid\": 5}\n]}", "line 2: users[0]: missing field `name`"),
         ("{\"cpus\": 1,\n\"cpus\": 2}", "line 2: not valid JSON: the field `cpus` is there twice"),
         ("{\"cpus\": 1,\n}", "line 2: not valid JSON: trailing comma"),
+        ("cpus\u{a0}= 1", "that line has a no-break space"),
         (" \n", "spec: it is empty"),
     ] {
         assert_refused(text, message);
