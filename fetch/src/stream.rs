@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use ramet_protocol::api::Code;
 use ramet_protocol::fetch::Progress;
+use ramet_protocol::limits::MAX_ZSTD_WINDOW;
 use ring::digest::{Context, SHA256, SHA512};
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
@@ -113,14 +114,19 @@ struct Zstd<R> {
 impl<R: BufRead> Read for Zstd<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let damaged = |error| io::Error::other(format!("bad zstd data: {error}"));
+        // The decoder gives nothing until it holds a whole window, of whatever size the frame names.
+        let mut held = 0;
         while self.frame.can_collect() == 0 {
-            if !self.frame.is_finished() {
+            if held > MAX_ZSTD_WINDOW.0 {
+                return Err(io::Error::other(format!("its zstd window is over {MAX_ZSTD_WINDOW}")));
+            } else if !self.frame.is_finished() {
+                held += BUFFER_BYTES as u64;
                 let strategy = BlockDecodingStrategy::UptoBytes(BUFFER_BYTES);
                 self.frame.decode_blocks(&mut self.input, strategy).map_err(damaged)?;
             } else if self.input.fill_buf()?.is_empty() {
                 return Ok(0);
             } else {
-                self.frame = FrameDecoder::new();
+                (self.frame, held) = (FrameDecoder::new(), 0);
                 match self.frame.init(&mut self.input) {
                     Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
                         length,
@@ -131,5 +137,18 @@ impl<R: BufRead> Read for Zstd<R> {
             }
         }
         self.frame.read(buffer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_zstd_frame_cannot_claim_all_memory() {
+        // A window of 1 TiB, then blocks of 128 KiB of one byte.
+        let frame = [&b"\x28\xb5\x2f\xfd\x00\xf0"[..], &b"\x02\x00\x10x".repeat(2000)].concat();
+        let error = decompress(&frame[..]).unwrap().0.read(&mut [0]).unwrap_err();
+        assert!(error.to_string().contains("window is over"), "{error}");
     }
 }

@@ -14,6 +14,8 @@ pub const MAX_IMAGE_ENTRIES: usize = 4_000_000;
 pub const MAX_IMAGE_METADATA: Size = Size(512 * MIB);
 /// The largest manifest, index or configuration of an image.
 pub const MAX_MANIFEST_SIZE: Size = Size(4 * MIB);
+/// The largest window of zstd data, which is that of `zstd --long`.
+pub const MAX_ZSTD_WINDOW: Size = Size(128 * MIB);
 /// The most members of an image's archive.
 pub const MAX_ARCHIVE_MEMBERS: usize = 16_384;
 /// The most memory that `ramet-fetch` takes for an image.
