@@ -143,8 +143,6 @@ impl Room<'_, '_> {
 
     fn link_header(&self, ether_type: u16) -> [u8; LINK_BYTES] {
         let mut header = [0; LINK_BYTES];
-        // The number of buffers that the frame takes.
-        header[10] = 1;
         header[12..18].copy_from_slice(&self.guest_mac);
         header[18..24].copy_from_slice(&GATEWAY_MAC);
         header[24..].copy_from_slice(&ether_type.to_be_bytes());

@@ -44,7 +44,8 @@ pub trait Link: Send {
     /// False if [`Link::receive`] is sure to have nothing.
     fn may_have_frames(&self) -> bool;
 
-    /// Puts a frame for the guest in `room`, and returns its length. It writes nothing beyond that.
+    /// Puts a frame for the guest in `room`, and returns its length. It writes nothing beyond that,
+    /// and leaves the header's number of buffers to the device.
     fn receive(&mut self, room: &mut [IoSliceMut]) -> Option<usize>;
 
     // A link that knows nothing of the guest's flows has no use for the rest.

@@ -80,10 +80,6 @@ impl Link for Tap {
     }
 
     fn receive(&mut self, room: &mut [IoSliceMut]) -> Option<usize> {
-        let length = rustix::io::readv(&self.device, room).ok().filter(|length| *length > 0)?;
-        // The kernel leaves out the header's last field, the number of buffers.
-        let field = room.iter_mut().flat_map(|piece| piece.iter_mut()).take(length).skip(VIRTIO_BYTES - 2);
-        field.zip([1, 0]).for_each(|(byte, value)| *byte = value);
-        Some(length)
+        rustix::io::readv(&self.device, room).ok().filter(|length| *length > 0)
     }
 }

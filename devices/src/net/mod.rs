@@ -1,11 +1,13 @@
 //! The virtio network device (virtio 1.2, 5.1).
 //!
-//! It offers no mergeable buffers. Linux then gives each frame a chain of 64 KiB, so a frame is
-//! always read straight into one request.
+//! A frame is read straight into the guest's buffers. With mergeable ones, enough for the largest
+//! frame are joined first, and the frame takes those that it needs.
 
 #[cfg(test)]
 mod tests;
 
+use std::io::IoSliceMut;
+use std::mem::offset_of;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant, SystemTime};
@@ -23,10 +25,12 @@ use crate::virtio::{Device, Queue, Turn};
 const HEADER_BYTES: usize = size_of::<virtio_net_hdr_v1>();
 /// From an Ethernet header alone, to one with a VLAN tag and the largest IP packet.
 const FRAME_BYTES: RangeInclusive<usize> = HEADER_BYTES + 14..=HEADER_BYTES + 18 + 65_535;
-/// Each entry ties up 72 KiB of the guest's memory.
-const RECEIVE_QUEUE_SIZE: u16 = 64;
+/// The least that a driver without mergeable buffers may offer (5.1.6.3.1).
+const LEAST_UNMERGED_BYTES: usize = 1526;
 /// A turn ends after this much in one direction, so that a pause and the guest's interrupt come soon.
 const TURN_BYTES: usize = 2 << 20;
+/// A guest that sends this much at once has more to follow.
+const STREAM_BYTES: usize = 32 << 10;
 
 pub struct Net {
     link: Box<dyn Link>,
@@ -34,6 +38,7 @@ pub struct Net {
     received: Direction,
     timer: Timer,
     dropped: u64,
+    is_streaming: bool,
     last_traffic: Option<SystemTime>,
 }
 
@@ -72,7 +77,15 @@ impl Direction {
 impl Net {
     pub fn new(link: Box<dyn Link>) -> Result<Self, Error> {
         let (sent, received) = Default::default();
-        Ok(Self { link, sent, received, timer: Timer::new()?, dropped: 0, last_traffic: None })
+        Ok(Self {
+            link,
+            sent,
+            received,
+            timer: Timer::new()?,
+            dropped: 0,
+            is_streaming: false,
+            last_traffic: None,
+        })
     }
 
     /// A change must be followed by a kick.
@@ -84,6 +97,11 @@ impl Net {
     pub fn limit(&mut self, limits: &RateLimits) {
         self.sent.bucket.set_rate(limits.network_bytes_per_second.0);
         self.received.bucket.set_rate(limits.network_bytes_per_second.0);
+    }
+
+    /// Whether the guest's last frames came in bulk.
+    pub fn is_streaming(&self) -> bool {
+        self.is_streaming
     }
 
     fn take_frames(&mut self, queue: &mut Queue, now: Instant) -> Moved {
@@ -108,35 +126,37 @@ impl Net {
             self.sent.count(length, &mut moved, now);
             if sent.is_ok() { queue.complete(request, 0) } else { queue.reject(request) }
         }
-        moved
-    }
-
-    fn give_frames(&mut self, queue: &mut Queue, now: Instant) -> Moved {
-        let mut moved = Moved::default();
-        while moved.bytes < TURN_BYTES
-            && self.link.may_have_frames()
-            && let Some(mut request) = queue.pop()
-        {
-            // The least that a driver may offer (5.1.6.3.1).
-            if request.writable.len() < 1526 {
-                queue.reject(request);
-                continue;
-            }
-            moved.wait = self.received.bucket.wait(now);
-            let length = request.writable.fill_with(|room| {
-                let length = moved.wait.is_none().then(|| self.link.receive(room))??;
-                moved.traffic = moved.traffic || is_traffic(room);
-                Some(length)
-            });
-            let Some(length) = length else {
-                queue.put_back(request);
-                break;
-            };
-            self.received.count(length, &mut moved, now);
-            queue.complete(request, length);
+        if moved.bytes > 0 {
+            self.is_streaming = moved.bytes >= STREAM_BYTES;
         }
         moved
     }
+
+    fn give_frames(&mut self, queue: &mut Queue, features: u64, now: Instant) -> Moved {
+        let (least, wanted) = match features & 1 << VIRTIO_NET_F_MRG_RXBUF {
+            0 => (LEAST_UNMERGED_BYTES, LEAST_UNMERGED_BYTES),
+            _ => (HEADER_BYTES, *FRAME_BYTES.end()),
+        };
+        let mut moved = Moved::default();
+        while moved.bytes < TURN_BYTES && self.link.may_have_frames() && queue.gather(least, wanted) {
+            moved.wait = self.received.bucket.wait(now);
+            let length = queue.fill_gathered(|room, chains_for| {
+                let length = moved.wait.is_none().then(|| self.link.receive(room))??;
+                set_buffer_count(room, length, chains_for(length) as u16);
+                moved.traffic = moved.traffic || is_traffic(room);
+                Some(length)
+            });
+            let Some(length) = length else { break };
+            self.received.count(length, &mut moved, now);
+        }
+        moved
+    }
+}
+
+fn set_buffer_count(room: &mut [IoSliceMut], length: usize, count: u16) {
+    let frame = room.iter_mut().flat_map(|piece| piece.iter_mut()).take(length);
+    let field = frame.skip(offset_of!(virtio_net_hdr_v1, num_buffers));
+    field.zip(count.to_le_bytes()).for_each(|(byte, value)| *byte = value);
 }
 
 impl Device for Net {
@@ -146,11 +166,12 @@ impl Device for Net {
     const ID: u32 = VIRTIO_ID_NET;
     const FEATURES: u64 = 1 << VIRTIO_NET_F_MAC
         | 1 << VIRTIO_NET_F_MTU
+        | 1 << VIRTIO_NET_F_MRG_RXBUF
         | 1 << VIRTIO_NET_F_CSUM
         | 1 << VIRTIO_NET_F_HOST_TSO4
         | 1 << VIRTIO_NET_F_GUEST_CSUM
         | 1 << VIRTIO_NET_F_GUEST_TSO4;
-    const QUEUE_SIZES: &'static [u16] = &[RECEIVE_QUEUE_SIZE, 256];
+    const QUEUE_SIZES: &'static [u16] = &[256, 256];
 
     /// The status and the number of queue pairs, between the two, belong to other features.
     fn config(&self) -> Vec<u8> {
@@ -170,7 +191,7 @@ impl Device for Net {
         let (now, checksum) = (Instant::now(), features & 1 << VIRTIO_NET_F_GUEST_CSUM != 0);
         let segmentation = checksum && features & 1 << VIRTIO_NET_F_GUEST_TSO4 != 0;
         let has_more = self.link.poll(now, Offloads { checksum, segmentation });
-        let both = [self.take_frames(from_guest, now), self.give_frames(to_guest, now)];
+        let both = [self.take_frames(from_guest, now), self.give_frames(to_guest, features, now)];
         self.dropped = to_guest.malformed + from_guest.malformed;
         if both.iter().any(|moved| moved.traffic) {
             self.last_traffic = Some(SystemTime::now());

@@ -7,7 +7,7 @@ use virtio_bindings::virtio_mmio::VIRTIO_MMIO_CONFIG;
 use super::*;
 use crate::virtio::Registers;
 use crate::virtio::conformance::{Subject, suite};
-use crate::virtio::fake::{Driver, Part, is_dirty};
+use crate::virtio::fake::{Driver, Part, RAM_BYTES, WRITE, is_dirty, new_ram};
 
 const TO_GUEST: usize = 0;
 const FROM_GUEST: usize = 1;
@@ -22,6 +22,31 @@ fn wired() -> (Net, UnixDatagram) {
 fn started() -> (Driver<Net>, UnixDatagram) {
     let (net, wire) = wired();
     (Driver::started(net), wire)
+}
+
+/// With a driver that does not merge buffers.
+fn started_unmerged() -> (Driver<Net>, UnixDatagram) {
+    let (net, wire) = wired();
+    let mut guest = Driver::new(net, new_ram());
+    guest.start(!(1 << VIRTIO_NET_F_MRG_RXBUF));
+    (guest, wire)
+}
+
+fn offer(guest: &mut Driver<Net>, count: usize, length: usize) {
+    for _ in 0..count {
+        let room = guest.room(length);
+        guest.add(TO_GUEST, &[room]);
+    }
+}
+
+/// Joins the next frame's buffers as Linux does, and puts their number back to that of [`frame`].
+fn take_frame(guest: &mut Driver<Net>) -> Option<Vec<u8>> {
+    let mut next = || guest.take_used(TO_GUEST).map(|(address, length)| guest.peek(address, length as usize));
+    let mut frame = std::iter::from_fn(&mut next).find(|first| !first.is_empty())?;
+    for _ in 1..std::mem::replace(&mut frame[10], 1) {
+        frame.extend(next().unwrap());
+    }
+    Some(frame)
 }
 
 fn frame(length: usize) -> Vec<u8> {
@@ -73,7 +98,7 @@ fn the_largest_frame_passes_each_way_however_it_is_cut() {
 
 #[test]
 fn frames_and_buffers_of_impossible_size_are_dropped_and_counted() {
-    let (mut guest, wire) = started();
+    let (mut guest, wire) = started_unmerged();
     for length in [HEADER_BYTES, FRAME_BYTES.end() + 1] {
         let part = guest.data(&frame(length));
         guest.add(FROM_GUEST, &[part]);
@@ -87,8 +112,19 @@ fn frames_and_buffers_of_impossible_size_are_dropped_and_counted() {
 }
 
 #[test]
+fn a_guest_is_streaming_from_a_large_frame_until_a_small_one() {
+    let (mut guest, _wire) = started();
+    for (length, expected) in [(1500, false), (65_000, true), (60, false)] {
+        let data = guest.data(&frame(length));
+        guest.add(FROM_GUEST, &[data]);
+        guest.run();
+        assert_eq!(guest.mmio.with(|net| net.is_streaming()), expected);
+    }
+}
+
+#[test]
 fn a_rate_limit_holds_frames_back_each_way_and_loses_none() {
-    let (mut guest, wire) = started();
+    let (mut guest, wire) = started_unmerged();
     let limit = |guest: &mut Driver<Net>, rate| {
         let limits = RateLimits { network_bytes_per_second: Size(rate), ..RateLimits::default() };
         guest.mmio.with(|net| net.limit(&limits));
@@ -112,4 +148,64 @@ fn a_rate_limit_holds_frames_back_each_way_and_loses_none() {
         assert!(Instant::now() < deadline);
         guest.step();
     }
+}
+
+#[test]
+fn a_frame_takes_only_the_buffers_that_it_needs_and_waits_until_any_would_fit() {
+    let (mut guest, wire) = started();
+    let lengths = [60, 4096, 4097, *FRAME_BYTES.end(), 60];
+    lengths.iter().for_each(|length| _ = wire.send(&frame(*length)).unwrap());
+    offer(&mut guest, 16, 4096);
+    guest.run();
+    assert_eq!(take_frame(&mut guest), None);
+    offer(&mut guest, 22, 4096);
+    guest.run();
+    for length in lengths {
+        assert_eq!(take_frame(&mut guest), Some(frame(length)));
+    }
+    assert_eq!(guest.mmio.save().queues[TO_GUEST].next_available, 1 + 1 + 2 + 17 + 1);
+}
+
+#[test]
+fn malformed_buffers_are_returned_and_counted_and_spoil_no_frame() {
+    let (mut guest, wire) = started();
+    for bad in [(RAM_BYTES - 1, 4096, WRITE), guest.room(HEADER_BYTES - 1), guest.data(&[0; 4096])] {
+        guest.add(TO_GUEST, &[bad]);
+        offer(&mut guest, 1, 4096);
+    }
+    offer(&mut guest, 16, 4096);
+    wire.send(&frame(10_000)).unwrap();
+    guest.run();
+    assert_eq!(take_frame(&mut guest), Some(frame(10_000)));
+    assert_eq!((guest.counter("dropped"), guest.mmio.save().queues[TO_GUEST].next_used), (3, 6));
+}
+
+#[test]
+fn a_restored_guest_loses_no_buffer_whether_or_not_it_merges_them() {
+    for (mut parent, wire) in [started(), started_unmerged()] {
+        // These are more than a frame needs, so some stay joined when the state is saved.
+        offer(&mut parent, 9, 10_000);
+        wire.send(&frame(60)).unwrap();
+        parent.run();
+        let (first, _) = parent.take_used(TO_GUEST).unwrap();
+        let (net, childs_wire) = wired();
+        for (mut guest, wire) in [(parent.fork(net), childs_wire), (parent, wire)] {
+            wire.send(&frame(9000)).unwrap();
+            guest.run();
+            assert_eq!(guest.take_used(TO_GUEST), Some((first + 10_000, 9000)));
+            assert_eq!(guest.peek(first + 10_000, 9000), frame(9000));
+        }
+    }
+}
+
+#[test]
+fn buffers_that_were_joined_are_forgotten_at_a_reset() {
+    let (mut guest, wire) = started();
+    offer(&mut guest, 5, 4096);
+    wire.send(&frame(60)).unwrap();
+    guest.run();
+    guest.start(u64::MAX);
+    offer(&mut guest, 17, 4096);
+    guest.run();
+    assert_eq!(take_frame(&mut guest), Some(frame(60)));
 }

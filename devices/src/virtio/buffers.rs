@@ -66,6 +66,16 @@ impl Buffers {
         }
     }
 
+    /// Forgets at most the first `count` bytes.
+    pub(super) fn skip(&mut self, mut count: usize) {
+        self.length = self.length.saturating_sub(count);
+        self.ranges.retain_mut(|(address, length)| {
+            let cut = count.min(*length);
+            (address.0, *length, count) = (address.0 + cut as u64, *length - cut, count - cut);
+            *length > 0
+        });
+    }
+
     /// Keeps the first `at` bytes and returns the rest, if there are as many.
     pub fn split_off(&mut self, at: usize) -> Option<Self> {
         let mut rest = Self::new(self.ram.clone());

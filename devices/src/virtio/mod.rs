@@ -8,6 +8,7 @@ pub(crate) mod fake;
 mod mmio;
 mod queue;
 mod registers;
+mod room;
 mod state;
 
 use std::fmt::Debug;

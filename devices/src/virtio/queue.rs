@@ -1,16 +1,24 @@
 //! A split virtqueue that hands out only well-formed requests, and only so many in a turn.
 
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
+use virtio_queue::desc::split::Descriptor;
 use virtio_queue::{DescriptorChain, QueueOwnedT, QueueT};
-use vm_memory::GuestAddress;
+use vm_memory::{Bytes, GuestAddress};
 
+use super::room::Room;
 use super::{Buffers, Turn};
 use crate::GuestRam;
 
 /// An indirect table could hold 65,535 descriptors, but no chain may be longer than its queue
 /// (virtio 1.2, 2.7.5.3.1). This is above every queue's size, and within `IOV_MAX`.
 const MAX_DESCRIPTORS: usize = 512;
+/// Both rings have flags and then an index before their entries (virtio 1.2, 2.7.6 and 2.7.8).
+const INDEX_AT: u64 = 2;
+const ENTRIES_AT: u64 = 4;
+
+pub(super) type Chain = DescriptorChain<Arc<GuestRam>>;
 
 /// One descriptor chain. It goes back to its queue before [`super::Device::process`] returns.
 pub struct Request {
@@ -26,31 +34,39 @@ pub struct Queue {
     ram: Arc<GuestRam>,
     /// How many more chains this turn may take, so that a busy driver cannot hold off a pause.
     budget: u16,
-    used_in_turn: bool,
+    /// How many chains this turn has given back.
+    used_in_turn: u16,
+    pub(super) room: Room,
     pub(super) completed: u64,
     pub(crate) malformed: u64,
 }
 
 impl Queue {
     pub(super) fn new(ring: virtio_queue::Queue, ram: Arc<GuestRam>) -> Self {
-        Self { ring, ram, budget: 0, used_in_turn: false, completed: 0, malformed: 0 }
+        Self {
+            ring,
+            room: Room::new(ram.clone()),
+            ram,
+            budget: 0,
+            used_in_turn: 0,
+            completed: 0,
+            malformed: 0,
+        }
     }
 
     /// Takes the next request. After `None`, the device is sure of another turn if there is more.
     pub fn pop(&mut self) -> Option<Request> {
-        while self.budget > 0 {
-            let chain = self.next_chain()?;
-            self.budget -= 1;
+        loop {
+            let chain = self.take_chain()?;
             let head = chain.head_index();
             match self.parse(chain) {
                 Some(request) => return Some(request),
                 None => {
                     self.malformed += 1;
-                    self.add_used(head, 0);
+                    self.give_back(head, 0);
                 }
             }
         }
-        None
     }
 
     /// Returns the request that was taken last to the available ring.
@@ -62,13 +78,13 @@ impl Queue {
     pub fn complete(&mut self, request: Request, written: usize) {
         self.completed += 1;
         // virtio-queue ends a chain before its lengths overflow 32 bits.
-        self.add_used(request.head, written as u32);
+        self.give_back(request.head, written as u32);
     }
 
     /// Gives back, unanswered, a request that makes no sense to the device.
     pub fn reject(&mut self, request: Request) {
         self.malformed += 1;
-        self.add_used(request.head, 0);
+        self.give_back(request.head, 0);
     }
 
     /// Whether an available chain starts at `address`. If none does, the driver has been asked to
@@ -90,21 +106,49 @@ impl Queue {
         valid
     }
 
+    pub(super) fn disable(&mut self) {
+        self.ring.set_next_avail(self.next_available());
+        self.room = Room::new(self.ram.clone());
+        self.ring.set_ready(false);
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.disable();
+        self.ring.reset();
+    }
+
+    /// The position of the first chain that has not been used.
+    pub(super) fn next_available(&self) -> u16 {
+        self.ring.next_avail().wrapping_sub(self.room.chain_count())
+    }
+
     pub(super) fn begin_turn(&mut self) {
         self.budget = self.ring.max_size();
-        self.used_in_turn = false;
+        self.used_in_turn = 0;
     }
 
     pub(super) fn turn(&self) -> Turn {
         if self.budget == 0 { Turn::Again } else { Turn::Done }
     }
 
-    /// Whether the driver wants an interrupt for what this turn completed.
-    pub(super) fn needs_interrupt(&mut self) -> bool {
-        self.used_in_turn && self.ring.needs_notification(&*self.ram).unwrap_or(true)
+    /// Whether the driver wants an interrupt for what this turn completed (virtio 1.2, 2.7.7).
+    pub(super) fn needs_interrupt(&self) -> bool {
+        if self.used_in_turn == 0 || !self.ring.event_idx_enabled() {
+            return self.used_in_turn > 0;
+        }
+        fence(Ordering::SeqCst);
+        let used_event = GuestAddress(self.ring.avail_ring() + ENTRIES_AT + 2 * u64::from(self.ring.size()));
+        let is_passed =
+            |event: u16| self.ring.next_used().wrapping_sub(event).wrapping_sub(1) < self.used_in_turn;
+        self.ram.load(used_event, Ordering::Relaxed).map_or(true, is_passed)
     }
 
-    fn next_chain(&mut self) -> Option<DescriptorChain<Arc<GuestRam>>> {
+    pub(super) fn take_chain(&mut self) -> Option<Chain> {
+        let budget = self.budget.checked_sub(1)?;
+        self.next_chain().inspect(|_| self.budget = budget)
+    }
+
+    fn next_chain(&mut self) -> Option<Chain> {
         if !self.ring.ready() {
             return None;
         }
@@ -124,29 +168,54 @@ impl Queue {
         None
     }
 
-    fn parse(&self, chain: DescriptorChain<Arc<GuestRam>>) -> Option<Request> {
+    fn parse(&self, chain: Chain) -> Option<Request> {
         let mut request = Request {
             head: chain.head_index(),
             readable: Buffers::new(self.ram.clone()),
             writable: Buffers::new(self.ram.clone()),
         };
-        for descriptor in chain.take(MAX_DESCRIPTORS) {
+        walk(chain, |descriptor| {
             let part = match descriptor.is_write_only() {
                 true => &mut request.writable,
                 false if request.writable.is_empty() => &mut request.readable,
                 false => return None,
             };
-            part.push(descriptor.addr(), descriptor.len() as usize)?;
-            if !descriptor.has_next() {
-                return Some(request);
-            }
-        }
-        // The iterator ends without a word at a loop or a bad link.
-        None
+            part.push(descriptor.addr(), descriptor.len() as usize)
+        })?;
+        Some(request)
     }
 
-    fn add_used(&mut self, head: u16, written: u32) {
-        // This fails only for a head outside the table, which names nothing to give back.
-        self.used_in_turn |= self.ring.add_used(&*self.ram, head, written).is_ok();
+    pub(super) fn give_back(&mut self, head: u16, written: u32) {
+        self.add_used(head, written);
+        self.publish_used();
     }
+
+    /// virtio-queue's would show each chain at once, and those of one frame must appear together.
+    pub(super) fn add_used(&mut self, head: u16, written: u32) {
+        let (next, size) = (self.ring.next_used(), self.ring.size());
+        let entry = GuestAddress(self.ring.used_ring() + ENTRIES_AT + 8 * u64::from(next % size));
+        // A head outside the table names nothing to give back.
+        if head < size && self.ram.write_obj([u32::from(head), written], entry).is_ok() {
+            self.ring.set_next_used(next.wrapping_add(1));
+            self.used_in_turn += 1;
+        }
+    }
+
+    pub(super) fn publish_used(&self) {
+        let index = GuestAddress(self.ring.used_ring() + INDEX_AT);
+        // `enable` saw that the ring lies in RAM.
+        let _ = self.ram.store(self.ring.next_used(), index, Ordering::Release);
+    }
+}
+
+/// Visits each descriptor, and fails unless the chain comes to a proper end.
+pub(super) fn walk(chain: Chain, mut visit: impl FnMut(&Descriptor) -> Option<()>) -> Option<()> {
+    for descriptor in chain.take(MAX_DESCRIPTORS) {
+        visit(&descriptor)?;
+        if !descriptor.has_next() {
+            return Some(());
+        }
+    }
+    // The iterator ends without a word at a loop or a bad link.
+    None
 }

@@ -135,7 +135,7 @@ impl<D: Device> Mmio<D> {
     fn reset(&self) {
         let mut locked = self.lock();
         locked.device.reset();
-        locked.queues.iter_mut().for_each(|queue| queue.ring.reset());
+        locked.queues.iter_mut().for_each(Queue::reset);
         locked.driver_features = 0;
         locked.device_features_select = 0;
         locked.driver_features_select = 0;
@@ -159,7 +159,7 @@ impl<D> Locked<D> {
 fn write_queue(queue: &mut Queue, offset: u32, value: u32) -> Option<()> {
     let ring = &mut queue.ring;
     match offset {
-        VIRTIO_MMIO_QUEUE_READY if value == 0 => ring.set_ready(false),
+        VIRTIO_MMIO_QUEUE_READY if value == 0 => queue.disable(),
         VIRTIO_MMIO_QUEUE_READY => queue.enable().then_some(())?,
         // `enable` checked the layout, so it must not change.
         _ if ring.ready() => return None,

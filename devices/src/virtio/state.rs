@@ -107,7 +107,7 @@ impl Queue {
             descriptor_table: self.ring.desc_table(),
             available_ring: self.ring.avail_ring(),
             used_ring: self.ring.used_ring(),
-            next_available: self.ring.next_avail(),
+            next_available: self.next_available(),
             next_used: self.ring.next_used(),
         }
     }

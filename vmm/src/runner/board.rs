@@ -22,6 +22,7 @@ use ramet_snapshot::{Change, Context, Draft, Pages};
 use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use super::batching::Batching;
 use super::io_thread::Subscriber;
 use super::state::DevicesState;
 use super::storage::LayeredDisk;
@@ -126,7 +127,8 @@ impl Board {
             Box::new(self.entropy.clone()),
             Box::new(self.balloon.clone()),
         ];
-        always.into_iter().chain(self.net.iter().map(|net| Box::new(net.clone()) as Subscriber)).collect()
+        let net = self.net.iter().map(|net| Box::new(Batching::new(net.clone())) as Subscriber);
+        always.into_iter().chain(net).collect()
     }
 
     pub fn slots(&self) -> Vec<Slot> {

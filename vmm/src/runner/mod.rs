@@ -1,5 +1,6 @@
 //! The process that runs a guest. It opens no path and starts no program.
 
+mod batching;
 mod board;
 mod gate;
 mod io_thread;

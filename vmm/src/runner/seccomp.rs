@@ -100,11 +100,20 @@ fn filter() -> std::result::Result<BpfProgram, seccompiler::Error> {
             libc::SYS_fcntl,
             commands.into_iter().map(|command| equals(1, command)).collect::<std::result::Result<_, _>>()?,
         ),
+        (libc::SYS_sched_setscheduler, own_fair_policies()?),
         (libc::SYS_tgkill, vec![equals(0, std::process::id() as i32)?]),
         (libc::SYS_prctl, vec![equals(0, libc::PR_SET_NAME)?, equals(0, libc::PR_SET_THP_DISABLE)?]),
     ]);
     Ok(SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
         .try_into()?)
+}
+
+/// For the calling thread alone, and to no real-time policy.
+fn own_fair_policies() -> std::result::Result<Vec<SeccompRule>, seccompiler::BackendError> {
+    let is =
+        |index, value| SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value as u64);
+    let rule = |policy: i32| SeccompRule::new(vec![is(0, 0)?, is(1, policy)?]);
+    [libc::SCHED_OTHER, libc::SCHED_BATCH].into_iter().map(rule).collect()
 }
 
 /// TCP and UDP, over IPv6 too since a resolver may be there, and ping.
