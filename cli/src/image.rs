@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Subcommand;
 use clap::builder::NonEmptyStringValueParser;
-use ramet_protocol::api::{DeletedImage, Image, ImageList, ImageOrigin, PullImage};
+use ramet_protocol::api::{DeletedImage, Failure, Image, ImageList, ImageOrigin, PullImage};
 use ramet_protocol::fetch::Progress;
 use ramet_protocol::size::MIB;
 
@@ -57,8 +57,10 @@ pub fn run(command: Command, output: Output) -> Result<()> {
             output.result(&image, || format!("{}\n", image.name))
         }
         Command::Import { file, name } => {
-            let images =
-                import(&client, &file, name).with_context(|| format!("cannot import {}", file.display()))?;
+            let images = import(&client, &file, name).map_err(|error| match error.is::<Failure>() {
+                true => error,
+                false => error.context(format!("cannot import {}", file.display())),
+            })?;
             output.result(&images, || images.iter().map(|image| format!("{}\n", image.name)).collect())
         }
         Command::Delete { name } => output

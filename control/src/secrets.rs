@@ -70,3 +70,33 @@ fn check_name(name: &str) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ports::tests::daemon;
+
+    #[tokio::test]
+    async fn a_vm_gets_the_latest_value_and_outlives_the_secret() {
+        let home = tempfile::tempdir().unwrap();
+        let (daemon, names) = (daemon(&home), ["TOKEN".to_owned()]);
+        set(&daemon, "TOKEN", "old").await.unwrap();
+        set(&daemon, "TOKEN", "new\nline").await.unwrap();
+        assert_eq!(values(&daemon, &names).unwrap()["TOKEN"], "new\nline");
+        delete(&daemon, "TOKEN").await.unwrap();
+        assert!(values(&daemon, &names).unwrap().is_empty());
+        assert!(value(&daemon, "TOKEN").unwrap_err().message.contains("no secret TOKEN"));
+    }
+
+    #[tokio::test]
+    async fn a_refusal_never_repeats_what_may_be_a_value() {
+        let home = tempfile::tempdir().unwrap();
+        let (daemon, long) = (daemon(&home), "hunter2".repeat(MAX_SECRET_BYTES));
+        for (name, value) in
+            [("A=hunter2", "b"), ("1A", "b"), ("", "b"), ("A", ""), ("A", "hunter2\0"), ("A", &long)]
+        {
+            assert!(!set(&daemon, name, value).await.unwrap_err().message.contains("hunter2"));
+        }
+        assert_eq!(daemon.database.secrets().unwrap(), []);
+    }
+}

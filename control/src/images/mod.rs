@@ -2,6 +2,8 @@
 
 pub mod name;
 pub mod store;
+#[cfg(test)]
+pub mod tests;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

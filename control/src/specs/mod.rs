@@ -7,6 +7,8 @@ pub mod ready;
 mod repos;
 pub mod root;
 mod steps;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -25,7 +25,9 @@ pub fn mount_devices() -> Result<()> {
 
 /// Builds the tree and makes it the root.
 pub fn enter_root(job: &Job) -> Result<()> {
-    let cache = if job.kind == Kind::Command { "loose" } else { "none" };
+    // With `readahead` a file is cached only while it is open. With `none` it would be read a page at a
+    // time, which is ten times slower.
+    let cache = if job.kind == Kind::Command { "loose" } else { "readahead" };
     let options = format!("{SHARE_OPTIONS},cache={cache}");
     mount_with("9p", ROOT_TAG, REAL.as_ref(), MountFlags::RDONLY, &options)?;
     bind(REAL.as_ref(), ROOT.as_ref())?;
