@@ -33,6 +33,8 @@ pub fn run() -> io::Result<()> {
     root::enter()?;
     system::prepare()?;
     if let Some(program) = systemd::find() {
+        // systemd would start two processes for this.
+        system::mount_message_queues().unwrap_or_else(log);
         log(systemd::boot(program));
     }
     let signals = Signals::block();

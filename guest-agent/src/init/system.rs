@@ -34,6 +34,10 @@ pub fn prepare() -> io::Result<()> {
     Ok(())
 }
 
+pub fn mount_message_queues() -> io::Result<()> {
+    mount_at("/dev/mqueue", "mqueue", MountFlags::NOSUID | MountFlags::NOEXEC | MountFlags::NODEV, c"")
+}
+
 fn link_descriptors() -> io::Result<()> {
     symlink("/proc/self/fd", "/dev/fd")?;
     symlink("fd/0", "/dev/stdin")?;

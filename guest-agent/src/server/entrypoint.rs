@@ -5,14 +5,13 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::frame::{self, Frame};
 use ramet_protocol::agent::{ENTRYPOINT_ID, Entrypoint, Exec};
 use ramet_protocol::limits::{ENTRYPOINT_STOP_SECONDS, MAX_CONSOLE_CHUNKS, MAX_ENTRYPOINT_DELAY_SECONDS};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::command::Command;
 use super::{Machine, Server};
@@ -35,7 +34,7 @@ pub struct Keeper {
     due: Option<Instant>,
     started: Instant,
     delay: Duration,
-    console: Option<SyncSender<Vec<u8>>>,
+    console: Option<(SyncSender<Vec<u8>>, JoinHandle<()>)>,
 }
 
 impl Keeper {
@@ -79,8 +78,15 @@ impl Keeper {
     }
 
     pub fn on_exit(&mut self, exit_code: i32) {
+        let is_stopping = self.is_stopping();
+        if is_stopping && let Some((sender, thread)) = self.console.take() {
+            // The shutdown goes on at the record below, and the program's last words come first.
+            drop(sender);
+            let _ = thread.join();
+            let _ = rustix::termios::tcdrain(io::stderr());
+        }
         self.record(None, exit_code == 0);
-        if exit_code == 0 || self.is_stopping() {
+        if exit_code == 0 || is_stopping {
             return;
         }
         if self.started.elapsed() > LONGEST_DELAY {
@@ -97,9 +103,9 @@ impl Keeper {
         if self.console.is_none() {
             let (sender, chunks) = sync_channel::<Vec<u8>>(MAX_CONSOLE_CHUNKS);
             let copy = move || chunks.iter().for_each(|chunk| _ = io::stderr().write_all(&chunk));
-            self.console = thread::Builder::new().spawn(copy).ok().map(|_| sender);
+            self.console = thread::Builder::new().spawn(copy).ok().map(|thread| (sender, thread));
         }
-        if let Some(console) = &self.console {
+        if let Some((console, _)) = &self.console {
             let _ = console.try_send(output.to_vec());
         }
     }
@@ -136,11 +142,12 @@ impl<M: Machine> Server<M> {
 pub fn stop_entrypoint(directory: &Path) {
     let _ = File::create(directory.join(STOPPING_FILE));
     let Some(record) = read_record(directory) else { return };
-    let Some(Ok(process)) = running(&record).map(|pid| pidfd_open(pid, PidfdFlags::empty())) else { return };
     let signal = record.0.stop_signal.and_then(Signal::from_named_raw).unwrap_or(Signal::TERM);
-    if pidfd_send_signal(&process, signal).is_ok() {
-        let patience = Timespec { tv_sec: ENTRYPOINT_STOP_SECONDS as _, tv_nsec: 0 };
-        let _ = poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&patience));
+    if running(&record).is_some_and(|pid| kill_process(pid, signal).is_ok()) {
+        let deadline = Instant::now() + Duration::from_secs(ENTRYPOINT_STOP_SECONDS);
+        while read_record(directory).as_ref().and_then(running).is_some() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(20));
+        }
     }
 }
 

@@ -13,13 +13,14 @@ use crate::{BIN_DIRECTORY, DEFAULT_PATH};
 
 pub const DIRECTORY: &str = "/run/systemd/system";
 
-const MASKED: [&str; 3] = [
+const MASKED: [&str; 4] = [
     // It would ask questions at the console, and hold the boot up for the answers.
     "systemd-firstboot.service",
     // In an image without udev, the boot would wait 90 seconds for its device.
     "serial-getty@ttyS0.service",
     // Commands run while systemd still starts, so it must not cover their files.
     "tmp.mount",
+    "run-lock.mount",
 ];
 
 pub fn install() -> io::Result<()> {
@@ -51,10 +52,13 @@ Backlog={MAX_AGENT_CONNECTIONS}
 TriggerLimitIntervalSec=0
 "
     );
-    // Output to the journal would make it wait for that. What commands left running outlives it.
+    // It goes ahead of the other early services, with which it would share the first vCPU. Output
+    // to the journal would make it wait for that. What commands left running outlives it.
     let agent = format!(
         "StartLimitIntervalSec=0
+Before=systemd-journald.service systemd-sysctl.service systemd-udev-trigger.service
 [Service]
+Type=exec
 ExecStart={GUEST_PROGRAM} agent
 Restart=always
 StandardOutput=null
