@@ -1,6 +1,6 @@
 //! The cache of layers: finding the deepest that is there, and building those after it.
 //!
-//! A builder claims each layer before it gives up the one before. So a request that waits for the
+//! A builder claims each layer before it stores the one before. So a request that waits for the
 //! same layers follows it to the end, and one that shares only the first few leaves it there.
 
 use std::sync::Arc;
@@ -118,12 +118,15 @@ impl Stack {
                 let steps = steps::carry_out(daemon, &guest, layer, &claim.progress);
                 let what = format!("layer {}/{}", index + 1, self.layers.len());
                 claim.progress.unless_cancelled(daemon, steps).await.context(&what)?;
-                let id = self.store(builder, key).await.context(format!("cannot store {what}"))?;
                 index += 1;
-                let Some((_, next)) = self.layers.get(index) else {
-                    return Root::hold(daemon, id.as_str()).await;
+                // Before this layer can be found, or a newcomer would start on the next.
+                let next = match self.layers.get(index) {
+                    Some((_, next)) => Some(progress.claim(daemon, next, None).await),
+                    None => None,
                 };
-                claim = progress.claim(daemon, next, None).await?;
+                let id = self.store(builder, key).await.context(format!("cannot store {what}"))?;
+                let Some(next) = next else { return Root::hold(daemon, id.as_str()).await };
+                claim = next?;
                 progress.send(self.update(index, LayerState::Building));
             }
         })
