@@ -66,7 +66,7 @@ fn either<T: PartialEq>(ours: (&str, Option<T>), theirs: (&str, Option<T>)) -> R
 fn gibibytes(field: &str, count: Option<f64>) -> Result<Option<Size>> {
     match count {
         None => Ok(None),
-        Some(count) if count > 0.0 => Ok(Some(Size(((count * 1024.0).ceil() as u64).saturating_mul(MIB)))),
+        Some(count) if count > 0.0 => Ok(Some(Size(((count * 1024.0).round() as u64).saturating_mul(MIB)))),
         Some(count) => Err(Error::bad(format!("{field} must be above 0, not {count}"))),
     }
 }

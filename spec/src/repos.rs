@@ -33,6 +33,11 @@ fn clone(repo: &Repo, defaults: &Defaults, scope: &Scope) -> Result<Vec<Step>> {
         return Err(Error::bad(format!("rev is a branch, tag or commit, not {rev:.80?}")));
     }
     let (url, in_url) = split_credentials(&full_url(repo.repo.trim(), defaults.git_base)?);
+    if hides_password(&url) {
+        return Err(Error::bad(
+            "only an HTTP URL can have a password, with each / in it as %2F; or use secret",
+        ));
+    }
     let (secret, given) = match (repo.secret.clone(), in_url) {
         (None, _) if repo.username.is_some() => {
             return Err(Error::bad("username needs a secret to go with it"));
@@ -82,6 +87,14 @@ fn full_url(repo: &str, git_base: &str) -> Result<String> {
         return Ok(repo.to_owned());
     }
     Err(Error::unsupported("repo is a URL or owner/name; the id of a hosted repository is not supported"))
+}
+
+/// Whether a colon before the path is followed by anything but a port.
+fn hides_password(url: &str) -> bool {
+    let authority = url.split_once("://").and_then(|(_, rest)| rest.split('/').next()).unwrap_or_default();
+    let (user, host) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let port = host.rsplit(']').next().and_then(|rest| rest.split_once(':'));
+    user.contains(':') || port.is_some_and(|(_, port)| port.parse::<u16>().is_err())
 }
 
 /// Takes what is before the `@` out of an HTTP URL. A name alone may be a token.

@@ -73,6 +73,17 @@ fn a_password_is_in_no_key_and_no_stored_plan() {
 }
 
 #[test]
+fn a_password_that_cannot_be_taken_out_is_refused_unquoted() {
+    let with = |url| try_plan(json!({"repos": [{"repo": url, "path": "/b"}]}).to_string());
+    for url in ["https://me:hunter/2@git.example/a", "ssh://me:hunter@git.example/a"] {
+        assert!(!with(url).unwrap_err().message.contains("hunter"));
+    }
+    for url in ["http://[::1]:80/a", "ssh://git@git.example:22/a", "git@git.example:a/b", "file:///a:b"] {
+        assert!(with(url).is_ok(), "{url}");
+    }
+}
+
+#[test]
 fn a_stored_plan_is_read_back_whole() {
     let plan = plan(format!(
         "idleTimeoutSeconds = 'never'\nnetwork.deny = [':25']\npublish = [{{ port = 1 }}]\n{}",
