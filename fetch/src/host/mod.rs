@@ -168,8 +168,10 @@ impl Guest {
         }
         self.0.files.insert(CERTIFICATES_FILE.into(), extra);
         // Far quicker than `update-ca-certificates`, which an image may lack.
-        self.run(&format!("mkdir -p /etc/ssl/certs && cat {CERTIFICATES_FILE} >>{BUNDLE}"));
+        self.run("mkdir -p /etc/ssl/certs");
+        self.run(&format!("[ -f {BUNDLE} ] || [ ! -f {RED_HAT_BUNDLE} ] || cat {RED_HAT_BUNDLE} >{BUNDLE}"));
         self.run(&format!("[ ! -f {RED_HAT_BUNDLE} ] || cat {CERTIFICATES_FILE} >>{RED_HAT_BUNDLE}"));
+        self.run(&format!("cat {CERTIFICATES_FILE} >>{BUNDLE}"));
         // These bring their own lists.
         self.set("NODE_EXTRA_CA_CERTS", CERTIFICATES_FILE);
         ["PIP_CERT", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"].iter().for_each(|name| self.set(name, BUNDLE));

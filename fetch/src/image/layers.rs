@@ -60,6 +60,12 @@ impl Layers {
         Ok(())
     }
 
+    /// With its parents, unless it is there or a file is in its way.
+    pub fn make_directory(&mut self, path: &str) -> Result<()> {
+        let path = names(path.as_bytes()).filter(|_| !path.contains('\0'));
+        self.walk(&path.context("it is not a path within the image")?, true).map(drop)
+    }
+
     /// Returns where the image has data.
     pub fn finish(self) -> Result<Vec<Range<u64>>> {
         ext4::finish(self.blocks, self.nodes)

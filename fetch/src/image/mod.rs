@@ -94,6 +94,10 @@ fn unpack(
             .with_context(|| format!("layer {number}"))?;
         done += blob.size;
     }
+    // Docker makes it when a container starts, so no layer need have it.
+    if let Some(workdir) = &config.workdir {
+        layers.make_directory(workdir).context("its working directory")?;
+    }
     watcher(Progress { message: "writing the file system".into(), done, total });
     let id = Hasher::sha256().with(&bytes).finish();
     Ok(Image { id, digest: None, names: Vec::new(), path, extents: layers.finish()?, config })

@@ -40,6 +40,7 @@ fn every_kind_of_archive_gives_the_same_image() {
         let disk = host.image(host.import(archive));
         assert_eq!((&disk.image.id, &disk.image.config), (&digest(&config), &wanted));
         assert_eq!(disk.image.names, ["app:1"]);
+        disk.has("srv", &["directory"]);
         assert_eq!((disk.read("a"), disk.read("b")), ("1".into(), "b".repeat(5000)));
     }
 }
