@@ -18,7 +18,7 @@ use rustix::mount::{MountFlags, mount_remount};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use rustix::system::{RebootCommand, reboot};
 
-use crate::process::ENDING_SIGNALS;
+use crate::process::{ENDING_SIGNALS, send_signal};
 use crate::server::stop_entrypoint;
 use crate::{RUN_DIRECTORY, cannot, listen, log, systemd};
 use signals::Signals;
@@ -93,8 +93,7 @@ fn shut_down(signals: &Signals, command: RebootCommand) -> io::Result<()> {
 
 fn end_all(signals: &Signals, with: &[Signal]) {
     for signal in with {
-        // SAFETY: it takes no pointers.
-        unsafe { libc::kill(-1, signal.as_raw()) };
+        let _ = send_signal(-1, signal.as_raw());
     }
     let deadline = Instant::now() + GRACE;
     while Instant::now() < deadline {

@@ -153,6 +153,13 @@ impl Process {
     }
 }
 
+/// kill(2), for the real-time signals and the target -1, which the safe wrappers lack.
+#[allow(unsafe_code)]
+pub fn send_signal(target: libc::pid_t, signal: libc::c_int) -> io::Result<()> {
+    // SAFETY: it takes no pointers.
+    if unsafe { libc::kill(target, signal) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 fn explain(step: Step, errno: Errno, program: &str, exec: &Exec) -> Result<Spawned, Failure> {
     let error = io::Error::from(errno);
     match (step, errno) {

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use ramet_protocol::agent::frame::{self, Frame};
 use ramet_protocol::agent::{ENTRYPOINT_ID, Entrypoint, Exec};
 use ramet_protocol::limits::{ENTRYPOINT_STOP_SECONDS, MAX_CONSOLE_CHUNKS, MAX_ENTRYPOINT_DELAY_SECONDS};
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::command::Command;
 use super::{Machine, Server};
-use crate::process::Spawned;
+use crate::process::{Spawned, send_signal};
 use crate::{cannot, log, systemd};
 
 /// A [`Record`], for the agent after this one and for a shutdown. Only root can read it.
@@ -142,8 +142,8 @@ impl<M: Machine> Server<M> {
 pub fn stop_entrypoint(directory: &Path) {
     let _ = File::create(directory.join(STOPPING_FILE));
     let Some(record) = read_record(directory) else { return };
-    let signal = record.0.stop_signal.and_then(Signal::from_named_raw).unwrap_or(Signal::TERM);
-    if running(&record).is_some_and(|pid| kill_process(pid, signal).is_ok()) {
+    let signal = record.0.stop_signal.unwrap_or(libc::SIGTERM);
+    if running(&record).is_some_and(|pid| send_signal(pid.as_raw_pid(), signal).is_ok()) {
         let deadline = Instant::now() + Duration::from_secs(ENTRYPOINT_STOP_SECONDS);
         while read_record(directory).as_ref().and_then(running).is_some() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(20));

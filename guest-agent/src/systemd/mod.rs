@@ -14,7 +14,7 @@ use std::time::Duration;
 use ramet_protocol::agent::Program;
 use rustix::fs::{Access, access};
 
-use crate::process::end_commands;
+use crate::process::{end_commands, send_signal};
 use crate::server::stop_entrypoint;
 use crate::{RUN_DIRECTORY, cannot, listen};
 
@@ -59,10 +59,8 @@ pub fn is_started_by(command: &Program) -> bool {
 }
 
 /// This signal starts `poweroff.target` (see systemd(1)), and needs neither D-Bus nor a new process.
-#[allow(unsafe_code)]
 pub fn request_power_off() -> io::Result<()> {
-    // SAFETY: it takes no pointers.
-    if unsafe { libc::kill(1, libc::SIGRTMIN() + 4) } == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    send_signal(1, libc::SIGRTMIN() + 4)
 }
 
 /// The program of `ramet-agent.service`.
