@@ -10,6 +10,7 @@ use std::fs;
 use ramet_protocol::api::VmState;
 use ramet_tests::{Home, Job, host, text, wait_until};
 use rustix::process::Signal;
+use serde_json::json;
 
 fn serve(home: &Home) -> Job {
     let mut daemon = home.start(&["serve", "--emulate"]);
@@ -69,6 +70,10 @@ fn flushed_writes_snapshots_and_suspended_vms_survive_a_power_cut() {
     parent.sh("echo inherited >>/root/notes");
     let child = parent.fork();
     child.note("child");
+    let (route, key) = (format!("/v1/vms/{}/exec-await", child.id()), [("Idempotency-Key", "cut")]);
+    let command = json!({"command": "touch /run/begun; sleep 3000"});
+    let _unanswered = home.send("POST", &route, &key, &command).unwrap();
+    child.sh("until [ -e /run/begun ]; do sleep 0.1; done");
     host::kill(home.qemu_pid());
     wait_until("the daemon ends with its host", || !daemon.is_running());
 
@@ -76,8 +81,10 @@ fn flushed_writes_snapshots_and_suspended_vms_survive_a_power_cut() {
         [&parent, &child, &sleeper].map(|vm| vm.inspect().state),
         [VmState::Stopped, VmState::Stopped, VmState::Suspended]
     );
-    [&parent, &child, &sleeper].iter().for_each(|vm| vm.go_through(&["start"]));
+    // Each boots or resumes on its next use.
     assert_eq!(child.notes(), ["", "before inherited child"]);
+    // Nobody can know how far that command got, so it is not run again.
+    assert_eq!(home.api_with("POST", &route, &key, command).1["code"], "KEY_CONFLICT");
     assert!(["before", "before inherited"].contains(&parent.notes()[1].as_str()));
     assert_eq!(sleeper.count(), count.plus(1));
     home.ramet(&["snapshot", "verify", &snapshot]).ok();

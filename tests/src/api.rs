@@ -12,6 +12,10 @@ use crate::{Home, PATIENCE};
 pub struct Pending(UnixStream);
 
 impl Pending {
+    pub fn is_answered(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.0).unwrap() > 0
+    }
+
     /// The status and the body. A body that is not JSON comes as a string.
     pub fn reply(mut self) -> io::Result<(u16, Value)> {
         let mut bytes = Vec::new();

@@ -24,6 +24,16 @@ fn the_examples_of_use_md_work() {
 }
 
 #[test]
+fn the_examples_of_api_md_and_life_md_work() {
+    let home = Home::fresh().without_seal_checks();
+    let script = [examples("docs/api.md"), examples("docs/life.md")].concat().concat();
+    let output = Job::run(home.command("sh").args(["-ec", &script])).ok();
+    assert!(output.contains(r#""stdout":"hello""#) && output.contains(r#""kind":"created""#), "{output}");
+    assert!(home.get("/v1/vms/agent")["wakeAt"].is_string());
+    ["api", "agent"].iter().for_each(|vm| home.delete(vm));
+}
+
+#[test]
 fn curl_alone_boots_snapshots_restores_and_forks() {
     let scratch = host::scratch();
     let mut script = Command::new(source("docs/examples/fork-with-curl.sh"));

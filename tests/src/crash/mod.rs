@@ -36,7 +36,7 @@ pub struct Trial<'a> {
     home: &'a Home,
     random: Random,
     ledger: Ledger<'a>,
-    /// How long each operation took when it was last left to finish.
+    /// How long each operation took when it last finished before its crash.
     durations: BTreeMap<Operation, Duration>,
     /// The crashes so far, by whether the request was acknowledged.
     tally: BTreeMap<(Operation, Victim), [usize; 2]>,
@@ -71,7 +71,11 @@ impl<'a> Trial<'a> {
             self.durations.insert(operation, start.elapsed());
             (self.kill(victim, daemon, &bystanders), reply)
         } else {
-            sleep(self.durations[&operation].mul_f64(share * operation.span()));
+            let delay = self.durations[&operation].mul_f64(share * operation.span());
+            sleep(delay);
+            if pending.is_answered() {
+                self.durations.entry(operation).and_modify(|duration| *duration = delay.min(*duration));
+            }
             (self.kill(victim, daemon, &bystanders), pending.reply())
         };
         eprintln!(
