@@ -6,6 +6,7 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::slice::from_ref;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use super::host_memory::{HostMemory, unreclaimable_bytes};
 use super::idle;
 use crate::database::VmRecord;
 use crate::error::{Error, Result};
+use crate::turn::Turn;
 use crate::verbs::power;
 use crate::vmm::Vmm;
 use crate::{Daemon, locked, log};
@@ -28,11 +30,14 @@ const QUIET: Duration = Duration::from_millis(500);
 /// How many looks may find no such VM before a start is refused.
 const LOOKS: u32 = 3;
 const GUARD_INTERVAL: Duration = Duration::from_millis(250);
-const REASON: &str = "the host was short of memory";
 
 /// The size of each VM that runs or is starting.
 #[derive(Default)]
-pub struct Ledger(Mutex<Books>);
+pub struct Ledger {
+    books: Mutex<Books>,
+    /// Shared with each start that is making room for itself.
+    seekers: Arc<()>,
+}
 
 #[derive(Default)]
 struct Books {
@@ -55,15 +60,15 @@ struct Room {
 
 impl Ledger {
     pub fn enter(&self, vm: &VmRecord) {
-        locked(&self.0).running.insert(vm.id.clone(), vm.settings.memory_bytes);
+        locked(&self.books).running.insert(vm.id.clone(), vm.settings.memory_bytes);
     }
 
     pub fn leave(&self, id: &VmId) {
-        locked(&self.0).running.remove(id);
+        locked(&self.books).running.remove(id);
     }
 
     fn ticket(&self, vms: &[VmRecord], room: Room) -> Result<Ticket<'_>, String> {
-        let mut books = locked(&self.0);
+        let mut books = locked(&self.books);
         let new = || vms.iter().map(|vm| (vm.id.clone(), vm.settings.memory_bytes));
         if let Some(budget) = room.budget {
             let all: HashMap<_, _> =
@@ -90,7 +95,7 @@ impl Ledger {
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        let mut books = locked(&self.ledger.0);
+        let mut books = locked(&self.ledger.books);
         for id in &self.vms {
             books.starting.remove(id);
         }
@@ -108,7 +113,7 @@ impl Room {
 
 /// Makes room for all of these VMs by suspending idle ones, or refuses.
 pub async fn admit<'a>(daemon: &'a Arc<Daemon>, vms: &[VmRecord]) -> Result<Ticket<'a>> {
-    let mut looks = 0;
+    let (mut looks, _seeking) = (0, daemon.ledger.seekers.clone());
     loop {
         let room = Room::of(daemon);
         let lack = match daemon.ledger.ticket(vms, room) {
@@ -125,6 +130,18 @@ pub async fn admit<'a>(daemon: &'a Arc<Daemon>, vms: &[VmRecord]) -> Result<Tick
     }
 }
 
+/// Whether a VM could start without taking another's place, or the room that is being made for one.
+pub(super) fn has_room(daemon: &Daemon, vm: &VmRecord) -> bool {
+    Arc::strong_count(&daemon.ledger.seekers) == 1
+        && daemon.ledger.ticket(from_ref(vm), Room::of(daemon)).is_ok()
+}
+
+/// The VM may only have been waiting for something, so it goes on when there is room again.
+async fn put_aside(turn: &mut Turn) -> Result<()> {
+    turn.vm.alarms.at_once = true;
+    power::put_to_sleep(turn, Some("the host was short of memory")).await
+}
+
 /// Watches the VMs that may idle, and suspends the one that has been quiet for longest.
 async fn suspend_an_idle_vm(daemon: &Arc<Daemon>) -> bool {
     let may_idle = |vm: VmRecord| {
@@ -139,7 +156,7 @@ async fn suspend_an_idle_vm(daemon: &Arc<Daemon>) -> bool {
         // The caller may hold a turn, so it waits for no other.
         if let Some(mut turn) = daemon.free_turn(vm.id.as_str()).await
             && idle::claim(&mut turn, QUIET).await
-            && power::put_to_sleep(&mut turn, Some(REASON)).await.inspect_err(|error| log(error)).is_ok()
+            && put_aside(&mut turn).await.inspect_err(|error| log(error)).is_ok()
         {
             return true;
         }
@@ -187,9 +204,7 @@ async fn relieve(daemon: Arc<Daemon>, room: Room) -> Result<()> {
         if let Some(mut turn) = daemon.free_turn(id.as_str()).await {
             log(format_args!("suspending {}, as the host is nearly out of memory", turn.vm.label()));
             turn.hear_wishes().await;
-            // Its work goes on when there is room again.
-            turn.vm.alarms.at_once = true;
-            return power::put_to_sleep(&mut turn, Some(REASON)).await;
+            return put_aside(&mut turn).await;
         }
     }
     Ok(())
@@ -197,8 +212,6 @@ async fn relieve(daemon: Arc<Daemon>, room: Room) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::slice::from_ref;
-
     use super::*;
     use crate::database::tests::vm;
 

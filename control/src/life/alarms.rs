@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
+use super::admission;
 use crate::database::unix_millis;
 use crate::error::{Error, Result};
 use crate::verbs::power;
@@ -28,7 +29,7 @@ pub struct Alarms {
     pub outside: Option<u64>,
     /// As the guest said when it was last suspended.
     pub guest: Option<u64>,
-    /// It never idles, and should run again as soon as it can.
+    /// It was not idle for long enough to sleep, and runs again as soon as there is room.
     pub at_once: bool,
 }
 
@@ -108,7 +109,8 @@ pub(super) async fn ring(daemon: Arc<Daemon>) {
 async fn wake(daemon: Arc<Daemon>, id: VmId) -> Result<()> {
     let mut turn = daemon.turn(id.as_str()).await?;
     let alarms = turn.vm.alarms;
-    if alarms == alarms.ahead() {
+    let waits_for_room = Alarms { at_once: false, ..alarms } == alarms.ahead();
+    if waits_for_room && !(alarms.at_once && admission::has_room(&daemon, &turn.vm)) {
         return Ok(());
     }
     let woken = power::wake(&mut turn).await;

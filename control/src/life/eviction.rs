@@ -28,7 +28,7 @@ pub(super) async fn keep_within_budget(daemon: Arc<Daemon>) {
     loop {
         match evict_until_within(&daemon).await {
             Ok(Usage::Hopeless) if last == Usage::Within => {
-                log("the storage budget is passed by other programs' files, so no VM or snapshot is evicted");
+                log("the storage budget is passed by other programs' files, so nothing is evicted");
                 last = Usage::Hopeless;
             }
             Ok(Usage::Over) if last == Usage::Within => {
@@ -47,7 +47,7 @@ async fn evict_until_within(daemon: &Arc<Daemon>) -> Result<Usage> {
     let mut busy = Vec::new();
     loop {
         let usage = measure(daemon).await?;
-        if usage == Usage::Within {
+        if usage != Usage::Over {
             return Ok(usage);
         }
         let victim = daemon.database.next_to_evict(&busy)?;
@@ -56,7 +56,7 @@ async fn evict_until_within(daemon: &Arc<Daemon>) -> Result<Usage> {
         if !is_cache && images::evict_one(daemon).await? {
             continue;
         }
-        let Some(victim) = victim.filter(|_| is_cache || usage == Usage::Over) else { return Ok(usage) };
+        let Some(victim) = victim else { return Ok(usage) };
         let spared = busy.clone();
         if !daemon.carry_out(|daemon| evict(daemon, victim.clone(), spared)).await? {
             busy.push(victim.id);

@@ -150,8 +150,6 @@ async fn run(turn: &mut Turn, source: Source) -> Result<()> {
     let _ticket = admit(&daemon, from_ref(&turn.vm)).await?;
     let (resumes, before) = (matches!(source, Source::OwnMemory), turn.vm.clone());
     (turn.vm.state, turn.vm.last_exit, turn.vm.interrupted) = (VmState::Running, None, false);
-    turn.vm.alarms = before.alarms.ahead();
-    turn.vm.alarms.guest.take_if(|_| !resumes);
     turn.save()?;
     let recorded = daemon.database.sync();
 
@@ -164,6 +162,10 @@ async fn run(turn: &mut Turn, source: Source) -> Result<()> {
         }
     };
     turn.take_process(vmm.clone());
+    // Only now are its alarms used up: the daemon might have died before the launch.
+    turn.vm.alarms = before.alarms.ahead();
+    turn.vm.alarms.guest.take_if(|_| !resumes);
+    let saved = turn.save();
     let greeted = vmm.greet(turn.identity()).await;
     // A resumed guest is left running even if it is silent, as its memory is now nowhere else.
     if greeted.is_err() && !resumes {
@@ -171,7 +173,7 @@ async fn run(turn: &mut Turn, source: Source) -> Result<()> {
     } else {
         turn.announce(EventKind::Started, Some(if resumes { "it resumed" } else { "it booted" }));
     }
-    greeted.and(recorded.await)
+    greeted.and(saved).and(recorded.await)
 }
 
 fn advise_discard(error: Error) -> Error {
