@@ -11,7 +11,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use ramet_protocol::agent::{Exec, Failure, FailureCode, Program};
+use ramet_protocol::agent::{ENTRYPOINT_ID, Exec, Failure, FailureCode, Program};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, waitpid};
@@ -26,6 +26,10 @@ use vfork::{Plan, Step};
 
 /// A stopped process acts on TERM only once it continues; an interactive shell ends only on HUP.
 pub const ENDING_SIGNALS: [Signal; 3] = [Signal::TERM, Signal::HUP, Signal::CONT];
+
+/// A server takes its pid file for stale if it names the server itself, as it always does in a
+/// container. An ordinary pid could be that of some command after a power cut, and keep it from starting.
+const ENTRYPOINT_PID: libc::pid_t = 32_000;
 
 pub struct Process {
     pid: Pid,
@@ -88,7 +92,12 @@ impl Spawner {
         let cgroup = self.cgroups.as_mut().and_then(|cgroups| cgroups.take().map_err(log).ok());
         // A child inherits the score. Changing ours twice is cheaper than a lookup of its own in /proc.
         self.set_shielded(false);
-        let result = vfork::spawn(&plan, cgroup.as_ref().map(AsFd::as_fd));
+        let spawn = |pid| vfork::spawn(&plan, cgroup.as_ref().map(AsFd::as_fd), pid);
+        let pid = (exec.id.as_deref() == Some(ENTRYPOINT_ID)).then_some(ENTRYPOINT_PID);
+        let result = match spawn(pid) {
+            Err((Step::Clone, _)) if pid.is_some() => spawn(None),
+            result => result,
+        };
         self.set_shielded(true);
         match result {
             Ok((pid, pidfd)) => Ok(Spawned::Running(Process { pid, pidfd, cgroup, dying: None }, streams)),

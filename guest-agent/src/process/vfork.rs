@@ -52,8 +52,13 @@ struct Child<'a> {
 #[repr(align(16))]
 struct Stack(MaybeUninit<[u8; 16 << 10]>);
 
-/// Returns the child's pid and pidfd once it runs its program.
-pub fn spawn(plan: &Plan, cgroup: Option<BorrowedFd>) -> Result<(Pid, OwnedFd), (Step, Errno)> {
+/// Returns the child's pid and pidfd once it runs its program. Only a child with a cgroup can be
+/// given its `pid`.
+pub fn spawn(
+    plan: &Plan,
+    cgroup: Option<BorrowedFd>,
+    pid: Option<libc::pid_t>,
+) -> Result<(Pid, OwnedFd), (Step, Errno)> {
     let pointers =
         |strings: &[CString]| strings.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect();
     let child = Child {
@@ -72,10 +77,11 @@ pub fn spawn(plan: &Plan, cgroup: Option<BorrowedFd>) -> Result<(Pid, OwnedFd), 
     let result = match cgroup {
         Some(cgroup) => {
             let (flags, cgroup) = (flags | CLONE_INTO_CGROUP, cgroup.as_raw_fd() as u64);
+            let (pids, count) = pid.as_ref().map_or((0, 0), |pid| (ptr::from_ref(pid) as u64, 1));
             // A `struct clone_args`.
-            let arguments = [flags, pidfd_address, 0, 0, signal, stack, stack_size, 0, 0, 0, cgroup];
+            let arguments = [flags, pidfd_address, 0, 0, signal, stack, stack_size, 0, pids, count, cgroup];
             let arguments = [arguments.as_ptr() as u64, size_of_val(&arguments) as u64, 0];
-            // SAFETY: the flags are as required, and the stack and `pidfd` outlive the call.
+            // SAFETY: the flags are as required, and the stack, `pid` and `pidfd` outlive the call.
             unsafe { clone(libc::SYS_clone3, arguments, &child) }
         }
         // The older call works too where a seccomp filter refuses `clone3`.
