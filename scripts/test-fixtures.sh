@@ -8,7 +8,8 @@
 #   node      a directory of the packages of Node.js and of all that it needs
 #
 # Installing these in an emulated guest would take hours. They come from the
-# host's Debian mirror, and are cached by the hash of their recipes.
+# host's Debian mirror, and are cached by the hash of their recipes. It needs
+# mmdebstrap, and for a user other than root, uidmap and a range in /etc/subuid.
 set -euo pipefail
 export LC_ALL=C PATH=$PATH:/usr/sbin:/sbin
 

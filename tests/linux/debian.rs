@@ -37,6 +37,14 @@ fn users_have_their_own_groups_homes_and_files_and_sudo_is_quiet_in_a_fork() {
     sh_as(&vm, "nemo", "true").fails(125, "nemo");
 }
 
+#[test]
+fn systemd_starts_a_killed_agent_again() {
+    let vm = vm_from(debian());
+    let sleeper = vm.sh("setsid sleep 1000 >/dev/null 2>&1 & echo $!");
+    assert!(!vm.attempt("exec", &["kill -9 $PPID; sleep 100"]).status.success());
+    assert_eq!(vm.sh(&format!("cat /proc/{sleeper}/comm")), "sleep");
+}
+
 /// The guest's clock is put back first, so that it wakes as if a month had passed.
 #[test]
 fn watchdogs_and_timers_behave_after_a_long_suspend() {

@@ -5,6 +5,7 @@ mod bad_specs;
 mod debian;
 mod docker;
 mod files;
+mod host_settings;
 mod images;
 mod layers;
 mod node;

@@ -143,6 +143,8 @@ fn answer(root: &Path, mut client: &TcpStream) -> io::Result<()> {
     let header = |name: &str| headers.get(name).copied().unwrap_or_default();
     let mut body = vec![0; header("content-length").parse().unwrap_or(0)];
     reader.read_exact(&mut body)?;
+    // As a proxy, it stands in for this one site.
+    let target = target.trim_start_matches("http://packages.test");
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
 
     let login = || format!("Basic {}", base64(&format!("{USER}:{PASSWORD}")));
