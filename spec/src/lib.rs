@@ -16,6 +16,7 @@ mod text;
 pub mod unit;
 
 pub use layer::{Checkout, GitCredentials, Layer, Step};
+pub use options::sizes;
 pub use parse::parse;
 pub use plan::{Base, DEBIAN_IMAGE, Defaults, Plan, plan};
 use ramet_protocol::api::Code;

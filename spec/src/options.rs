@@ -1,6 +1,6 @@
 //! The fields of a spec that make no layer.
 
-use ramet_protocol::api::{ChangePolicy, ExposedPort, Publish, Spec};
+use ramet_protocol::api::{ChangePolicy, ExposedPort, Publish, ResizeVm, Spec};
 use ramet_protocol::limits::MAX_SPEC_ENTRIES;
 use ramet_protocol::size::{MIB, Size};
 
@@ -12,11 +12,12 @@ pub fn apply(spec: &Spec, plan: &mut Plan) -> Result<()> {
     if !spec.domains.is_empty() {
         return Err(Error::unsupported("domains is not supported; use publish, or the gateway"));
     }
-    let memory = gibibytes("memSizeGb", spec.mem_size_gb)?;
-    let disk = gibibytes("rootfsSizeGb", spec.rootfs_size_gb)?;
-    replace(&mut plan.cpus, &either(("cpus", spec.cpus), ("vcpuCount", spec.vcpu_count))?);
-    replace(&mut plan.memory, &either(("memory", spec.memory), ("memSizeGb", memory))?);
-    replace(&mut plan.disk, &either(("disk", spec.disk), ("rootfsSizeGb", disk))?);
+    let &Spec { cpus, memory, disk, vcpu_count, mem_size_gb, rootfs_size_gb, .. } = spec;
+    let (cpus, memory, disk) =
+        sizes(&ResizeVm { cpus, memory, disk, vcpu_count, mem_size_gb, rootfs_size_gb })?;
+    replace(&mut plan.cpus, &cpus);
+    replace(&mut plan.memory, &memory);
+    replace(&mut plan.disk, &disk);
     replace(&mut plan.docker_credentials, &spec.docker_credentials);
     replace(&mut plan.kernel, &spec.kernel);
     replace(&mut plan.entrypoint, &spec.entrypoint);
@@ -52,6 +53,15 @@ fn replace<T: Clone>(old: &mut Option<T>, new: &Option<T>) {
     if new.is_some() {
         old.clone_from(new);
     }
+}
+
+/// The vCPUs, memory and disk, each under our name or Freestyle's.
+pub fn sizes(given: &ResizeVm) -> Result<(Option<u32>, Option<Size>, Option<Size>)> {
+    Ok((
+        either(("cpus", given.cpus), ("vcpuCount", given.vcpu_count))?,
+        either(("memory", given.memory), ("memSizeGb", gibibytes("memSizeGb", given.mem_size_gb)?))?,
+        either(("disk", given.disk), ("rootfsSizeGb", gibibytes("rootfsSizeGb", given.rootfs_size_gb)?))?,
+    ))
 }
 
 fn either<T: PartialEq>(ours: (&str, Option<T>), theirs: (&str, Option<T>)) -> Result<Option<T>> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ramet_protocol::agent::Request;
 use ramet_protocol::api::{ChangeLife, ChangeVm, Code, EventKind, ResizeVm, Vm, VmState, check_labels};
 use ramet_protocol::limits::{check_disk, check_machine};
-use ramet_protocol::size::{GIB, MIB, Size};
+use ramet_protocol::size::Size;
 
 use super::power;
 use crate::error::{Context, Error, Result};
@@ -59,9 +59,8 @@ pub async fn resize(daemon: Arc<Daemon>, vm: String, request: ResizeVm) -> Resul
 
 async fn apply_sizes(turn: &mut Turn, request: &ResizeVm) -> Result<()> {
     let old = turn.vm.settings.clone();
-    let cpus = either(request.cpus, request.vcpu_count, "cpus and vcpuCount")?.unwrap_or(old.cpus);
-    let memory = either(request.memory, request.mem_size_gb.map(gibibytes), "memory and memSizeGb")?;
-    let disk = either(request.disk, request.rootfs_size_gb.map(gibibytes), "disk and rootfsSizeGb")?;
+    let (cpus, memory, disk) = ramet_spec::sizes(request)?;
+    let cpus = cpus.unwrap_or(old.cpus);
     let (memory, new_disk) = (memory.unwrap_or(Size(old.memory_bytes)), disk.unwrap_or(Size(old.disk_bytes)));
     check_machine(cpus, memory).and(check_disk(new_disk)).map_err(Error::bad_request)?;
     if new_disk.0 < old.disk_bytes {
@@ -93,16 +92,4 @@ async fn apply_sizes(turn: &mut Turn, request: &ResizeVm) -> Result<()> {
         grown.await.context("its disk will have the new size after its next boot, but not now")?;
     }
     Ok(())
-}
-
-fn either<T: PartialEq>(ours: Option<T>, theirs: Option<T>, names: &str) -> Result<Option<T>> {
-    match (ours, theirs) {
-        (Some(ours), Some(theirs)) if ours != theirs => Err(Error::bad_request(format!("{names} disagree"))),
-        (ours, theirs) => Ok(ours.or(theirs)),
-    }
-}
-
-/// To the nearest MiB.
-fn gibibytes(count: f64) -> Size {
-    Size(((count * (GIB / MIB) as f64).round() as u64).saturating_mul(MIB))
 }
