@@ -1,7 +1,7 @@
 # make           installs and builds what is lacking, and leaves target/release/ramet ready to use
 # make demo      boots, suspends, resumes and forks a VM
-# make lint      rustfmt, clippy and shellcheck
-# make test      the unit tests, then the tests with real guests; test-all adds the slow ones
+# make lint      rustfmt, clippy, shellcheck and ruff
+# make test      the unit tests, then the tests with real guests; test-all adds the slow ones, and schemathesis
 # make bench     the benchmarks
 #
 # Every path here is relative, so the checkout's own may hold spaces.
@@ -26,7 +26,7 @@ TEST_ARGS ?=
 GUEST_TESTS := cargo test --locked -p ramet-tests
 ON_KVM := --config 'target.$(TRIPLE).runner = ["$(RAMET)", "on-kvm", "--"]'
 
-.PHONY: all tools programs demo lint test test-all test-unit test-vm test-emulated test-linux test-tools bench clean
+.PHONY: all tools programs demo lint test test-all test-unit test-vm test-emulated test-linux test-tools test-api bench clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -63,11 +63,12 @@ lint: tools
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	find . -path ./target -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
+	tools=$$(scripts/python-tool.sh ruff 0.17.8) && "$$tools/ruff" check --no-cache scripts
 
 test: test-unit test-vm test-emulated test-linux
 
 test-all: override TEST_ARGS += --include-ignored
-test-all: test
+test-all: test test-api
 
 test-unit: all
 	cargo test --locked --workspace --exclude ramet-tests -- $(TEST_ARGS)
@@ -80,6 +81,9 @@ test-emulated: all
 
 test-linux: all test-tools
 	$(GUEST_TESTS) --test linux -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
+
+test-api: all
+	scripts/check-api.sh
 
 test-tools:
 	@scripts/install-packages.sh docker-registry skopeo zstd
