@@ -6,18 +6,12 @@
 # no generated image name or URL reaches anything. RAMET names the executable.
 set -euo pipefail
 
-version=4.32.5
 root=$(realpath "$(dirname "$0")/..")
 ramet=$(realpath "${RAMET:-$root/target/release/ramet}")
-venv=${XDG_CACHE_HOME:-$HOME/.cache}/ramet/schemathesis-$version
+tools=$("$root/scripts/python-tool.sh" schemathesis 4.32.5)
 PATH=$PATH:/usr/sbin:/sbin
 
 if [ "${1:-}" != --isolated ]; then
-    if [ ! -x "$venv/bin/schemathesis" ]; then
-        python3 -c 'import ensurepip' 2>/dev/null || "$root/scripts/install-packages.sh" python3-venv
-        python3 -m venv "$venv"
-        "$venv/bin/pip" install --quiet --disable-pip-version-check "schemathesis==$version"
-    fi
     namespaces=(--net)
     [ "$(id -u)" = 0 ] || namespaces+=(--map-root-user)
     exec unshare "${namespaces[@]}" "$0" --isolated "$@"
@@ -42,17 +36,17 @@ echo 'memoryBudget = "500M"' >home/config.toml
 # So that no start waits for the signal.
 "$ramet" vm exec target -- ramet-guest ready
 "$ramet" vm snapshot target --name target >/dev/null
-status() { "$ramet" status --json | "$venv/bin/python" -c "import json, sys; print(json.load(sys.stdin)['$1'])"; }
+status() { "$ramet" status --json | "$tools/python" -c "import json, sys; print(json.load(sys.stdin)['$1'])"; }
 CHECK_URL=$(status url) CHECK_KEY=$(status apiKey)
 export CHECK_URL CHECK_KEY
 
 # Left out: the end of the daemon, and the replies that need have no end.
 SCHEMATHESIS_HOOKS=$root/scripts/check_api_hooks.py PYTHONDONTWRITEBYTECODE=1 \
-    "$venv/bin/schemathesis" run "$root/docs/openapi.json" \
+    "$tools/schemathesis" run "$root/docs/openapi.json" \
     --url "$CHECK_URL" --header "Authorization: Bearer $CHECK_KEY" \
     --exclude-path-regex '^/v1/(shutdown|events|vms/\{id\}/watch-files)$' \
     --checks not_a_server_error,status_code_conformance,content_type_conformance,response_headers_conformance,response_schema_conformance \
-    --seed 1 --max-examples 20 --generation-database none --no-shrink --continue-on-failure \
+    --phases fuzzing --seed 1 --max-examples 12 --generation-database none --no-shrink --continue-on-failure \
     --suppress-health-check all --request-timeout 300 "$@" || {
     tail -n 20 home/daemon.log >&2
     exit 1

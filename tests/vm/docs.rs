@@ -17,7 +17,7 @@ fn the_examples_of_use_md_work() {
     let script = examples("docs/use.md").concat();
     let output = Job::run(home.command("sh").args(["-ec", &script])).ok();
     assert!(output.lines().any(|line| line == "one"), "the rollback did not bring the note back: {output}");
-    assert!(output.contains(r#""exitCode":0"#), "{output}");
+    assert!(output.lines().any(|line| line == "hello"), "the published port did not answer: {output}");
     for vm in home.list() {
         home.ramet(&["vm", "delete", vm.id.as_str()]).ok();
     }
