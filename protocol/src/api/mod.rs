@@ -3,32 +3,32 @@
 //! A request refuses fields that it does not know, so that no option is ever ignored. A reply
 //! accepts them, so that an older client can read a newer daemon.
 
-mod guest;
 mod create;
 mod event;
+mod guest;
 mod image;
-mod secret;
-mod service;
-mod spec;
 mod life;
 mod names;
 mod network;
+mod secret;
+mod service;
 mod snapshot;
+mod spec;
 mod vm;
 
 use serde::{Deserialize, Serialize};
 
-pub use guest::*;
 pub use create::*;
 pub use event::*;
+pub use guest::*;
 pub use image::*;
-pub use secret::*;
-pub use service::*;
-pub use spec::*;
 pub use life::*;
 pub use names::{BadName, Name, SnapshotId, VmId};
 pub use network::*;
+pub use secret::*;
+pub use service::*;
 pub use snapshot::*;
+pub use spec::*;
 pub use vm::*;
 
 /// The body of every error.
