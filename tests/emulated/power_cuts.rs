@@ -7,11 +7,17 @@ use ramet_tests::{Home, Job, Random};
 
 use super::serve;
 
+/// What `run/` holds besides the sockets of VMs.
+const DAEMONS_OWN: [&str; 2] = ["fetch", "outer"];
+
+/// Once at a random point of each operation, and once as soon as it is acknowledged.
 fn cut_power_during(operations: &[Operation], seed: u64) {
     let home = Home::fresh().without_seal_checks();
     let _first_daemon = serve(&home);
     let mut trial = Trial::new(&home, Random::seeded(seed));
-    operations.iter().for_each(|operation| trial.crash(*operation, Victim::Host));
+    for at_the_reply in [false, true] {
+        operations.iter().for_each(|operation| trial.crash_at(*operation, Victim::Host, at_the_reply));
+    }
     trial.finish();
     home.ramet(&["shutdown"]).ok();
 
@@ -28,18 +34,19 @@ fn cut_power_during(operations: &[Operation], seed: u64) {
         let listing = on_disk("debugfs", &["-R", &format!("ls -p /home/{directory}")]);
         // Each line is /INODE/MODE/OWNER/GROUP/NAME/SIZE/, and an entry with inode 0 is free.
         let entries = listing.lines().filter(|line| !line.starts_with("/0/"));
-        let names: Vec<_> = entries.filter_map(|line| line.split('/').nth(5)).collect();
+        let mut names: Vec<_> = entries.filter_map(|line| line.split('/').nth(5)).collect();
+        names.retain(|name| directory != "run" || !DAEMONS_OWN.contains(name));
         assert_eq!(names, [".", ".."], "in {directory}");
     }
 }
 
 #[test]
-fn a_power_cut_in_a_fork_loses_nothing_and_orphans_nothing() {
+fn power_cuts_in_a_fork_lose_nothing_and_orphan_nothing() {
     cut_power_during(&[Operation::Fork], 3);
 }
 
 #[test]
 #[ignore = "slow"]
 fn power_cuts_in_each_operation_lose_nothing_and_orphan_nothing() {
-    cut_power_during(&Operation::ALL.repeat(2), 4);
+    cut_power_during(&Operation::ALL, 4);
 }

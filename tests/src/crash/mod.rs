@@ -60,12 +60,18 @@ impl<'a> Trial<'a> {
     }
 
     pub fn crash(&mut self, operation: Operation, victim: Victim) {
+        let at_the_reply = self.random.below(AT_THE_REPLY) == 0;
+        self.crash_at(operation, victim, at_the_reply);
+    }
+
+    /// As soon as the reply has come, or else at a random point.
+    pub fn crash_at(&mut self, operation: Operation, victim: Victim, at_the_reply: bool) {
         let request = operation.prepare(&mut self.ledger, &mut self.random);
         let bystanders = self.ledger.launchers_except(request.vm.as_deref());
         let (daemon, start) = (self.home.daemon_pid(), Instant::now());
         let pending = self.home.send(request.method, &request.route, &[], &request.body).unwrap();
 
-        let (at_the_reply, share) = (self.random.below(AT_THE_REPLY) == 0, self.random.fraction());
+        let share = self.random.fraction();
         let (victim, reply) = if at_the_reply {
             let reply = pending.reply();
             self.durations.insert(operation, start.elapsed());
