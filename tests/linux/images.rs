@@ -123,7 +123,7 @@ fn an_image_with_no_shell_or_init_runs_the_program_of_this_platform() {
 
 #[test]
 fn the_entry_point_starts_as_a_service_unless_it_is_turned_off() {
-    let serve = "echo $$ >/tmp/pid; echo \"$0 $(id -un) $PWD $WORD\" >index.html; echo serving; exec httpd -f -p 8080";
+    let serve = "cat /proc/sys/kernel/random/uuid >/tmp/start; echo \"$0 $(id -un) $PWD $WORD\" >index.html; echo serving; exec httpd -f -p 8080";
     let config = json!({
         "Entrypoint": ["sh", "-c", serve], "Cmd": ["argument"],
         "Env": ["WORD=image"], "User": "app", "WorkingDir": "/home/app",
@@ -133,12 +133,12 @@ fn the_entry_point_starts_as_a_service_unless_it_is_turned_off() {
     let check = || {
         vm.sh("until nc 127.0.0.1 8080 </dev/null; do sleep 0.2; done");
         assert_eq!(get(vm.host_port(8080)), "argument app /home/app given");
-        vm.sh("cat /tmp/pid")
+        vm.sh("cat /tmp/start")
     };
     let first = check();
     wait_until("its output is in the log", || vm.attempt("logs", &[]).ok().contains("serving"));
-    assert_eq!(vm.fork().sh("pidof httpd"), first);
-    vm.sh(&format!("kill -9 {first}; while [ -e /proc/{first} ]; do sleep 0.1; done"));
+    assert_eq!(vm.fork().sh("pidof httpd >&2; cat /tmp/start"), first);
+    vm.sh(&format!("killall -9 httpd; while grep -q {first} /tmp/start; do sleep 0.1; done"));
     assert_ne!(check(), first);
 
     let quiet = boot(&reference, &["--no-entrypoint"]);

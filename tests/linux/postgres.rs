@@ -4,7 +4,7 @@ use ramet_tests::{Home, Vm, text, wait_until};
 use serde_json::json;
 
 use crate::support::image::{Image, Layer};
-use crate::support::{fixture, home, own_home, patiently, sh_as};
+use crate::support::{fixture, home, own_home, patiently};
 
 /// Moves money between accounts without end, and keeps a history, in one transaction each time.
 const TRANSFER: &str = r"
@@ -56,8 +56,8 @@ fn postgresql_forked_in_the_middle_of_writes_is_consistent_in_both() {
     let script = Layer::new().file("transfer.sql", 0o644, TRANSFER);
     import(&home, &Image::new().plain(&fixture("postgres")).layer(script).configured(config), "postgres");
     let parent = home.create(&["--image", "postgres", "--memory", "256M", "--disk", "1G"]);
-    // After a crash, the server would take a process of its own user with its old pid for itself.
-    let await_server = |vm: &Vm| sh_as(vm, "root", "until pg_isready --quiet; do sleep 1; done").ok();
+    // This runs as the server's user, so after a crash it must not get the pid in the server's lock file.
+    let await_server = |vm: &Vm| vm.sh("until pg_isready --quiet; do sleep 1; done");
     await_server(&parent);
     sql(&parent, SCHEMA);
     parent.sh(

@@ -1,4 +1,4 @@
-//! The servers, the daemon and the snapshots that the tests share.
+//! The servers, the daemons and the snapshots that the tests share.
 
 pub mod build;
 pub mod image;
@@ -51,17 +51,28 @@ pub fn small() -> &'static str {
     &SNAPSHOT
 }
 
+/// Apart from [`home`], since an emulated host uses only one core.
+pub fn debian_home() -> &'static Home {
+    static HOME: LazyLock<Home> = LazyLock::new(|| own_home(""));
+    &HOME
+}
+
 /// The id of a snapshot of the image `debian` that has started up, with BusyBox added.
 pub fn debian() -> &'static str {
     static SNAPSHOT: LazyLock<String> = LazyLock::new(|| {
-        patiently(home().start(&["image", "pull", "debian"])).ok();
+        patiently(debian_home().start(&["image", "pull", "debian"])).ok();
         let options = ["--image", "debian", "--memory", "256M", "--disk", "1G", "--allow", &APT.in_guest()];
-        let vm = home().create(&options);
-        home().ramet(&["vm", "cp", text(&busybox()), &vm.path("/usr/local/bin/busybox")]).ok();
+        let vm = debian_home().create(&options);
+        debian_home().ramet(&["vm", "cp", text(&busybox()), &vm.path("/usr/local/bin/busybox")]).ok();
         vm.sh(&format!("ramet-guest await-ready; {}", APT.as_only_source()));
         vm.snapshot()
     });
     &SNAPSHOT
+}
+
+#[track_caller]
+pub fn debian_vm() -> Vm<'static> {
+    debian_home().create(&["--snapshot", debian()])
 }
 
 #[track_caller]

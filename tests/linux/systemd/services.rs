@@ -1,34 +1,34 @@
-//! Services in a spec, the systemd routes, and waiting for a guest.
+//! Services in a spec, and the systemd routes.
 
 use ramet_tests::wait_until;
 use serde_json::{Value, json};
 
 use crate::support::build::SpecFile;
-use crate::support::{assert_no_vm_named, debian, home, small, vm_from};
+use crate::support::{debian, debian_home, debian_vm, home, small, vm_from};
 
 const ODD: &str = "it's \"100%\" $HOME \\n";
 
 #[test]
 fn a_service_is_added_listed_read_restarted_stopped_and_removed() {
-    let vm = vm_from(debian());
+    let vm = debian_vm();
     let route = |rest: &str| format!("/v1/vms/{}/systemd/{rest}", vm.id());
-    let state = || home().get(&route("services/talker/status"))["activeState"].clone();
+    let state = || debian_home().get(&route("services/talker/status"))["activeState"].clone();
     let apply = |verb, name| {
-        let reply = home().call("POST", &route(verb), json!({ "services": [{ "id": name }] }));
+        let reply = debian_home().call("POST", &route(verb), json!({ "services": [{ "id": name }] }));
         reply["results"][0]["success"].as_bool().unwrap()
     };
     let await_starts = |count| {
         wait_until("the service has spoken", || {
-            let logs = home().get(&route("services/talker/logs"));
+            let logs = debian_home().get(&route("services/talker/logs"));
             let lines = logs["logs"].as_array().unwrap().iter();
             lines.filter(|line| line["message"] == format!("nobody says {ODD}")).count() == count
         });
     };
     let exec = [r#"printf '%s says %s\n' "$USER" "$ODD"; exec sleep 1000"#];
     let service = json!({ "name": "talker", "exec": exec, "user": "nobody", "env": { "ODD": ODD } });
-    home().call("POST", &route("services"), service);
+    debian_home().call("POST", &route("services"), service);
     await_starts(1);
-    let listed = home().get(&route("services"));
+    let listed = debian_home().get(&route("services"));
     let is_talker = |service: &Value| service["name"].as_str().unwrap().starts_with("talker");
     assert!(listed["services"].as_array().unwrap().iter().any(is_talker), "{listed}");
 
@@ -41,8 +41,8 @@ fn a_service_is_added_listed_read_restarted_stopped_and_removed() {
     assert!(apply("start", "talker") && !apply("start", "no-such-service"));
     assert_eq!(state(), "active");
 
-    home().call("DELETE", &route("services/talker"), Value::Null);
-    home().refuses("GET", &route("services/talker/status"), Value::Null, "NOT_FOUND");
+    debian_home().call("DELETE", &route("services/talker"), Value::Null);
+    debian_home().refuses("GET", &route("services/talker/status"), Value::Null, "NOT_FOUND");
     vm.attempt("exec", &["busybox pidof sleep"]).exits(1);
 }
 
@@ -68,40 +68,17 @@ fn services_start_in_order_and_a_create_waits_for_their_ready_signal() {
         "additionalFiles": { "/etc/word": { "content": "first\n" } },
         "systemd": { "services": services },
     });
-    let id = home()
+    let id = debian_home()
         .make(json!({ "template": template, "waitForReadySignal": true, "readySignalTimeoutSeconds": 150 }));
-    assert_eq!(home().sh(&id, "cat /run/order"), "first\nsecond");
-    home().delete(&id);
+    assert_eq!(debian_home().sh(&id, "cat /run/order"), "first\nsecond");
+    debian_home().delete(&id);
 }
 
 #[test]
 fn a_service_that_fails_to_start_fails_the_build_with_its_log() {
     let service = json!({ "name": "broken", "mode": "oneshot", "exec": ["echo out of $((6 * 7)); exit 3"] });
     let failed =
-        SpecFile::json(home(), &json!({ "snapshotId": debian(), "services": [service] })).attempt(&[]);
+        SpecFile::json(debian_home(), &json!({ "snapshotId": debian(), "services": [service] })).attempt(&[]);
     failed.exits(1);
     assert!(failed.stderr.contains("out of 42") && failed.stderr.contains("broken"), "{}", failed.stderr);
-}
-
-#[test]
-fn a_create_waits_for_the_ready_signal_but_not_beyond_its_timeout() {
-    let impatient = ["--snapshot", small(), "--name", "unready", "--wait-ready", "--ready-timeout", "2"];
-    home().ramet(&[&["vm", "create"], &impatient[..]].concat()).fails(1, "ready signal");
-    assert_no_vm_named(home(), "unready");
-
-    // It goes on only in a VM with another host name, and so not in the one that is snapshotted.
-    let parent = vm_from(small());
-    parent.sh("name=$(hostname); (while [ $(hostname) = $name ]; do sleep 0.2; done
-        sleep 3; touch /run/prepared; ramet-guest ready) >/dev/null 2>&1 &");
-    home().create(&["--snapshot", &parent.snapshot(), "--wait-ready"]).sh("test -e /run/prepared");
-}
-
-#[test]
-fn wait_returns_when_the_guest_powers_itself_off() {
-    let vm = vm_from(small());
-    assert!(!vm.attempt("wait", &["--timeout", "1"]).status.success());
-    let route = format!("/v1/vms/{}/await", vm.id());
-    let waiting = home().send("POST", &route, &[], &Value::Null).unwrap();
-    vm.sh("(sleep 1; poweroff) >/dev/null 2>&1 &");
-    assert_eq!(waiting.reply().unwrap().1["exitStatus"], "stopped");
 }

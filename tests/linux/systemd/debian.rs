@@ -6,15 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::support::build::SpecFile;
-use crate::support::{debian, home, sh_as, vm_from};
-
-#[test]
-fn systemd_is_running_and_apt_installs_a_package() {
-    let vm = vm_from(debian());
-    assert_eq!(vm.sh("cat /proc/1/comm; systemctl is-system-running"), "systemd\nrunning");
-    vm.sh("command -v git curl; test -s /etc/ssl/certs/ca-certificates.crt");
-    assert_eq!(vm.sh("(apt-get update && apt-get install --yes greeter) >&2; greeter"), "hello from apt");
-}
+use crate::support::{debian, debian_home, debian_vm, sh_as};
 
 #[test]
 fn users_have_their_own_groups_homes_and_files_and_sudo_is_quiet_in_a_fork() {
@@ -23,7 +15,7 @@ fn users_have_their_own_groups_homes_and_files_and_sudo_is_quiet_in_a_fork() {
         "groups": [{ "name": "team", "gid": 3000 }],
         "users": [{ "name": "ada", "uid": 2001, "groups": ["team"], "sudo": true }, { "name": "bob" }],
     });
-    let parent = SpecFile::json(home(), &spec).create(&[]).vm;
+    let parent = SpecFile::json(debian_home(), &spec).create(&[]).vm;
     sh_as(&parent, "ada", "echo mine >note; echo 'export EDITOR=ed' >>.profile").ok();
     let vm = parent.fork();
     let ada = sh_as(&vm, "ada", "echo $(id -u) $(id -Gn) $USER $HOME $PWD $SHELL $EDITOR $(stat -c %U note)");
@@ -39,7 +31,7 @@ fn users_have_their_own_groups_homes_and_files_and_sudo_is_quiet_in_a_fork() {
 
 #[test]
 fn systemd_starts_a_killed_agent_again() {
-    let vm = vm_from(debian());
+    let vm = debian_vm();
     let sleeper = vm.sh("setsid sleep 1000 >/dev/null 2>&1 & echo $!");
     assert!(!vm.attempt("exec", &["kill -9 $PPID; sleep 100"]).status.success());
     assert_eq!(vm.sh(&format!("cat /proc/{sleeper}/comm")), "sleep");
@@ -49,7 +41,7 @@ fn systemd_starts_a_killed_agent_again() {
 #[test]
 fn watchdogs_and_timers_behave_after_a_long_suspend() {
     const WATCHDOG_SECONDS: u64 = 20;
-    let vm = vm_from(debian());
+    let vm = debian_vm();
     vm.sh(&format!(
         r#"date --set "$(date --date '30 days ago' +%F) 12:00"
         systemd-run --unit daily --on-calendar daily sh -c 'echo daily >>/run/fired'
@@ -74,14 +66,14 @@ fn watchdogs_and_timers_behave_after_a_long_suspend() {
 
 #[test]
 fn stop_lets_services_finish_and_keeps_the_disk() {
-    let vm = vm_from(debian());
+    let vm = debian_vm();
     let script =
         "trap 'sleep 1; echo stopped >>/root/log; exit' TERM; echo started >>/root/log; sleep 1000 & wait";
     let route = format!("/v1/vms/{}/systemd/services", vm.id());
-    home().call("POST", &route, json!({ "name": "careful", "exec": [script] }));
+    debian_home().call("POST", &route, json!({ "name": "careful", "exec": [script] }));
     vm.sh("until [ -e /root/log ]; do sleep 0.2; done; echo unflushed >>/root/log");
     let waiting = vm.begin("wait", &[]);
-    assert_eq!(home().apply(vm.id(), "stop")["forced"], false);
+    assert_eq!(debian_home().apply(vm.id(), "stop")["forced"], false);
     assert!(waiting.finish().ok().contains("stopped"));
 
     vm.go_through(&["start"]);

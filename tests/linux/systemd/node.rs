@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::build::SpecFile;
 use crate::support::server::Server;
-use crate::support::{debian, fixture, home};
+use crate::support::{debian, debian_home, fixture};
 
 /// Each answers with `$WORD`, its user and a word that it chose as it started.
 const IN_SHELL: &str = r#"
@@ -26,7 +26,7 @@ fn check_built_once(mut spec: Value, interpreter: &str, program: &str) {
         "user": "web", "workdir": "/srv/app", "env": { "WORD": "first" },
     }]);
     let create = |spec: &Value| {
-        let built = SpecFile::json(home(), spec).create(&["--publish", "3000"]);
+        let built = SpecFile::json(debian_home(), spec).create(&["--publish", "3000"]);
         (built.layers(), get(built.vm.host_port(3000)), built.vm)
     };
     let (told, page, vm) = create(&spec);
@@ -59,7 +59,7 @@ fn a_spec_with_a_repository_and_a_node_service_builds_once() {
     host::tree(&fixture("node")).iter().for_each(|package| apt.offer(package));
     // The real one is hundreds of packages, which would take an emulated guest hours.
     apt.offer_script("npm", "nodejs", "exit 1");
-    let base = home().create(&["--snapshot", debian(), "--allow", &apt.in_guest()]);
+    let base = debian_home().create(&["--snapshot", debian(), "--allow", &apt.in_guest()]);
     base.sh(&apt.as_only_source());
     check_built_once(json!({ "snapshotId": base.snapshot(), "with": ["node"] }), "node", IN_NODE);
 }
