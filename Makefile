@@ -26,8 +26,10 @@ TEST_ARGS ?=
 GUEST_TESTS := cargo test --locked -p ramet-tests
 ON_KVM := --config 'target.$(TRIPLE).runner = ["$(RAMET)", "on-kvm", "--"]'
 
-.PHONY: all tools programs demo lint test test-all test-unit test-vm test-emulated test-linux test-tools test-api bench clean
+.PHONY: all tools programs demo lint test test-all test-unit test-guests test-vm test-emulated test-linux test-tools test-api bench clean
+ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
+endif
 .DELETE_ON_ERROR:
 
 all: $(LINKS) $(GUEST)/vmlinux $(GUEST)/initrd
@@ -65,13 +67,18 @@ lint: tools
 	find . -path ./target -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
 	tools=$$(scripts/python-tool.sh ruff 0.17.8) && "$$tools/ruff" check --no-cache scripts
 
-test: test-unit test-vm test-emulated test-linux
+test: test-unit test-guests
 
 test-all: override TEST_ARGS += --include-ignored
 test-all: test test-api
 
 test-unit: all
 	cargo test --locked --workspace --exclude ramet-tests -- $(TEST_ARGS)
+
+# Each suite keeps about one core busy.
+test-guests: all test-tools
+	$(GUEST_TESTS) --no-run
+	$(MAKE) --jobs=2 SIDE_BY_SIDE=1 TEST_ARGS='$(TEST_ARGS)' test-vm test-linux test-emulated
 
 test-vm: all
 	$(GUEST_TESTS) --test vm $(ON_KVM) -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
