@@ -82,6 +82,12 @@ impl Turn {
         self.daemon.describe(self.vm.clone())
     }
 
+    /// Puts a VM at rest last of its rank in the order of eviction.
+    pub fn mark_used(&mut self) -> Result<()> {
+        self.vm.used_at = unix_millis();
+        if self.vm.state == VmState::Running { Ok(()) } else { self.save() }
+    }
+
     pub fn announce(&self, kind: EventKind, message: Option<&str>) {
         self.daemon.announce(kind, self.vm.id.as_str(), message);
     }

@@ -1,7 +1,7 @@
 //! Admission by the host's memory.
 
 use ramet_protocol::api::VmState;
-use ramet_tests::Home;
+use ramet_tests::{Home, host};
 use serde_json::json;
 
 #[test]
@@ -31,4 +31,24 @@ fn a_vm_over_the_memory_budget_takes_an_idle_ones_place_or_is_refused() {
 
     drop((second_command, second));
     assert_eq!(idle.count(), count.plus(1));
+}
+
+#[test]
+fn a_host_that_is_out_of_memory_suspends_even_a_vm_that_never_idles_until_there_is_room() {
+    let home = Home::fresh().without_seal_checks();
+    let vm = home.boot(&["--idle-timeout", "never"]);
+    let count = vm.start_counter();
+    let restart = |settings| {
+        home.configure(settings);
+        host::kill(home.daemon_pid());
+    };
+
+    restart("memoryReserve = \"100000G\"");
+    vm.wait_for(VmState::Suspended);
+    assert_eq!(vm.inspect().last_exit.unwrap().message.unwrap(), "the host was short of memory");
+    vm.attempt("start", &[]).fails(1, "available");
+
+    restart("");
+    vm.wait_for(VmState::Running);
+    assert_eq!(vm.count(), count.plus(1));
 }

@@ -134,3 +134,15 @@ fn a_data_directory_with_spaces_and_a_long_path_works_and_can_be_moved() {
     child.go_through(&["start"]);
     assert_eq!(child.notes(), ["kept"; 2]);
 }
+
+#[test]
+fn a_vm_that_never_idles_boots_by_itself_after_it_died_with_the_daemon() {
+    let home = Home::fresh();
+    let vm = home.boot(&["--idle-timeout", "never"]);
+    vm.sh("echo flushed >/root/note; sync");
+    let vmm = vm.inspect().pid.unwrap();
+    host::kill(home.daemon_pid());
+    host::kill(vmm);
+    wait_until("it has a new process", || vm.inspect().pid.is_some_and(|pid| pid != vmm));
+    assert_eq!(vm.sh("cat /root/note"), "flushed");
+}

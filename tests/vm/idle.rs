@@ -147,3 +147,13 @@ fn the_start_after_a_shutdown_resumes_the_vms_that_never_idle() {
     assert_eq!([&idles, &put_to_sleep].map(|vm| vm.inspect().state), [VmState::Suspended; 2]);
     assert_eq!(idles.inspect().last_exit.unwrap().message.unwrap(), "the daemon shut down");
 }
+
+#[test]
+fn a_client_that_dies_with_its_input_unread_does_not_keep_the_vm_awake() {
+    let home = Home::fresh();
+    let vm = home.boot(&[]);
+    let script = r#"yes | timeout -s KILL 15 ramet vm exec "$0" -i 'sleep 3000'"#;
+    home.command("sh").args(["-c", script, vm.id()]).output().unwrap();
+    vm.set(&["--idle-timeout", "2"]);
+    vm.wait_for(VmState::Suspended);
+}

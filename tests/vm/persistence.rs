@@ -1,6 +1,6 @@
 //! How long a VM is kept: the persistence modes, and eviction.
 
-use ramet_tests::{Home, MIB, host, id_of, shared, wait_until};
+use ramet_tests::{Home, MIB, SmallDisk, host, id_of, shared, wait_until};
 use serde_json::{Value, json};
 
 const GONE: &str = "VM_NOT_FOUND";
@@ -99,4 +99,22 @@ fn eviction_takes_the_lowest_priority_and_then_the_oldest_and_no_more_than_it_mu
     home.ramet(&["vm", "create", "--snapshot", &sticky_snapshot]).fails(1, "evicted");
     let folders = home.path().join("vms").read_dir().unwrap().count();
     assert_eq!((home.list().len(), folders), (2, 2));
+}
+
+#[test]
+fn by_default_a_disk_over_nine_tenths_full_evicts_what_was_used_longest_ago() {
+    let disk = SmallDisk::new("300m");
+    let home = &disk.home;
+    let [template, unused] = [(); 2].map(|()| {
+        let vm = home.boot(&[]);
+        vm.go_through(&["suspend"]);
+        vm
+    });
+    drop(template.fork());
+
+    disk.fill(28 * MIB);
+    // Any change makes the daemon look.
+    template.set(&["--label", "kind=template"]);
+    home.wait_for_state(unused.id(), "EVICTED");
+    assert_eq!(home.state(template.id()), "suspended");
 }

@@ -21,6 +21,7 @@ use crate::guest::Guest;
 
 /// How long a client has for its first message, and for closing after the daemon's last.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(60);
+const HEARTBEAT: Duration = Duration::from_secs(10);
 
 pub struct Upgrade(WebSocketUpgrade);
 
@@ -119,7 +120,7 @@ impl Client {
 
 async fn to_client(mut receiver: Receiver, sink: &mut SplitSink<WebSocket, Message>) -> Result<StreamEvent> {
     loop {
-        match receiver.next().await? {
+        match with_heartbeat(receiver.next(), sink).await? {
             Received::Data(kind, bytes) => {
                 let stream = if kind == Kind::ErrorData { STDERR } else { STDOUT };
                 sink.send(Message::binary([&[stream], &bytes[..]].concat()))
@@ -129,6 +130,20 @@ async fn to_client(mut receiver: Receiver, sink: &mut SplitSink<WebSocket, Messa
             Received::Reply(Reply::Exited(exited)) => return Ok(StreamEvent::Exited(exited)),
             Received::Reply(Reply::Done) => return Ok(StreamEvent::Done),
             Received::Reply(_) => return Err(out_of_turn()),
+        }
+    }
+}
+
+/// While a guest takes no input, nothing reads from the client, and only a write shows that it has left.
+async fn with_heartbeat<T>(
+    work: impl Future<Output = Result<T>>,
+    sink: &mut SplitSink<WebSocket, Message>,
+) -> Result<T> {
+    let mut work = std::pin::pin!(work);
+    loop {
+        match tokio::time::timeout(HEARTBEAT, &mut work).await {
+            Ok(result) => return result,
+            Err(_) => sink.send(Message::Pong(Default::default())).await.map_err(Error::bad_request)?,
         }
     }
 }

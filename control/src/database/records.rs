@@ -53,7 +53,7 @@ pub struct VmRecord {
     pub recipe: Option<String>,
     /// Whether it only builds layers, and is shown to nobody.
     pub hidden: bool,
-    /// When it last ran, in Unix milliseconds.
+    /// When it last ran or was copied, in Unix milliseconds.
     pub used_at: u64,
     pub alarms: Alarms,
     /// Whether it is stopped only because the host went down under it.

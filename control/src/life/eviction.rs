@@ -1,6 +1,7 @@
 //! Keeping within the storage budget.
 
 use std::fs::File;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -67,7 +68,9 @@ async fn evict_until_within(daemon: &Arc<Daemon>) -> Result<Usage> {
 async fn measure(daemon: &Daemon) -> Result<Usage> {
     let (home, budget) = (daemon.home.clone(), daemon.config.storage_budget);
     blocking(move || {
-        let own = || stored_bytes(home.path());
+        // Nothing is evicted for files that are only passing through.
+        let passing = || stored_bytes(&home.scratch());
+        let own = || Ok::<_, io::Error>(stored_bytes(home.path())?.saturating_sub(passing()?));
         let usage = || -> Result<Usage> {
             Ok(match budget {
                 Budget::Bytes(limit) if own()? > limit.0 => Usage::Over,
@@ -75,7 +78,8 @@ async fn measure(daemon: &Daemon) -> Result<Usage> {
                 Budget::Percent(percent) => {
                     let disk = rustix::fs::statvfs(home.path())?;
                     let used = disk.f_blocks.saturating_sub(disk.f_bfree);
-                    match excess(used, disk.f_bavail, percent).saturating_mul(disk.f_frsize) {
+                    let bytes = excess(used, disk.f_bavail, percent).saturating_mul(disk.f_frsize);
+                    match bytes.saturating_sub(passing()?) {
                         0 => Usage::Within,
                         excess if excess > own()? => Usage::Hopeless,
                         _ => Usage::Over,

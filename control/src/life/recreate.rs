@@ -50,6 +50,16 @@ impl Daemon {
         })
     }
 
+    /// Waits out a rebuild, and holds off the next.
+    pub(crate) async fn bar_rebuild(&self, kind: Kind, id_or_name: &str) -> Result<Option<Alone>> {
+        let Some(stone) = self.database.tombstone(kind, id_or_name)? else { return Ok(None) };
+        Ok(Some(self.right_to_rebuild(&stone.id).await))
+    }
+
+    async fn right_to_rebuild(&self, id: &str) -> Alone {
+        self.queues.alone(&format!("recreate {id}")).await
+    }
+
     /// The last record of one that is to be rebuilt, and the sole right to do so.
     async fn to_rebuild<T: DeserializeOwned>(
         &self,
@@ -65,7 +75,7 @@ impl Daemon {
             Ok(stone.and_then(|stone| Some((stone.id, stone.record?))))
         };
         let Some((id, _)) = buried()? else { return Ok(None) };
-        let alone = self.queues.alone(&format!("recreate {id}")).await;
+        let alone = self.right_to_rebuild(&id).await;
         let Some((_, record)) = buried()? else { return Ok(None) };
         Ok(Some((serde_json::from_str(&record).map_err(Error::internal)?, alone)))
     }

@@ -16,6 +16,7 @@ use crate::{Daemon, blocking, log};
 
 /// With `forget`, it is not rebuilt even if it asked to be.
 pub async fn vm(daemon: Arc<Daemon>, vm: String, forget: bool) -> Result<VmId> {
+    let _no_rebuild = daemon.bar_rebuild(Kind::Vm, &vm).await?;
     let mut turn = match daemon.turn(&vm).await {
         Ok(turn) => turn,
         Err(error) => return already(&daemon, Kind::Vm, &vm, forget, error).await,
@@ -26,6 +27,7 @@ pub async fn vm(daemon: Arc<Daemon>, vm: String, forget: bool) -> Result<VmId> {
 }
 
 pub async fn snapshot(daemon: Arc<Daemon>, snapshot: String, forget: bool) -> Result<SnapshotId> {
+    let _no_rebuild = daemon.bar_rebuild(Kind::Snapshot, &snapshot).await?;
     let waited = async {
         let id = daemon.snapshot(&snapshot)?.id;
         let alone = daemon.queues.alone(id.as_str()).await;

@@ -24,7 +24,8 @@ pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm, attempt: Att
     if let Some(forks) = made_before(&daemon, count, &attempt)? {
         return Ok(forks);
     }
-    let parent = daemon.turn_for_use(&vm).await?;
+    let mut parent = daemon.turn_for_use(&vm).await?;
+    parent.mark_used()?;
     let (parent_id, what) = (parent.vm.id.clone(), format!("cannot fork {}", parent.vm.label()));
     let wishes: Vec<_> = parent.vm.ports.iter().map(Published::for_fork).collect();
     let (mut children, mut listeners) = (Vec::new(), Vec::new());

@@ -31,7 +31,8 @@ pub async fn take(
     if let Some(taken) = daemon.database.snapshot(attempt.snapshot_id().as_str())? {
         return Ok(taken.into_api());
     }
-    let turn = daemon.turn_for_use(&vm).await?;
+    let mut turn = daemon.turn_for_use(&vm).await?;
+    turn.mark_used()?;
     let mut record =
         SnapshotRecord { name: request.name, ..SnapshotRecord::new(attempt.snapshot_id(), &turn.vm) };
     let taken = async {

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -42,6 +43,8 @@ fn decode<T: DeserializeOwned>((status, body): (u16, Vec<u8>)) -> Result<T, Erro
 /// Makes one HTTP request on a Unix socket, and returns the reply's status and body.
 pub fn exchange(socket: &Path, method: &str, route: &str, body: &[u8]) -> io::Result<(u16, Vec<u8>)> {
     let mut stream = unix::connect(socket)?;
+    // A GET waits for nothing, so only a process that hangs takes this long.
+    stream.set_read_timeout((method == "GET").then_some(Duration::from_secs(120)))?;
     let head = format!(
         "{method} {route} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n",
         body.len()
