@@ -1,6 +1,6 @@
 //! The directory and the sockets that one launcher holds.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixListener;
@@ -52,6 +52,10 @@ impl Home {
             let folder = Folder::open(&directory.path)?.with_pool(pool.clone());
             let api = options.socket.as_deref().map(Socket::bind).transpose()?;
             let vsock = options.socket.as_deref().map_or_else(|| directory.path.join("vsock"), vsock_path);
+            // The runner of a launcher that was killed listens for a moment longer.
+            let is_free =
+                || if unix::connect(&vsock).is_ok() { Err(TryLockError::WouldBlock) } else { Ok(()) };
+            let _ = lock_within(LOCK_PATIENCE, is_free);
             let vsock = Socket::bind(&vsock).inspect_err(|_| api.iter().for_each(Socket::remove))?;
             Ok((folder, api, vsock))
         };
