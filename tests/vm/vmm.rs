@@ -91,15 +91,24 @@ fn every_thread_that_runs_a_guest_is_under_seccomp_in_a_fork_too() {
     for vmm in [child, parent] {
         let status = vmm.socket.status();
         let runner = status.runner_pid.unwrap();
+        let mut checked = 0;
         for task in fs::read_dir(format!("/proc/{runner}/task")).unwrap() {
             let thread = task.unwrap().file_name().to_str().unwrap().parse().unwrap();
+            // The thread that warms a fork up may end meanwhile.
+            let [Some(name), Some(mode), Some(no_new_privileges), Some(count)] =
+                ["Name", "Seccomp", "NoNewPrivs", "Seccomp_filters"]
+                    .map(|field| host::process_field(thread, field))
+            else {
+                continue;
+            };
             // KVM's own workers are listed among the threads, and run no code of the process.
-            if !host::process_field(thread, "Name").unwrap().starts_with("kvm-") {
-                assert_eq!(host::process_field(thread, "Seccomp").unwrap(), "2");
-                assert_eq!(host::process_field(thread, "NoNewPrivs").unwrap(), "1");
-                assert!(filters(thread) > filters(status.pid));
+            if !name.starts_with("kvm-") {
+                assert_eq!((mode.as_str(), no_new_privileges.as_str()), ("2", "1"), "{name}");
+                assert!(count.parse::<u32>().unwrap() > filters(status.pid), "{name}");
+                checked += 1;
             }
         }
+        assert!(checked >= 3, "its main thread, a vCPU and the devices");
         drop(vmm);
         wait_until("the runner is gone", || !host::is_alive(runner));
     }
