@@ -24,9 +24,13 @@ endif
 TEST_THREADS ?= 2
 TEST_ARGS ?=
 GUEST_TESTS := cargo test --locked -p ramet-tests
+# test-guests runs these modules of tests/vm apart from the others, so that both of its jobs end together.
+VM_MODULES := $(basename $(notdir $(wildcard tests/vm/*.rs)))
+LATE_MODULES := policy ports recreate resume scale store vmm
 ON_KVM := --config 'target.$(TRIPLE).runner = ["$(RAMET)", "on-kvm", "--"]'
 
-.PHONY: all tools programs demo lint test test-all test-unit test-guests test-vm test-emulated test-linux test-tools test-api bench clean
+.PHONY: all tools programs demo lint test test-all test-unit test-guests test-vm test-vm-early test-vm-late
+.PHONY: test-emulated test-linux test-tools test-api bench clean
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -78,10 +82,12 @@ test-unit: all
 # Each suite keeps about one core busy.
 test-guests: all test-tools
 	$(GUEST_TESTS) --no-run
-	$(MAKE) --jobs=2 SIDE_BY_SIDE=1 TEST_ARGS='$(TEST_ARGS)' test-vm test-linux test-emulated
+	$(MAKE) --jobs=2 SIDE_BY_SIDE=1 TEST_ARGS='$(TEST_ARGS)' test-vm-early test-linux test-vm-late test-emulated
 
-test-vm: all
-	$(GUEST_TESTS) --test vm $(ON_KVM) -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
+test-vm-early: SKIPPED := $(LATE_MODULES)
+test-vm-late: SKIPPED := $(filter-out $(LATE_MODULES),$(VM_MODULES))
+test-vm test-vm-early test-vm-late: all
+	$(GUEST_TESTS) --test vm $(ON_KVM) -- --test-threads=$(TEST_THREADS) $(SKIPPED:%=--skip %::) $(TEST_ARGS)
 
 test-emulated: all
 	$(GUEST_TESTS) --test emulated -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
