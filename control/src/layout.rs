@@ -67,8 +67,8 @@ impl Home {
         for path in
             fs::read_dir(self.path().join("run")).into_iter().flatten().flatten().map(|entry| entry.path())
         {
-            let is_a_vms = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"vm-"));
-            if is_a_vms && !kept.contains(&path) {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if (name.starts_with("vm-") || name.starts_with("port-")) && !kept.contains(&path) {
                 // A stale socket is harmless.
                 let _ = fs::remove_file(path);
             }

@@ -126,13 +126,13 @@ impl Lease {
     /// Doing this twice is harmless, as no socket's name is used again.
     pub fn end(&self) {
         drop(ask(&self.requests, Request::Close { to: self.socket.clone() }));
+        let _ = std::fs::remove_file(&self.socket);
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         self.end();
-        let _ = std::fs::remove_file(&self.socket);
     }
 }
 
