@@ -30,7 +30,7 @@ pub use vmm::{Socket, Vmm};
 
 pub const MIB: u64 = 1 << 20;
 /// How long any one step may take. It tells a hang from a busy emulated host, and no more.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(400);
 /// Makes a VMM compare all memory with the sealed stack inside each pause, and die if they differ.
 const CHECK_SEALS: &str = "RAMET_CHECK_SEALS";
 

@@ -40,7 +40,8 @@ fn systemd_starts_a_killed_agent_again() {
 /// The guest's clock is put back first, so that it wakes as if a month had passed.
 #[test]
 fn watchdogs_and_timers_behave_after_a_long_suspend() {
-    const WATCHDOG_SECONDS: u64 = 20;
+    // Long enough that a crowded host alone does not make it fire.
+    const WATCHDOG_SECONDS: u64 = 90;
     let vm = debian_vm();
     vm.sh(&format!(
         r#"date --set "$(date --date '30 days ago' +%F) 12:00"
@@ -67,10 +68,11 @@ fn watchdogs_and_timers_behave_after_a_long_suspend() {
 #[test]
 fn stop_lets_services_finish_and_keeps_the_disk() {
     let vm = debian_vm();
-    let script =
-        "trap 'sleep 1; echo stopped >>/root/log; exit' TERM; echo started >>/root/log; sleep 1000 & wait";
+    // systemd also signals a process that appears while it is signalling the others.
+    let script = r#"trap 'trap "" TERM; sleep 1; echo stopped >>/root/log; exit' TERM
+        echo started >>/root/log; sleep 1000 & wait"#;
     let route = format!("/v1/vms/{}/systemd/services", vm.id());
-    debian_home().call("POST", &route, json!({ "name": "careful", "exec": [script] }));
+    debian_home().call("POST", &route, json!({ "name": "careful", "exec": [script], "timeoutSec": 240 }));
     vm.sh("until [ -e /root/log ]; do sleep 0.2; done; echo unflushed >>/root/log");
     let waiting = vm.begin("wait", &[]);
     assert_eq!(debian_home().apply(vm.id(), "stop")["forced"], false);
