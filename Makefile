@@ -1,6 +1,6 @@
 # make           installs and builds what is lacking, and leaves target/release/ramet ready to use
 # make demo      boots, suspends, resumes and forks a VM
-# make lint      rustfmt, clippy, shellcheck and ruff
+# make lint      rustfmt, clippy, shellcheck, ruff and mypy
 # make test      the unit tests, then the tests with real guests; test-all adds the slow ones, and schemathesis
 # make bench     the benchmarks
 #
@@ -69,7 +69,7 @@ lint: tools
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	find . -path ./target -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
-	tools=$$(scripts/python-tool.sh ruff 0.17.8) && "$$tools/ruff" check --no-cache scripts
+	scripts/lint-python.sh
 
 test: test-unit test-guests
 
