@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
 
-use crate::autostart;
+use crate::{autostart, tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_BYTES: u64 = 64 << 10;
@@ -25,7 +25,7 @@ pub const JSON: (&str, &str) = ("Content-Type", "application/json");
 
 pub enum Client {
     Local { home: Home, may_start: bool },
-    Remote { authority: String, api_key: Option<String> },
+    Remote { authority: String, is_secure: bool, api_key: Option<String> },
 }
 
 /// A reply whose head has been read.
@@ -60,7 +60,8 @@ impl Client {
             api_key.as_deref().is_none_or(is_one_word),
             "RAMET_API_KEY holds a character that no key has"
         );
-        Ok(Self::Remote { authority: authority(&url)?, api_key })
+        let (authority, is_secure) = authority(&url)?;
+        Ok(Self::Remote { authority, is_secure, api_key })
     }
 
     pub fn get<T: DeserializeOwned>(&self, route: &str) -> Result<T> {
@@ -112,7 +113,7 @@ impl Client {
         let mut head = format!("{method} {route} HTTP/1.1\r\n");
         match self {
             Self::Local { .. } => head += "Host: localhost\r\n",
-            Self::Remote { authority, api_key } => {
+            Self::Remote { authority, api_key, .. } => {
                 head += &format!("Host: {authority}\r\n");
                 head.extend(api_key.iter().map(|key| format!("Authorization: Bearer {key}\r\n")));
             }
@@ -125,9 +126,15 @@ impl Client {
         let descriptor: OwnedFd = match self {
             Self::Local { home, may_start: true } => autostart::connect(home)?.into(),
             Self::Local { home, may_start: false } => ramet_protocol::unix::connect(&home.socket())?.into(),
-            Self::Remote { authority, .. } => connect_tcp(authority)
-                .with_context(|| format!("cannot reach the daemon at {authority}, which RAMET_URL names"))?
-                .into(),
+            Self::Remote { authority, is_secure, .. } => {
+                let what = || format!("cannot reach the daemon at {authority}, which RAMET_URL names");
+                let stream = connect_tcp(authority).with_context(what)?;
+                if *is_secure {
+                    tls::connect(authority, stream).with_context(what)?.into()
+                } else {
+                    stream.into()
+                }
+            }
         };
         Ok(descriptor.into())
     }
@@ -217,13 +224,15 @@ fn is_one_word(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
-/// The `HOST:PORT` of a URL.
-fn authority(url: &str) -> Result<String> {
-    let host = url.strip_prefix("http://").map(|rest| rest.trim_end_matches('/'));
-    let Some(host) = host.filter(|host| is_one_word(host) && !host.contains(['/', '@', '?', '#'])) else {
-        bail!("RAMET_URL must look like http://HOST:PORT, which {url:?} does not");
-    };
-    Ok(if host.ends_with(']') || !host.contains(':') { format!("{host}:80") } else { host.to_owned() })
+/// The `HOST:PORT` of a URL, and whether it asks for TLS.
+fn authority(url: &str) -> Result<(String, bool)> {
+    let (scheme, host) = url.trim_end_matches('/').split_once("://").unwrap_or_default();
+    if !matches!(scheme, "http" | "https") || !is_one_word(host) || host.contains(['/', '@', '?', '#']) {
+        bail!("RAMET_URL must look like http://HOST:PORT or https://HOST:PORT, which {url:?} does not");
+    }
+    let (is_secure, has_port) = (scheme == "https", !host.ends_with(']') && host.contains(':'));
+    let port = if is_secure { 443 } else { 80 };
+    Ok((if has_port { host.to_owned() } else { format!("{host}:{port}") }, is_secure))
 }
 
 fn connect_tcp(authority: &str) -> io::Result<TcpStream> {
@@ -255,10 +264,10 @@ mod tests {
     }
 
     #[test]
-    fn a_url_is_plain_http_with_no_path() {
-        assert_eq!(authority("http://127.0.0.1:7000/").unwrap(), "127.0.0.1:7000");
-        assert_eq!(authority("http://[::1]").unwrap(), "[::1]:80");
-        for url in ["https://a:1", "a:1", "http://", "http://a:1/v1", "http://a b"] {
+    fn a_url_is_http_or_https_with_no_path() {
+        assert_eq!(authority("http://127.0.0.1:7000/").unwrap(), ("127.0.0.1:7000".into(), false));
+        assert_eq!(authority("https://[::1]").unwrap(), ("[::1]:443".into(), true));
+        for url in ["ftp://a:1", "a:1", "http://", "http://a:1/v1", "http://a b"] {
             assert!(authority(url).is_err(), "{url}");
         }
     }

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::net::SocketAddr;
+use std::path::{self, PathBuf};
 use std::process::ExitCode;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use ramet_control::config::Config;
 use ramet_control::gateway;
 use ramet_control::home::Home;
 use ramet_control::listen::Listeners;
+use ramet_control::tls::Pem;
 use ramet_protocol::api::{DaemonStatus, Empty, Failure, ShutDown};
 use ramet_protocol::size::MIB;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -19,10 +21,12 @@ use rustix::process::{PidfdFlags, pidfd_open};
 
 use crate::client::Client;
 use crate::output::{Output, fields, notice};
-use crate::{autostart, emulated};
+use crate::{autostart, emulated, tls};
 
 /// Gives the daemon in an emulated host the text of the real host's `config.toml`.
 pub const OUTER_CONFIG: &str = "RAMET_OUTER_CONFIG";
+/// And its certificate and key, if it is to speak TLS.
+pub const OUTER_TLS: &str = "RAMET_OUTER_TLS";
 const END_POLL: Duration = Duration::from_millis(20);
 
 #[derive(Args)]
@@ -30,6 +34,15 @@ pub struct Serve {
     /// Where the API listens on TCP [default: a port on 127.0.0.1, the same as last time if it is free]
     #[arg(long, value_name = "ADDR")]
     listen: Option<SocketAddr>,
+    /// The API's certificate chain, in PEM [default beyond loopback: one that the daemon signs itself]
+    #[arg(long, value_name = "FILE", requires = "tls_key", value_parser = |text: &str| path::absolute(text))]
+    tls_certificate: Option<PathBuf>,
+    /// That certificate's key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_certificate", value_parser = |text: &str| path::absolute(text))]
+    tls_key: Option<PathBuf>,
+    /// Serve plain HTTP even beyond loopback, as behind a proxy that does the TLS
+    #[arg(long, conflicts_with = "tls_certificate")]
+    no_tls: bool,
     /// Where the HTTP gateway listens [default: a port on loopback, the same as last time if it is free]
     #[arg(long, value_name = "ADDR", env = "RAMET_GATEWAY_LISTEN")]
     gateway_listen: Option<SocketAddr>,
@@ -49,6 +62,9 @@ impl Serve {
     fn over(&self, file: Config) -> Config {
         Config {
             listen: self.listen.or(file.listen),
+            tls: if self.no_tls || self.tls_key.is_some() { Some(!self.no_tls) } else { file.tls },
+            tls_certificate: self.tls_certificate.clone().or(file.tls_certificate),
+            tls_key: self.tls_key.clone().or(file.tls_key),
             gateway_listen: self.gateway_listen.or(file.gateway_listen),
             gateway_suffix: self.gateway_suffix.clone().unwrap_or(file.gateway_suffix),
             emulate: self.emulate || file.emulate,
@@ -72,9 +88,10 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
         }
         bail!("a daemon already serves {}; `ramet shutdown` ends it", home.path().display());
     };
-    if config.listen.is_some_and(|address| !address.ip().is_loopback()) {
-        notice("the API is plain HTTP; across a network, put a TLS proxy or a tunnel in front of it");
-    }
+    let tls = match has_outer {
+        true => env::var(OUTER_TLS).ok().filter(|text| !text.is_empty()).map(Pem),
+        false => tls::for_daemon(&home, &config, &mut listeners.access)?,
+    };
     let gateway = gateway::Options { listen: config.gateway_listen, suffix: config.gateway_suffix.clone() };
     if !has_outer && gateway.listen.is_some_and(|address| !address.ip().is_loopback()) {
         notice("the gateway asks for no key: whoever reaches it reaches every port of every VM");
@@ -83,7 +100,7 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
         Some(access) => listeners.access = access,
         None if emulated::is_chosen(&home, config.emulate)? => {
             ramet_control::imports::map_images();
-            return emulated::serve(&home, listeners, gateway, text);
+            return emulated::serve(&home, listeners, gateway, text, tls);
         }
         None => {}
     }
@@ -91,7 +108,7 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
     ramet_control::serve(
         home,
         listeners,
-        ramet_control::Options { emulated: is_emulated, has_outer, gateway, config },
+        ramet_control::Options { emulated: is_emulated, has_outer, gateway, tls, config },
     )?;
     Ok(ExitCode::SUCCESS)
 }

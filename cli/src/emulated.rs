@@ -12,6 +12,7 @@ use anyhow::{Result, ensure};
 use ramet_control::fetcher::{self, runner};
 use ramet_control::home::Home;
 use ramet_control::listen::{Access, Listeners};
+use ramet_control::tls::Pem;
 use ramet_control::{gateway, ports::outer};
 use ramet_emulator::{Daemon, Forwarder, Listener, Target, has_disk, inner_home, probe_kvm};
 use ramet_protocol::parts;
@@ -60,6 +61,7 @@ pub fn serve(
     Listeners { lock: _lock, unix, tcp, access }: Listeners,
     gateway: gateway::Options,
     config: String,
+    tls: Option<Pem>,
 ) -> Result<ExitCode> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, tcp.local_addr()?.port()));
     let inner = Home::at(&inner_home())?;
@@ -76,6 +78,7 @@ pub fn serve(
             (OUTER_URL.into(), access.url.into()),
             (OUTER_API_KEY.into(), access.api_key.into()),
             (crate::daemon::OUTER_CONFIG.into(), config.into()),
+            (crate::daemon::OUTER_TLS.into(), tls.map(|pem| pem.0).unwrap_or_default().into()),
         ],
         // TCP goes to TCP, so it is the daemon that asks for the key, as it does natively.
         forwards: vec![

@@ -19,6 +19,10 @@ mod progress;
 mod secret;
 mod snapshot;
 mod stream;
+mod terminal;
+mod tls;
+mod token;
+mod tty;
 mod vm;
 
 use std::process::ExitCode;
@@ -32,7 +36,7 @@ use crate::output::Output;
 /// Linux VMs for long-running agents, which sleep on disk, wake fast and fork.
 ///
 /// Any command starts the local daemon if none runs. RAMET_HOME names its data directory;
-/// RAMET_URL and RAMET_API_KEY name a daemon elsewhere.
+/// RAMET_URL and RAMET_API_KEY name a daemon elsewhere, and RAMET_CA_FILE its certificate.
 #[derive(Parser)]
 #[command(name = "ramet", version)]
 struct Cli {
@@ -57,6 +61,9 @@ enum Command {
     /// Store values on the host that commands get as environment
     #[command(subcommand)]
     Secret(secret::Command),
+    /// Create, list and revoke tokens that open only some VMs
+    #[command(subcommand)]
+    Token(token::Command),
     /// Show what has happened to VMs and snapshots
     Events(events::Options),
     /// Run the daemon in the foreground, and print its URL when it is ready
@@ -98,6 +105,7 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Snapshot(command) => snapshot::run(command, output)?,
         Command::Image(command) => image::run(command, output)?,
         Command::Secret(command) => secret::run(command, output)?,
+        Command::Token(command) => token::run(command, output)?,
         Command::Events(options) => events::run(options, output)?,
         Command::Serve(options) => return daemon::serve(options),
         Command::Status => daemon::status(output)?,

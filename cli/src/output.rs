@@ -54,6 +54,11 @@ pub fn field_rows<const N: usize>(fields: [(&str, Option<String>); N]) -> impl I
     fields.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?]))
 }
 
+/// A guest's text, made safe for a line on a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
 }

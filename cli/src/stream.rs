@@ -21,7 +21,6 @@ pub struct Receiver(WebSocket<Socket>);
 pub struct Sender(WebSocket<Socket>);
 
 pub enum Received {
-    /// Never [`StreamEvent::Error`], which comes as an error.
     Event(StreamEvent),
     Data(Kind, Bytes),
 }
@@ -50,23 +49,36 @@ pub fn open(client: &Client, route: &str) -> Result<(Receiver, Sender)> {
 
 impl Receiver {
     pub fn next(&mut self) -> Result<Received> {
+        match self.message()? {
+            Message::Text(text) => event(&text).map(Received::Event),
+            message => {
+                let bytes = message.into_data();
+                let kind = if bytes[0] == STDERR { Kind::ErrorData } else { Kind::Data };
+                Ok(Received::Data(kind, bytes.slice(1..)))
+            }
+        }
+    }
+
+    /// Text, or data that is not empty.
+    pub fn message(&mut self) -> Result<Message> {
         const LOST: &str = "the connection to the daemon was lost";
         loop {
             match self.0.read().ok().context(LOST)? {
-                Message::Text(text) => {
-                    return match serde_json::from_str(&text).context("cannot read the daemon's message")? {
-                        StreamEvent::Error(failure) => Err(failure.into()),
-                        event => Ok(Received::Event(event)),
-                    };
-                }
-                Message::Binary(bytes) if !bytes.is_empty() => {
-                    let kind = if bytes[0] == STDERR { Kind::ErrorData } else { Kind::Data };
-                    return Ok(Received::Data(kind, bytes.slice(1..)));
+                message @ (Message::Text(_) | Message::Binary(_)) if !message.is_empty() => {
+                    return Ok(message);
                 }
                 Message::Close(_) => bail!(LOST),
                 _ => {}
             }
         }
+    }
+}
+
+/// Never [`StreamEvent::Error`], which comes as an error.
+pub fn event(text: &str) -> Result<StreamEvent> {
+    match serde_json::from_str(text).context("cannot read the daemon's message")? {
+        StreamEvent::Error(failure) => Err(failure.into()),
+        event => Ok(event),
     }
 }
 

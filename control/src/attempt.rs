@@ -49,6 +49,11 @@ impl Attempt {
         SnapshotId::from_random(self.derive("snapshot"))
     }
 
+    /// Such as `token-3f9c01ab77d2e410`.
+    pub fn id(&self, kind: &str) -> String {
+        format!("{kind}-{:016x}", u64::from_le_bytes(self.derive(kind)))
+    }
+
     /// Without a key, the guest chooses.
     pub fn command_id(&self, index: u32) -> Option<String> {
         let id = u64::from_le_bytes(self.derive(&format!("command {index}")));

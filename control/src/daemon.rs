@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use ramet_protocol::api::{Code, Gateway, Life, Port, Vm, VmId};
 use tokio::sync::{Notify, RwLock, watch};
 
+use crate::access::Doorkeeper;
 use crate::config::Config;
 use crate::database::{Database, Kind, SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
@@ -25,6 +26,7 @@ const EMULATED_SLOWNESS: u32 = 10;
 pub struct Daemon {
     pub(crate) home: Home,
     pub(crate) access: Access,
+    pub(crate) doorkeeper: Doorkeeper,
     pub(crate) emulated: bool,
     pub(crate) config: Config,
     pub(crate) database: Database,
@@ -57,6 +59,7 @@ impl Daemon {
                 .context(format!("cannot open the database in {}", home.path().display()))?,
             home,
             access,
+            doorkeeper: Doorkeeper::default(),
             emulated,
             config,
             events: Events::default(),
@@ -92,6 +95,11 @@ impl Daemon {
             verb.await
         });
         task.await.map_err(Error::internal)?
+    }
+
+    pub(crate) async fn until_finished(&self) {
+        // The sender lives as long as `self`.
+        let _ = self.finished.subscribe().wait_for(|finished| *finished).await;
     }
 
     pub(crate) fn vm(&self, id_or_name: &str) -> Result<VmRecord> {

@@ -52,6 +52,11 @@ impl Home {
         &self.0
     }
 
+    /// The TLS certificate that the daemon signs for itself.
+    pub fn own_certificate(&self) -> PathBuf {
+        self.path().join("tls/certificate.pem")
+    }
+
     pub fn socket(&self) -> PathBuf {
         self.0.join("ramet.sock")
     }

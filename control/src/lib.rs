@@ -1,5 +1,6 @@
 //! The daemon: the record of VMs and snapshots, their lifecycle, and the HTTP API.
 
+mod access;
 pub mod agent;
 mod attempt;
 pub mod config;
@@ -27,6 +28,7 @@ mod recovery;
 mod secrets;
 mod serve;
 mod specs;
+pub mod tls;
 mod turn;
 mod verbs;
 mod vmm;

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::signal::unix::{SignalKind, signal};
@@ -12,8 +11,10 @@ use tokio::time::timeout;
 use crate::config::Config;
 use crate::error::{Context, Result};
 use crate::home::Home;
+use crate::http::Door;
 use crate::listen::{Listeners, report_ready};
 use crate::ports::outer::Outer;
+use crate::tls::Pem;
 use crate::verbs::shutdown::shutdown;
 use crate::{Daemon, gateway, http, life, ports, recovery};
 
@@ -30,6 +31,8 @@ pub struct Options {
     /// Whether an outer process takes ports on the real host for this one; see [`ports::outer`].
     pub has_outer: bool,
     pub gateway: gateway::Options,
+    /// Of the TCP port.
+    pub tls: Option<Pem>,
     pub config: Config,
 }
 
@@ -60,6 +63,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
         let outer = Outer::meet(&daemon.home).await?;
         daemon.ports.host.outer.get_or_init(|| outer);
     }
+    let tls = options.tls.as_ref().map(Pem::acceptor).transpose()?;
     let recovery = recovery::recover(&daemon)?;
     ports::restore(&daemon).await?;
     let _gateway = gateway::start(&daemon, options.gateway).await?;
@@ -69,11 +73,11 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
 
     unix.set_nonblocking(true)?;
     tcp.set_nonblocking(true)?;
-    let tcp = TcpListener::from_std(tcp)?.tap_io(|stream| drop(stream.set_nodelay(true)));
     let router = http::router(daemon.clone());
-    let on_tcp = axum::serve(tcp, http::with_key(router.clone(), daemon.clone()));
-    let on_unix = axum::serve(UnixListener::from_std(unix)?, router);
-    let on_tcp = tokio::spawn(on_tcp.with_graceful_shutdown(finished(daemon.clone())).into_future());
+    let doors = |door| http::doors(router.clone(), daemon.clone(), door);
+    let on_tcp =
+        tokio::spawn(http::tcp::serve(daemon.clone(), TcpListener::from_std(tcp)?, tls, doors(Door::Tcp)));
+    let on_unix = axum::serve(UnixListener::from_std(unix)?, doors(Door::Unix));
     let on_unix = tokio::spawn(on_unix.with_graceful_shutdown(finished(daemon.clone())).into_future());
     report_ready(&daemon.access.url);
 
@@ -89,6 +93,5 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
 }
 
 async fn finished(daemon: Arc<Daemon>) {
-    // The sender lives as long as `daemon`.
-    let _ = daemon.finished.subscribe().wait_for(|finished| *finished).await;
+    daemon.until_finished().await;
 }

@@ -19,6 +19,7 @@ mod probe;
 mod qemu;
 mod tools;
 
+pub use addresses::own_addresses;
 pub use command::{Command, THROTTLED_DIR_VARIABLE};
 pub use daemon::{Daemon, has_disk, inner_home, is_losing_power};
 pub use disk::Throttle;

@@ -1,7 +1,6 @@
 //! `ramet vm exec` and `ramet vm commands`.
 
 mod signals;
-mod terminal;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -17,16 +16,19 @@ use clap::{ArgGroup, Args};
 use ramet_control::agent::CollectedOutput;
 use ramet_protocol::agent::frame::{CHUNK_BYTES, Kind};
 use ramet_protocol::agent::{Exited, Input, Program, Started};
-use ramet_protocol::api::{CommandList, Empty, Encoding, ExecStream, SignalCommand, StreamEvent};
+use ramet_protocol::api::{
+    CommandList, Empty, Encoding, ExecStream, SignalCommand, StartCommand, StartedCommand, StreamEvent,
+};
 use signal_hook::consts::SIGPIPE;
 
 use crate::client::{Client, escape};
-use crate::output::{self, Output, or_dash, table};
+use crate::output::{self, Output, or_dash, printable, table};
 use crate::stream::{self, Received, Receiver, Sender, out_of_turn};
+use crate::tty;
 use crate::vm::parse_variable;
 
 /// The exit status when Ramet fails, as opposed to the command.
-const OWN_FAILURE: u8 = 125;
+pub const OWN_FAILURE: u8 = 125;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("what").required(true).args(["script", "argv", "attach"]))]
@@ -63,6 +65,9 @@ pub struct Options {
     /// Run the command on a terminal
     #[arg(long, short)]
     tty: bool,
+    /// Print the command's id and do not wait for it; --attach follows it later
+    #[arg(long, short, conflicts_with_all = ["attach", "tty"])]
+    detach: bool,
 }
 
 /// Returns milliseconds.
@@ -82,7 +87,7 @@ impl Options {
             env: term.into_iter().chain(self.env).collect(),
             timeout_ms: self.timeout,
             stdin: self.interactive,
-            tty: self.tty.then(|| terminal::size().unwrap_or(terminal::DEFAULT_SIZE)),
+            tty: self.tty.then(|| tty::size().unwrap_or(tty::DEFAULT_SIZE)),
         }
     }
 }
@@ -100,6 +105,14 @@ impl Session {
         action(&mut self.sender.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// Waits for the command to start, and does nothing if it has no terminal.
+    fn send_size(&self) {
+        if self.started.wait().tty {
+            // A lost connection is reported by the receiver.
+            self.send(|sender| tty::size().map(|size| sender.message(&Input::Resize(size))));
+        }
+    }
+
     /// Waits for the command to start.
     fn signal(&self, signal: i32) {
         let route =
@@ -112,7 +125,7 @@ impl Session {
 
 pub fn run(options: Options, output: Output) -> ExitCode {
     let result = exec(options, output);
-    terminal::restore();
+    tty::restore();
     ExitCode::from(result.unwrap_or_else(|error| {
         output::report(&error);
         OWN_FAILURE
@@ -121,6 +134,9 @@ pub fn run(options: Options, output: Output) -> ExitCode {
 
 fn exec(options: Options, output: Output) -> Result<u8> {
     let client = Client::from_env()?;
+    if options.detach {
+        return start(&client, options, output).map(|()| 0);
+    }
     let (vm, interactive) = (options.vm.clone(), options.interactive);
     let route =
         options.attach.as_deref().map_or("exec".into(), |id| format!("commands/{}/attach", escape(id)));
@@ -138,10 +154,10 @@ fn exec(options: Options, output: Output) -> Result<u8> {
         output::notice(format_args!("the first {} bytes of the output were not kept", started.dropped_bytes));
     }
     if started.tty && attaching {
-        terminal::send_size(&session);
+        session.send_size();
     }
     if started.tty && interactive {
-        terminal::make_raw();
+        tty::make_raw();
     }
     if interactive {
         let session = Arc::clone(&session);
@@ -162,7 +178,7 @@ fn exec(options: Options, output: Output) -> Result<u8> {
             _ => stdout.write_all(bytes),
         })
     };
-    terminal::restore();
+    tty::restore();
     match followed {
         Ok(exited) => {
             if exited.timed_out && !output.json {
@@ -184,6 +200,14 @@ fn exec(options: Options, output: Output) -> Result<u8> {
         }
         Err(error) => Err(anyhow!("{error:#} (command {})", printable(&started.id))),
     }
+}
+
+fn start(client: &Client, options: Options, output: Output) -> Result<()> {
+    let route = format!("/v1/vms/{}/commands", escape(&options.vm));
+    let ExecStream { command, user, workdir, env, timeout_ms, stdin, .. } = options.into_request();
+    let started: StartedCommand =
+        client.post(&route, &StartCommand { command, user, workdir, env, timeout_ms, stdin })?;
+    output.result(&started, || printable(&started.id) + "\n")
 }
 
 fn follow(receiver: &mut Receiver, mut write: impl FnMut(Kind, &[u8]) -> io::Result<()>) -> Result<Exited> {
@@ -223,11 +247,6 @@ pub fn list(client: &Client, route: &str, output: Output) -> Result<()> {
         });
         table([["ID", "PID", "STATE", "COMMAND"].map(String::from)].into_iter().chain(rows))
     })
-}
-
-/// A guest's text, made safe for a line on a terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }
 
 #[cfg(test)]

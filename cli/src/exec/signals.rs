@@ -7,8 +7,9 @@ use std::{io, process, thread};
 use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 
-use super::{Session, printable, terminal};
-use crate::output;
+use super::Session;
+use crate::output::{self, printable};
+use crate::tty;
 
 /// So many Ctrl-C, each so soon after the last, leave a command that does not end.
 const INTERRUPTS_TO_LEAVE: u32 = 3;
@@ -30,7 +31,7 @@ pub fn pass_on(session: Arc<Session>) -> io::Result<()> {
             // Both may wait for the guest, and leaving must stay possible.
             let session = Arc::clone(&session);
             thread::spawn(move || match signal {
-                SIGWINCH => terminal::send_size(&session),
+                SIGWINCH => session.send_size(),
                 _ => session.signal(signal),
             });
         }
@@ -39,7 +40,7 @@ pub fn pass_on(session: Arc<Session>) -> io::Result<()> {
 }
 
 fn leave(session: &Session, signal: i32) -> ! {
-    terminal::restore();
+    tty::restore();
     if let Some(started) = session.started.get() {
         let (vm, id) = (&session.vm, printable(&started.id));
         output::notice(format_args!(

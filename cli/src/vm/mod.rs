@@ -28,6 +28,10 @@ pub enum Command {
     Exec(crate::exec::Options),
     /// List a VM's running and recent commands
     Commands(Target),
+    /// Open a shell that outlasts this command and a suspend, or join it again; Ctrl-] leaves
+    Terminal(crate::terminal::Options),
+    /// List a user's terminals
+    Terminals(crate::terminal::Owner),
     /// Copy a file or directory into or out of a VM
     Cp(crate::cp::Options),
     /// Copy a VM, with its memory and processes, and print the id of each fork
@@ -193,6 +197,8 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Create(options) => crate::create::run(&client?, *options, output)?,
         Command::Exec(options) => return Ok(crate::exec::run(options, output)),
         Command::Commands(vm) => crate::exec::list(&client?, &vm.route("/commands"), output)?,
+        Command::Terminal(options) => return crate::terminal::run(&client?, &options, output),
+        Command::Terminals(owner) => crate::terminal::list(&client?, &owner, output)?,
         Command::Cp(options) => return crate::cp::run(options, output),
         Command::Fork { vm, count } => {
             let Forks { forks, .. } = client?.post(&vm.route("/fork"), &ForkVm { count: Some(count) })?;

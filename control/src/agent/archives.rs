@@ -9,7 +9,7 @@ use ramet_protocol::agent::Request;
 use tokio::fs::File;
 use utoipa::OpenApi;
 
-use super::stream::Upgrade;
+use super::socket::Upgrade;
 use super::{AsUser, link};
 use crate::Daemon;
 use crate::error::{Context, Result};

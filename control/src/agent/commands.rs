@@ -1,4 +1,4 @@
-//! Running commands, and finding them again.
+//! Running a command for a client that waits for it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,31 +7,26 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::{Extension, Json};
-use ramet_protocol::agent::{Exec, Reply, Request};
-use ramet_protocol::api::{Code, CommandList, Empty, ExecAwait, ExecResult, ExecStream, SignalCommand};
+use ramet_protocol::agent::{Exec, Request};
+use ramet_protocol::api::{Code, ExecAwait, ExecResult, ExecStream};
 use utoipa_axum::routes;
 
-use super::link::{self, out_of_turn};
+use super::link::require_terminals;
 use super::run::Commands;
-use super::stream::Upgrade;
-use super::{AsUser, CollectedOutput};
+use super::socket::Upgrade;
+use super::{AsUser, CollectedOutput, terminals};
 use crate::Daemon;
 use crate::attempt::Attempt;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
-use crate::http::Routes;
 use crate::http::extract::{Body, Params};
 use crate::http::idempotency::{HoldsSecret, KEY_HEADER};
+use crate::http::{Rights, Routes};
 
-const RUN: &str = "run a command in";
+pub(super) const RUN: &str = "run a command in";
 
 pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(exec_await))
-        .routes(routes!(exec_stream))
-        .routes(routes!(list_commands))
-        .routes(routes!(attach))
-        .routes(routes!(signal))
+    Routes::new().routes(routes!(exec_await)).routes(routes!(exec_stream))
 }
 
 /// Run a command to its end
@@ -43,12 +38,14 @@ async fn exec_await(
     State(daemon): State<Arc<Daemon>>,
     Params(vm): Params<String>,
     AsUser(user): AsUser,
+    rights: Rights,
     attempt: Attempt,
     Body(asked): Body<ExecAwait>,
 ) -> Result<(Option<Extension<HoldsSecret>>, Json<ExecResult>)> {
+    let asked = ExecAwait { user: rights.user(asked.user, user)?, ..asked };
+    asked.terminal.as_deref().map_or(Ok(()), terminals::check_name)?;
     let guest = daemon.guest(&vm, RUN).await?;
     let secrets = daemon.vm(guest.id.as_str())?.settings.secrets;
-    let asked = ExecAwait { user: asked.user.or(user), ..asked };
     let (result, holds_secret) = run(&guest, attempt, asked, &secrets).await?;
     Ok((holds_secret.map(Extension), Json(result)))
 }
@@ -60,8 +57,12 @@ pub(super) async fn run(
     asked: ExecAwait,
     secrets: &[String],
 ) -> Result<(ExecResult, Option<HoldsSecret>)> {
-    let ExecAwait { command, user, workdir, env, timeout_ms, encoding } = asked;
-    let exec = with_defaults(guest, Exec { command, user, workdir, env, timeout_ms, ..Exec::default() });
+    let ExecAwait { command, user, workdir, env, timeout_ms, encoding, terminal } = asked;
+    if terminal.is_some() {
+        require_terminals(guest).context(format!("cannot use a terminal in {}", guest.label))?;
+    }
+    let exec =
+        with_defaults(guest, Exec { command, user, workdir, env, timeout_ms, terminal, ..Exec::default() });
     let mut running =
         Commands::new(guest, attempt).start(exec).await.context(format!("cannot {RUN} {}", guest.label))?;
     let mut output = CollectedOutput::default();
@@ -87,6 +88,7 @@ async fn exec_stream(
     State(daemon): State<Arc<Daemon>>,
     Params(vm): Params<String>,
     AsUser(default_user): AsUser,
+    rights: Rights,
     headers: HeaderMap,
     upgrade: Upgrade,
 ) -> Result<Response> {
@@ -95,59 +97,12 @@ async fn exec_stream(
             format!("a stream takes no {KEY_HEADER}; use exec-await, or attach to the command again");
         return Err(Error::new(Code::UnsupportedOption, message));
     }
-    Ok(upgrade.relay_asked(daemon.guest(&vm, RUN).await?, RUN, |guest, asked| {
+    Ok(upgrade.relay_asked(daemon.guest(&vm, RUN).await?, RUN, move |guest, asked| {
         let ExecStream { command, user, workdir, env, timeout_ms, stdin, tty } = asked;
-        let user = user.or(default_user);
-        Request::Exec(with_defaults(
-            guest,
-            Exec { command, id: None, user, workdir, env, timeout_ms, stdin, tty },
-        ))
+        let user = rights.user(user, default_user)?;
+        let exec = Exec { command, user, workdir, env, timeout_ms, stdin, tty, ..Exec::default() };
+        Ok(Request::Exec(with_defaults(guest, exec)))
     }))
-}
-
-/// List the commands that run, and the last 64 that ended
-#[utoipa::path(get, path = "/v1/vms/{id}/commands",
-    responses((status = OK, body = CommandList)))]
-async fn list_commands(
-    State(daemon): State<Arc<Daemon>>,
-    Params(vm): Params<String>,
-) -> Result<Json<CommandList>> {
-    match ask(&daemon, &vm, "list the commands of", Request::ListCommands).await? {
-        Reply::Commands { commands } => Ok(Json(CommandList { commands })),
-        _ => Err(out_of_turn()),
-    }
-}
-
-/// Attach to a command, on a WebSocket
-///
-/// As `exec`, with no first message. Up to 1 MiB of the newest output is sent again.
-#[utoipa::path(get, path = "/v1/vms/{id}/commands/{command}/attach", responses((status = SWITCHING_PROTOCOLS)))]
-async fn attach(
-    State(daemon): State<Arc<Daemon>>,
-    Params((vm, id)): Params<(String, String)>,
-    upgrade: Upgrade,
-) -> Result<Response> {
-    let action = "follow a command in";
-    Ok(upgrade.relay(daemon.guest(&vm, action).await?, action, Request::Attach { id }))
-}
-
-/// Send a signal to a command's process group
-#[utoipa::path(post, path = "/v1/vms/{id}/commands/{command}/signal", request_body = SignalCommand,
-    responses((status = OK, body = Empty)))]
-async fn signal(
-    State(daemon): State<Arc<Daemon>>,
-    Params((vm, id)): Params<(String, String)>,
-    Body(SignalCommand { signal }): Body<SignalCommand>,
-) -> Result<Json<Empty>> {
-    match ask(&daemon, &vm, "signal a command in", Request::Signal { id, signal }).await? {
-        Reply::Done => Ok(Json(Empty {})),
-        _ => Err(out_of_turn()),
-    }
-}
-
-async fn ask(daemon: &Arc<Daemon>, vm: &str, action: &str, request: Request) -> Result<Reply> {
-    let guest = daemon.guest(vm, action).await?;
-    link::ask(&guest, request).await.context(format!("cannot {action} {}", guest.label))
 }
 
 /// What the command says overrides the VM's user, working directory and variables.

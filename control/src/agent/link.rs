@@ -7,7 +7,9 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use ramet_protocol::agent::client::{MAX_HANDSHAKE_BYTES, check_handshake};
 use ramet_protocol::agent::frame::{self, CHUNK_BYTES, Frame, HEADER_BYTES, Kind};
-use ramet_protocol::agent::{FULL_VERSION, Failure, FailureCode, Input, PORT, Reply, Request};
+use ramet_protocol::agent::{
+    FULL_VERSION, Failure, FailureCode, Input, PORT, Reply, Request, TERMINAL_VERSION,
+};
 use ramet_protocol::api::Code;
 use ramet_protocol::unix;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -95,7 +97,15 @@ pub async fn upload(guest: &Guest, order: Request, mut data: impl AsyncRead + Un
 
 /// A suspended guest keeps the agent that it booted with, which may ignore what it does not know.
 pub fn require_full(guest: &Guest) -> Result<()> {
-    if guest.agent_version >= FULL_VERSION {
+    require(guest, FULL_VERSION)
+}
+
+pub fn require_terminals(guest: &Guest) -> Result<()> {
+    require(guest, TERMINAL_VERSION)
+}
+
+fn require(guest: &Guest, version: u32) -> Result<()> {
+    if guest.agent_version >= version {
         return Ok(());
     }
     let message = "the guest's agent is too old for this; stop and start the VM to renew it";

@@ -1,6 +1,7 @@
 //! What reaches into a running guest: commands, files and services.
 
 mod archives;
+pub(crate) mod background;
 mod commands;
 mod files;
 mod journal;
@@ -8,13 +9,16 @@ mod link;
 mod output;
 mod run;
 mod services;
+mod socket;
 mod stream;
 mod systemd;
+mod terminals;
 #[cfg(test)]
 mod tests;
 mod watch;
 
 use axum::extract::FromRequestParts;
+use axum::http::HeaderMap;
 use axum::http::request::Parts;
 use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
 use utoipa::{IntoParams, PartialSchema};
@@ -28,10 +32,12 @@ pub(crate) use link::{ask, connect_to_port, require_full};
 pub use output::CollectedOutput;
 pub(crate) use run::run_with;
 
-pub(crate) const USER_HEADER: &str = "X-Freestyle-Vm-Linux-User-Id";
+pub const USER_HEADER: &str = "X-Freestyle-Vm-Linux-User-Id";
 
 pub(crate) fn routes() -> Routes {
     commands::routes()
+        .merge(background::routes())
+        .merge(terminals::routes())
         .merge(files::routes())
         .merge(archives::routes())
         .merge(watch::routes())
@@ -39,7 +45,10 @@ pub(crate) fn routes() -> Routes {
 }
 
 pub(crate) fn routes_with_queries() -> Routes {
-    files::routes_with_queries().merge(journal::routes_with_queries())
+    files::routes_with_queries()
+        .merge(journal::routes_with_queries())
+        .merge(background::routes_with_queries())
+        .merge(terminals::routes_with_queries())
 }
 
 /// The guest's user that a request asks for.
@@ -59,12 +68,15 @@ impl<S: Sync> FromRequestParts<S> for AsUser {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        match parts.headers.get_all(USER_HEADER).iter().map(|user| user.to_str().ok()).collect::<Vec<_>>()[..]
-        {
-            [] => Ok(Self(None)),
-            [Some(user)] if !user.is_empty() => Ok(Self(Some(user.to_owned()))),
-            _ => Err(Error::bad_request(format!("{USER_HEADER} is not one user's name"))),
-        }
+        named_user(&parts.headers).map(Self)
+    }
+}
+
+pub(crate) fn named_user(headers: &HeaderMap) -> Result<Option<String>> {
+    match headers.get_all(USER_HEADER).iter().map(|user| user.to_str().ok()).collect::<Vec<_>>()[..] {
+        [] => Ok(None),
+        [Some(user)] if !user.is_empty() => Ok(Some(user.to_owned())),
+        _ => Err(Error::bad_request(format!("{USER_HEADER} is not one user's name"))),
     }
 }
 

@@ -26,19 +26,25 @@ impl CollectedOutput {
         [&self.stdout, &self.stderr].iter().any(|stream| String::from_utf8_lossy(stream).contains(text))
     }
 
-    pub fn into_result(self, started: Started, exited: Exited, encoding: Encoding) -> ExecResult {
-        let encode = |bytes: Vec<u8>| match encoding {
+    /// Standard output, then standard error.
+    pub fn into_text(self, encoding: Encoding) -> [String; 2] {
+        [self.stdout, self.stderr].map(|bytes| match encoding {
             Encoding::Utf8 => String::from_utf8_lossy(&bytes).into_owned(),
             Encoding::Base64 => BASE64_STANDARD.encode(bytes),
-        };
+        })
+    }
+
+    pub fn into_result(self, started: Started, exited: Exited, encoding: Encoding) -> ExecResult {
+        let truncated = self.truncated || started.dropped_bytes > 0;
+        let [stdout, stderr] = self.into_text(encoding);
         ExecResult {
             id: started.id,
-            stdout: encode(self.stdout),
-            stderr: encode(self.stderr),
+            stdout,
+            stderr,
             exit_code: exited.exit_code,
             status_code: exited.exit_code,
             timed_out: exited.timed_out,
-            truncated: self.truncated || started.dropped_bytes > 0,
+            truncated,
         }
     }
 }

@@ -7,6 +7,7 @@ mod values;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use ramet_protocol::limits::MAX_CONFIG_BYTES;
 use ramet_protocol::size::Size;
@@ -21,6 +22,14 @@ use crate::home::Home;
 pub struct Config {
     #[serde(deserialize_with = "values::address")]
     pub listen: Option<SocketAddr>,
+    /// By default, on beyond loopback or with a certificate.
+    pub tls: Option<bool>,
+    /// Relative to the data directory.
+    pub tls_certificate: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    /// Each as a browser sends it in `Origin`.
+    #[serde(deserialize_with = "values::origins")]
+    pub cors_origins: Vec<String>,
     #[serde(deserialize_with = "values::address")]
     pub gateway_listen: Option<SocketAddr>,
     #[serde(deserialize_with = "values::suffix")]
@@ -60,6 +69,10 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             listen: None,
+            tls: None,
+            tls_certificate: None,
+            tls_key: None,
+            cors_origins: Vec::new(),
             gateway_listen: None,
             gateway_suffix: Suffix::default(),
             emulate: false,

@@ -83,6 +83,31 @@ pub fn registries<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::
     }
 }
 
+pub fn origins<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let fault = |text| {
+        Error::custom(format!(r#"expected an origin like "https://app.example.com", not {text:.80?}"#))
+    };
+    Vec::<String>::deserialize(from)?
+        .into_iter()
+        .map(|text| parse_origin(&text).ok_or_else(|| fault(text)))
+        .collect()
+}
+
+/// A browser writes one in lower case, and without its scheme's own port.
+fn parse_origin(text: &str) -> Option<String> {
+    let text = text.trim().trim_end_matches('/').to_ascii_lowercase();
+    let (scheme, host) = text.split_once("://")?;
+    let host = match scheme {
+        "http" => host.trim_end_matches(":80"),
+        "https" => host.trim_end_matches(":443"),
+        _ => host,
+    };
+    let is_plain = |part: &str| {
+        !part.is_empty() && part.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_:[]".contains(&b))
+    };
+    (is_plain(scheme) && is_plain(host)).then(|| format!("{scheme}://{host}"))
+}
+
 fn is_one_word(text: &str) -> bool {
     !text.is_empty() && !text.contains(|c: char| c.is_whitespace() || c.is_control())
 }

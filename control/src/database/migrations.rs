@@ -51,6 +51,7 @@ const STEPS: &[&str] = &[
     CREATE INDEX vms_with_ports ON vms (position) WHERE ports != '[]';
 ",
     include_str!("schema-3.sql"),
+    include_str!("schema-4.sql"),
 ];
 
 pub fn apply(connection: &mut Connection) -> Result<()> {

@@ -6,6 +6,7 @@
 
 mod deleted;
 pub mod events;
+mod identities;
 pub mod images;
 mod migrations;
 mod page;
@@ -16,6 +17,7 @@ pub mod secrets;
 mod snapshots;
 #[cfg(test)]
 pub mod tests;
+mod tokens;
 mod vms;
 
 use std::fs::File;
@@ -35,6 +37,7 @@ use serde::de::DeserializeOwned;
 pub use deleted::{Kind, LAYER_RANK, Tombstone, Victim};
 pub use page::{Page, Wanted};
 pub use records::{Settings, SnapshotRecord, VmRecord};
+pub use tokens::TokenRecord;
 
 use crate::error::{Context, Error, Result};
 use crate::{blocking, locked};

@@ -1,29 +1,168 @@
-//! The bearer key that the TCP port needs.
+//! What a request must show, and which routes a token opens.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::body::{Body, HttpBody};
+use axum::extract::{FromRequestParts, Request, State};
+use axum::http::header::{AUTHORIZATION, CONNECTION, SEC_WEBSOCKET_PROTOCOL, WWW_AUTHENTICATE};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use percent_encoding::percent_decode_str;
 use ramet_protocol::api::Code;
-use subtle::ConstantTimeEq;
 
 use crate::Daemon;
-use crate::error::Error;
+use crate::access::{Caller, Pass, TOKEN_PREFIX, refusal};
+use crate::agent::{USER_HEADER, named_user};
+use crate::error::{Error, Result};
 
-pub async fn require_key(State(daemon): State<Arc<Daemon>>, request: Request, next: Next) -> Response {
-    let key = daemon.access.api_key.as_bytes();
-    let is_right = bearer(&request).is_some_and(|given| given.as_bytes().ct_eq(key).into());
-    if is_right || request.uri().path() == "/healthz" {
-        return next.run(request).await;
-    }
-    let message = "the API key is missing or wrong; send `Authorization: Bearer KEY`, with the key that \
-                   `ramet status --json` prints on the daemon's host";
-    ([(WWW_AUTHENTICATE, "Bearer")], Error::new(Code::Unauthorized, message)).into_response()
+const TOKEN_HEADER: &str = "X-Freestyle-Identity-Access-Token";
+/// A browser can give a WebSocket no header but its subprotocols.
+const PROTOCOL_PREFIX: &str = "ramet.bearer.";
+/// What may follow `/v1/vms/{id}/` for a token. A new route is closed to tokens until it is here.
+const OPEN_TO_TOKENS: [&str; 11] = [
+    "exec",
+    "exec-await",
+    "commands",
+    "pty",
+    "terminals",
+    "files",
+    "stat",
+    "mkdir",
+    "pack",
+    "unpack",
+    "watch-files",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Door {
+    /// Only the data directory's owner can open it. A proxy that passes a token on to it gets only
+    /// that token's rights.
+    Unix,
+    Tcp,
 }
 
-fn bearer(request: &Request) -> Option<&str> {
-    let (scheme, key) = request.headers().get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then_some(key.trim())
+/// This comes before routing, since it rewrites a token's request.
+pub async fn guard(
+    State((daemon, door)): State<(Arc<Daemon>, Door)>,
+    request: Request,
+    next: Next,
+) -> Response {
+    match serve(&daemon, door, request, next).await {
+        Ok(reply) => reply,
+        Err(error) if error.code == Code::Unauthorized => {
+            ([(WWW_AUTHENTICATE, "Bearer"), (CONNECTION, "close")], error).into_response()
+        }
+        Err(error) => error.into_response(),
+    }
+}
+
+async fn serve(daemon: &Arc<Daemon>, door: Door, mut request: Request, next: Next) -> Result<Response> {
+    let caller = match (door, secret(request.headers())) {
+        _ if request.uri().path() == "/healthz" => Caller::Operator,
+        (Door::Unix, secret) if !secret.is_some_and(|secret| secret.starts_with(TOKEN_PREFIX)) => {
+            Caller::Operator
+        }
+        (_, Some(secret)) => daemon.authenticate(secret).await?,
+        (_, None) => return Err(refusal()),
+    };
+    if matches!(caller, Caller::Operator) {
+        return Ok(next.run(request).await);
+    }
+    let pass = confine(daemon, &caller, &mut request)?;
+    let reply = tokio::select! {
+        biased;
+        reply = next.run(request) => reply,
+        error = pass.revoked() => return Err(error),
+    };
+    Ok(reply.map(|body| until_revoked(body, pass)))
+}
+
+/// The API key or token of a request, wherever it is.
+pub fn secret(headers: &HeaderMap) -> Option<&str> {
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let bearer = text(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, secret)| secret);
+    let offered = headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|value| value.to_str().ok());
+    let offered =
+        offered.flat_map(|list| list.split(',')).find_map(|name| name.trim().strip_prefix(PROTOCOL_PREFIX));
+    bearer.or(text(TOKEN_HEADER)).or(offered).map(str::trim)
+}
+
+/// Leaves a request that names the admitted VM by its id, which cannot pass to another VM as a name
+/// can, and that names its user.
+fn confine(daemon: &Arc<Daemon>, caller: &Caller, request: &mut Request) -> Result<Pass> {
+    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+    let inside = target.strip_prefix("/v1/vms/").and_then(|rest| rest.split_once('/'));
+    let is_open =
+        |rest: &str| rest.split(['/', '?']).next().is_some_and(|word| OPEN_TO_TOKENS.contains(&word));
+    let Some((vm, rest)) = inside.filter(|(_, rest)| is_open(rest)) else {
+        let message = "a token can only run commands, open terminals and use files; this needs the API key";
+        return Err(Error::new(Code::Forbidden, message));
+    };
+    let user = named_user(request.headers())?;
+    let pass = caller.admit(daemon, &percent_decode_str(vm).decode_utf8_lossy(), user.as_deref())?;
+    *request.uri_mut() = format!("/v1/vms/{}/{rest}", pass.vm).parse().map_err(Error::bad_request)?;
+    if let Some(user) = &pass.user {
+        request.headers_mut().insert(USER_HEADER, HeaderValue::from_str(user).map_err(Error::bad_request)?);
+    }
+    request.extensions_mut().insert(pass.clone());
+    Ok(pass)
+}
+
+/// A stream is cut, so that its client does not take it for whole.
+pub fn until_revoked(body: Body, pass: Pass) -> Body {
+    if body.size_hint().exact().is_some() {
+        return body;
+    }
+    let revoked = Box::pin(async move { pass.revoked().await });
+    Body::from_stream(stream::unfold(Some((body.into_data_stream(), revoked)), |state| async {
+        let (mut chunks, mut revoked) = state?;
+        tokio::select! {
+            biased;
+            error = &mut revoked => Some((Err(axum::Error::new(error)), None)),
+            chunk = chunks.next() => Some((chunk?, Some((chunks, revoked)))),
+        }
+    }))
+}
+
+/// For a route that takes a user from elsewhere than the header, or that outlasts its reply.
+#[derive(Clone, Default)]
+pub struct Rights(Option<Pass>);
+
+impl Rights {
+    /// The user to act as: the one that is `named`, or else the header's.
+    pub fn user(&self, named: Option<String>, of_header: Option<String>) -> Result<Option<String>> {
+        let user = named.or(of_header);
+        self.0.as_ref().zip(user.as_ref()).map_or(Ok(()), |(pass, user)| pass.check_user(user))?;
+        Ok(user)
+    }
+
+    pub fn allow_all_users(&self) -> bool {
+        self.0.as_ref().is_none_or(Pass::allows_all_users)
+    }
+
+    /// An old agent does not say whose a command is.
+    pub fn allow(&self, owner: Option<&str>) -> bool {
+        self.allow_all_users()
+            || self.0.as_ref().zip(owner).is_some_and(|(pass, user)| pass.check_user(user).is_ok())
+    }
+
+    pub async fn revoked(&self) -> Error {
+        match &self.0 {
+            Some(pass) => pass.revoked().await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Rights {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self(parts.extensions.get().cloned()))
+    }
 }

@@ -26,6 +26,7 @@ use tokio::sync::mpsc;
 
 use super::create::{accepts_updates, line};
 use super::extract::{parse, read_body};
+use crate::access::Pass;
 use crate::agent::{MAX_FILE_BODY_BYTES, USER_HEADER};
 use crate::attempt::Attempt;
 use crate::database::requests::RequestRecord;
@@ -76,7 +77,9 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
         let bytes = read_body(body, MAX_FILE_BODY_BYTES).await?;
         (fingerprint(&key, &head, &bytes), bytes.into())
     };
-    let key = blake3::hash(key.as_bytes()).to_string();
+    // Each identity has keys of its own, and can neither read nor block another's request.
+    let owner = head.extensions.get().and_then(Pass::identity).map(|identity| format!("{identity}\n"));
+    let key = blake3::hash((owner.unwrap_or_default() + &key).as_bytes()).to_string();
 
     let daemon = &keys.daemon;
     // Another request with this key is refused at once, and the same one waits.

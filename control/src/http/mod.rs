@@ -1,19 +1,23 @@
 //! The HTTP API: its routes, and the OpenAPI description that is made from them.
 
-mod auth;
+pub(crate) mod auth;
 mod create;
 mod description;
 mod events;
 pub mod extract;
 mod freestyle;
 pub(crate) mod idempotency;
+mod identities;
 mod images;
 mod network;
+mod origin;
 mod secrets;
 mod snapshots;
 mod system;
+pub(crate) mod tcp;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod vms;
 
 use std::sync::Arc;
@@ -26,6 +30,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use crate::error::Error;
 use crate::{Daemon, agent};
+pub(crate) use auth::{Door, Rights};
 
 pub type Routes = OpenApiRouter<Arc<Daemon>>;
 
@@ -35,22 +40,25 @@ pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(15);
 fn routes() -> Routes {
     let without_queries = vms::routes()
         .merge(create::routes())
+        .merge(identities::routes())
         .merge(images::routes())
         .merge(network::routes())
         .merge(secrets::routes())
         .merge(snapshots::routes())
         .merge(system::routes())
+        .merge(tokens::routes())
         .merge(agent::routes());
     Routes::with_openapi(description::base())
         .merge(without_queries.route_layer(middleware::from_fn(extract::refuse_query)))
         .merge(vms::routes_with_queries())
         .merge(snapshots::routes_with_queries())
+        .merge(identities::routes_with_queries())
         .merge(images::routes_with_queries())
         .merge(events::routes_with_queries())
         .merge(agent::routes_with_queries())
 }
 
-/// The API as the Unix socket serves it.
+/// The API, with no check of who calls.
 pub fn router(daemon: Arc<Daemon>) -> Router {
     let keys = Arc::new(idempotency::Keys::new(daemon.clone()));
     Router::from(routes())
@@ -61,11 +69,16 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
         .method_not_allowed_fallback(|method: Method, uri: Uri| async move {
             Error::new(Code::MethodNotAllowed, format!("{} does not take {method}", uri.path()))
         })
-        .layer(middleware::from_fn(freestyle::describe_errors))
         .with_state(daemon)
 }
 
-/// The API as the TCP port serves it.
-pub fn with_key(router: Router, daemon: Arc<Daemon>) -> Router {
-    router.layer(middleware::from_fn_with_state(daemon, auth::require_key))
+/// All that a listener serves: the API behind its guard, beside what authenticates for itself.
+pub(crate) fn doors(api: Router, daemon: Arc<Daemon>, door: Door) -> Router {
+    let guard = middleware::from_fn_with_state((daemon.clone(), door), auth::guard);
+    Router::new()
+        .fallback_service(api)
+        .layer(guard)
+        .layer(middleware::from_fn(freestyle::describe_errors))
+        // The layers above do not reach what is merged from here on.
+        .layer(middleware::from_fn_with_state(daemon, origin::check))
 }

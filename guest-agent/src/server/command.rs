@@ -2,10 +2,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use ramet_protocol::agent::frame::{Frame, Kind};
-use ramet_protocol::agent::{self, Exec, Exited, Input, Program, Started, TIMED_OUT_STATUS};
+use ramet_protocol::agent::{self, Exec, Exited, Input, Program, Started, TIMED_OUT_STATUS, WindowSize};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -29,7 +29,11 @@ pub struct Command {
     id: String,
     summary: String,
     pid: Option<u32>,
-    tty: bool,
+    user: String,
+    terminal: Option<String>,
+    tty: Option<WindowSize>,
+    started_at_ms: u64,
+    ended_at_ms: Option<u64>,
     kept: Kept,
     state: State,
 }
@@ -93,7 +97,16 @@ impl Command {
             Program::Argv(argv) => argv.join(" ").chars().take(SUMMARY_CHARS).collect(),
         };
         let id = exec.id.clone().unwrap_or_else(random_id);
-        Self { id, summary, pid, tty: exec.tty.is_some(), kept, state }
+        let (user, terminal, started_at_ms) = (user_of(exec).into(), exec.terminal.clone(), unix_millis());
+        let ended_at_ms = pid.is_none().then_some(started_at_ms);
+        Self { id, summary, pid, user, terminal, tty: exec.tty, started_at_ms, ended_at_ms, kept, state }
+    }
+
+    /// Whether this is the running terminal that `exec` asks for.
+    pub fn is_joined_by(&self, exec: &Exec) -> bool {
+        let is_named =
+            exec.terminal.is_some() && exec.terminal == self.terminal && user_of(exec) == self.user;
+        is_named && exec.tty.is_some() && self.tty.is_some() && self.exit().is_none()
     }
 
     pub fn id(&self) -> &str {
@@ -105,12 +118,22 @@ impl Command {
     }
 
     pub fn started(&self) -> Started {
-        Started { id: self.id.clone(), tty: self.tty, dropped_bytes: self.kept.dropped_bytes() }
+        Started { id: self.id.clone(), tty: self.tty.is_some(), dropped_bytes: self.kept.dropped_bytes() }
     }
 
-    pub fn describe(&self) -> agent::Command {
-        let exit_code = self.exit().map(|exit| exit.exit_code);
-        agent::Command { id: self.id.clone(), command: self.summary.clone(), pid: self.pid, exit_code }
+    pub fn describe(&self, attached_count: u32) -> agent::Command {
+        agent::Command {
+            id: self.id.clone(),
+            command: self.summary.clone(),
+            pid: self.pid,
+            exit_code: self.exit().map(|exit| exit.exit_code),
+            user: Some(self.user.clone()),
+            terminal: self.terminal.clone(),
+            tty: self.tty,
+            started_at_ms: Some(self.started_at_ms),
+            ended_at_ms: self.ended_at_ms,
+            attached_count,
+        }
     }
 
     pub fn exit(&self) -> Option<Exited> {
@@ -174,12 +197,12 @@ impl Command {
         } else {
             match frame.message() {
                 // In the middle of a line, a terminal's first Ctrl-D only hands that line over.
-                Ok(Input::End) if self.tty => {
+                Ok(Input::End) if self.tty.is_some() => {
                     running.unread_input = vec![END_OF_INPUT; 1 + usize::from(running.mid_line)]
                 }
                 Ok(Input::End) => running.input = None,
-                Ok(Input::Resize(size)) => _ = process::resize(input, size),
-                Err(_) => {}
+                Ok(Input::Resize(size)) if process::resize(input, size).is_ok() => self.tty = Some(size),
+                Ok(Input::Resize(_)) | Err(_) => {}
             }
         }
         self.flush_input();
@@ -191,7 +214,7 @@ impl Command {
         match rustix::io::write(input, &running.unread_input) {
             Ok(count) => _ = running.unread_input.drain(..count),
             // A terminal that nothing has open would never take it.
-            Err(_) if self.tty && running.outputs[0].is_none() => running.unread_input.clear(),
+            Err(_) if self.tty.is_some() && running.outputs[0].is_none() => running.unread_input.clear(),
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(_) => (running.input, running.unread_input) = (None, Vec::new()),
         }
@@ -237,6 +260,7 @@ impl Command {
                 left = left.saturating_sub(count);
             }
         }
+        self.ended_at_ms = Some(unix_millis());
         let State::Running(running) = std::mem::replace(&mut self.state, State::Ended(exit, Instant::now()))
         else {
             return None;
@@ -247,6 +271,14 @@ impl Command {
             outputs: running.outputs.into_iter().flatten().collect(),
         })
     }
+}
+
+fn user_of(exec: &Exec) -> &str {
+    exec.user.as_deref().unwrap_or("root")
+}
+
+fn unix_millis() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
 
 /// A counter would give one id to different commands across a rollback or a reboot.

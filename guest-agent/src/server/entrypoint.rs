@@ -130,7 +130,7 @@ impl<M: Machine> Server<M> {
         command.kept().chunks().for_each(|(_, reason)| self.entrypoint.show(reason));
         match command.exit() {
             Some(exit) => self.entrypoint.on_exit(exit.exit_code),
-            None => self.entrypoint.record(command.describe().pid, false),
+            None => self.entrypoint.record(command.describe(0).pid, false),
         }
         self.commands.retain(|_, earlier| earlier.id() != ENTRYPOINT_ID);
         let key = self.new_key();

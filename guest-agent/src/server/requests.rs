@@ -67,6 +67,11 @@ impl<M: Machine> Server<M> {
                 }
             }
             Request::Attach { id } => self.attach(index, self.find(&id)?),
+            Request::Output { id } => {
+                if self.replay(index, self.find(&id)?) {
+                    self.connections[index].reply(&Reply::Done);
+                }
+            }
             Request::Signal { id, signal } => {
                 let signal = Signal::from_named_raw(signal).ok_or_else(|| {
                     Failure::new(FailureCode::BadRequest, format!("{signal} is not a signal"))
@@ -75,9 +80,12 @@ impl<M: Machine> Server<M> {
                 self.connections[index].reply(&Reply::Done);
             }
             Request::ListCommands => {
-                connection.reply(&Reply::Commands {
-                    commands: self.commands.values().map(Command::describe).collect(),
-                });
+                let followers =
+                    |key| self.connections.iter().filter(|other| other.following == Some(key)).count();
+                let commands =
+                    self.commands.iter().map(|(key, command)| command.describe(followers(*key) as u32));
+                let reply = Reply::Commands { commands: commands.collect() };
+                self.connections[index].reply(&reply);
             }
             Request::ReadFile { path, user } => hand_over(Operation::Read, path, user)?,
             Request::WriteFile { path, user, mode, owner } => {
@@ -121,6 +129,9 @@ impl<M: Machine> Server<M> {
                 return Ok(key);
             }
         }
+        if let Some((key, _)) = self.commands.iter().find(|(_, command)| command.is_joined_by(exec)) {
+            return Ok(*key);
+        }
         if self.commands.values().filter(|command| command.exit().is_none()).count() >= MAX_RUNNING_COMMANDS {
             let message = format!("a VM runs at most {MAX_RUNNING_COMMANDS} commands at once");
             return Err(Failure::new(FailureCode::Exhausted, message));
@@ -132,13 +143,17 @@ impl<M: Machine> Server<M> {
     }
 
     fn attach(&mut self, index: usize, key: Key) {
+        if self.replay(index, key) {
+            self.connections[index].following = Some(key);
+        }
+    }
+
+    /// Returns whether the command still runs.
+    fn replay(&mut self, index: usize, key: Key) -> bool {
         let (connection, command) = (&mut self.connections[index], &self.commands[&key]);
         connection.reply(&Reply::Started(command.started()));
         command.kept().chunks().for_each(|(kind, bytes)| connection.data(kind, bytes));
-        match command.exit() {
-            Some(exit) => connection.reply(&Reply::Exited(exit)),
-            None => connection.following = Some(key),
-        }
+        command.exit().inspect(|exit| connection.reply(&Reply::Exited(*exit))).is_none()
     }
 
     fn find(&self, id: &str) -> Result<Key, Failure> {

@@ -10,6 +10,7 @@
 //! |---|---|---|
 //! | `Hello` | | `Hello` |
 //! | `Exec`, `Attach` | data, [`Input`] | `Started`, data and error data, `Exited` |
+//! | `Output` | | `Started`, data and error data; `Exited`, or `Done` if it still runs |
 //! | `Signal`, `Shutdown` | | `Done` |
 //! | `ListCommands` | | `Commands` |
 //! | `Wishes` | | `Wishes` |
@@ -38,12 +39,14 @@ use serde::{Deserialize, Serialize};
 
 pub use files::{ChangeKind, DirectoryEntry, FileChange, FileKind, FileStatus};
 
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// The first version that knows [`Request::Connect`].
 pub const CONNECT_VERSION: u32 = 2;
 /// The first version that knows entry points, ids in [`Exec`], users in file operations, and the
 /// requests from [`Request::Stat`] on. An older one would ignore a user, and act as root.
 pub const FULL_VERSION: u32 = 3;
+/// The first version that knows terminals and [`Request::Output`], and says whose a command is.
+pub const TERMINAL_VERSION: u32 = 4;
 /// Where the agent's program is in every guest.
 pub const GUEST_PROGRAM: &str = "/run/ramet/bin/ramet-guest";
 /// The id of the command that runs an image's entry point.
@@ -63,6 +66,10 @@ pub enum Request {
     Exec(Exec),
     /// Replays the output that was kept, and then follows the command.
     Attach {
+        id: String,
+    },
+    /// Only replays the output that was kept.
+    Output {
         id: String,
     },
     /// To the command's process group. It is an operation of its own so that it never waits
@@ -201,6 +208,10 @@ pub struct Exec {
     /// Runs the command on a terminal of this size. All its output is then data.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tty: Option<WindowSize>,
+    /// The name of the terminal that it belongs to. With `tty`, the agent attaches instead to a
+    /// running command of this user that has the same name and a `tty`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terminal: Option<String>,
 }
 
 impl Exec {
@@ -231,6 +242,7 @@ impl Default for Program {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 pub struct WindowSize {
     pub rows: u16,
     pub cols: u16,
@@ -291,6 +303,17 @@ pub struct Command {
     pub pid: Option<u32>,
     /// Absent while it runs.
     pub exit_code: Option<i32>,
+    /// As it was named. An agent before version 4 gives none of the fields from here on.
+    pub user: Option<String>,
+    /// The name of the terminal that it belongs to.
+    pub terminal: Option<String>,
+    pub tty: Option<WindowSize>,
+    /// In Unix milliseconds, by the guest's clock.
+    pub started_at_ms: Option<u64>,
+    pub ended_at_ms: Option<u64>,
+    /// How many clients follow it.
+    #[serde(default)]
+    pub attached_count: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

@@ -41,6 +41,45 @@ pub struct ExecAwait {
     /// Of the output. `utf8` replaces what is not valid UTF-8.
     #[serde(default)]
     pub encoding: Encoding,
+    /// The name of a terminal, whose logs then have the output too.
+    pub terminal: Option<String>,
+}
+
+/// The fields mean what they do for `exec-await`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct StartCommand {
+    pub command: Program,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    pub timeout_ms: Option<u64>,
+    /// Keep its input open for a client that attaches. Otherwise it is `/dev/null`.
+    #[serde(default)]
+    pub stdin: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct StartedCommand {
+    pub id: String,
+}
+
+/// What is kept of a command's output.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct CommandOutput {
+    pub id: String,
+    pub stdout: String,
+    pub stderr: String,
+    /// Null while it runs.
+    pub exit_code: Option<i32>,
+    pub timed_out: bool,
+    /// How much of the oldest output is no longer kept.
+    pub dropped_bytes: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 //! A request refuses fields that it does not know, so that no option is ever ignored. A reply
 //! accepts them, so that an older client can read a newer daemon.
 
+mod access;
 mod create;
 mod event;
 mod guest;
@@ -14,10 +15,12 @@ mod secret;
 mod service;
 mod snapshot;
 mod spec;
+mod terminal;
 mod vm;
 
 use serde::{Deserialize, Serialize};
 
+pub use access::*;
 pub use create::*;
 pub use event::*;
 pub use guest::*;
@@ -29,6 +32,7 @@ pub use secret::*;
 pub use service::*;
 pub use snapshot::*;
 pub use spec::*;
+pub use terminal::*;
 pub use vm::*;
 
 /// The body of every error.

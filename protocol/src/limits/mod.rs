@@ -1,11 +1,13 @@
 //! The one table of limits.
 
+mod access;
 mod api;
 mod builds;
 mod guest;
 mod images;
 mod specs;
 
+pub use access::*;
 pub use api::*;
 pub use builds::*;
 pub use guest::*;

@@ -35,7 +35,10 @@ async fn the_description_defines_every_schema_that_it_names() {
 #[tokio::test]
 async fn every_described_operation_is_routed_whole_and_in_the_manual() {
     let (api, mut ids) = (Api::new(), HashSet::new());
-    let manual = include_str!("../../../../docs/api.md");
+    let manual =
+        fs::read_dir(std::path::Path::new(FILE).parent().unwrap()).unwrap().map(|page| page.unwrap().path());
+    let manual = manual.filter(|page| page.extension().is_some_and(|end| end == "md"));
+    let manual: String = manual.map(|page| fs::read_to_string(page).unwrap()).collect();
     for (path, item) in description(&api).await["paths"].as_object().unwrap() {
         assert!(manual.contains(path.trim_start_matches("/v1/vms/{id}/")), "{path}");
         for (method, operation) in item.as_object().unwrap() {

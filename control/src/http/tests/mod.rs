@@ -1,5 +1,6 @@
 //! The API through its router, with no VMM: everything here is refused, or needs no process.
 
+mod access;
 mod description;
 mod events;
 mod idempotency;
@@ -31,8 +32,12 @@ impl Api {
     }
 
     fn at(home: tempfile::TempDir) -> Self {
+        Self::configured(home, Config::default())
+    }
+
+    fn configured(home: tempfile::TempDir, config: Config) -> Self {
         let access = Access { url: "http://127.0.0.1:1".into(), api_key: "key".into() };
-        let daemon = Daemon::open(Home::at(home.path()).unwrap(), access, false, Config::default()).unwrap();
+        let daemon = Daemon::open(Home::at(home.path()).unwrap(), access, false, config).unwrap();
         Self { daemon, home }
     }
 
@@ -95,7 +100,7 @@ async fn tcp_needs_the_key_everywhere_but_healthz() {
         if let Some(value) = authorization {
             request = request.header("Authorization", value);
         }
-        let router = with_key(router(api.daemon.clone()), api.daemon.clone());
+        let router = doors(router(api.daemon.clone()), api.daemon.clone(), Door::Tcp);
         answer(router, request.body(Body::empty()).unwrap()).await.0
     };
     for route in ["/v1/vms", "/v1/status", "/openapi.json", "/no-such-route"] {
@@ -260,7 +265,8 @@ async fn a_bad_request_about_a_guest_is_refused_before_its_vm_is_woken() {
 async fn an_error_is_repeated_where_a_freestyle_client_looks_for_it() {
     let api = Api::new();
     let request = Request::get("/v1/vms/ghost").header("X-Freestyle-SDK", "js").body(Body::empty());
-    let (status, reply) = answer(router(api.daemon.clone()), request.unwrap()).await;
+    let (status, reply) =
+        answer(doors(router(api.daemon.clone()), api.daemon.clone(), Door::Unix), request.unwrap()).await;
     let plain = api.call("GET", "/v1/vms/ghost", "").await.1;
     assert_eq!((status, &reply["description"], plain.get("description")), (404, &plain["message"], None));
 }

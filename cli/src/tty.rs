@@ -2,11 +2,9 @@
 
 use std::sync::OnceLock;
 
-use ramet_protocol::agent::{Input, WindowSize};
+use ramet_protocol::agent::WindowSize;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
-
-use super::Session;
 
 pub const DEFAULT_SIZE: WindowSize = WindowSize { rows: 24, cols: 80 };
 
@@ -18,14 +16,6 @@ pub fn size() -> Option<WindowSize> {
     Some(WindowSize { rows: size.ws_row, cols: size.ws_col }).filter(|size| size.rows > 0 && size.cols > 0)
 }
 
-/// Waits for the command to start, and does nothing if it has no terminal.
-pub(super) fn send_size(session: &Session) {
-    if session.started.wait().tty {
-        // A lost connection is reported by the receiver.
-        session.send(|sender| size().map(|size| sender.message(&Input::Resize(size))));
-    }
-}
-
 /// Leaves echo, line editing and Ctrl-C to the guest's terminal, if the input is a terminal at all.
 pub fn make_raw() {
     if let Ok(mut mode) = tcgetattr(stdin()) {
@@ -33,6 +23,10 @@ pub fn make_raw() {
         mode.make_raw();
         let _ = tcsetattr(stdin(), OptionalActions::Now, &mode);
     }
+}
+
+pub fn is_raw() -> bool {
+    SAVED.get().is_some()
 }
 
 pub fn restore() {

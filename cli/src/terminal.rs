@@ -1,0 +1,155 @@
+//! `ramet vm terminal` and `ramet vm terminals`.
+
+use std::io::{self, IsTerminal, Read, Write};
+use std::process::{self, ExitCode};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+use ramet_control::agent::USER_HEADER;
+use ramet_protocol::api::{ClosedSession, Joined, SessionList, StreamEvent, TerminalInput};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
+use signal_hook::iterator::Signals;
+use tungstenite::Message;
+
+use crate::client::{Client, escape};
+use crate::exec::OWN_FAILURE;
+use crate::output::{self, Output, or_dash, printable, table};
+use crate::stream::{self, Sender, out_of_turn};
+use crate::tty;
+
+/// Ctrl-], as in telnet.
+const LEAVE_KEY: u8 = 0x1d;
+const CTRL_D: u8 = 4;
+
+#[derive(Args)]
+pub struct Owner {
+    /// The VM's id or name
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    vm: String,
+    /// Each user has terminals of their own [default: the VM's user, or root]
+    #[arg(long, short)]
+    user: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    owner: Owner,
+    /// The terminal's name
+    #[arg(default_value = "main", value_parser = NonEmptyStringValueParser::new())]
+    name: String,
+    /// End the terminal instead
+    #[arg(long)]
+    close: bool,
+}
+
+impl Owner {
+    fn route(&self, rest: &str) -> String {
+        format!("/v1/vms/{}/pty{rest}", escape(&self.vm))
+    }
+
+    fn header(&self) -> Result<Vec<(&str, &str)>> {
+        let user = self.user.as_deref();
+        ensure!(
+            user.is_none_or(|user| user.bytes().all(|b| b.is_ascii_graphic())),
+            "--user is not a user's name"
+        );
+        Ok(user.map(|user| (USER_HEADER, user)).into_iter().collect())
+    }
+}
+
+pub fn list(client: &Client, owner: &Owner, output: Output) -> Result<()> {
+    let SessionList { sessions } =
+        client.send("GET", &owner.route("/sessions"), &owner.header()?, &[])?.json()?;
+    let rows = sessions.iter().map(|session| {
+        let state = session.exit_code.map_or_else(|| "running".to_owned(), |code| format!("exited {code}"));
+        let command = or_dash(session.exec.as_deref().map(printable));
+        [printable(&session.session_id), state, session.attached_count.to_string(), command]
+    });
+    let head = ["NAME", "STATE", "CLIENTS", "COMMAND"].map(String::from);
+    output.result(&sessions, || table([head].into_iter().chain(rows)))
+}
+
+pub fn run(client: &Client, options: &Options, output: Output) -> Result<ExitCode> {
+    if options.close {
+        let route = options.owner.route(&format!("/sessions/{}", escape(&options.name)));
+        let closed: ClosedSession = client.send("DELETE", &route, &options.owner.header()?, &[])?.json()?;
+        return output.result(&closed, String::new).map(|()| ExitCode::SUCCESS);
+    }
+    let result = join(client, options);
+    tty::restore();
+    Ok(ExitCode::from(result.inspect_err(output::report).unwrap_or(OWN_FAILURE)))
+}
+
+fn join(client: &Client, Options { owner, name, .. }: &Options) -> Result<u8> {
+    let size = tty::size().map(|size| format!("&rows={}&cols={}", size.rows, size.cols));
+    let user = owner.user.as_deref().map(|user| format!("&user={}", escape(user)));
+    let query =
+        format!("?sessionId={}{}{}", escape(name), size.unwrap_or_default(), user.unwrap_or_default());
+    let (mut receiver, sender) = stream::open(client, &owner.route(&query))?;
+    let Message::Text(first) = receiver.message()? else { return Err(out_of_turn()) };
+    if serde_json::from_str::<Joined>(&first).is_err() {
+        return stream::event(&first).and_then(|_| Err(out_of_turn()));
+    }
+    if io::stdin().is_terminal() {
+        output::notice(format_args!("this is the terminal {name}; Ctrl-] leaves it running"));
+    }
+    let (mut signals, sender) =
+        (Signals::new([SIGWINCH, SIGINT, SIGTERM, SIGHUP])?, Arc::new(Mutex::new(sender)));
+    tty::make_raw();
+    let keys = Arc::clone(&sender);
+    thread::Builder::new().spawn(move || pass_keys(&keys))?;
+    thread::Builder::new().spawn(move || {
+        for signal in &mut signals {
+            if signal != SIGWINCH {
+                leave(128 + signal);
+            }
+            // It may wait for the guest, and leaving must stay possible.
+            let sender = Arc::clone(&sender);
+            thread::spawn(move || {
+                tty::size().map(|size| lock(&sender).message(&TerminalInput::Resize(size)))
+            });
+        }
+    })?;
+    loop {
+        match receiver.message()? {
+            Message::Text(text) => {
+                let StreamEvent::Exited(exited) = stream::event(&text)? else { return Err(out_of_turn()) };
+                return Ok(exited.exit_code.try_into().unwrap_or(OWN_FAILURE));
+            }
+            output => io::stdout().write_all(&output.into_data()).and_then(|()| io::stdout().flush())?,
+        }
+    }
+}
+
+/// A failure to send is left for the receiver to report, which knows its cause.
+fn pass_keys(sender: &Mutex<Sender>) -> io::Result<()> {
+    let mut buffer = [0; 4096];
+    loop {
+        let keys = match io::stdin().read(&mut buffer) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            // Not after a hang-up, which must leave the shell running.
+            Ok(0) if !tty::is_raw() => return lock(sender).write_all(&[CTRL_D]),
+            Ok(0) | Err(_) => leave(0),
+            Ok(count) => &buffer[..count],
+        };
+        let end = keys.iter().position(|key| *key == LEAVE_KEY);
+        lock(sender).write_all(&keys[..end.unwrap_or(keys.len())])?;
+        if end.is_some() {
+            leave(0);
+        }
+    }
+}
+
+fn lock(sender: &Mutex<Sender>) -> std::sync::MutexGuard<'_, Sender> {
+    sender.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn leave(status: i32) -> ! {
+    tty::restore();
+    output::notice("the terminal goes on; the same command joins it again");
+    process::exit(status)
+}

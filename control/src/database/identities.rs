@@ -1,0 +1,99 @@
+//! Identities and their grants.
+
+use ramet_protocol::api::{Code, Grant, GrantList, Identity, IdentityList};
+use ramet_protocol::limits::MAX_IDENTITIES;
+use rusqlite::{Connection, Row};
+
+use super::{Database, from_json, parsed, to_json};
+use crate::error::{Error, Result};
+
+impl Database {
+    pub fn add_identity(&self, identity: &Identity) -> Result<()> {
+        self.write(|connection| add(connection, identity))
+    }
+
+    pub fn check_identity(&self, id: &str) -> Result<()> {
+        self.write(|connection| check(connection, id))
+    }
+
+    pub fn identities(&self, managed_too: bool, limit: Option<u32>, offset: u32) -> Result<IdentityList> {
+        let query = "SELECT * FROM identities WHERE ? OR NOT managed ORDER BY position LIMIT ? OFFSET ?";
+        let identities = self.rows(query, (managed_too, limit.map_or(-1, i64::from), offset), |row| {
+            Ok(Identity { id: row.get("id")?, managed: row.get("managed")? })
+        })?;
+        let count = "SELECT count(*) FROM identities WHERE ? OR NOT managed";
+        let total = self.rows(count, [managed_too], |row| row.get(0))?.pop().unwrap_or(0);
+        Ok(IdentityList { identities, offset, total })
+    }
+
+    /// With all that is its.
+    pub fn delete_identity(&self, id: &str) -> Result<()> {
+        self.write(|connection| {
+            check(connection, id)?;
+            Ok(connection.execute("DELETE FROM identities WHERE id = ?", [id]).map(drop)?)
+        })
+    }
+
+    /// Of a grant that is there already, this changes only the users.
+    pub fn set_grant(&self, grant: &Grant) -> Result<Grant> {
+        self.write(|connection| set_grant(connection, grant))
+    }
+
+    pub fn grant(&self, identity: &str, vm_id: &str) -> Result<Option<Grant>> {
+        let query = "SELECT * FROM grants WHERE identity = ? AND vm_id = ?";
+        Ok(self.rows(query, [identity, vm_id], read_grant)?.pop())
+    }
+
+    pub fn grants(&self, identity: &str, limit: Option<u32>, offset: u32) -> Result<GrantList> {
+        let query = "SELECT * FROM grants WHERE identity = ? ORDER BY position LIMIT ? OFFSET ?";
+        let permissions = self.rows(query, (identity, limit.map_or(-1, i64::from), offset), read_grant)?;
+        let count = "SELECT count(*) FROM grants WHERE identity = ?";
+        let total = self.rows(count, [identity], |row| row.get(0))?.pop().unwrap_or(0);
+        Ok(GrantList { permissions, offset, total })
+    }
+
+    pub fn delete_grant(&self, grant: &Grant) -> Result<()> {
+        let (delete, key) = (
+            "DELETE FROM grants WHERE identity = ? AND vm_id = ?",
+            [&grant.identity_id, grant.vm_id.as_str()],
+        );
+        self.write(|connection| Ok(connection.execute(delete, key).map(drop)?))
+    }
+}
+
+pub(super) fn add(connection: &Connection, identity: &Identity) -> Result<()> {
+    let count: usize = connection.query_row("SELECT count(*) FROM identities", [], |row| row.get(0))?;
+    if count >= MAX_IDENTITIES {
+        return Err(Error::bad_request(format!("there can be at most {MAX_IDENTITIES} identities")));
+    }
+    // A request that is taken up again brings the same id.
+    let insert = "INSERT OR IGNORE INTO identities (id, managed) VALUES (?, ?)";
+    Ok(connection.execute(insert, (&identity.id, identity.managed)).map(drop)?)
+}
+
+pub(super) fn check(connection: &Connection, id: &str) -> Result<()> {
+    if connection.prepare_cached("SELECT 1 FROM identities WHERE id = ?")?.exists([id])? {
+        return Ok(());
+    }
+    Err(Error::new(Code::NotFound, format!("there is no identity {id:.80?}")))
+}
+
+pub(super) fn set_grant(connection: &Connection, grant: &Grant) -> Result<Grant> {
+    check(connection, &grant.identity_id)?;
+    let upsert = "INSERT INTO grants (id, identity, vm_id, users, granted_at) VALUES (?, ?, ?, ?, ?)
+                  ON CONFLICT DO UPDATE SET users = excluded.users RETURNING *";
+    let users = to_json(&grant.allowed_users)?;
+    let values = [&grant.id, &grant.identity_id, grant.vm_id.as_str(), &users, &grant.granted_at];
+    Ok(connection.prepare_cached(upsert)?.query_row(values, read_grant)?)
+}
+
+fn read_grant(row: &Row) -> rusqlite::Result<Grant> {
+    Ok(Grant {
+        id: row.get("id")?,
+        identity_id: row.get("identity")?,
+        vm_id: parsed(row, "vm_id")?,
+        allowed_users: from_json(row, "users")?,
+        granted_at: row.get("granted_at")?,
+        granted_by: crate::access::OPERATOR.into(),
+    })
+}

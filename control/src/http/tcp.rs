@@ -1,0 +1,65 @@
+//! Serving the TCP port, where a client has shown nothing yet, so each of its steps has a limit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use ramet_protocol::limits::{
+    API_HANDSHAKE_SECONDS, API_IDLE_SECONDS, MAX_API_CONNECTIONS, MAX_API_HEAD_BYTES,
+};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+use crate::Daemon;
+
+/// Returns when the daemon has finished, and its last replies are sent.
+pub async fn serve(daemon: Arc<Daemon>, mut listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
+    let mut clients = JoinSet::new();
+    loop {
+        tokio::select! {
+            () = daemon.until_finished() => break,
+            Some(_) = clients.join_next() => {}
+            // This `accept` waits out a lack of descriptors.
+            (client, _) = axum::serve::Listener::accept(&mut listener), if clients.len() < MAX_API_CONNECTIONS => {
+                clients.spawn(greet(daemon.clone(), client, tls.clone(), router.clone()));
+            }
+        }
+    }
+    drop(listener);
+    while clients.join_next().await.is_some() {}
+}
+
+async fn greet(daemon: Arc<Daemon>, client: TcpStream, tls: Option<TlsAcceptor>, router: Router) {
+    // Only a connection that has ended refuses this.
+    let _ = client.set_nodelay(true);
+    let Some(tls) = tls else { return answer(&daemon, client, router).await };
+    if let Ok(Ok(client)) = timeout(Duration::from_secs(API_HANDSHAKE_SECONDS), tls.accept(client)).await {
+        answer(&daemon, client, router).await;
+    }
+}
+
+/// A connection's failure is its client's to report.
+async fn answer(
+    daemon: &Daemon,
+    client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    router: Router,
+) {
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(Duration::from_secs(API_IDLE_SECONDS))
+        .max_buf_size(MAX_API_HEAD_BYTES)
+        .serve_connection(TokioIo::new(client), TowerToHyperService::new(router))
+        .with_upgrades();
+    let mut connection = std::pin::pin!(connection);
+    tokio::select! {
+        _ = &mut connection => return,
+        () = daemon.until_finished() => connection.as_mut().graceful_shutdown(),
+    }
+    let _ = connection.await;
+}
