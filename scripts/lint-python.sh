@@ -13,3 +13,7 @@ if [ "${1:-}" = --fix ]; then
 fi
 "$ruff" check
 "$ruff" format --check
+
+tools=$(sdk/python/prepare.sh)
+cd sdk/python
+"$tools/python" -m mypy --cache-dir "$tools/../mypy-cache"

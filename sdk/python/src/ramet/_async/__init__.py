@@ -1,0 +1,1 @@
+"""The asyncio client. The blocking one is generated from it, by codegen/sync.py."""
