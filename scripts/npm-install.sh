@@ -1,11 +1,12 @@
 #!/bin/bash
-# Usage: npm-install.sh FOLDER
+# Usage: npm-install.sh FOLDER [OLDEST_NODE]
 #
 # Installs what FOLDER's package-lock.json names, unless its node_modules already holds just that.
 set -euo pipefail
 
-if ! node -e 'process.exit(parseInt(process.versions.node) >= 20 ? 0 : 1)' 2>/dev/null || ! command -v npm >/dev/null; then
-    echo "Node.js 20 or later, with npm, is missing; install it from https://nodejs.org" >&2
+oldest=${2:-20}
+if ! node -e "process.exit(parseInt(process.versions.node) >= $oldest ? 0 : 1)" 2>/dev/null || ! command -v npm >/dev/null; then
+    echo "Node.js $oldest or later, with npm, is missing; install it from https://nodejs.org" >&2
     exit 1
 fi
 
