@@ -9,6 +9,7 @@
 TRIPLE := x86_64-unknown-linux-gnu
 BUILT := target/$(TRIPLE)/release
 GUEST := $(BUILT)/guest
+PAGE := $(BUILT)/ui
 RAMET := target/release/ramet
 LINKS := $(RAMET) $(RAMET)-vmm $(RAMET)-guest $(RAMET)-fetch
 
@@ -36,7 +37,7 @@ ifndef SIDE_BY_SIDE
 endif
 .DELETE_ON_ERROR:
 
-all: $(LINKS) $(GUEST)/vmlinux $(GUEST)/initrd
+all: $(LINKS) $(GUEST)/vmlinux $(GUEST)/initrd $(PAGE)/index.html
 
 tools:
 	@command -v cargo >/dev/null || { echo "cargo is missing; install Rust from https://rustup.rs" >&2; exit 1; }
@@ -60,6 +61,9 @@ $(GUEST)/vmlinux: guest-kernel/build.sh $(wildcard guest-kernel/config/* $(RAMET
 
 $(GUEST)/initrd: $(BUILT)/ramet-guest guest-agent/build.sh $(wildcard guest-agent/etc/*)
 	guest-agent/build.sh $< $(@D)
+
+$(PAGE)/index.html: ui/build.sh ui/package-lock.json ui/tsconfig.json $(wildcard ui/src/* ui/src/*/*)
+	ui/build.sh $(@D)
 
 demo: all
 	@scripts/demo.sh

@@ -17,8 +17,13 @@ pub struct Missing {
 pub fn guest_dir() -> PathBuf {
     match env::var_os(GUEST_DIR_VARIABLE).filter(|value| !value.is_empty()) {
         Some(named) => std::path::absolute(&named).unwrap_or_else(|_| named.into()),
-        None => search(&programs_dir()),
+        None => search(&programs_dir(), "guest"),
     }
+}
+
+/// The web page's files: `ui` beside this executable, else `../lib/ramet/ui` from it.
+pub fn page_dir() -> PathBuf {
+    search(&programs_dir(), "ui")
 }
 
 /// A file in [`guest_dir`].
@@ -51,8 +56,8 @@ fn programs_dir() -> PathBuf {
     env::current_exe().ok().and_then(|path| Some(path.parent()?.to_owned())).unwrap_or_default()
 }
 
-fn search(programs: &Path) -> PathBuf {
-    let (beside, installed) = (programs.join("guest"), programs.with_file_name("lib").join("ramet/guest"));
+fn search(programs: &Path, name: &str) -> PathBuf {
+    let (beside, installed) = (programs.join(name), programs.with_file_name("lib").join("ramet").join(name));
     if !beside.is_dir() && installed.is_dir() { installed } else { beside }
 }
 
@@ -68,10 +73,10 @@ mod tests {
     fn parts_beside_the_executable_come_before_installed_ones() {
         let prefix = tempfile::tempdir().unwrap();
         let programs = prefix.path().join("bin");
-        assert_eq!(super::search(&programs), programs.join("guest"));
+        assert_eq!(super::search(&programs, "guest"), programs.join("guest"));
         for directory in [prefix.path().join("lib/ramet/guest"), programs.join("guest")] {
             fs::create_dir_all(&directory).unwrap();
-            assert_eq!(super::search(&programs), directory);
+            assert_eq!(super::search(&programs, "guest"), directory);
         }
     }
 }

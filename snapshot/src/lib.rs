@@ -22,4 +22,4 @@ pub use error::{Context, Error, Result};
 pub use layer::{Draft, Layer, LayerId, LayerRecord};
 pub use pages::{PAGE_SIZE, PageSet, Pages, Runs};
 pub use stack::{Change, Stack, StackRecord};
-pub use store::{Folder, LayerReport, Pool, Report, lock_within, open_regular, stored_bytes};
+pub use store::{Folder, Footprint, LayerReport, Pool, Report, lock_within, open_regular, stored_bytes};

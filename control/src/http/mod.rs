@@ -11,6 +11,7 @@ mod identities;
 mod images;
 mod network;
 mod origin;
+pub mod page;
 mod secrets;
 mod snapshots;
 mod system;
@@ -18,6 +19,7 @@ pub(crate) mod tcp;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod usage;
 mod vms;
 
 use std::sync::Arc;
@@ -55,6 +57,7 @@ fn routes() -> Routes {
         .merge(identities::routes_with_queries())
         .merge(images::routes_with_queries())
         .merge(events::routes_with_queries())
+        .merge(usage::routes_with_queries())
         .merge(agent::routes_with_queries())
 }
 
@@ -80,5 +83,6 @@ pub(crate) fn doors(api: Router, daemon: Arc<Daemon>, door: Door) -> Router {
         .layer(guard)
         .layer(middleware::from_fn(freestyle::describe_errors))
         // The layers above do not reach what is merged from here on.
+        .merge(page::router(&ramet_protocol::parts::page_dir()))
         .layer(middleware::from_fn_with_state(daemon, origin::check))
 }

@@ -42,6 +42,11 @@ pub fn unreclaimable_bytes(pid: u32) -> u64 {
     ["RssAnon:", "RssShmem:"].iter().filter_map(|name| field(&status, name)).sum::<u64>() << 10
 }
 
+/// The memory that a process has mapped, with each shared page divided among those that map it.
+pub fn proportional_bytes(pid: u32) -> Option<u64> {
+    Some(field(&fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?, "Pss:")? << 10)
+}
+
 fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }

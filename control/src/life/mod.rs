@@ -5,7 +5,7 @@ mod activity;
 pub mod admission;
 mod alarms;
 pub mod eviction;
-mod host_memory;
+pub mod host_memory;
 pub mod idle;
 mod recreate;
 mod wake;

@@ -16,6 +16,7 @@ mod service;
 mod snapshot;
 mod spec;
 mod terminal;
+mod usage;
 mod vm;
 
 use serde::{Deserialize, Serialize};
@@ -33,6 +34,7 @@ pub use service::*;
 pub use snapshot::*;
 pub use spec::*;
 pub use terminal::*;
+pub use usage::*;
 pub use vm::*;
 
 /// The body of every error.

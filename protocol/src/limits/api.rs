@@ -10,6 +10,8 @@ pub const MAX_IDEMPOTENCY_KEYS: u32 = 100_000;
 pub const MAX_STORED_REPLY_BYTES: usize = 1 << 20;
 /// How much is kept of all replies together. The oldest go first, and their keys stay.
 pub const MAX_STORED_REPLIES_BYTES: usize = 128 << 20;
+/// The most VMs and snapshots that one request measures.
+pub const MAX_USAGE_IDS: usize = 100;
 /// How many of the newest events are kept.
 pub const MAX_EVENTS: u32 = 100_000;
 /// An event's message is cut to this length.

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 pub use files::{lock_within, open_regular};
 pub use folder::Folder;
 pub use pool::Pool;
-pub use report::{LayerReport, Report, stored_bytes};
+pub use report::{Footprint, LayerReport, Report, stored_bytes};
 
 use crate::LayerId;
 

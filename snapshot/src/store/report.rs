@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Folder, manifest_file};
+use super::{Folder, LAYER_EXTENSION, Pool, manifest_file};
 use crate::{Context, Error, Layer, PAGE_SIZE, Result, Stack};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -86,6 +86,30 @@ impl Folder {
             }
         }
         Ok(())
+    }
+}
+
+/// The two totals of a [`Report`], from the directory alone: it is cheap, and works while the VM runs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Footprint {
+    pub stored_bytes: u64,
+    pub unique_bytes: u64,
+}
+
+impl Footprint {
+    /// What vanishes meanwhile takes no space.
+    pub fn of(folder: &Path, pool: &Pool) -> Self {
+        let mut total = Self::default();
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| entry.path().extension() == Some(LAYER_EXTENSION.as_ref())) {
+            let Ok(metadata) = entry.metadata() else { continue };
+            let ours = 1 + u64::from(pool.path().join(entry.file_name()).exists());
+            total.stored_bytes += metadata.blocks() * 512;
+            if metadata.nlink() <= ours {
+                total.unique_bytes += metadata.blocks() * 512;
+            }
+        }
+        total
     }
 }
 

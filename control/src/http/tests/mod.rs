@@ -4,6 +4,7 @@ mod access;
 mod description;
 mod events;
 mod idempotency;
+mod usage;
 
 use std::fs;
 use std::slice::from_ref;
