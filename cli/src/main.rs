@@ -23,6 +23,7 @@ mod terminal;
 mod tls;
 mod token;
 mod tty;
+mod ui;
 mod vm;
 
 use std::process::ExitCode;
@@ -66,6 +67,8 @@ enum Command {
     Token(token::Command),
     /// Show what has happened to VMs and snapshots
     Events(events::Options),
+    /// Print a URL that signs in to the web page, and open it in a browser
+    Ui(ui::Options),
     /// Run the daemon in the foreground, and print its URL when it is ready
     Serve(daemon::Serve),
     /// Show the daemon's address and what it holds; --json adds the API key
@@ -107,6 +110,7 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Secret(command) => secret::run(command, output)?,
         Command::Token(command) => token::run(command, output)?,
         Command::Events(options) => events::run(options, output)?,
+        Command::Ui(options) => ui::run(options, output)?,
         Command::Serve(options) => return daemon::serve(options),
         Command::Status => daemon::status(output)?,
         Command::Shutdown => daemon::shutdown(output)?,
