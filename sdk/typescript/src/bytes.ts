@@ -37,7 +37,7 @@ export function toText(bytes: Uint8Array, encoding: string): string {
 }
 
 /** Keeps a byte-order mark, which is part of the data. */
-export function textDecoder(): TextDecoder {
+export function textDecoder(): InstanceType<typeof TextDecoder> {
   return new TextDecoder("utf-8", { ignoreBOM: true });
 }
 

@@ -6,7 +6,7 @@ import type { Transport } from "./platform/platform.js";
 import { Backoff, lost } from "./retry.js";
 import type { Settings } from "./settings.js";
 import { Socket } from "./socket.js";
-import type { Body, CallOptions, Method, Query, Reply, Route } from "./wire.js";
+import { type Body, type CallOptions, type Method, type Query, type Reply, type Route, USER_HEADER } from "./wire.js";
 
 export interface Request<M extends Method, R extends Route<M>> extends CallOptions {
   /** What goes in the route's braces, in order. */
@@ -44,7 +44,7 @@ export class Connection {
     const headers: Record<string, string> = {};
     if (method !== "get" && !KEYLESS.test(route)) headers["Idempotency-Key"] = randomKey();
     if (body !== undefined) headers["Content-Type"] = "application/json";
-    if (user !== undefined) headers["X-Freestyle-Vm-Linux-User-Id"] = user;
+    if (user !== undefined) headers[USER_HEADER] = user;
     if (accept !== undefined) headers["Accept"] = accept;
     const path = fill(route, params, query);
     const init = { method: method.toUpperCase(), headers, body: JSON.stringify(body), signal };

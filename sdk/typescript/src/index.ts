@@ -1,6 +1,5 @@
 import { platform } from "#platform";
 import type { Ramet } from "./client.js";
-import type { Builders } from "./spec/builder.js";
 import { type CreateVmOptions, prepare } from "./spec/prepare.js";
 import type { VmSpec } from "./spec/spec.js";
 import type { Schemas } from "./wire.js";
@@ -32,9 +31,9 @@ export function readFiles(directory: string): Promise<{ path: string; content: s
 }
 
 /** The request that a create would make. The client is there because Freestyle's function takes one. */
-export async function debugCreateRequests<T extends Builders>(
+export async function debugCreateRequests(
   _client: Ramet,
-  options: VmSpec<T> | CreateVmOptions<T> = {},
+  options: VmSpec | CreateVmOptions = {},
 ): Promise<{ path: "/v1/vms"; body: Schemas["Spec"] }[]> {
   return [{ path: "/v1/vms", body: JSON.parse(JSON.stringify((await prepare(options)).body)) as Schemas["Spec"] }];
 }

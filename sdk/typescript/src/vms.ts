@@ -23,9 +23,14 @@ export class Vms {
   }
 
   /** Returns once a command can run in the VM. */
-  async create<T extends Builders = None>(options: VmSpec<T> | CreateVmOptions<T> = {}): Promise<Created<T>> {
+  async create<
+    T extends Builders = None,
+    S extends Builders = None,
+    N extends Builders = None,
+    W extends Builders = None,
+  >(options: VmSpec<T> | CreateVmOptions<T, S, N, W> = {}): Promise<Created<T & S & N & W>> {
     const { reply, builders } = await build(this.#connection, "/v1/vms", options);
-    return { ...reply, vmId: reply.id, vm: attach<T>(new Vm(this.#connection, reply.id), builders) };
+    return { ...reply, vmId: reply.id, vm: attach<T & S & N & W>(new Vm(this.#connection, reply.id), builders) };
   }
 
   /** A handle, made with no request. */
@@ -71,12 +76,12 @@ export class Snapshots {
   }
 
   /** Builds a spec into a snapshot. Asked for again, it gives the same one. */
-  async create<T extends Builders>(options: VmSpec<T> | CreateVmOptions<T>): Promise<Schemas["Snapshot"]> {
+  async create(options: VmSpec | CreateVmOptions): Promise<Schemas["Snapshot"]> {
     return (await build(this.#connection, "/v1/vms/snapshots", options)).reply;
   }
 
   /** Freestyle's other name for `create`. */
-  ensure<T extends Builders>(options: VmSpec<T> | CreateVmOptions<T>): Promise<Schemas["Snapshot"]> {
+  ensure(options: VmSpec | CreateVmOptions): Promise<Schemas["Snapshot"]> {
     return this.create(options);
   }
 
@@ -111,10 +116,10 @@ function pairs(labels: Record<string, string> = {}): string[] {
   return Object.entries(labels).map(([name, value]) => `${name}=${value}`);
 }
 
-async function build<R extends "/v1/vms" | "/v1/vms/snapshots", T extends Builders>(
+async function build<R extends "/v1/vms" | "/v1/vms/snapshots">(
   connection: Connection,
   route: R,
-  options: VmSpec<T> | CreateVmOptions<T>,
+  options: VmSpec | CreateVmOptions,
 ): Promise<{ reply: Reply<"post", R>; builders: Builders }> {
   const { body, builders, logger, signal } = await prepare(options);
   const request = { body, signal, accept: logger && "application/x-ndjson" };

@@ -19,6 +19,8 @@ export type Query<M extends Method, R extends keyof paths> =
 export type Reply<M extends Method, R extends keyof paths> =
   Operation<M, R> extends { responses: { 200: infer Ok } } ? Json<Ok> : never;
 
+export const USER_HEADER = "X-Freestyle-Vm-Linux-User-Id";
+
 export interface CallOptions {
   /** Stops waiting. What the daemon has begun goes on. */
   signal?: AbortSignal;

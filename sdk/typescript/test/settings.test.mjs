@@ -1,10 +1,13 @@
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { mkdirSync, mkdtempSync, openSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { test } from "node:test";
 import { Freestyle, Ramet, freestyle, readFiles } from "ramet";
-import { json, serve, setEnv } from "./server.mjs";
+import { HOST_PATH, json, serve, setEnv } from "./server.mjs";
+
+const exit = (socket) => socket.send('{"type": "exited", "exitCode": 4}');
 
 function scratch(t) {
   const path = mkdtempSync(join(tmpdir(), "ramet sdk "));
@@ -33,9 +36,8 @@ test("each URL variable goes with its own key, and ours comes first", async (t) 
 test("with no URL it uses the local daemon, however long its path", async (t) => {
   const home = join(scratch(t), "long".repeat(40));
   mkdirSync(home);
-  const exit = (socket) => socket.send('{"type": "exited", "exitCode": 4}');
   const address = { path: `/proc/self/fd/${openSync(home, "r")}/ramet.sock` };
-  const { requests } = await serve(t, [json({ version: "1" }), exit], address);
+  const { requests } = await serve(t, [json({ version: "1" }), exit], { address });
   setEnv(t, { RAMET_HOME: home, FREESTYLE_API_KEY: "for-their-hosts" });
   const client = new Freestyle();
   assert.equal((await client.status()).version, "1");
@@ -49,6 +51,20 @@ test("with no local daemon it runs ramet to start one, and says why if it cannot
   await assert.rejects(new Ramet().status(), /no daemon runs in .* no ramet on PATH/);
   writeFileSync(join(home, "ramet"), '#!/bin/sh\necho "ramet: $1 failed in $RAMET_HOME" >&2; exit 1', { mode: 0o755 });
   await assert.rejects(new Ramet().status(), { message: `CONNECTION_FAILED: ramet: status failed in ${home}` });
+});
+
+test("a self-signed certificate is trusted only if it is given", async (t) => {
+  const [key, cert] = [join(scratch(t), "key"), join(scratch(t), "cert")];
+  const request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1".split(" ");
+  execFileSync("openssl", [...request, "-keyout", key, "-out", cert], { env: { PATH: HOST_PATH }, stdio: "pipe" });
+  const tls = { key: readFileSync(key), cert: readFileSync(cert) };
+  const { baseUrl, client, vm } = await serve(t, [json({ version: "1" }), exit], { tls });
+  await assert.rejects(client.status(), /self-signed.*RAMET_CA_FILE/);
+  await assert.rejects(vm.pty.open(), /self-signed.*RAMET_CA_FILE/);
+  setEnv(t, { RAMET_CA_FILE: cert });
+  const trusting = new Ramet({ baseUrl });
+  assert.equal((await trusting.status()).version, "1");
+  assert.equal((await trusting.vms.ref("a").commands.ref("b").follow().next()).value.exitCode, 4);
 });
 
 test("a bad setting is refused by name", async () => {

@@ -1,4 +1,5 @@
 import { BadRequestError, UnsupportedOptionError } from "../errors.js";
+import { USER_HEADER } from "../wire.js";
 import type { Platform, RawSocket, SocketEvents } from "./platform.js";
 
 function openSocket(url: string, secret: string | undefined, events: SocketEvents): RawSocket {
@@ -16,7 +17,11 @@ function openSocket(url: string, secret: string | undefined, events: SocketEvent
 /** A page is not told why a handshake failed, but a plain request to the same route is. */
 async function explain(url: string, secret: string | undefined, events: SocketEvents): Promise<void> {
   try {
-    const reply = await fetch(url, { headers: secret ? { Authorization: `Bearer ${secret}` } : {} });
+    const [headers, user] = [new Headers(), new URL(url).searchParams.get("user")];
+    if (secret) headers.set("Authorization", `Bearer ${secret}`);
+    // The header is checked before the handshake is missed, and the query only after.
+    if (user) headers.set(USER_HEADER, user);
+    const reply = await fetch(url, { headers });
     const text = await reply.text();
     if (reply.ok || text.includes("this route is a WebSocket")) events.closed();
     else events.refused(reply.status, text);

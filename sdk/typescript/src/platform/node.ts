@@ -62,7 +62,7 @@ function adapt(socket: WebSocket, events: SocketEvents): RawSocket {
     send: (data) => socket.send(data),
     close() {
       // The other side's answer to a close is behind whatever is unread.
-      socket.resume();
+      if (socket.isPaused) socket.resume();
       socket.close();
     },
     setPaused: (isPaused) => (isPaused ? socket.pause() : socket.resume()),

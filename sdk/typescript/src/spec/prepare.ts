@@ -7,12 +7,18 @@ import { type Builders, type Instances, type VmWith, type VmWithInstance, compos
 import { NESTING, type SpecOptions, type SystemdServiceInput, copy } from "./options.js";
 import { type AnySpec, VmSpec, VmTemplate, type With, isSpec, toSpec } from "./spec.js";
 
-export type CreateVmOptions<T extends Builders = Record<never, never>> = Omit<SpecOptions, (typeof NESTING)[number]> &
+/** Each place that can hold builders has a parameter of its own, so that all of them reach the VM's type. */
+export type CreateVmOptions<
+  T extends Builders = Record<never, never>,
+  S extends Builders = T,
+  N extends Builders = T,
+  W extends Builders = T,
+> = Omit<SpecOptions, (typeof NESTING)[number]> &
   CallOptions & {
     spec?: VmSpec<T> | SpecOptions | null;
-    snapshot?: VmSpec<T> | SpecOptions | null;
-    template?: VmTemplate<T> | SpecOptions | null;
-    with?: With<T>;
+    snapshot?: VmSpec<S> | SpecOptions | null;
+    template?: VmTemplate<N> | SpecOptions | null;
+    with?: With<W>;
     /** Is given each layer of the build as it begins, and the output of its steps. */
     logger?: (message: string) => void;
   };
@@ -22,8 +28,8 @@ const MAX_DEPTH = 32;
 /** Where programs for Freestyle expect a service's `bash`. */
 const SCRIPTS = "/opt/freestyle/scripts";
 
-export async function prepare<T extends Builders>(given: VmSpec<T> | CreateVmOptions<T>) {
-  const { logger, signal, ...options }: CreateVmOptions<T> = isSpec(given) ? { spec: given } : given;
+export async function prepare(given: VmSpec | CreateVmOptions) {
+  const { logger, signal, ...options }: CreateVmOptions = isSpec(given) ? { spec: given } : given;
   const outer = clone(options as SpecOptions, 0);
   if (outer.raw.spec && outer.raw.snapshot) {
     let innermost = outer.raw.spec as VmSpec;

@@ -9,6 +9,8 @@ import type { Target } from "./target.js";
 export type WriteOptions = Omit<Schemas["WriteFile"], "content" | "encoding">;
 type Recursive = boolean | { recursive?: boolean };
 
+const NOT_A_DIRECTORY = "(os error 20)";
+
 export interface Watch extends AsyncIterable<Schemas["FileChange"]> {
   /** Ends the watch, as leaving its loop does. */
   close(): void;
@@ -119,6 +121,7 @@ export class FileSystem {
 }
 
 function unlessMissing(error: unknown): false {
-  if (error instanceof NotFoundError) return false;
+  const isUnderFile = error instanceof BadRequestError && error.message.endsWith(NOT_A_DIRECTORY);
+  if (error instanceof NotFoundError || isUnderFile) return false;
   throw error;
 }
