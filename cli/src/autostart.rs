@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ramet_control::home::{Home, open_log};
 use ramet_control::process::detach;
+use ramet_protocol::parts::{GUEST_DIR_VARIABLE, PAGE_DIR_VARIABLE};
 use ramet_protocol::unix;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -56,8 +57,10 @@ fn start(home: &Home, deadline: Instant) -> Result<bool> {
     let mut notices = Notices::follow(home).context("cannot read the daemon's log")?;
     let mut command = Command::new(env::current_exe().context("cannot find this program's file")?);
     command.args(["serve", "--on-demand"]).env("RAMET_HOME", home.path());
-    if let Some(directory) = env::var_os("RAMET_GUEST_DIR").filter(|directory| !directory.is_empty()) {
-        command.env("RAMET_GUEST_DIR", std::path::absolute(directory)?);
+    for variable in [GUEST_DIR_VARIABLE, PAGE_DIR_VARIABLE] {
+        if let Some(directory) = env::var_os(variable).filter(|directory| !directory.is_empty()) {
+            command.env(variable, std::path::absolute(directory)?);
+        }
     }
     let mut daemon =
         detach(&mut command).stdout(Stdio::piped()).stderr(log).spawn().context("cannot start the daemon")?;

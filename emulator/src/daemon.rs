@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use ramet_protocol::net::HOST_ADDRESS_VARIABLE;
-use ramet_protocol::parts::{self, GUEST_DIR_VARIABLE};
+use ramet_protocol::parts::{self, GUEST_DIR_VARIABLE, PAGE_DIR_VARIABLE};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -81,11 +81,12 @@ impl Daemon<'_> {
 
         let mut job = Job::new(Kind::Daemon, format!("{PROGRAMS}/ramet").into(), self.args);
         job.needed.push(self.home.into());
-        job.needed.push(parts::guest_dir().into());
+        job.needed.extend([parts::guest_dir().into(), parts::page_dir().into()]);
         job.real_addresses = own_addresses().cannot("list this host's addresses")?;
         job.env.extend(self.env);
         job.env.push(("RAMET_HOME".into(), inner_home().into()));
         job.env.push((GUEST_DIR_VARIABLE.into(), parts::guest_dir().into()));
+        job.env.push((PAGE_DIR_VARIABLE.into(), parts::page_dir().into()));
         job.env.push((HOST_ADDRESS_VARIABLE.into(), REAL_HOST.to_string().into()));
         let mut host = Host::start(&kernel, &job, &[disk], &[vmm])?;
 

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 /// Names the directory of the guest's parts, in place of the search.
 pub const GUEST_DIR_VARIABLE: &str = "RAMET_GUEST_DIR";
+/// The same for the web page's files.
+pub const PAGE_DIR_VARIABLE: &str = "RAMET_UI_DIR";
 
 #[derive(Debug, thiserror::Error)]
 #[error("{} is missing; {remedy}", path.display())]
@@ -15,15 +17,12 @@ pub struct Missing {
 
 /// `$RAMET_GUEST_DIR`, else `guest` beside this executable, else `../lib/ramet/guest` from it.
 pub fn guest_dir() -> PathBuf {
-    match env::var_os(GUEST_DIR_VARIABLE).filter(|value| !value.is_empty()) {
-        Some(named) => std::path::absolute(&named).unwrap_or_else(|_| named.into()),
-        None => search(&programs_dir(), "guest"),
-    }
+    directory(GUEST_DIR_VARIABLE, "guest")
 }
 
-/// The web page's files: `ui` beside this executable, else `../lib/ramet/ui` from it.
+/// `$RAMET_UI_DIR`, else `ui` beside this executable, else `../lib/ramet/ui` from it.
 pub fn page_dir() -> PathBuf {
-    search(&programs_dir(), "ui")
+    directory(PAGE_DIR_VARIABLE, "ui")
 }
 
 /// A file in [`guest_dir`].
@@ -54,6 +53,13 @@ pub fn fetcher() -> Result<PathBuf, Missing> {
 /// The kernel has resolved any symbolic link in the executable's path.
 fn programs_dir() -> PathBuf {
     env::current_exe().ok().and_then(|path| Some(path.parent()?.to_owned())).unwrap_or_default()
+}
+
+fn directory(variable: &str, name: &str) -> PathBuf {
+    match env::var_os(variable).filter(|value| !value.is_empty()) {
+        Some(named) => std::path::absolute(&named).unwrap_or_else(|_| named.into()),
+        None => search(&programs_dir(), name),
+    }
 }
 
 fn search(programs: &Path, name: &str) -> PathBuf {
