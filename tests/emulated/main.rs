@@ -4,6 +4,7 @@
 
 mod network;
 mod power_cuts;
+mod tls;
 
 use std::fs;
 

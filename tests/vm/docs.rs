@@ -34,6 +34,15 @@ fn the_examples_of_api_md_and_life_md_work() {
 }
 
 #[test]
+fn the_examples_of_access_md_and_terminals_md_work() {
+    let home = Home::fresh().without_seal_checks();
+    let script = [examples("docs/access.md"), examples("docs/terminals.md")].concat().concat();
+    let output = Job::run(home.command("sh").args(["-ec", &script])).ok();
+    assert!(output.contains("\nnobody\n") && output.ends_with("compiling\ndone"), "{output}");
+    ["work", "build"].iter().for_each(|vm| home.delete(vm));
+}
+
+#[test]
 fn curl_alone_boots_snapshots_restores_and_forks() {
     let scratch = host::scratch();
     let mut script = Command::new(source("docs/examples/fork-with-curl.sh"));

@@ -24,4 +24,6 @@ mod recreate;
 mod resume;
 mod scale;
 mod store;
+mod terminals;
+mod tokens;
 mod vmm;

@@ -1,0 +1,103 @@
+//! Terminals and background commands, which outlast their clients.
+
+use std::io::Write;
+use std::process::ChildStdin;
+
+use ramet_tests::{Job, Vm, shared, wait_until};
+use serde_json::{Value, json};
+
+/// `ramet vm terminal`, and its keyboard.
+pub struct Client(pub Job, ChildStdin);
+
+impl Client {
+    pub fn of(mut job: Job) -> Self {
+        let keys = job.take_input();
+        Self(job, keys)
+    }
+
+    fn join(vm: &Vm, args: &[&str]) -> Self {
+        Self::of(vm.begin("terminal", args))
+    }
+
+    /// Types a line, and reads up to one that ends in `answer`.
+    pub fn ask(&mut self, line: &str, answer: &str) {
+        writeln!(self.1, "{line}").unwrap();
+        self.see(answer);
+    }
+
+    fn see(&mut self, answer: &str) {
+        while !self.0.line().ends_with(answer) {}
+    }
+
+    fn leave(mut self) {
+        self.1.write_all(b"\x1d").unwrap();
+        self.0.finish().fails(0, "goes on");
+    }
+}
+
+fn get(vm: &Vm, route: &str) -> Value {
+    shared().get(&format!("/v1/vms/{}/{route}", vm.id()))
+}
+
+#[test]
+fn a_terminal_is_joined_again_with_its_scrollback_after_a_suspend_and_in_a_fork() {
+    let vm = shared().vm();
+    let mut first = Client::join(&vm, &[]);
+    first.ask("n=6; echo $TERM $((n * 7))", "xterm-256color 42");
+    let mut second = Client::join(&vm, &["main"]);
+    second.see("xterm-256color 42");
+    second.ask("echo both $n", "both 6");
+    first.see("both 6");
+    assert_eq!(get(&vm, "pty/sessions")["sessions"][0]["attachedCount"], 2);
+    second.leave();
+
+    vm.go_through(&["suspend"]);
+    first.0.finish().fails(125, "was suspended");
+    let child = vm.fork();
+    for (vm, number) in [(&child, 7), (&vm, 8)] {
+        let mut client = Client::join(vm, &[]);
+        client.see("both 6");
+        client.ask(&format!("echo was $n; n={number}"), "was 6");
+        writeln!(client.1, "exit $n").unwrap();
+        client.0.finish().exits(number);
+    }
+    let logs = get(&vm, "terminals/main/logs");
+    assert!(logs["logs"].as_array().unwrap().contains(&json!({"line": "both 6"})), "{logs}");
+
+    // The name is free again, for a new shell.
+    let mut client = Client::join(&vm, &[]);
+    client.ask("trap '' HUP; echo new${n}shell", "newshell");
+    vm.attempt("terminal", &["--close"]).ok();
+    client.0.finish().exits(137);
+    let listed = vm.attempt("terminals", &[]).ok();
+    assert!(listed.lines().count() == 2 && listed.contains("main  exited 137"), "{listed}");
+    vm.attempt("terminal", &["ghost", "--close"]).fails(1, "no terminal \"ghost\"");
+    vm.attempt("terminal", &["a/b"]).fails(125, "cannot name a terminal");
+}
+
+#[test]
+fn a_detached_command_is_followed_later() {
+    let vm = shared().vm();
+    let id = vm.attempt("exec", &["--detach", "-i", "echo early; read word; echo $word >&2; exit 3"]).ok();
+    let output = || get(&vm, &format!("commands/{id}"));
+    wait_until("it has printed", || output()["stdout"] == "early\n");
+    assert_eq!(output()["exitCode"], Value::Null);
+    vm.go_through(&["suspend"]);
+    let ended = vm.begin("exec", &["--attach", &id, "-i"]).feed(b"late\n".into()).finish();
+    assert_eq!((ended.exits(3).as_str(), ended.stderr.as_str()), ("early", "late\n"));
+    assert_eq!((&output()["exitCode"], &output()["stderr"]), (&json!(3), &json!("late\n")));
+
+    let start = || {
+        let (route, body) = (format!("/v1/vms/{}/commands", vm.id()), json!({"command": "sleep 900"}));
+        shared().api_with("POST", &route, &[("Idempotency-Key", vm.id())], body)
+    };
+    assert_eq!(start(), start());
+    assert_eq!(vm.attempt("commands", &[]).ok().matches("sleep 900").count(), 1);
+
+    for word in ["one", "two"] {
+        let body = json!({"command": format!("echo {word}"), "terminal": "job"});
+        shared().call("POST", &format!("/v1/vms/{}/exec-await", vm.id()), body);
+    }
+    assert_eq!(get(&vm, "terminals/job/xterm-256color")["output"], "one\ntwo\n");
+    assert_eq!(get(&vm, "terminals")["terminals"][0]["status"], "exited");
+}

@@ -1,0 +1,76 @@
+//! What a scoped token can do in a real guest. The refusals that need none are tested in `control`.
+
+use std::fs;
+
+use ramet_tests::{Job, host, shared, text};
+use serde_json::{Value, json};
+
+use crate::terminals::Client;
+
+fn start(token: &str, args: &[&str]) -> Job {
+    let mut command = shared().command("ramet");
+    Job::start(command.env("RAMET_URL", shared().status().url).env("RAMET_API_KEY", token).args(args))
+}
+
+#[test]
+fn a_token_has_its_users_rights_and_sees_no_other_users_commands() {
+    let vm = shared().vm();
+    vm.sh("echo ann:x:1000:1000::/home/ann:/bin/sh >> /etc/passwd; echo ann:x:1000: >> /etc/group");
+    vm.sh("mkdir -p /home/ann; chown ann /home/ann; echo private > /root/note; chmod 700 /root");
+    let roots = vm.attempt("exec", &["--detach", "echo private; sleep 900"]).ok();
+    let mut roots_terminal = Client::of(vm.begin("terminal", &[]));
+    roots_terminal.ask("echo I am $(id -un)", "I am root");
+    let token = shared().ramet(&["token", "create", "--vm", vm.id(), "--user", "ann"]).ok();
+    let run = |verb, args: &[&str]| start(&token, &[&["vm", verb, vm.id()], args].concat()).finish();
+
+    assert_eq!(run("exec", &["id -un; id -Gn"]).ok(), "ann\nann");
+    run("exec", &["--user", "root", "id"]).fails(125, "may not act as");
+    run("terminal", &["--user", "root"]).fails(125, "may not act as");
+    run("exec", &["--attach", &roots]).fails(125, "no command");
+    run("fork", &[]).fails(1, "needs the API key");
+    let listed = run("commands", &[]).ok();
+    assert!(listed.contains("id -un") && listed.lines().count() == 2, "{listed}");
+    Client::of(start(&token, &["vm", "terminal", vm.id()])).ask("echo I am $(id -un)", "I am ann");
+
+    let bearer = format!("Bearer {token}");
+    let status = |method, route: &str, body| {
+        shared()
+            .api_with(method, &format!("/v1/vms/{}/{route}", vm.id()), &[("Authorization", &bearer)], body)
+            .0
+    };
+    assert_eq!(status("GET", &format!("commands/{roots}"), Value::Null), 404);
+    assert_eq!(status("POST", &format!("commands/{roots}/signal"), json!({"signal": 9})), 404);
+    assert_eq!(status("GET", "files/root/note", Value::Null), 403);
+    assert_eq!(status("PUT", "files/etc/passwd", json!({"content": ""})), 403);
+    assert_eq!(
+        status("PUT", "files/tmp/given", json!({"content": "", "owner": "root", "mode": "4755"})),
+        403
+    );
+    assert_eq!(status("PUT", "files/home/ann/own", json!({"content": "mine"})), 200);
+    assert_eq!(vm.sh("stat -c %U /home/ann/own; test ! -e /tmp/given"), "ann");
+
+    let scratch = host::scratch();
+    let copy = |from| start(&token, &["vm", "cp", &vm.path(from), text(scratch.path())]).finish();
+    copy("/root/note").fails(1, "denied");
+    copy("/home/ann/own").ok();
+    assert_eq!(fs::read_to_string(scratch.path().join("own")).unwrap(), "mine");
+}
+
+#[test]
+fn a_token_wakes_its_vm_is_not_for_a_fork_and_loses_its_connections_when_revoked() {
+    let vm = shared().vm();
+    let token = shared().ramet(&["token", "create", "--vm", vm.id(), "--expires", "1d"]).ok();
+    let child = vm.fork();
+    start(&token, &["vm", "exec", child.id(), "true"]).finish().fails(125, "not for the VM");
+
+    vm.go_through(&["suspend"]);
+    let mut command = start(&token, &["vm", "exec", vm.id(), "echo running; sleep 900"]);
+    assert_eq!(command.line(), "running");
+    let mut terminal = Client::of(start(&token, &["vm", "terminal", vm.id()]));
+    terminal.ask("echo $((6 * 7))", "42");
+
+    shared().ramet(&["token", "revoke", &token]).ok();
+    for job in [command, terminal.0, start(&token, &["vm", "exec", vm.id(), "true"])] {
+        job.finish().fails(125, "missing, wrong, expired or revoked");
+    }
+}
