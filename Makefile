@@ -1,6 +1,6 @@
 # make           installs and builds what is lacking, and leaves target/release/ramet ready to use
 # make demo      boots, suspends, resumes and forks a VM
-# make lint      rustfmt, clippy, shellcheck, ruff and mypy
+# make lint      rustfmt, clippy, shellcheck, ruff, mypy, eslint and tsc
 # make test      the unit tests, then the tests with real guests; test-all adds the slow ones, and schemathesis
 # make bench     the benchmarks
 #
@@ -24,6 +24,8 @@ endif
 # An emulated host has one CPU, which more tests at once would only share.
 TEST_THREADS ?= 2
 TEST_ARGS ?=
+# Folders of tests/clients; none is all.
+SUITES ?=
 GUEST_TESTS := cargo test --locked -p ramet-tests
 # test-guests runs these modules of tests/vm apart from the others, so that both of its jobs end together.
 VM_MODULES := $(basename $(notdir $(wildcard tests/vm/*.rs)))
@@ -31,7 +33,7 @@ LATE_MODULES := policy ports recreate resume scale store vmm
 ON_KVM := --config 'target.$(TRIPLE).runner = ["$(RAMET)", "on-kvm", "--"]'
 
 .PHONY: all tools programs demo lint test test-all test-unit test-guests test-vm test-vm-early test-vm-late
-.PHONY: test-emulated test-linux test-tools test-api bench clean
+.PHONY: test-emulated test-linux test-clients test-tools test-api bench clean
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -72,21 +74,28 @@ lint: tools
 	@command -v shellcheck >/dev/null || scripts/install-packages.sh shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	find . -path ./target -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
+	find . \( -path ./target -o -name node_modules \) -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
 	scripts/lint-python.sh
+	scripts/lint-js.sh
+	sdk/typescript/lint.sh
+	ui/lint.sh
 
 test: test-unit test-guests
 
 test-all: override TEST_ARGS += --include-ignored
+test-all: export RAMET_TEST_ALL := 1
 test-all: test test-api
 
 test-unit: all
 	cargo test --locked --workspace --exclude ramet-tests -- $(TEST_ARGS)
+	sdk/python/test.sh
+	sdk/typescript/test.sh
+	ui/test.sh
 
 # Each suite keeps about one core busy.
 test-guests: all test-tools
 	$(GUEST_TESTS) --no-run
-	$(MAKE) --jobs=2 SIDE_BY_SIDE=1 TEST_ARGS='$(TEST_ARGS)' test-vm-early test-linux test-vm-late test-emulated
+	$(MAKE) --jobs=2 SIDE_BY_SIDE=1 TEST_ARGS='$(TEST_ARGS)' test-clients test-vm-early test-linux test-vm-late test-emulated
 
 test-vm-early: SKIPPED := $(LATE_MODULES)
 test-vm-late: SKIPPED := $(filter-out $(LATE_MODULES),$(VM_MODULES))
@@ -99,11 +108,14 @@ test-emulated: all
 test-linux: all test-tools
 	$(GUEST_TESTS) --test linux -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
 
+test-clients: all test-tools
+	tests/clients/run.sh $(SUITES)
+
 test-api: all
 	scripts/check-api.sh
 
 test-tools:
-	@scripts/install-packages.sh docker-registry skopeo zstd
+	@scripts/install-packages.sh docker-registry skopeo zstd openssh-client rsync $$(command -v chromium >/dev/null || echo chromium)
 
 bench: all
 	$(RAMET) bench
