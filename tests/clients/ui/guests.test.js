@@ -62,9 +62,26 @@ describe("the page, with guests", () => {
     assert.equal(await page.title(), "Ramet");
   });
 
+  it("tells the guest the terminal's new size", async () => {
+    const rows = tab.terminal.locator(".xterm-rows > div");
+    const before = await rows.count();
+    await page.setViewportSize({ width: 1280, height: 900 });
+    await rows.nth(before).waitFor();
+    await tab.enter("echo size $(stty size)");
+    await tab.prints(`size ${await rows.count()} `);
+  });
+
   it("lets the keyboard out of the terminal", async () => {
     await page.keyboard.press("Control+]");
     assert.equal(await page.locator(":focus").textContent(), "Leave");
+  });
+
+  it("does not take a token for the key", async () => {
+    const { token } = JSON.parse(await ramet(["token", "create", "--vm", parent, "--expires", "10m", "--json"]));
+    const other = await page.context().newPage();
+    await other.goto(`${RAMET_URL}/ui/#key=${token}`);
+    assert.match(await other.getByRole("alert").textContent(), /not this daemon's API key/);
+    await other.close();
   });
 
   it("forks a VM and types in the child's terminal", async () => {
@@ -165,14 +182,19 @@ describe("the page, with guests", () => {
     assert.deepEqual([await tab.level(parent), await tab.level(snapshot)], [1, 2]);
   });
 
-  it("makes a VM from the snapshot, and suspends, starts and stops it", async () => {
+  it("makes a VM from the snapshot, which falls asleep while it is looked at", async () => {
     await tab.row(snapshot).click();
     await tab.press("Create VM");
     assert.equal(await tab.answer("Create VM"), undefined);
     made = await tab.selected(snapshot);
     assert.equal(await tab.level(made), 3);
-    await tab.press("Suspend");
-    await tab.shows(made, "suspended");
+    // Longer than the page waits between two measurements.
+    await ramet(["vm", "set", made, "--idle-timeout", "7"]);
+    await tab.details.getByText("suspended: it was idle").waitFor();
+    await ramet(["vm", "set", made, "--idle-timeout", "never"]);
+  });
+
+  it("starts and stops a VM", async () => {
     await tab.press("Start");
     await tab.shows(made, "running");
     await tab.confirm("Stop");

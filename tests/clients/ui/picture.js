@@ -21,6 +21,7 @@ await tab.page.goto(await signInUrl());
 await tab.row(agent).click();
 await tab.openTerminal();
 await tab.prints("#");
+await tab.enter("clear");
 await say("plan='try three fixes at once'", "at once");
 await say("sleep 100000 &", "100000");
 await say("hostname", /^agent\s*$/);
@@ -37,7 +38,7 @@ await vm("suspend", scraper);
 
 await tab.row(first).click();
 await tab.openTerminal();
-await say("# the same shell, in a fork", "in a fork");
+await say("echo the same shell, in a fork", /^the same/);
 await say("hostname", new RegExp(`^${first}\\s*$`));
 await say("echo $plan; jobs", "Running");
 // The totals and the figures come a little after the states.

@@ -23,6 +23,11 @@ interface Page {
 
 const sleep = (ms: number): Promise<void> => new Promise((resolve) => setTimeout(resolve, ms));
 
+function unlessGone(error: unknown): undefined {
+  if (error instanceof ApiError && [404, 410].includes(error.status)) return undefined;
+  throw error;
+}
+
 export class Fleet {
   /** Replaced at each change. */
   family: Family = { roots: [], members: new Map() };
@@ -97,22 +102,27 @@ export class Fleet {
   }
 
   private async readSome(ids: string[], signal: AbortSignal): Promise<Map<string, Item>> {
-    const living = new Map(this.living);
+    // New items keep the order of their events, since those of one second have the same time.
+    const read = new Map<string, Item | undefined>(ids.map((id) => [id, undefined]));
+    const unread = ids.values();
     const reader = async (): Promise<void> => {
-      for (let id = ids.shift(); id; id = ids.shift()) {
-        try {
-          const item = await this.api.get<Item>(routeOf(id), signal);
-          living.set(id, item);
-          // No event tells of a cached layer.
-          const base = isVm(item) && item.snapshotId;
-          if (base && !living.has(base) && !this.family.members.has(base) && !ids.includes(base)) ids.push(base);
-        } catch (error) {
-          if (!(error instanceof ApiError && [404, 410].includes(error.status))) throw error;
-          living.delete(id);
+      for (const id of unread) {
+        const item = await this.api.get<Item>(routeOf(id), signal).catch(unlessGone);
+        read.set(id, item);
+        // No event tells of a cached layer.
+        const base = item && isVm(item) && item.snapshotId;
+        if (base && !this.living.has(base) && !this.family.members.has(base) && !read.has(base)) {
+          read.set(base, undefined);
+          read.set(base, await this.api.get<Item>(routeOf(base), signal).catch(unlessGone));
         }
       }
     };
     await Promise.all(Array.from({ length: READS_AT_ONCE }, reader));
+    const living = new Map(this.living);
+    for (const [id, item] of read) {
+      if (item) living.set(id, item);
+      else living.delete(id);
+    }
     return living;
   }
 
