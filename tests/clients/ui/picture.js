@@ -16,12 +16,13 @@ const tab = await Tab.open(browser, { viewport: { width: 1240, height: 640 }, de
 const say = async (command, answer) => {
   await tab.enter(command);
   await tab.prints(answer);
+  // What is typed before the next prompt would be shown twice.
+  await tab.prints(/^~ #\s*$/);
 };
 await tab.page.goto(await signInUrl());
 await tab.row(agent).click();
 await tab.openTerminal();
 await tab.prints("#");
-await tab.enter("clear");
 await say("plan='try three fixes at once'", "at once");
 await say("sleep 100000 &", "100000");
 await say("hostname", /^agent\s*$/);
@@ -38,7 +39,7 @@ await vm("suspend", scraper);
 
 await tab.row(first).click();
 await tab.openTerminal();
-await say("echo the same shell, in a fork", /^the same/);
+await tab.prints(/^agent\s*$/);
 await say("hostname", new RegExp(`^${first}\\s*$`));
 await say("echo $plan; jobs", "Running");
 // The totals and the figures come a little after the states.

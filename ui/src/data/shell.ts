@@ -107,7 +107,8 @@ export class Shell {
     } else if (message.type === "exited") {
       this.end(`The shell ended with status ${message.exitCode}.`);
     } else if (message.type === "error") {
-      this.end(message.message);
+      // The pane already says which terminal, and which VM.
+      this.end(message.message.replace(/^cannot [^:]*: \S+ was /, "The VM was "));
     }
   }
 
