@@ -15,7 +15,7 @@ use percent_encoding::percent_decode_str;
 use ramet_protocol::api::Code;
 
 use crate::Daemon;
-use crate::access::{Caller, Pass, TOKEN_PREFIX, refusal};
+use crate::access::{Caller, Pass, refusal};
 use crate::agent::{USER_HEADER, named_user};
 use crate::error::{Error, Result};
 
@@ -39,8 +39,8 @@ const OPEN_TO_TOKENS: [&str; 11] = [
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Door {
-    /// Only the data directory's owner can open it. A proxy that passes a token on to it gets only
-    /// that token's rights.
+    /// Only the data directory's owner can open it, so it asks for nothing. What a request shows
+    /// there all the same is checked, and is all that it gets.
     Unix,
     Tcp,
 }
@@ -63,11 +63,9 @@ pub async fn guard(
 async fn serve(daemon: &Arc<Daemon>, door: Door, mut request: Request, next: Next) -> Result<Response> {
     let caller = match (door, secret(request.headers())) {
         _ if request.uri().path() == "/healthz" => Caller::Operator,
-        (Door::Unix, secret) if !secret.is_some_and(|secret| secret.starts_with(TOKEN_PREFIX)) => {
-            Caller::Operator
-        }
+        (Door::Unix, None) => Caller::Operator,
         (_, Some(secret)) => daemon.authenticate(secret).await?,
-        (_, None) => return Err(refusal()),
+        (Door::Tcp, None) => return Err(refusal()),
     };
     if matches!(caller, Caller::Operator) {
         return Ok(next.run(request).await);

@@ -141,7 +141,7 @@ async fn wrong_expired_and_revoked_tokens_get_one_refusal_wherever_they_are_put(
                 answer(api.door(door), request("POST", route, &[(name, &format!("{prefix}{token}"))], EXEC))
             };
             assert_eq!(ask(&good).await.1["code"], "WRONG_STATE");
-            for bad in [&revoked, &expired, &good[..good.len() - 1]] {
+            for bad in [&revoked, &expired, &good[..good.len() - 1], &good[1..]] {
                 assert_eq!(ask(bad).await, refusal, "{name}");
             }
         }
