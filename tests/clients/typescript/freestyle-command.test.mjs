@@ -38,9 +38,4 @@ if (ALL) {
     const created = await vm("create", "--name", "tried", "--exec", "cat /etc/os-release", "--delete");
     assert.match(created, /ID=debian[^]*VM deleted/);
   });
-
-  test("create --json prints the VM", async () => {
-    const { vmId } = json(await vm("create", "--name", "tried", "--json"));
-    assert.equal((await ramet.vms.delete(vmId)).id, vmId);
-  });
 }

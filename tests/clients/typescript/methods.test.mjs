@@ -145,6 +145,7 @@ test("identities, their grants and their tokens", async (t) => {
 test("what is not supported is refused by name", async () => {
   await assert.rejects(freestyle.vms.create({ domains: [{ domain: "a.example", vmPort: 80 }] }), /domains/);
   await assert.rejects(freestyle.vms.create({ nics: [{}] }), /nics/);
+  await assert.rejects(freestyle.vms.create({ udpHolePunchPorts: [1] }), /udpHolePunchPorts/);
   await assert.rejects(freestyle.vms.ref({ vmId: "any" }).optimize(), /optimize/);
   await assert.rejects(async () => freestyle.git.repos.list(), /git/);
 });

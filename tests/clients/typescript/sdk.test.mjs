@@ -5,7 +5,7 @@ import { connect, createServer } from "node:net";
 import { test } from "node:test";
 import * as theirs from "freestyle";
 import * as sdk from "ramet";
-import { SMALL, Screen, create, sh, until } from "./support.mjs";
+import { ALL, SMALL, Screen, create, sh, until } from "./support.mjs";
 
 const { Ramet, VmGoneError, VmSpec, ramet } = sdk;
 
@@ -122,6 +122,8 @@ test("a VM is found by its name, changed, and reached at a published port", asyn
   await sh(vm, "echo served >/tmp/index.html; httpd -p 8000 -h /tmp");
   assert.equal(await (await fetch((await vm.publish(8000)).url)).text(), "served\n");
   assert.deepEqual((await vm.unpublish(8000)).ports, []);
+  await sh(vm, "echo on the console >/dev/console");
+  await until(async () => (await vm.logs()).includes("on the console"));
   await assert.rejects(ramet.vms.get("snapshots"), sdk.VmNotFoundError);
   await assert.rejects(vm.exec("true", { cwd: "/" }), { name: "UnsupportedOptionError", message: /cwd/ });
 });
@@ -145,3 +147,27 @@ test("a runtime that is made of Freestyle's classes works in our spec", async (t
   const vm = await create(t, ramet, spec);
   assert.equal(await sh(vm.foreign.vm, "echo $OURS $(cat /foreign)"), "kept here");
 });
+
+test("snapshots are listed by label, and inspected", async (t) => {
+  const labels = { listed: crypto.randomUUID() };
+  const { id } = await ramet.vms.snapshots.create({ spec: SMALL, labels });
+  t.after(() => ramet.vms.snapshots.delete(id));
+  assert.deepEqual(
+    (await ramet.vms.snapshots.list({ labels })).snapshots.map((one) => one.id),
+    [id],
+  );
+  assert.equal((await ramet.vms.snapshots.get(id)).memoryBytes, 128 << 20);
+});
+
+if (ALL) {
+  test("Node runs code, and installs a package", async (t) => {
+    const spec = new VmSpec({ memory: "512M", hostSettings: true, workdir: "/app" }).with(new sdk.VmNodeJs());
+    const vm = await create(t, ramet, spec);
+    await vm.fs.writeTextFile("/six/package.json", '{"name": "six", "version": "1.0.0"}');
+    await vm.fs.writeTextFile("/six/index.js", "module.exports = 6;");
+    const installed = await vm.node.install(["/six"], { env: { npm_config_offline: "true" } });
+    assert.equal(installed.exitCode, 0, installed.stderr);
+    const code = `console.log(JSON.stringify([require('six') * 7, process.argv[1]]))`;
+    assert.deepEqual((await vm.node.runCode({ code, argv: ["-$x"] })).result, [42, "-$x"]);
+  });
+}
