@@ -6,6 +6,7 @@
 #   initrd             AGENT, the ramet-guest program, as /init
 #   default.img        the default image: BusyBox on a sparse ext4 of 8 GiB
 #   default-small.img  the same at 64 MiB, for smaller disks
+#   lent-*.tar         this machine's rsync, scp and BusyBox, for SSH to images without them
 #
 # At boot the agent grows the file system to its disk. No file has write
 # permission, which lets the VMM link it rather than copy it. The images are
@@ -25,7 +26,7 @@ output=$2
 here=$(cd "$(dirname "$0")" && pwd)
 cache=${RAMET_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/ramet}
 busybox=${RAMET_BUSYBOX:-$(command -v busybox)} || fail "install busybox-static"
-for tool in mke2fs debugfs strip readelf; do
+for tool in mke2fs debugfs strip readelf ldd rsync scp; do
     command -v "$tool" >/dev/null || fail "$tool is not installed"
 done
 [[ $(readelf -l "$busybox") != *INTERP* ]] || fail "$busybox is not static; install busybox-static"
@@ -95,6 +96,24 @@ make_image() {
     rm "$work/raw"
 }
 
+# NAME: an archive to unpack in a guest's /run. The program comes with its own loader and
+# libraries, so it runs in any image. Its launcher is last, and so shows that all is there.
+make_lent() {
+    local root=$work/lent-$1 program
+    mkdir -p "$root/ramet/bin" "$root/ramet/lent/$1"
+    if [ "$1" = sh ]; then
+        cp "$busybox" "$root/ramet/bin/sh"
+    else
+        program=$(command -v "$1")
+        cp -L "$program" "$root/ramet/lent/$1/$1"
+        cp -L "$(readelf -l "$program" | sed -n 's/.*interpreter: \(.*\)]/\1/p')" "$root/ramet/lent/$1/ld.so"
+        ldd "$program" | sed -n 's/.* => \(.*\) (0x.*/\1/p' | xargs -d '\n' cp -L -t "$root/ramet/lent/$1"
+        echo '#!/run/ramet/bin/ramet-guest lent' >"$root/ramet/bin/$1"
+    fi
+    (cd "$root" && echo ramet && find ramet/lent | sort && find ramet/bin | sort) |
+        tar -cf "$work/lent-$1.tar" -C "$root" --no-recursion --mode=u=rwx,go=rx,a-s --mtime=@0 -T -
+}
+
 # Never writes into a file that a VM may have linked.
 install_file() {
     local target=$output/${1##*/}
@@ -125,3 +144,7 @@ make_initrd >"$work/initrd"
 install_file "$work/initrd"
 install_file "$images/default.img"
 install_file "$images/default-small.img"
+for name in rsync scp sh; do
+    make_lent "$name"
+    install_file "$work/lent-$name.tar"
+done

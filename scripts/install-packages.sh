@@ -7,6 +7,7 @@ wanted=(
     gcc libc6-dev make                        # Rust's linker, and SQLite
     bc bison flex libelf-dev bzip2 xz-utils   # the guest kernel
     binutils busybox-static e2fsprogs         # the initrd and the default image
+    rsync openssh-client                      # lent to guests that lack them
     qemu-system-x86                           # the emulated host, and the benchmarks' baseline
     curl                                      # the examples in the docs
     git ca-certificates                       # repositories and registries

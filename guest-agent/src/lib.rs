@@ -6,10 +6,12 @@
 mod disk;
 pub mod identity;
 pub mod init;
+pub mod lent;
 pub mod listen;
 pub mod load;
 pub mod process;
 pub mod server;
+pub mod sftp;
 pub mod systemd;
 pub mod wishes;
 

@@ -7,7 +7,7 @@ use std::process::{self, Command, ExitCode};
 use std::{env, fs, io, thread};
 
 use ramet_guest::wishes::{self, Board, Wish};
-use ramet_guest::{RUN_DIRECTORY, cannot, identity, init, load, log, systemd};
+use ramet_guest::{RUN_DIRECTORY, cannot, identity, init, lent, load, log, sftp, systemd};
 
 const USAGE: &str = "\
 usage: ramet-guest id                      print this VM's id, which is new in each fork
@@ -26,6 +26,7 @@ fn main() -> ExitCode {
     let board = Board::within(RUN_DIRECTORY);
     let wish = |wish, time| board.set(wish, time).map_err(cannot("leave the wish"));
     let result = match words.iter().map(AsRef::as_ref).collect::<Vec<&str>>()[..] {
+        ["lent", _, ..] => Err(lent::run(arguments[1].as_ref(), &arguments[2..])),
         ["help" | "-h" | "--help"] | [_, "-h" | "--help"] => print(format!("{USAGE}\n").as_bytes()),
         ["id"] => {
             fs::read(identity::VM_ID_FILE).map_err(cannot("read the VM's id")).and_then(|id| print(&id))
@@ -40,6 +41,7 @@ fn main() -> ExitCode {
         ["keep-awake", duration] => wishes::after(duration).and_then(|end| wish(Wish::AwakeUntil, end)),
         ["wake-at", time] => wishes::wake_time(time).and_then(|time| wish(Wish::WakeAt, time)),
         ["load", ref order @ ..] => load::run(&order.join(" ")),
+        ["sftp"] => sftp::serve(io::stdin().lock(), rustix::stdio::stdout()),
         ["agent"] => systemd::serve(),
         ["note-end-of-boot"] => systemd::note_end_of_boot(),
         ["wind-down"] if systemd::is_init() => systemd::wind_down(),

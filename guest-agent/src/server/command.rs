@@ -36,6 +36,8 @@ pub struct Command {
     ended_at_ms: Option<u64>,
     kept: Kept,
     state: State,
+    /// It is the exception: it keeps no output, and ends with the connection that started it.
+    pub is_session: bool,
 }
 
 enum State {
@@ -99,7 +101,7 @@ impl Command {
         let id = exec.id.clone().unwrap_or_else(random_id);
         let (user, terminal, started_at_ms) = (user_of(exec).into(), exec.terminal.clone(), unix_millis());
         let ended_at_ms = pid.is_none().then_some(started_at_ms);
-        Self { id, summary, pid, user, terminal, tty: exec.tty, started_at_ms, ended_at_ms, kept, state }
+        Self { id, summary, pid, user, terminal, tty: exec.tty, started_at_ms, ended_at_ms, kept, state, is_session: false }
     }
 
     /// Whether this is the running terminal that `exec` asks for.
@@ -170,6 +172,16 @@ impl Command {
         self.running().map_or(Ok(()), |running| running.process.signal(signal))
     }
 
+    /// Closes the agent's ends, for which a terminal sends SIGHUP. A pipe first takes the last input.
+    pub fn hang_up(&mut self) {
+        if let State::Running(running) = &mut self.state {
+            running.outputs = [None, None];
+            if self.tty.is_some() || running.unread_input.is_empty() {
+                (running.input, running.unread_input) = (None, Vec::new());
+            }
+        }
+    }
+
     pub fn interests(&self, output_held: bool) -> impl Iterator<Item = (Event, Interest<'_>)> {
         let interests = self.running().map(|running| {
             let input = running.input.as_ref().filter(|_| !running.unread_input.is_empty());
@@ -231,7 +243,9 @@ impl Command {
         match outputs[index].as_ref().and_then(|output| read_some(output, buffer)) {
             Some([]) => 0,
             Some(bytes) => {
-                self.kept.push(OUTPUT_KINDS[index], bytes);
+                if !self.is_session {
+                    self.kept.push(OUTPUT_KINDS[index], bytes);
+                }
                 forward(OUTPUT_KINDS[index], bytes);
                 bytes.len()
             }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use ramet_protocol::agent::Reply;
 use ramet_protocol::agent::frame::{self, Frame, HEADER_BYTES, Kind};
-use rustix::event::{PollFlags, Timespec, epoll};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::{Errno, ioctl_fionbio};
 
 use super::command::read_some;
@@ -23,6 +23,8 @@ pub struct Connection {
     sent: usize,
     /// The command whose output this connection gets, and whose input it gives.
     pub following: Option<Key>,
+    /// It closes as soon as the host has left, even if input is still waiting.
+    pub is_impatient: bool,
 }
 
 /// A serial port outlives its host's connections. Between them it polls as ready all the time, so
@@ -41,6 +43,7 @@ impl Connection {
             outbox: Vec::new(),
             sent: 0,
             following: None,
+            is_impatient: false,
         }
     }
 
@@ -76,6 +79,7 @@ impl Connection {
         let mut flags = PollFlags::empty();
         flags.set(PollFlags::IN, self.wants_more());
         flags.set(PollFlags::OUT, self.is_behind());
+        flags.set(PollFlags::RDHUP, self.is_impatient);
         Some((self.stream.as_ref()?.as_fd(), flags)).filter(|_| !flags.is_empty())
     }
 
@@ -89,7 +93,15 @@ impl Connection {
                 Some(bytes) => self.inbox.extend(bytes),
                 None => self.close(),
             }
+        } else if self.is_impatient && self.host_has_left() {
+            self.close();
         }
+    }
+
+    fn host_has_left(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| {
+            poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
+        })
     }
 
     /// The next frame's kind and length, once all of it is here.

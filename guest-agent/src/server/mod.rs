@@ -8,6 +8,7 @@ mod connection;
 mod dial;
 mod entrypoint;
 mod files;
+mod forward;
 mod kept;
 mod requests;
 mod tunnel;
@@ -34,6 +35,7 @@ use dial::Dialer;
 use entrypoint::Keeper;
 pub use entrypoint::stop_entrypoint;
 use files::Jobs;
+use forward::Forwarder;
 
 /// What the agent does to the system as a whole.
 pub trait Machine {
@@ -58,6 +60,7 @@ pub struct Server<M> {
     jobs: Jobs,
     entrypoint: Keeper,
     dialer: Dialer,
+    forwarder: Forwarder,
     connections: Vec<Connection>,
     commands: BTreeMap<Key, Command>,
     /// The output of background processes whose command has ended. It is read and dropped, so that
@@ -85,6 +88,7 @@ impl<M: Machine> Server<M> {
             spawner,
             jobs: Jobs::default(),
             dialer: Dialer::default(),
+            forwarder: Forwarder::default(),
             connections: Vec::new(),
             commands: BTreeMap::new(),
             strays: BTreeMap::new(),
@@ -112,6 +116,7 @@ impl<M: Machine> Server<M> {
             self.commands.values_mut().for_each(|command| command.enforce_timeout(now));
             (0..self.connections.len()).for_each(|index| self.serve(index));
             self.connections.retain(Connection::is_open);
+            self.end_abandoned_sessions();
             self.start_entrypoint_if_due();
         }
     }
@@ -207,6 +212,16 @@ impl<M: Machine> Server<M> {
         }
     }
 
+    /// After a resume or a fork, that is all of them.
+    fn end_abandoned_sessions(&mut self) {
+        self.commands.retain(|key, command| {
+            if command.is_session && followers(&mut self.connections, *key).next().is_none() {
+                command.hang_up();
+            }
+            !command.is_session || command.exit().is_none()
+        });
+    }
+
     fn on_stray(&mut self, key: Key) {
         if self.strays.get(&key).is_some_and(|stray| read_some(stray, &mut self.buffer).is_none()) {
             self.strays.remove(&key);
@@ -214,7 +229,8 @@ impl<M: Machine> Server<M> {
     }
 
     fn forget_old_commands(&mut self) {
-        let forgettable = self.commands.iter().filter(|(_, command)| command.id() != ENTRYPOINT_ID);
+        let forgettable =
+            self.commands.iter().filter(|(_, command)| command.id() != ENTRYPOINT_ID && !command.is_session);
         let mut ended: Vec<_> =
             forgettable.filter_map(|(key, command)| Some((command.ended_at()?, *key))).collect();
         ended.sort_unstable();

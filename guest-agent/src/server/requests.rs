@@ -66,6 +66,15 @@ impl<M: Machine> Server<M> {
                     self.forget_old_commands();
                 }
             }
+            Request::Session(exec) => {
+                let key = self.start(&Exec { id: None, ..exec.clone() })?;
+                self.commands.entry(key).and_modify(|command| command.is_session = true);
+                self.connections[index].is_impatient = exec.tty.is_some();
+                self.attach(index, key);
+            }
+            Request::Dial(endpoint) => self.forwarder.dial(endpoint, connection)?,
+            Request::Listen(endpoint) => self.forwarder.listen(endpoint, connection)?,
+            Request::Take { id } => self.forwarder.take(id, connection)?,
             Request::Attach { id } => self.attach(index, self.find(&id)?),
             Request::Output { id } => {
                 if self.replay(index, self.find(&id)?) {

@@ -3,6 +3,7 @@
 mod commands;
 mod entrypoint;
 mod files;
+mod sessions;
 mod tunnels;
 
 use std::net::IpAddr;

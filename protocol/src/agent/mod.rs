@@ -20,7 +20,9 @@
 //! | `ReadFile` | | `Directory`; or `Ready`, data, `Done` |
 //! | `Pack` | | `Ready`, data, `Done` |
 //! | `WriteFile`, `Unpack` | after `Ready`: data, [`Input::End`] | `Ready`, `Done` |
-//! | `Connect` | after `Ready`: data, empty data | `Ready`, data, empty data |
+//! | `Session` | data, [`Input`] | as `Exec` |
+//! | `Listen` | [`Input::End`] after each `Knock` | `Listening`, then `Knock` until the host leaves |
+//! | `Connect`, `Dial`, `Take` | after `Ready`: data, empty data | `Ready`, data, empty data |
 //!
 //! Another request may follow on the same stream, except after those from `GrowDisk` down.
 //!
@@ -115,6 +117,18 @@ pub enum Request {
     Connect {
         port: u16,
     },
+    /// As `Exec`, for a command that belongs to this stream. Its output is not kept, and when the
+    /// stream ends its terminal is hung up, or its pipes are closed.
+    Session(Exec),
+    /// As `Connect`, to any server that `user` can reach from the guest.
+    Dial(Endpoint),
+    /// Listens in the guest until the host leaves. Port 0 is a free one.
+    Listen(Endpoint),
+    /// As `Connect`, to the connection that a [`Reply::Knock`] announced. The host's next message
+    /// to the listener drops one that it has not taken.
+    Take {
+        id: u64,
+    },
     /// Ends all processes, makes the disk clean and powers off. The reply comes first.
     Shutdown,
     Stat {
@@ -150,6 +164,16 @@ pub enum Request {
         bytes: u64,
     },
     Wishes,
+}
+
+/// A TCP address as the guest sees it, and the user whose socket is to have it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint {
+    /// A name or an address.
+    pub host: String,
+    pub port: u16,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
 }
 
 /// Tells a guest who and when it is, after each boot, resume, fork and rollback.
@@ -267,6 +291,8 @@ pub enum Reply {
     Directory { entries: Vec<DirectoryEntry> },
     Status(FileStatus),
     Changed(FileChange),
+    Listening { port: u16 },
+    Knock { id: u64, from: std::net::SocketAddr },
     Wishes(Wishes),
     Ready,
     Done,

@@ -6,6 +6,7 @@ mod builds;
 mod guest;
 mod images;
 mod specs;
+mod ssh;
 
 pub use access::*;
 pub use api::*;
@@ -13,6 +14,7 @@ pub use builds::*;
 pub use guest::*;
 pub use images::*;
 pub use specs::*;
+pub use ssh::*;
 
 use crate::size::{GIB, MIB, Size};
 
