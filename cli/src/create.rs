@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -34,6 +35,9 @@ pub struct Options {
     /// Publish a guest's TCP port on the host's loopback, or on ADDRESS: if that comes first; may be repeated
     #[arg(long, value_name = "[HOST_PORT:]PORT")]
     publish: Vec<Publish>,
+    /// Then open a shell in it, as `ramet vm ssh` does
+    #[arg(long)]
+    ssh: bool,
     #[command(flatten)]
     shared: Shared,
 }
@@ -94,7 +98,7 @@ struct Shared {
     policy: PolicyOptions,
 }
 
-pub fn run(client: &Client, options: Options, output: Output) -> Result<()> {
+pub fn run(client: &Client, options: Options, output: Output) -> Result<ExitCode> {
     let request = Spec {
         image: options.image,
         snapshot_id: options.snapshot,
@@ -106,7 +110,8 @@ pub fn run(client: &Client, options: Options, output: Output) -> Result<()> {
     for port in vm.ports.iter().filter(|_| !output.json) {
         output::notice(format_args!("port {} is at {}", port.port, port.url));
     }
-    output.result(&vm, || format!("{}\n", vm.id))
+    output.result(&vm, || format!("{}\n", vm.id))?;
+    if options.ssh { crate::ssh::shell(&vm) } else { Ok(ExitCode::SUCCESS) }
 }
 
 pub fn snapshot(client: &Client, options: SnapshotOptions, output: Output) -> Result<()> {

@@ -49,6 +49,9 @@ pub struct Serve {
     /// The gateway answers to PORT-VM.SUFFIX [default: localhost]
     #[arg(long, value_name = "SUFFIX", env = "RAMET_GATEWAY_SUFFIX")]
     gateway_suffix: Option<gateway::Suffix>,
+    /// Where the SSH gateway listens [default: a port on loopback, the same as last time if it is free]
+    #[arg(long, value_name = "ADDR")]
+    ssh_listen: Option<SocketAddr>,
     /// Run the VMs in an emulated host even if KVM works
     #[arg(long)]
     emulate: bool,
@@ -67,6 +70,7 @@ impl Serve {
             tls_key: self.tls_key.clone().or(file.tls_key),
             gateway_listen: self.gateway_listen.or(file.gateway_listen),
             gateway_suffix: self.gateway_suffix.clone().unwrap_or(file.gateway_suffix),
+            ssh_listen: self.ssh_listen.or(file.ssh_listen),
             emulate: self.emulate || file.emulate,
             ..file
         }
@@ -100,7 +104,7 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
         Some(access) => listeners.access = access,
         None if emulated::is_chosen(&home, config.emulate)? => {
             ramet_control::imports::map_images();
-            return emulated::serve(&home, listeners, gateway, text, tls);
+            return emulated::serve(&home, listeners, gateway, config.ssh_listen, text, tls);
         }
         None => {}
     }
@@ -123,6 +127,8 @@ pub fn status(output: Output) -> Result<()> {
             ("version", Some(status.version.clone())),
             ("url", Some(status.url.clone())),
             ("gateway", status.gateway.as_ref().map(|gateway| gateway.url.clone())),
+            ("ssh port", status.ssh_port.map(|port| port.to_string())),
+            ("ssh host key", status.ssh_host_key.clone()),
             ("host", Some(if status.emulated { "emulated" } else { "native" }.to_owned())),
             (
                 "vms",

@@ -60,6 +60,7 @@ pub fn serve(
     home: &Home,
     Listeners { lock: _lock, unix, tcp, access }: Listeners,
     gateway: gateway::Options,
+    ssh_listen: Option<SocketAddr>,
     config: String,
     tls: Option<Pem>,
 ) -> Result<ExitCode> {
@@ -68,6 +69,7 @@ pub fn serve(
     let args =
         ["serve".to_owned(), format!("--listen={address}"), format!("--gateway-suffix={}", gateway.suffix)];
     let args = args.into_iter().chain(gateway.listen.map(|address| format!("--gateway-listen={address}")));
+    let args = args.chain(ssh_listen.map(|address| format!("--ssh-listen={address}")));
     let scratch = home.path().join("emulated/scratch");
     // What the jobs of an earlier daemon left, if anything.
     let _ = fs::remove_dir_all(&scratch);

@@ -18,6 +18,8 @@ mod output;
 mod progress;
 mod secret;
 mod snapshot;
+mod ssh;
+mod ssh_key;
 mod stream;
 mod terminal;
 mod tls;
@@ -65,6 +67,9 @@ enum Command {
     /// Create, list and revoke tokens that open only some VMs
     #[command(subcommand)]
     Token(token::Command),
+    /// Add, list and delete the public keys that SSH lets in
+    #[command(subcommand)]
+    SshKey(ssh_key::Command),
     /// Show what has happened to VMs and snapshots
     Events(events::Options),
     /// Print a URL that signs in to the web page, and open it in a browser
@@ -109,6 +114,7 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Image(command) => image::run(command, output)?,
         Command::Secret(command) => secret::run(command, output)?,
         Command::Token(command) => token::run(command, output)?,
+        Command::SshKey(command) => ssh_key::run(command, output)?,
         Command::Events(options) => events::run(options, output)?,
         Command::Ui(options) => ui::run(options, output)?,
         Command::Serve(options) => return daemon::serve(options),

@@ -59,12 +59,20 @@ pub fn run(command: Command, output: Output) -> Result<()> {
 }
 
 fn row(token: &Token) -> [String; 4] {
+    [
+        token.id.clone(),
+        token.created_at.clone(),
+        or_dash(token.expires_at.as_ref()),
+        show_grants(&token.grants),
+    ]
+}
+
+pub fn show_grants(grants: &[Grant]) -> String {
     let grant = |grant: &Grant| match &grant.allowed_users {
         Some(users) => format!("{} ({})", grant.vm_id, users.join(" ")),
         None => format!("{} (any)", grant.vm_id),
     };
-    let grants: Vec<_> = token.grants.iter().map(grant).collect();
-    [token.id.clone(), token.created_at.clone(), or_dash(token.expires_at.as_ref()), grants.join(", ")]
+    grants.iter().map(grant).collect::<Vec<_>>().join(", ")
 }
 
 fn parse_seconds(text: &str) -> Result<u64, &'static str> {

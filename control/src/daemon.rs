@@ -42,6 +42,7 @@ pub struct Daemon {
     pub(crate) vm_ended: Notify,
     pub(crate) ports: Ports,
     pub(crate) gateway: OnceLock<Gateway>,
+    pub(crate) ssh: OnceLock<crate::ssh::Description>,
     /// Each verb shares it, and a shutdown takes it alone.
     pub(crate) gate: Arc<RwLock<()>>,
     /// Set while a shutdown waits for the verbs that are under way. A long one should give up.
@@ -72,6 +73,7 @@ impl Daemon {
             processes: Mutex::default(),
             ports: Ports::default(),
             gateway: OnceLock::new(),
+            ssh: OnceLock::new(),
             gate: Arc::default(),
             finished: watch::Sender::new(false),
         }))

@@ -28,6 +28,7 @@ mod recovery;
 mod secrets;
 mod serve;
 mod specs;
+mod ssh;
 pub mod tls;
 mod turn;
 mod verbs;

@@ -67,6 +67,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     let recovery = recovery::recover(&daemon)?;
     ports::restore(&daemon).await?;
     let _gateway = gateway::start(&daemon, options.gateway).await?;
+    let _ssh = crate::ssh::start(&daemon).await?;
     // If it takes longer, it goes on in the background.
     let _ = timeout(RECOVERY_WAIT * daemon.slowness(), recovery).await;
     life::start(&daemon);

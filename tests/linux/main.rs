@@ -13,5 +13,6 @@ mod ready;
 mod repos;
 mod resize;
 mod secrets;
+mod ssh;
 mod support;
 mod systemd;

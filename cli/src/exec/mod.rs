@@ -30,7 +30,7 @@ use crate::vm::parse_variable;
 /// The exit status when Ramet fails, as opposed to the command.
 pub const OWN_FAILURE: u8 = 125;
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(group = ArgGroup::new("what").required(true).args(["script", "argv", "attach"]))]
 #[command(override_usage = "ramet vm exec VM [OPTIONS] 'SHELL COMMAND' | -- PROGRAM [ARG]... | --attach ID")]
 pub struct Options {
@@ -68,6 +68,8 @@ pub struct Options {
     /// Print the command's id and do not wait for it; --attach follows it later
     #[arg(long, short, conflicts_with_all = ["attach", "tty"])]
     detach: bool,
+    #[arg(skip)]
+    session: bool,
 }
 
 /// Returns milliseconds.
@@ -78,6 +80,11 @@ fn parse_timeout(text: &str) -> Result<u64, &'static str> {
 }
 
 impl Options {
+    /// For `ramet vm ssh`.
+    pub fn session(vm: String, script: String, user: Option<String>, tty: bool) -> Self {
+        Self { vm, script: Some(script), user, tty, interactive: true, session: true, ..Self::default() }
+    }
+
     fn into_request(self) -> ExecStream {
         let term = env::var("TERM").ok().filter(|_| self.tty).map(|term| ("TERM".to_owned(), term));
         ExecStream {
@@ -87,6 +94,7 @@ impl Options {
             env: term.into_iter().chain(self.env).collect(),
             timeout_ms: self.timeout,
             stdin: self.interactive,
+            session: self.session,
             tty: self.tty.then(|| tty::size().unwrap_or(tty::DEFAULT_SIZE)),
         }
     }
@@ -98,6 +106,8 @@ struct Session {
     vm: String,
     sender: Mutex<Sender>,
     started: OnceLock<Started>,
+    /// The command does not outlast this process.
+    hangs_up: bool,
 }
 
 impl Session {
@@ -141,7 +151,13 @@ fn exec(options: Options, output: Output) -> Result<u8> {
     let route =
         options.attach.as_deref().map_or("exec".into(), |id| format!("commands/{}/attach", escape(id)));
     let (mut receiver, sender) = stream::open(&client, &format!("/v1/vms/{}/{route}", escape(&vm)))?;
-    let session = Arc::new(Session { client, vm, sender: sender.into(), started: OnceLock::new() });
+    let session = Arc::new(Session {
+        client,
+        vm,
+        sender: sender.into(),
+        started: OnceLock::new(),
+        hangs_up: options.session,
+    });
     signals::pass_on(Arc::clone(&session))?;
     let attaching = options.attach.is_some();
     if !attaching {
@@ -198,6 +214,7 @@ fn exec(options: Options, output: Output) -> Result<u8> {
             }
             Ok(128 + SIGPIPE as u8)
         }
+        Err(error) if session.hangs_up => Err(error),
         Err(error) => Err(anyhow!("{error:#} (command {})", printable(&started.id))),
     }
 }

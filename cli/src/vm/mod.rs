@@ -26,6 +26,8 @@ pub enum Command {
     Create(Box<crate::create::Options>),
     /// Run a command in a VM, and pass on its exit status
     Exec(crate::exec::Options),
+    /// Open a shell or run a command as SSH would, with no set-up
+    Ssh(crate::ssh::Options),
     /// List a VM's running and recent commands
     Commands(Target),
     /// Open a shell that outlasts this command and a suspend, or join it again; Ctrl-] leaves
@@ -194,7 +196,8 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         output.result(&vm, String::new)
     };
     match command {
-        Command::Create(options) => crate::create::run(&client?, *options, output)?,
+        Command::Create(options) => return crate::create::run(&client?, *options, output),
+        Command::Ssh(options) => return crate::ssh::run(options, output),
         Command::Exec(options) => return Ok(crate::exec::run(options, output)),
         Command::Commands(vm) => crate::exec::list(&client?, &vm.route("/commands"), output)?,
         Command::Terminal(options) => return crate::terminal::run(&client?, &options, output),

@@ -38,7 +38,13 @@ pub struct Credential {
 #[derive(Clone, Debug)]
 pub enum Proof {
     /// `expires_at` is in Unix ms.
-    Token { hash: String, expires_at: Option<u64> },
+    Token {
+        hash: String,
+        expires_at: Option<u64>,
+    },
+    SshKey {
+        id: String,
+    },
 }
 
 #[derive(Default)]
@@ -90,6 +96,10 @@ impl Daemon {
         self.doorkeeper.changes.send_replace(());
     }
 
+    pub(crate) fn access_changes(&self) -> watch::Receiver<()> {
+        self.doorkeeper.changes.subscribe()
+    }
+
     /// Also finds a VM that its next use will rebuild.
     pub(crate) fn vm_id(&self, id_or_name: &str) -> Result<VmId> {
         self.vm(id_or_name).map(|vm| vm.id).or_else(|missing| {
@@ -103,12 +113,14 @@ impl Credential {
     fn check(&self, daemon: &Daemon) -> Result<()> {
         match &self.proof {
             Proof::Token { hash, .. } => daemon.database.token(hash)?.map(drop).ok_or_else(refusal),
+            Proof::SshKey { id } => daemon.database.has_ssh_key(id)?.then_some(()).ok_or_else(refusal),
         }
     }
 
     fn expires_at(&self) -> Option<u64> {
         match self.proof {
             Proof::Token { expires_at, .. } => expires_at,
+            Proof::SshKey { .. } => None,
         }
     }
 }

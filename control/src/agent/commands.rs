@@ -82,7 +82,9 @@ pub(super) async fn run(
 /// The daemon sends `{"type": "started", "id", "tty", "droppedBytes"}`; then binary messages, whose
 /// first byte is 1 for standard output or 2 for standard error; and last
 /// `{"type": "exited", "exitCode", "timedOut"}` or `{"type": "error", "code", "message"}`.
-/// Closing the socket does not end the command.
+/// Closing the socket does not end the command, unless the first message has `"session": true`.
+/// That makes it a session as by SSH: it starts in the user's home, an empty command is the user's
+/// shell, its output is not kept, and it is hung up when the socket closes.
 #[utoipa::path(get, path = "/v1/vms/{id}/exec", params(AsUser), responses((status = SWITCHING_PROTOCOLS)))]
 async fn exec_stream(
     State(daemon): State<Arc<Daemon>>,
@@ -97,11 +99,14 @@ async fn exec_stream(
             format!("a stream takes no {KEY_HEADER}; use exec-await, or attach to the command again");
         return Err(Error::new(Code::UnsupportedOption, message));
     }
-    Ok(upgrade.relay_asked(daemon.guest(&vm, RUN).await?, RUN, move |guest, asked| {
-        let ExecStream { command, user, workdir, env, timeout_ms, stdin, tty } = asked;
+    Ok(upgrade.relay_asked(daemon.guest(&vm, RUN).await?, RUN, move |guest, asked| async move {
+        let ExecStream { command, user, workdir, env, timeout_ms, stdin, tty, session } = asked;
         let user = rights.user(user, default_user)?;
         let exec = Exec { command, user, workdir, env, timeout_ms, stdin, tty, ..Exec::default() };
-        Ok(Request::Exec(with_defaults(guest, exec)))
+        if session {
+            return crate::ssh::command::prepare(&guest, exec).await;
+        }
+        Ok(Request::Exec(with_defaults(&guest, exec)))
     }))
 }
 

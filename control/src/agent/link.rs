@@ -112,9 +112,9 @@ fn require(guest: &Guest, version: u32) -> Result<()> {
     Err(Error::new(Code::WrongState, message))
 }
 
-/// The two directions of a connection to a TCP server in the guest.
-pub async fn connect_to_port(guest: &Guest, port: u16) -> Result<(BufReader<OwnedReadHalf>, OwnedWriteHalf)> {
-    match request(guest, &Request::Connect { port }).await? {
+/// The two directions of a TCP connection in the guest, which `order` makes.
+pub async fn tunnel(guest: &Guest, order: &Request) -> Result<(BufReader<OwnedReadHalf>, OwnedWriteHalf)> {
+    match request(guest, order).await? {
         (Reply::Ready, receiver, sender) => Ok((receiver.stream, sender.0)),
         _ => Err(out_of_turn()),
     }

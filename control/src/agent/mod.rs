@@ -5,7 +5,7 @@ pub(crate) mod background;
 mod commands;
 mod files;
 mod journal;
-mod link;
+pub(crate) mod link;
 mod output;
 mod run;
 mod services;
@@ -28,7 +28,7 @@ use crate::guest::Guest;
 use crate::http::Routes;
 pub(crate) use archives::unpack;
 pub(crate) use files::{MAX_FILE_BODY_BYTES, write_file};
-pub(crate) use link::{ask, connect_to_port, require_full};
+pub(crate) use link::{ask, require_full};
 pub use output::CollectedOutput;
 pub(crate) use run::run_with;
 

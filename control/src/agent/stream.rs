@@ -24,15 +24,15 @@ impl Upgrade {
     }
 
     /// As [`Self::relay`], with a request that is made from the client's first message.
-    pub fn relay_asked<T: DeserializeOwned + Send + 'static>(
+    pub fn relay_asked<T: DeserializeOwned + Send + 'static, F: Future<Output = Result<Request>> + Send>(
         self,
         guest: Guest,
         action: &str,
-        request: impl FnOnce(&Guest, T) -> Result<Request> + Send + 'static,
+        request: impl FnOnce(Guest, T) -> F + Send + 'static,
     ) -> Response {
         self.serve(format!("cannot {action} {}", guest.label), |to, from| {
             Box::pin(async move {
-                let request = request(&guest, first_message(from).await?)?;
+                let request = request(guest.clone(), first_message(from).await?).await?;
                 join(guest, request, to, from).await
             })
         })

@@ -34,6 +34,8 @@ pub struct Config {
     pub gateway_listen: Option<SocketAddr>,
     #[serde(deserialize_with = "values::suffix")]
     pub gateway_suffix: Suffix,
+    #[serde(deserialize_with = "values::address")]
+    pub ssh_listen: Option<SocketAddr>,
     pub emulate: bool,
     #[serde(deserialize_with = "values::budget")]
     pub storage_budget: Budget,
@@ -75,6 +77,7 @@ impl Default for Config {
             cors_origins: Vec::new(),
             gateway_listen: None,
             gateway_suffix: Suffix::default(),
+            ssh_listen: None,
             emulate: false,
             storage_budget: Budget::Percent(90),
             memory_budget: None,

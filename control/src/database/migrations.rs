@@ -52,6 +52,7 @@ const STEPS: &[&str] = &[
 ",
     include_str!("schema-3.sql"),
     include_str!("schema-4.sql"),
+    include_str!("schema-5.sql"),
 ];
 
 pub fn apply(connection: &mut Connection) -> Result<()> {

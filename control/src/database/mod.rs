@@ -15,6 +15,7 @@ pub mod requests;
 pub mod revisions;
 pub mod secrets;
 mod snapshots;
+mod ssh_keys;
 #[cfg(test)]
 pub mod tests;
 mod tokens;

@@ -8,9 +8,7 @@ mod route;
 mod tests;
 
 use std::convert::Infallible;
-use std::fs;
 use std::net::SocketAddr;
-use std::num::NonZeroU16;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,11 +23,10 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use ramet_protocol::api::{Code, Gateway};
 use ramet_protocol::limits::{GATEWAY_IDLE_SECONDS, MAX_GATEWAY_CONNECTIONS};
 
+use crate::Daemon;
 use crate::error::{Context, Error, Result};
-use crate::home::write_private;
-use crate::ports::listener::{Bound, Client, Listening, reset_on_close};
+use crate::ports::listener::{Client, Listening, reset_on_close};
 use crate::ports::tunnel::Tunnel;
-use crate::{Daemon, log};
 use page::page;
 pub use route::Suffix;
 
@@ -42,29 +39,13 @@ pub struct Options {
 
 /// Serves until the result is dropped.
 pub(crate) async fn start(daemon: &Arc<Daemon>, Options { listen, suffix }: Options) -> Result<Listening> {
-    let bound = match listen {
-        Some(address) => daemon.ports.host.bind(Some(address.ip()), NonZeroU16::new(address.port())).await,
-        None => bind_usual_port(daemon).await,
-    };
+    let bound = daemon.ports.host.bind_as_usual(listen, &daemon.home.path().join("gateway-port")).await;
     let bound = bound.context("cannot start the gateway")?;
     let port = bound.port.get();
     let url = format!("http://PORT-VM.{suffix}:{port}");
     daemon.gateway.get_or_init(|| Gateway { port, suffix: suffix.to_string(), url });
     let daemon = daemon.clone();
     Ok(bound.serve(MAX_GATEWAY_CONNECTIONS, move |client| serve(daemon.clone(), suffix.clone(), client)))
-}
-
-async fn bind_usual_port(daemon: &Daemon) -> Result<Bound> {
-    let path = daemon.home.path().join("gateway-port");
-    if let Some(usual) = fs::read_to_string(&path).ok().and_then(|text| text.trim().parse().ok()) {
-        match daemon.ports.host.bind(None, Some(usual)).await {
-            Ok(bound) => return Ok(bound),
-            Err(error) => log(format_args!("the gateway moves to another port: {error}")),
-        }
-    }
-    let bound = daemon.ports.host.bind(None, None).await?;
-    write_private(&path, &format!("{}\n", bound.port)).context(format!("cannot write {}", path.display()))?;
-    Ok(bound)
 }
 
 async fn serve(daemon: Arc<Daemon>, suffix: Suffix, client: Client) {

@@ -152,6 +152,7 @@ async fn each_failure_has_a_page_of_plain_text_that_names_it() {
 async fn the_gateway_has_the_same_port_after_a_restart() {
     let home = tempfile::tempdir().unwrap();
     let daemon = daemon(&home);
-    let first = bind_usual_port(&daemon).await.unwrap().port;
-    assert_eq!(bind_usual_port(&daemon).await.unwrap().port, first);
+    let note = home.path().join("gateway-port");
+    let first = daemon.ports.host.bind_as_usual(None, &note).await.unwrap().port;
+    assert_eq!(daemon.ports.host.bind_as_usual(None, &note).await.unwrap().port, first);
 }

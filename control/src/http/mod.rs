@@ -14,6 +14,7 @@ mod origin;
 pub mod page;
 mod secrets;
 mod snapshots;
+mod ssh_keys;
 mod system;
 pub(crate) mod tcp;
 #[cfg(test)]
@@ -47,6 +48,7 @@ fn routes() -> Routes {
         .merge(network::routes())
         .merge(secrets::routes())
         .merge(snapshots::routes())
+        .merge(ssh_keys::routes())
         .merge(system::routes())
         .merge(tokens::routes())
         .merge(agent::routes());

@@ -1,11 +1,12 @@
 //! Listening on the real host: directly, or from an emulated host through its outer process.
 
-use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+use std::{fs, io};
 
 use futures_util::future::select_all;
 use rustix::net::sockopt::set_socket_linger;
@@ -16,7 +17,9 @@ use tokio::task::{JoinHandle, JoinSet};
 
 use super::bind::bind;
 use super::outer::{Lease, Outer};
-use crate::error::Result;
+use crate::error::{Context, Result};
+use crate::home::write_private;
+use crate::log;
 
 /// After running out of descriptors, until some connection may have ended.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -69,6 +72,23 @@ impl Host {
             TcpListener::from_std(listener).map(Listener::Tcp)
         });
         Ok(Bound { port, listeners: listeners.collect::<io::Result<_>>()?, lease: None })
+    }
+
+    /// With no address, a port on loopback: the one that `note` has from last time, if it is free.
+    pub async fn bind_as_usual(&self, address: Option<SocketAddr>, note: &Path) -> Result<Bound> {
+        if let Some(address) = address {
+            return self.bind(Some(address.ip()), NonZeroU16::new(address.port())).await;
+        }
+        if let Some(usual) = fs::read_to_string(note).ok().and_then(|text| text.trim().parse().ok()) {
+            match self.bind(None, Some(usual)).await {
+                Ok(bound) => return Ok(bound),
+                Err(error) => log(format_args!("a gateway moves to another port: {error}")),
+            }
+        }
+        let bound = self.bind(None, None).await?;
+        write_private(note, &format!("{}\n", bound.port))
+            .context(format!("cannot write {}", note.display()))?;
+        Ok(bound)
     }
 
     /// Returns once the port of each dropped [`Listening`] is free.

@@ -5,6 +5,7 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ramet_protocol::agent::Request;
 use ramet_protocol::agent::frame::{CHUNK_BYTES, HEADER_BYTES, data_header, parse_data_header};
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::{HALF_CLOSED_PORT_SECONDS, MAX_PORT_CONNECTIONS, PORT_ACCEPT_SECONDS};
@@ -29,18 +30,28 @@ impl Tunnel {
     /// Every connection from a published port or the gateway starts here, and wakes its VM. After
     /// that only its traffic keeps the VM awake.
     pub async fn open(daemon: &Arc<Daemon>, vm: &str, port: NonZeroU16) -> Result<Self> {
-        let (_, mut guest) = daemon.reach(vm, "connect to").await?;
+        let (_, guest) = daemon.reach(vm, "connect to").await?;
         let what = format!("cannot connect to {}", guest.label);
-        let patience = Duration::from_secs(PORT_ACCEPT_SECONDS) * guest.slowness;
-        let Ok(Ok(place)) = timeout(patience, guest.meter.places.clone().acquire_owned()).await else {
-            let message =
-                format!("{what}: it has {MAX_PORT_CONNECTIONS} connections open, which is the limit");
-            return Err(Error::new(Code::WrongState, message));
-        };
-        let (reader, writer) = crate::agent::connect_to_port(&guest, port.get()).await.context(what)?;
+        Self::through(guest, &Request::Connect { port: port.get() }).await.context(what)
+    }
+
+    /// With any request that the agent answers as it does `Connect`.
+    pub async fn through(mut guest: Guest, order: &Request) -> Result<Self> {
+        let place = Self::place(&guest).await?;
+        let (reader, writer) = crate::agent::link::tunnel(&guest, order).await?;
         guest.meter.touch();
         guest.let_idle();
         Ok(Self { guest, reader, writer, _place: place })
+    }
+
+    /// One of the guest's connections, if it is to be had soon.
+    pub async fn place(guest: &Guest) -> Result<OwnedSemaphorePermit> {
+        let patience = Duration::from_secs(PORT_ACCEPT_SECONDS) * guest.slowness;
+        let Ok(Ok(place)) = timeout(patience, guest.meter.places.clone().acquire_owned()).await else {
+            let message = format!("it has {MAX_PORT_CONNECTIONS} connections open, which is the limit");
+            return Err(Error::new(Code::WrongState, message));
+        };
+        Ok(place)
     }
 
     /// Copies until both directions have ended. Only a whole answer ends with a shutdown of `client`.

@@ -101,7 +101,19 @@ impl Command {
         let id = exec.id.clone().unwrap_or_else(random_id);
         let (user, terminal, started_at_ms) = (user_of(exec).into(), exec.terminal.clone(), unix_millis());
         let ended_at_ms = pid.is_none().then_some(started_at_ms);
-        Self { id, summary, pid, user, terminal, tty: exec.tty, started_at_ms, ended_at_ms, kept, state, is_session: false }
+        Self {
+            id,
+            summary,
+            pid,
+            user,
+            terminal,
+            tty: exec.tty,
+            started_at_ms,
+            ended_at_ms,
+            kept,
+            state,
+            is_session: false,
+        }
     }
 
     /// Whether this is the running terminal that `exec` asks for.

@@ -113,6 +113,9 @@ pub struct ExecStream {
     #[serde(default)]
     pub stdin: bool,
     pub tty: Option<WindowSize>,
+    /// Runs it as the SSH gateway would.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub session: bool,
 }
 
 /// A stream that ends without `exited`, `done` or `error` was cut.

@@ -15,6 +15,7 @@ mod secret;
 mod service;
 mod snapshot;
 mod spec;
+mod ssh;
 mod terminal;
 mod usage;
 mod vm;
@@ -33,6 +34,7 @@ pub use secret::*;
 pub use service::*;
 pub use snapshot::*;
 pub use spec::*;
+pub use ssh::*;
 pub use terminal::*;
 pub use usage::*;
 pub use vm::*;
@@ -129,6 +131,11 @@ pub struct DaemonStatus {
     pub api_key: String,
     /// Null when no SSH gateway listens.
     pub ssh_port: Option<u16>,
+    /// Where it listens. Null for loopback, unless that was asked for.
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<String>))]
+    pub ssh_address: Option<std::net::IpAddr>,
+    /// As in `known_hosts`, after the host's name.
+    pub ssh_host_key: Option<String>,
     /// Null when no HTTP gateway listens.
     pub gateway: Option<Gateway>,
     /// Whether the VMs run inside an emulated host.

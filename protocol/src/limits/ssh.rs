@@ -20,6 +20,7 @@ pub const SSH_SILENCE_SECONDS: u64 = 300;
 pub const MAX_SSH_KEYS: usize = 10_000;
 /// The line of one public key, with its comment.
 pub const MAX_SSH_KEY_BYTES: usize = 4096;
+pub const MIN_SSH_RSA_BITS: u32 = 2048;
 /// How long a guest tries each address of a forwarded connection.
 pub const SSH_DIAL_SECONDS: u64 = 20;
 /// One SFTP request or reply, as in OpenSSH.

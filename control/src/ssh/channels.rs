@@ -1,0 +1,193 @@
+//! The channels and listeners of one connection, and their limits. Dropping this ends them all.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use ramet_protocol::agent::{Exec, Program};
+use ramet_protocol::api::Code;
+use ramet_protocol::limits::{MAX_SSH_CHANNELS, MAX_SSH_CHANNELS_EVER, MAX_SSH_REQUEST_BYTES};
+use russh::server::{ChannelOpenHandle, Handle, Msg};
+use russh::{Channel, ChannelId, ChannelOpenFailure, Sig};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::task::{AbortHandle, JoinSet};
+
+use super::{Visit, forward, printable, session};
+use crate::error::{Error, Result};
+use crate::locked;
+
+/// Signals that wait for their session to start, or for the guest.
+const QUEUED_SIGNALS: usize = 16;
+
+pub struct Channels {
+    roster: Arc<Roster>,
+    sessions: HashMap<ChannelId, Session>,
+    listeners: HashMap<(String, u32), AbortHandle>,
+    /// A session's returns its id.
+    tasks: JoinSet<Option<ChannelId>>,
+}
+
+/// Knows the channels that are in use, for those who open one.
+pub struct Roster {
+    pub visit: Arc<Visit>,
+    state: Mutex<RosterState>,
+}
+
+#[derive(Default)]
+struct RosterState {
+    /// Each is dropped when its channel closes.
+    open: HashMap<ChannelId, oneshot::Sender<()>>,
+    count_ever: usize,
+}
+
+/// A channel's share of the limits.
+pub struct Place {
+    roster: Arc<Roster>,
+    id: ChannelId,
+    /// Completes when the client has closed the channel. The library tells only its reader, so a
+    /// writer would wait for ever.
+    pub closed: oneshot::Receiver<()>,
+    _permit: OwnedSemaphorePermit,
+}
+
+struct Session {
+    request_bytes: usize,
+    stage: Stage,
+}
+
+enum Stage {
+    Preparing(Box<(Channel<Msg>, Place, Exec)>),
+    Running(mpsc::Sender<i32>),
+}
+
+impl Roster {
+    pub fn enter(self: &Arc<Self>, id: ChannelId, permit: OwnedSemaphorePermit) -> Place {
+        let ((on_close, closed), mut state) = (oneshot::channel(), locked(&self.state));
+        state.open.insert(id, on_close);
+        state.count_ever += 1;
+        if state.count_ever > MAX_SSH_CHANNELS_EVER {
+            let message =
+                format!("a connection opens at most {MAX_SSH_CHANNELS_EVER} channels; connect again");
+            let _ = self.visit.ending.try_send(Error::new(Code::TooLarge, message));
+        }
+        Place { roster: self.clone(), id, closed, _permit: permit }
+    }
+
+    fn permit(&self) -> Result<OwnedSemaphorePermit> {
+        self.visit.places.clone().try_acquire_owned().map_err(|_| {
+            Error::new(
+                Code::TooLarge,
+                format!("a connection has at most {MAX_SSH_CHANNELS} channels at once"),
+            )
+        })
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        locked(&self.roster.state).open.remove(&self.id);
+    }
+}
+
+impl Channels {
+    pub fn new(visit: Arc<Visit>) -> Self {
+        let roster = Arc::new(Roster { visit, state: Mutex::default() });
+        Self { roster, sessions: HashMap::new(), listeners: HashMap::new(), tasks: JoinSet::new() }
+    }
+
+    fn permit(&mut self) -> Result<OwnedSemaphorePermit> {
+        while let Some(ended) = self.tasks.try_join_next() {
+            ended.ok().flatten().and_then(|id| self.sessions.remove(&id));
+        }
+        self.roster.permit()
+    }
+
+    pub fn close(&mut self, id: ChannelId) {
+        self.sessions.remove(&id);
+        locked(&self.roster.state).open.remove(&id);
+    }
+
+    pub fn open_session(&mut self, channel: Channel<Msg>) -> Result<()> {
+        let (id, permit) = (channel.id(), self.permit()?);
+        let stage = Stage::Preparing(Box::new((channel, self.roster.enter(id, permit), Exec::default())));
+        self.sessions.insert(id, Session { request_bytes: 0, stage });
+        Ok(())
+    }
+
+    /// Counts the text of a session's request.
+    pub fn charge(&mut self, id: ChannelId, bytes: usize) -> Result<()> {
+        let Some(session) = self.sessions.get_mut(&id) else { return Ok(()) };
+        session.request_bytes += bytes;
+        if session.request_bytes > MAX_SSH_REQUEST_BYTES {
+            let message =
+                format!("a session's command and variables have at most {MAX_SSH_REQUEST_BYTES} bytes");
+            return Err(Error::new(Code::TooLarge, message));
+        }
+        Ok(())
+    }
+
+    /// Of a session that has not started.
+    pub fn setup(&mut self, id: ChannelId) -> Option<&mut Exec> {
+        match &mut self.sessions.get_mut(&id)?.stage {
+            Stage::Preparing(prepared) => Some(&mut prepared.2),
+            Stage::Running(_) => None,
+        }
+    }
+
+    pub fn start(&mut self, id: ChannelId, command: Program) -> Option<()> {
+        self.setup(id)?;
+        let ((to_session, signals), visit) = (mpsc::channel(QUEUED_SIGNALS), self.roster.visit.clone());
+        let stage = std::mem::replace(&mut self.sessions.get_mut(&id)?.stage, Stage::Running(to_session));
+        let Stage::Preparing(prepared) = stage else { return None };
+        let (channel, place, setup) = *prepared;
+        self.tasks.spawn(async move {
+            session::run(&visit, channel, place, Exec { command, stdin: true, ..setup }, signals).await;
+            Some(id)
+        });
+        Some(())
+    }
+
+    pub fn signal(&self, id: ChannelId, signal: &Sig) -> Option<()> {
+        let Stage::Running(session) = &self.sessions.get(&id)?.stage else { return None };
+        session.try_send(session::signal_number(signal)?).ok()
+    }
+
+    pub async fn dial(&mut self, channel: Channel<Msg>, reply: ChannelOpenHandle, host: &str, port: u32) {
+        match self.permit().and_then(|permit| Ok((permit, forward::endpoint(host, port)?))) {
+            Ok((permit, to)) => {
+                let (place, visit) = (self.roster.enter(channel.id(), permit), self.roster.visit.clone());
+                self.tasks.spawn(async move {
+                    forward::dial(&visit, to, channel, place, reply).await;
+                    None
+                });
+            }
+            Err(error) => reply.reject(refusal(&error)).await,
+        }
+    }
+
+    /// Returns the port, which the guest chooses if it is 0.
+    pub async fn listen(&mut self, host: &str, port: u32, client: Handle) -> Result<u16> {
+        let permit = self.permit()?;
+        let listener = forward::Listener::open(&self.roster.visit, host, port).await?;
+        let (port, roster) = (listener.port, self.roster.clone());
+        let task = self.tasks.spawn(async move {
+            let _permit = permit;
+            listener.serve(roster, client).await;
+            None
+        });
+        self.listeners.insert((host.into(), port.into()), task);
+        Ok(port)
+    }
+
+    pub fn stop_listening(&mut self, host: &str, port: u32) -> bool {
+        self.listeners.remove(&(host.into(), port)).map(|task| task.abort()).is_some()
+    }
+}
+
+/// With the codes of RFC 4254, section 5.1.
+pub fn refusal(error: &Error) -> ChannelOpenFailure {
+    let kind = match error.code {
+        Code::TooLarge => ChannelOpenFailure::ResourceShortage,
+        _ => ChannelOpenFailure::ConnectFailed,
+    };
+    ChannelOpenFailure::Other { code: kind.code(), reason: printable(error) }
+}
