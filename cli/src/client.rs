@@ -24,7 +24,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 pub const JSON: (&str, &str) = ("Content-Type", "application/json");
 
 pub enum Client {
-    Local { home: Home, may_start: bool },
+    Local { home: Home, may_start: bool, api_key: Option<String> },
     Remote { authority: String, is_secure: bool, api_key: Option<String> },
 }
 
@@ -52,14 +52,14 @@ impl Client {
     pub fn from_env() -> Result<Self> {
         let var =
             |name| env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
-        let Some(url) = var("RAMET_URL") else {
-            return Ok(Self::Local { home: Home::from_env()?, may_start: true });
-        };
         let api_key = var("RAMET_API_KEY");
         ensure!(
             api_key.as_deref().is_none_or(is_one_word),
             "RAMET_API_KEY holds a character that no key has"
         );
+        let Some(url) = var("RAMET_URL") else {
+            return Ok(Self::Local { home: Home::from_env()?, may_start: true, api_key });
+        };
         let (authority, is_secure) = authority(&url)?;
         Ok(Self::Remote { authority, is_secure, api_key })
     }
@@ -110,22 +110,22 @@ impl Client {
     }
 
     fn head(&self, method: &str, route: &str, headers: &[(&str, &str)]) -> String {
-        let mut head = format!("{method} {route} HTTP/1.1\r\n");
-        match self {
-            Self::Local { .. } => head += "Host: localhost\r\n",
-            Self::Remote { authority, api_key, .. } => {
-                head += &format!("Host: {authority}\r\n");
-                head.extend(api_key.iter().map(|key| format!("Authorization: Bearer {key}\r\n")));
-            }
-        }
+        let (host, api_key) = match self {
+            Self::Local { api_key, .. } => ("localhost", api_key),
+            Self::Remote { authority, api_key, .. } => (authority.as_str(), api_key),
+        };
+        let mut head = format!("{method} {route} HTTP/1.1\r\nHost: {host}\r\n");
+        head.extend(api_key.iter().map(|key| format!("Authorization: Bearer {key}\r\n")));
         head.extend(headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
         head
     }
 
     pub fn connect(&self) -> Result<Socket> {
         let descriptor: OwnedFd = match self {
-            Self::Local { home, may_start: true } => autostart::connect(home)?.into(),
-            Self::Local { home, may_start: false } => ramet_protocol::unix::connect(&home.socket())?.into(),
+            Self::Local { home, may_start: true, .. } => autostart::connect(home)?.into(),
+            Self::Local { home, may_start: false, .. } => {
+                ramet_protocol::unix::connect(&home.socket())?.into()
+            }
             Self::Remote { authority, is_secure, .. } => {
                 let what = || format!("cannot reach the daemon at {authority}, which RAMET_URL names");
                 let stream = connect_tcp(authority).with_context(what)?;

@@ -144,7 +144,7 @@ pub fn status(output: Output) -> Result<()> {
 
 pub fn shutdown(output: Output) -> Result<()> {
     let done = match Client::from_env()? {
-        Client::Local { home, .. } => shut_down_local(home)?,
+        Client::Local { home, api_key, .. } => shut_down_local(home, api_key)?,
         remote => {
             let done = remote.post("/v1/shutdown", &Empty {})?;
             while remote.connect().is_ok() {
@@ -157,13 +157,13 @@ pub fn shutdown(output: Output) -> Result<()> {
 }
 
 /// Returns when the process that held the data directory is gone.
-fn shut_down_local(home: Home) -> Result<ShutDown> {
+fn shut_down_local(home: Home, api_key: Option<String>) -> Result<ShutDown> {
     let nothing = ShutDown { suspended: Vec::new() };
     let Some(holder) = home.holder()? else { return Ok(nothing) };
     let process = holder.pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let is_alive = || anyhow::Ok(home.holder()?.is_some_and(|now| now.pid == holder.pid));
 
-    let client = Client::Local { home: home.clone(), may_start: false };
+    let client = Client::Local { home: home.clone(), may_start: false, api_key };
     let deadline = Instant::now() + autostart::PATIENCE;
     let done = loop {
         match client.post("/v1/shutdown", &Empty {}) {

@@ -16,6 +16,7 @@ mod network;
 mod on_kvm;
 mod output;
 mod progress;
+mod scrollback;
 mod secret;
 mod snapshot;
 mod ssh;

@@ -87,6 +87,11 @@ impl Sender {
         self.0.send(Message::text(serde_json::to_string(message)?)).map_err(io::Error::other)
     }
 
+    /// The daemon takes all that was sent before, and then closes the stream.
+    pub fn close(&mut self) -> io::Result<()> {
+        self.0.close(None).map_err(io::Error::other)
+    }
+
     /// Ends the stream without the message that says it is whole.
     pub fn abandon(self) {
         let _ = self.0.get_ref().shutdown(Shutdown::Both);

@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal, Read, Write};
 use std::process::{self, ExitCode};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
@@ -10,6 +11,7 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 use ramet_control::agent::USER_HEADER;
 use ramet_protocol::api::{ClosedSession, Joined, SessionList, StreamEvent, TerminalInput};
+use ramet_protocol::limits::MAX_KEPT_OUTPUT_BYTES;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 use tungstenite::Message;
@@ -17,12 +19,14 @@ use tungstenite::Message;
 use crate::client::{Client, escape};
 use crate::exec::OWN_FAILURE;
 use crate::output::{self, Output, or_dash, printable, table};
+use crate::scrollback::without_queries;
 use crate::stream::{self, Sender, out_of_turn};
 use crate::tty;
 
 /// Ctrl-], as in telnet.
 const LEAVE_KEY: u8 = 0x1d;
-const CTRL_D: u8 = 4;
+
+static INPUT_ENDED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Args)]
 pub struct Owner {
@@ -91,9 +95,17 @@ fn join(client: &Client, Options { owner, name, .. }: &Options) -> Result<u8> {
         format!("?sessionId={}{}{}", escape(name), size.unwrap_or_default(), user.unwrap_or_default());
     let (mut receiver, sender) = stream::open(client, &owner.route(&query))?;
     let Message::Text(first) = receiver.message()? else { return Err(out_of_turn()) };
-    if serde_json::from_str::<Joined>(&first).is_err() {
+    let Ok(Joined { scrollback_bytes, .. }) = serde_json::from_str(&first) else {
         return stream::event(&first).and_then(|_| Err(out_of_turn()));
+    };
+    let mut scrollback = Vec::new();
+    while (scrollback.len() as u64) < scrollback_bytes.min(MAX_KEPT_OUTPUT_BYTES as u64) {
+        match receiver.message()? {
+            Message::Text(text) => return stream::event(&text).and_then(|_| Err(out_of_turn())),
+            output => scrollback.extend(output.into_data()),
+        }
     }
+    show(&without_queries(&scrollback))?;
     if io::stdin().is_terminal() {
         output::notice(format_args!("this is the terminal {name}; Ctrl-] leaves it running"));
     }
@@ -115,14 +127,22 @@ fn join(client: &Client, Options { owner, name, .. }: &Options) -> Result<u8> {
         }
     })?;
     loop {
-        match receiver.message()? {
+        let message = receiver.message();
+        if INPUT_ENDED.load(Ordering::SeqCst) && !message.as_ref().is_ok_and(Message::is_binary) {
+            leave(0);
+        }
+        match message? {
             Message::Text(text) => {
                 let StreamEvent::Exited(exited) = stream::event(&text)? else { return Err(out_of_turn()) };
                 return Ok(exited.exit_code.try_into().unwrap_or(OWN_FAILURE));
             }
-            output => io::stdout().write_all(&output.into_data()).and_then(|()| io::stdout().flush())?,
+            output => show(&output.into_data())?,
         }
     }
+}
+
+fn show(output: &[u8]) -> io::Result<()> {
+    io::stdout().write_all(output).and_then(|()| io::stdout().flush())
 }
 
 /// A failure to send is left for the receiver to report, which knows its cause.
@@ -131,9 +151,11 @@ fn pass_keys(sender: &Mutex<Sender>) -> io::Result<()> {
     loop {
         let keys = match io::stdin().read(&mut buffer) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            // Not after a hang-up, which must leave the shell running.
-            Ok(0) if !tty::is_raw() => return lock(sender).write_all(&[CTRL_D]),
-            Ok(0) | Err(_) => leave(0),
+            // No Ctrl-D is passed on, which would end a shell that others may share.
+            Ok(0) | Err(_) => {
+                INPUT_ENDED.store(true, Ordering::SeqCst);
+                return lock(sender).close();
+            }
             Ok(count) => &buffer[..count],
         };
         let end = keys.iter().position(|key| *key == LEAVE_KEY);

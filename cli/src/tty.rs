@@ -25,10 +25,6 @@ pub fn make_raw() {
     }
 }
 
-pub fn is_raw() -> bool {
-    SAVED.get().is_some()
-}
-
 pub fn restore() {
     if let Some(mode) = SAVED.get() {
         let _ = tcsetattr(stdin(), OptionalActions::Now, mode);

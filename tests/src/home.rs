@@ -58,7 +58,8 @@ impl Home {
     pub fn at(path: PathBuf) -> Self {
         let mut janitor = Command::new("sh");
         janitor.args(["-c", JANITOR]).arg(programs().join("ramet")).arg(&path).process_group(0);
-        let janitor = Job::start(janitor.env("RAMET_HOME", &path).env_remove("RAMET_URL"));
+        let janitor =
+            Job::start(janitor.env("RAMET_HOME", &path).env_remove("RAMET_URL").env_remove("RAMET_API_KEY"));
         Self { path, check_seals: true, base_taken: OnceLock::new(), janitor: Mutex::new(Some(janitor)) }
     }
 
@@ -77,7 +78,11 @@ impl Home {
         let inherited = env::var_os("PATH").unwrap_or_default();
         let path = env::join_paths([programs()].into_iter().chain(env::split_paths(&inherited))).unwrap();
         let mut command = Command::new(program);
-        command.env("PATH", path).env("RAMET_HOME", &self.path).env_remove("RAMET_URL");
+        command
+            .env("PATH", path)
+            .env("RAMET_HOME", &self.path)
+            .env_remove("RAMET_URL")
+            .env_remove("RAMET_API_KEY");
         command.envs(self.check_seals.then_some((CHECK_SEALS, "1")));
         command
     }

@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::process::ChildStdin;
 
-use ramet_tests::{Job, Vm, shared, wait_until};
+use ramet_tests::{Ended, Job, Vm, shared, wait_until};
 use serde_json::{Value, json};
 
 /// `ramet vm terminal`, and its keyboard.
-pub struct Client(pub Job, ChildStdin);
+pub struct Client(Job, ChildStdin);
 
 impl Client {
     pub fn of(mut job: Job) -> Self {
@@ -27,6 +27,11 @@ impl Client {
 
     fn see(&mut self, answer: &str) {
         while !self.0.line().ends_with(answer) {}
+    }
+
+    /// Its keyboard stays open meanwhile.
+    pub fn end(self) -> Ended {
+        self.0.finish()
     }
 
     fn leave(mut self) {
@@ -50,16 +55,18 @@ fn a_terminal_is_joined_again_with_its_scrollback_after_a_suspend_and_in_a_fork(
     first.see("both 6");
     assert_eq!(get(&vm, "pty/sessions")["sessions"][0]["attachedCount"], 2);
     second.leave();
+    vm.begin("terminal", &[]).feed(b"echo piped $n\n".into()).finish().fails(0, "goes on");
+    first.see("piped 6");
 
     vm.go_through(&["suspend"]);
-    first.0.finish().fails(125, "was suspended");
+    first.end().fails(125, "was suspended");
     let child = vm.fork();
     for (vm, number) in [(&child, 7), (&vm, 8)] {
         let mut client = Client::join(vm, &[]);
         client.see("both 6");
         client.ask(&format!("echo was $n; n={number}"), "was 6");
         writeln!(client.1, "exit $n").unwrap();
-        client.0.finish().exits(number);
+        client.end().exits(number);
     }
     let logs = get(&vm, "terminals/main/logs");
     assert!(logs["logs"].as_array().unwrap().contains(&json!({"line": "both 6"})), "{logs}");
@@ -68,7 +75,7 @@ fn a_terminal_is_joined_again_with_its_scrollback_after_a_suspend_and_in_a_fork(
     let mut client = Client::join(&vm, &[]);
     client.ask("trap '' HUP; echo new${n}shell", "newshell");
     vm.attempt("terminal", &["--close"]).ok();
-    client.0.finish().exits(137);
+    client.end().exits(137);
     let listed = vm.attempt("terminals", &[]).ok();
     assert!(listed.lines().count() == 2 && listed.contains("main  exited 137"), "{listed}");
     vm.attempt("terminal", &["ghost", "--close"]).fails(1, "no terminal \"ghost\"");

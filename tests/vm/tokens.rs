@@ -1,8 +1,10 @@
 //! What a scoped token can do in a real guest. The refusals that need none are tested in `control`.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 
-use ramet_tests::{Job, host, shared, text};
+use ramet_tests::{Job, PATIENCE, host, shared, text};
 use serde_json::{Value, json};
 
 use crate::terminals::Client;
@@ -70,7 +72,60 @@ fn a_token_wakes_its_vm_is_not_for_a_fork_and_loses_its_connections_when_revoked
     terminal.ask("echo $((6 * 7))", "42");
 
     shared().ramet(&["token", "revoke", &token]).ok();
-    for job in [command, terminal.0, start(&token, &["vm", "exec", vm.id(), "true"])] {
-        job.finish().fails(125, "missing, wrong, expired or revoked");
+    let mut local = shared().command("ramet");
+    local.env("RAMET_API_KEY", &token).args(["vm", "exec", vm.id(), "true"]);
+    for ended in [command.finish(), terminal.end(), Job::run(&mut local)] {
+        ended.fails(125, "missing, wrong, expired or revoked");
     }
+}
+
+#[test]
+fn a_user_can_neither_reach_the_agents_open_files_nor_stop_the_agent() {
+    let vm = shared().vm();
+    let token = shared().ramet(&["token", "create", "--vm", vm.id(), "--user", "nobody"]).ok();
+    let bearer = format!("Bearer {token}");
+    let get = |path| {
+        shared().api_with(
+            "GET",
+            &format!("/v1/vms/{}/files/{path}", vm.id()),
+            &[("Authorization", &bearer)],
+            Value::Null,
+        )
+    };
+    let (status, open) = get("proc/self/fd");
+    assert!(
+        status == 200 && open["files"].as_array().unwrap().len() == 2,
+        "only its socket and this listing: {open}"
+    );
+
+    // A long search for the program widens the moment in which the new process can be stopped.
+    let path = format!("PATH={}/bin", "/no/such:".repeat(300));
+    vm.attempt("exec", &["-d", "-u", "nobody", "while :; do kill -STOP -1; done"]).ok();
+    for _ in 0..3 {
+        start(&token, &["vm", "exec", vm.id(), "-d", "-e", &path, "--", "true"]).finish().ok();
+    }
+    assert_eq!(vm.sh("echo alive"), "alive");
+}
+
+#[test]
+fn a_download_is_cut_when_its_token_is_revoked() {
+    const BYTES: usize = 5_000_000;
+    let vm = shared().vm();
+    vm.sh(&format!("head -c {BYTES} /dev/zero > /run/zeros"));
+    let token = shared().ramet(&["token", "create", "--vm", vm.id()]).ok();
+    let mut stream = TcpStream::connect(shared().status().url.trim_start_matches("http://")).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    write!(
+        stream,
+        "GET /v1/vms/{}/files/run/zeros HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n",
+        vm.id()
+    )
+    .unwrap();
+    let mut reply = vec![0; 12];
+    stream.read_exact(&mut reply).unwrap();
+    assert_eq!(reply, b"HTTP/1.1 200");
+    shared().ramet(&["token", "revoke", &token]).ok();
+    let _ = stream.read_to_end(&mut reply);
+    // In JSON, each zero takes six bytes.
+    assert!(reply.len() < 6 * BYTES);
 }

@@ -2,6 +2,7 @@
 
 pub mod issue;
 mod pass;
+mod seats;
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use crate::database::Kind;
 use crate::error::{Error, Result};
 use crate::{Daemon, locked};
 pub use pass::Pass;
+pub use seats::Seat;
 
 pub const TOKEN_PREFIX: &str = "ramet_t_";
 /// The holder of the API key.
@@ -49,6 +51,7 @@ pub enum Proof {
 
 #[derive(Default)]
 pub struct Doorkeeper {
+    pub seats: seats::Seats,
     changes: watch::Sender<()>,
     /// When the present minute began, and how many it has had.
     refusals: Mutex<Option<(Instant, u32)>>,

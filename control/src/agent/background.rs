@@ -58,6 +58,7 @@ async fn start_command(
         env,
         timeout_ms,
         stdin,
+        detached: true,
         ..Exec::default()
     };
     let guest = daemon.guest(&vm, RUN).await?;

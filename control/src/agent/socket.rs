@@ -17,11 +17,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::error::{Context, Error, Result};
 use crate::http::Rights;
+use crate::http::tcp::LAST_WORD;
 
 /// How long a client has for its first message, and for closing after the daemon's last.
 pub const CLIENT_PATIENCE: Duration = Duration::from_secs(60);
-/// How long a client whose token has ended has to learn of it.
-const LAST_WORD: Duration = Duration::from_secs(2);
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// A browser that offers its token as a subprotocol offers this one too, since it needs one accepted.
 const PROTOCOL: &str = "ramet";

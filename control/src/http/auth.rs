@@ -3,9 +3,11 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequestParts, Request, State};
-use axum::http::header::{AUTHORIZATION, CONNECTION, SEC_WEBSOCKET_PROTOCOL, WWW_AUTHENTICATE};
+use axum::http::header::{
+    AUTHORIZATION, CONNECTION, CONTENT_LENGTH, SEC_WEBSOCKET_PROTOCOL, WWW_AUTHENTICATE,
+};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue};
 use axum::middleware::Next;
@@ -14,14 +16,17 @@ use futures_util::{StreamExt, stream};
 use percent_encoding::percent_decode_str;
 use ramet_protocol::api::Code;
 
+use super::tcp::Line;
 use crate::Daemon;
-use crate::access::{Caller, Pass, refusal};
+use crate::access::{Caller, Pass, Seat, refusal};
 use crate::agent::{USER_HEADER, named_user};
 use crate::error::{Error, Result};
 
 const TOKEN_HEADER: &str = "X-Freestyle-Identity-Access-Token";
 /// A browser can give a WebSocket no header but its subprotocols.
 const PROTOCOL_PREFIX: &str = "ramet.bearer.";
+/// A larger reply goes in pieces, so that it can be cut between two.
+const PIECE_BYTES: usize = 64 << 10;
 /// What may follow `/v1/vms/{id}/` for a token. A new route is closed to tokens until it is here.
 const OPEN_TO_TOKENS: [&str; 11] = [
     "exec",
@@ -71,15 +76,36 @@ async fn serve(daemon: &Arc<Daemon>, door: Door, mut request: Request, next: Nex
         return Ok(next.run(request).await);
     }
     let pass = confine(daemon, &caller, &mut request)?;
-    let reply = tokio::select! {
+    if let Some(line) = request.extensions().get::<Line>() {
+        line.belongs_to(Some(pass.clone()));
+    }
+    let work = async {
+        let is_file = request.uri().path().split('/').nth(4) == Some("files");
+        let seat = daemon.doorkeeper.seats.take(pass.identity().unwrap_or_default(), is_file).await;
+        request.extensions_mut().insert(seat.clone());
+        (next.run(request).await, seat)
+    };
+    let (mut reply, seat) = tokio::select! {
         biased;
-        reply = next.run(request) => reply,
+        done = work => done,
         error = pass.revoked() => return Err(error),
     };
-    Ok(reply.map(|body| until_revoked(body, pass)))
+    match reply.body().size_hint().exact() {
+        Some(length) if length <= PIECE_BYTES as u64 => return Ok(reply),
+        Some(length) => drop(reply.headers_mut().insert(CONTENT_LENGTH, length.into())),
+        None => {}
+    }
+    let pieces = move |chunk: Result<Bytes, axum::Error>| {
+        let _taken = &seat;
+        stream::iter(match chunk {
+            Ok(chunk) => chunk.chunks(PIECE_BYTES).map(|piece| Ok(chunk.slice_ref(piece))).collect(),
+            Err(error) => vec![Err(error)],
+        })
+    };
+    Ok(reply.map(|body| until_revoked(Body::from_stream(body.into_data_stream().flat_map(pieces)), pass)))
 }
 
-/// The API key or token of a request, wherever it is.
+/// The API key or token of a request, wherever it is. One that cannot be read is empty, and so wrong.
 pub fn secret(headers: &HeaderMap) -> Option<&str> {
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let bearer = text(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
@@ -87,7 +113,8 @@ pub fn secret(headers: &HeaderMap) -> Option<&str> {
     let offered = headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|value| value.to_str().ok());
     let offered =
         offered.flat_map(|list| list.split(',')).find_map(|name| name.trim().strip_prefix(PROTOCOL_PREFIX));
-    bearer.or(text(TOKEN_HEADER)).or(offered).map(str::trim)
+    let is_meant = headers.contains_key(AUTHORIZATION) || headers.contains_key(TOKEN_HEADER);
+    bearer.or(text(TOKEN_HEADER)).or(offered).map(str::trim).or(is_meant.then_some(""))
 }
 
 /// Leaves a request that names the admitted VM by its id, which cannot pass to another VM as a name
@@ -129,28 +156,31 @@ pub fn until_revoked(body: Body, pass: Pass) -> Body {
 
 /// For a route that takes a user from elsewhere than the header, or that outlasts its reply.
 #[derive(Clone, Default)]
-pub struct Rights(Option<Pass>);
+pub struct Rights {
+    pass: Option<Pass>,
+    _seat: Option<Seat>,
+}
 
 impl Rights {
     /// The user to act as: the one that is `named`, or else the header's.
     pub fn user(&self, named: Option<String>, of_header: Option<String>) -> Result<Option<String>> {
         let user = named.or(of_header);
-        self.0.as_ref().zip(user.as_ref()).map_or(Ok(()), |(pass, user)| pass.check_user(user))?;
+        self.pass.as_ref().zip(user.as_ref()).map_or(Ok(()), |(pass, user)| pass.check_user(user))?;
         Ok(user)
     }
 
     pub fn allow_all_users(&self) -> bool {
-        self.0.as_ref().is_none_or(Pass::allows_all_users)
+        self.pass.as_ref().is_none_or(Pass::allows_all_users)
     }
 
     /// An old agent does not say whose a command is.
     pub fn allow(&self, owner: Option<&str>) -> bool {
         self.allow_all_users()
-            || self.0.as_ref().zip(owner).is_some_and(|(pass, user)| pass.check_user(user).is_ok())
+            || self.pass.as_ref().zip(owner).is_some_and(|(pass, user)| pass.check_user(user).is_ok())
     }
 
     pub async fn revoked(&self) -> Error {
-        match &self.0 {
+        match &self.pass {
             Some(pass) => pass.revoked().await,
             None => std::future::pending().await,
         }
@@ -161,6 +191,6 @@ impl<S: Sync> FromRequestParts<S> for Rights {
     type Rejection = Infallible;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
-        Ok(Self(parts.extensions.get().cloned()))
+        Ok(Self { pass: parts.extensions.get().cloned(), _seat: parts.extensions.get().cloned() })
     }
 }

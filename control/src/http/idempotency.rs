@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use axum::body::{Body, to_bytes};
-use axum::extract::{MatchedPath, Request, State};
+use axum::extract::{FromRequestParts, MatchedPath, Request, State};
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode};
@@ -24,6 +24,7 @@ use ramet_protocol::limits::{
 use serde_json::Value;
 use tokio::sync::mpsc;
 
+use super::Rights;
 use super::create::{accepts_updates, line};
 use super::extract::{parse, read_body};
 use crate::access::Pass;
@@ -68,13 +69,17 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
     }
     let (is_upload, streams) = (route == UPLOAD, STREAMERS.contains(&route));
     let Some(key) = key_of(request.headers())? else { return Ok(next.run(request).await) };
+    // A token's other requests are many more at once than those for files.
+    let is_small = request.extensions().get::<Pass>().is_some() && !route.contains("/files/");
+    let limit = if is_small { MAX_API_BODY_BYTES } else { MAX_FILE_BODY_BYTES };
     let (mut head, body) = request.into_parts();
+    let Ok(rights) = Rights::from_request_parts(&mut head, &()).await;
     // Only hashes are stored, so that a guess at a secret in the body cannot be checked without the key.
     let (fingerprint, body) = if is_upload {
         let length = head.headers.get(CONTENT_LENGTH).map_or(&[][..], |length| length.as_bytes());
         (fingerprint(&key, &head, length), body)
     } else {
-        let bytes = read_body(body, MAX_FILE_BODY_BYTES).await?;
+        let bytes = read_body(body, limit).await?;
         (fingerprint(&key, &head, &bytes), bytes.into())
     };
     // Each identity has keys of its own, and can neither read nor block another's request.
@@ -106,7 +111,11 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
     head.extensions.insert(attempt);
     // In a task of its own, so that the reply is stored even if the client leaves.
     let task = tokio::spawn(async move {
-        let reply = next.run(Request::from_parts(head, body)).await;
+        let reply = tokio::select! {
+            biased;
+            error = rights.revoked() => return Err(error),
+            reply = next.run(Request::from_parts(head, body)) => reply,
+        };
         if was_answered {
             Ok(reply)
         } else if reply.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == JSON) {

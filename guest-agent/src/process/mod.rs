@@ -1,5 +1,6 @@
 //! Starts the process of a command, and ends it with all that it started.
 
+mod apart;
 mod cgroup;
 mod login;
 mod stdio;
@@ -17,6 +18,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, waitpid};
 
 use crate::{cannot, log};
+pub use apart::run_apart;
 pub use cgroup::end_commands;
 use cgroup::{Cgroup, Cgroups, Events};
 use login::Login;

@@ -10,7 +10,8 @@ use std::convert::Infallible;
 use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::{io, ptr};
+use std::time::Duration;
+use std::{io, mem, ptr};
 
 use rustix::io::Errno;
 use rustix::process::{self, Pid, WaitOptions};
@@ -20,6 +21,10 @@ use super::user::Credentials;
 
 /// From linux/sched.h; the libc crate's constant is too narrow for it.
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+const CONTINUE_INTERVAL: Duration = Duration::from_millis(20);
+/// For a child that hangs all the same, as on a file system that its user serves.
+const START_LIMIT: Duration = Duration::from_secs(30);
 
 /// All that the child needs, made beforehand since it must not allocate.
 pub struct Plan<'a> {
@@ -173,9 +178,37 @@ fn prepare(plan: &Plan) -> Result<(), Errno> {
     }
     // These are the bare system calls. The C library's would change the parent's threads too.
     if let Some(Credentials { uid, gid, groups }) = plan.credentials {
+        if !uid.is_root() {
+            // From here on that user can stop this child, and the whole agent waits for it.
+            signal_until_exec(libc::SIGCONT, CONTINUE_INTERVAL);
+            signal_until_exec(libc::SIGKILL, START_LIMIT);
+        }
         thread::set_thread_groups(groups)?;
         thread::set_thread_gid(*gid)?;
         thread::set_thread_uid(*uid)?;
     }
     Ok(())
+}
+
+/// The kernel drops such a timer at `execve`. One that cannot be had is no reason to refuse a command.
+fn signal_until_exec(signal: libc::c_int, interval: Duration) {
+    let interval =
+        libc::timespec { tv_sec: interval.as_secs().cast_signed(), tv_nsec: interval.subsec_nanos().into() };
+    let (times, mut timer) =
+        (libc::itimerspec { it_interval: interval, it_value: interval }, 0 as libc::c_int);
+    // SAFETY: all zeros are a valid `sigevent`, and each pointer is to a live value of the kernel's type.
+    unsafe {
+        let mut event: libc::sigevent = mem::zeroed();
+        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, signal);
+        if libc::syscall(libc::SYS_timer_create, libc::CLOCK_MONOTONIC, &raw const event, &raw mut timer) == 0
+        {
+            libc::syscall(
+                libc::SYS_timer_settime,
+                timer,
+                0,
+                &raw const times,
+                ptr::null::<libc::itimerspec>(),
+            );
+        }
+    }
 }

@@ -29,6 +29,7 @@ pub struct Command {
     id: String,
     summary: String,
     pid: Option<u32>,
+    pub is_detached: bool,
     user: String,
     terminal: Option<String>,
     tty: Option<WindowSize>,
@@ -105,6 +106,7 @@ impl Command {
             id,
             summary,
             pid,
+            is_detached: exec.detached,
             user,
             terminal,
             tty: exec.tty,
@@ -132,7 +134,12 @@ impl Command {
     }
 
     pub fn started(&self) -> Started {
-        Started { id: self.id.clone(), tty: self.tty.is_some(), dropped_bytes: self.kept.dropped_bytes() }
+        Started {
+            id: self.id.clone(),
+            tty: self.tty.is_some(),
+            dropped_bytes: self.kept.dropped_bytes(),
+            kept_bytes: self.kept.bytes(),
+        }
     }
 
     pub fn describe(&self, attached_count: u32) -> agent::Command {

@@ -38,6 +38,10 @@ impl Kept {
         self.chunks.iter().map(|(kind, bytes)| (*kind, bytes.as_slice()))
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.bytes as u64
+    }
+
     pub fn cost(&self) -> usize {
         self.bytes + self.chunks.len() * CHUNK_COST
     }

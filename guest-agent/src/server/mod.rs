@@ -231,13 +231,16 @@ impl<M: Machine> Server<M> {
     fn forget_old_commands(&mut self) {
         let forgettable =
             self.commands.iter().filter(|(_, command)| command.id() != ENTRYPOINT_ID && !command.is_session);
-        let mut ended: Vec<_> =
-            forgettable.filter_map(|(key, command)| Some((command.ended_at()?, *key))).collect();
+        let mut ended: Vec<_> = forgettable
+            .filter_map(|(key, command)| Some((command.ended_at()?, *key, command.is_detached)))
+            .collect();
         ended.sort_unstable();
-        let mut bytes = 0;
-        for (newer, (_, key)) in ended.into_iter().rev().enumerate() {
-            bytes += self.commands[&key].kept().cost();
-            if newer >= MAX_ENDED_COMMANDS || bytes > MAX_ENDED_OUTPUT_BYTES {
+        // Results that wait for a reader are not pushed out by those that have had one.
+        let mut totals = [(0, 0); 2];
+        for (_, key, is_detached) in ended.into_iter().rev() {
+            let (count, bytes) = &mut totals[usize::from(is_detached)];
+            (*count, *bytes) = (*count + 1, *bytes + self.commands[&key].kept().cost());
+            if *count > MAX_ENDED_COMMANDS || *bytes > MAX_ENDED_OUTPUT_BYTES {
                 self.commands.remove(&key);
             }
         }

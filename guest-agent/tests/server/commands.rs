@@ -56,6 +56,15 @@ fn a_background_process_does_not_hold_the_command_and_may_go_on_writing() {
 }
 
 #[test]
+fn a_detached_commands_result_outlasts_those_that_were_waited_for() {
+    let agent = Agent::start();
+    let exec = Exec { id: Some("kept".into()), detached: true, ..Exec::argv(["true"]) };
+    agent.connect().exec(exec).unwrap();
+    (0..=MAX_ENDED_COMMANDS).for_each(|_| drop(agent.connect().exec(Exec::argv(["true"])).unwrap()));
+    assert!(matches!(agent.connect().request(&Request::Output { id: "kept".into() }), Ok(Reply::Started(_))));
+}
+
+#[test]
 fn a_closed_pipe_ends_its_writer_quietly() {
     assert_eq!(Agent::start().run("yes | head -n 1").stderr, b"");
 }

@@ -232,6 +232,9 @@ pub struct Exec {
     /// Runs the command on a terminal of this size. All its output is then data.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tty: Option<WindowSize>,
+    /// Nobody waits for its result, which is therefore remembered apart from the others'.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub detached: bool,
     /// The name of the terminal that it belongs to. With `tty`, the agent attaches instead to a
     /// running command of this user that has the same name and a `tty`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -306,6 +309,9 @@ pub struct Started {
     pub tty: bool,
     /// How much of the oldest output is no longer kept, and so will not be replayed.
     pub dropped_bytes: u64,
+    /// How much will be. An agent before version 4 does not say.
+    #[serde(default)]
+    pub kept_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -406,7 +412,7 @@ mod tests {
         assert_eq!(reply(r#"{"type":"hello","version":1}"#), Reply::Hello { version: 1 });
         assert_eq!(
             reply(r#"{"type":"started","id":"a","tty":false,"droppedBytes":0}"#),
-            Reply::Started(Started { id: "a".into(), tty: false, dropped_bytes: 0 })
+            Reply::Started(Started { id: "a".into(), tty: false, dropped_bytes: 0, kept_bytes: 0 })
         );
         assert_eq!(
             reply(r#"{"type":"exited","exitCode":3,"timedOut":false}"#),

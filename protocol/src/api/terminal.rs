@@ -10,6 +10,10 @@ use crate::agent::WindowSize;
 #[serde(tag = "type", rename = "sessionInfo", rename_all = "camelCase")]
 pub struct Joined {
     pub session_id: String,
+    /// It differs once the terminal has ended and its name is used again.
+    pub command_id: String,
+    /// How much of the output that follows is old.
+    pub scrollback_bytes: u64,
     /// How much of the oldest output is no longer in the scrollback.
     pub dropped_bytes: u64,
 }

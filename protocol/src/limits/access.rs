@@ -10,6 +10,10 @@ pub const MAX_GRANT_USERS: usize = 64;
 pub const MAX_USER_BYTES: usize = 128;
 /// The longest life of a token that expires: ten years.
 pub const MAX_TOKEN_SECONDS: u64 = 3650 * 24 * 60 * 60;
+/// How many requests and streams one identity has under way, and how many reads and writes of files
+/// beside those. More wait.
+pub const MAX_TOKEN_REQUESTS: usize = 256;
+pub const MAX_TOKEN_FILE_REQUESTS: usize = 8;
 /// How many wrong credentials in a minute are refused at once, on all doors together. Each further
 /// refusal is held back. A right credential never waits, so guessing locks nobody out.
 pub const MAX_PROMPT_REFUSALS: u32 = 600;

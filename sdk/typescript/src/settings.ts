@@ -32,7 +32,7 @@ export function settle(options: RametOptions) {
   const [ours, theirs] = [variable("RAMET_API_KEY"), variable("FREESTYLE_API_KEY")];
   // A key goes only to the URL that it was set for: the other may be a hosted product's.
   const [url, key] = baseUrl
-    ? [baseUrl, ours ?? theirs]
+    ? [baseUrl, ours ?? (baseUrl === variable("FREESTYLE_API_URL") ? theirs : undefined)]
     : variable("RAMET_URL") || !variable("FREESTYLE_API_URL")
       ? [variable("RAMET_URL"), ours]
       : [variable("FREESTYLE_API_URL"), theirs];
@@ -40,7 +40,7 @@ export function settle(options: RametOptions) {
   if (secret !== undefined && !/^[\x21-\x7e]+$/.test(secret)) {
     throw new BadRequestError("the API key or token is empty, or holds a character that none has");
   }
-  // On the Unix socket, anything but a token is the operator.
+  // The API key in its place would give a caller that is meant to be confined every right.
   if (url === undefined && accessToken !== undefined && !accessToken.startsWith(TOKEN_PREFIX)) {
     throw new UnauthorizedError(`accessToken is not a token of Ramet's, which starts with ${TOKEN_PREFIX}`);
   }

@@ -11,7 +11,7 @@ const MAX_UNREAD_BYTES = 64 << 20;
 /** The daemon's text messages, which the API's description gives only in words. */
 export type SocketEvent =
   | { type: "started"; droppedBytes: number }
-  | { type: "sessionInfo"; sessionId: string; droppedBytes: number }
+  | { type: "sessionInfo"; sessionId: string; commandId: string; droppedBytes: number }
   | { type: "exited"; exitCode: number; timedOut?: boolean };
 
 export class Socket {

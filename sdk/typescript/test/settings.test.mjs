@@ -19,6 +19,7 @@ test("each URL variable goes with its own key, and ours comes first", async (t) 
   const [ours, theirs] = [await serve(t, [json({})]), await serve(t, [json({})])];
   setEnv(t, { FREESTYLE_API_URL: `${theirs.baseUrl}/`, FREESTYLE_API_KEY: "theirs" });
   await freestyle.status();
+  await new Ramet({ baseUrl: ours.baseUrl }).status();
   setEnv(t, { RAMET_URL: ours.baseUrl });
   await new Ramet().status();
   setEnv(t, { RAMET_API_KEY: "ours" });
@@ -27,6 +28,7 @@ test("each URL variable goes with its own key, and ours comes first", async (t) 
   const sent = ({ requests }) => requests.map(({ headers }) => [headers.authorization, "x-freestyle-sdk" in headers]);
   assert.deepEqual(sent(theirs), [["Bearer theirs", true]]);
   assert.deepEqual(sent(ours), [
+    [undefined, false],
     [undefined, false],
     ["Bearer ours", false],
     ["Bearer token", true],

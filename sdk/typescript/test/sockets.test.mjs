@@ -99,6 +99,15 @@ test("a terminal is joined again after a cut, with its size and the input that w
   assert.throws(() => session.write("late"), WrongStateError);
 });
 
+test("a new shell under a terminal's name is read from its start, and a derived handle keeps its user", async (t) => {
+  const [first, second] = ["1", "2"].map((commandId) => ({ ...joined(0), commandId }));
+  const { vm, requests } = await serve(t, [say(first, "old"), say(second, "new", exited)]);
+  const seen = [];
+  const other = vm.user("ada").ref({ vmId: "vm-2" });
+  await (await other.pty.open({ onData: (data) => seen.push(Buffer.from(data).toString()) })).closed;
+  assert.deepEqual([seen, requests[0].url], [["old", "new"], "/v1/vms/vm-2/pty?user=ada"]);
+});
+
 test("a terminal whose token is revoked closes with that error", async (t) => {
   const { vm, requests } = await serve(t, [say(joined(0), { type: "error", code: "UNAUTHORIZED", message: "no" })]);
   const errors = [];

@@ -35,6 +35,7 @@ def test_odd_names_and_all_bytes_come_back(vm):
         vm.user("nobody").fs.mkdir("/mine")
     vm.fs.remove("/odd", recursive=True)
     assert not vm.fs.exists("/odd")
+    assert not vm.fs.exists("/etc/passwd/x")
 
 
 def test_a_command_takes_options_a_timeout_and_a_signal(vm):

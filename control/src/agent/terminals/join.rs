@@ -64,7 +64,8 @@ struct Joining {
 
 /// Open a terminal, or join the running one of that name, on a WebSocket
 ///
-/// The daemon sends `{"type": "sessionInfo", "sessionId", "droppedBytes"}`; then the scrollback and
+/// The daemon sends `{"type": "sessionInfo", "sessionId", "commandId", "scrollbackBytes",
+/// "droppedBytes"}`; then the scrollback and
 /// all further output, as binary messages; and last `{"type": "exited", "exitCode"}` or
 /// `{"type": "error", "code", "message"}`.
 ///
@@ -85,8 +86,10 @@ async fn open_session(
     let guest = daemon.guest(&vm, ACTION).await?;
     require_terminals(&guest).context(format!("cannot {ACTION} {}", guest.label))?;
     let (tty, terminal) = (Some(size.unwrap_or(DEFAULT_SIZE)), Some(name.clone()));
-    let mut exec =
-        with_defaults(&guest, Exec { user, tty, terminal, ..Exec::shell(exec.unwrap_or(SHELL.into())) });
+    let mut exec = with_defaults(
+        &guest,
+        Exec { user, tty, terminal, detached: true, ..Exec::shell(exec.unwrap_or(SHELL.into())) },
+    );
     exec.env.entry("TERM".into()).or_insert("xterm-256color".into());
     Ok(serve(upgrade, guest, name, Request::Exec(exec), size))
 }
@@ -143,7 +146,13 @@ async fn join(
     if let Some(size) = size {
         sender.input(Input::Resize(size)).await;
     }
-    to.event(&Joined { session_id, dropped_bytes: started.dropped_bytes }).await?;
+    to.event(&Joined {
+        session_id,
+        command_id: started.id.clone(),
+        scrollback_bytes: started.kept_bytes,
+        dropped_bytes: started.dropped_bytes,
+    })
+    .await?;
     tokio::select! {
         last = to_client(receiver, to, |_, bytes| bytes) => last,
         Err(error) = to_guest(from, sender, &guest, &started.id) => Err(error),

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::{FutureExt, StreamExt, stream};
-use ramet_protocol::limits::{MAX_PROMPT_REFUSALS, REFUSAL_DELAY_SECONDS};
+use ramet_protocol::limits::{MAX_PROMPT_REFUSALS, MAX_TOKEN_REQUESTS, REFUSAL_DELAY_SECONDS};
 use tokio::time::Instant;
 
 use super::*;
@@ -141,7 +141,7 @@ async fn wrong_expired_and_revoked_tokens_get_one_refusal_wherever_they_are_put(
                 answer(api.door(door), request("POST", route, &[(name, &format!("{prefix}{token}"))], EXEC))
             };
             assert_eq!(ask(&good).await.1["code"], "WRONG_STATE");
-            for bad in [&revoked, &expired, &good[..good.len() - 1], &good[1..]] {
+            for bad in [&revoked, &expired, &good[..good.len() - 1], &good[1..], "", "a b"] {
                 assert_eq!(ask(bad).await, refusal, "{name}");
             }
         }
@@ -306,4 +306,21 @@ async fn only_the_daemons_own_page_and_listed_origins_use_the_api() {
     for origin in ["*", "app.example", "https://*.example", "https://a.example/path"] {
         assert!(Config::parse(&format!("corsOrigins = ['{origin}']")).unwrap_err().message.contains(origin));
     }
+}
+
+#[tokio::test]
+async fn a_request_with_a_key_that_waits_for_its_vm_is_dropped_when_its_token_is_revoked() {
+    let api = Api::new();
+    let vm = api.add_stopped_vm("web");
+    let (token, _) = api.token(json!({"vms": ["web"]})).await;
+    let _busy = api.daemon.queues.alone(vm.id.as_str()).await;
+    let headers = [("Authorization", &*format!("Bearer {token}")), ("Idempotency-Key", "k")];
+    let mut waiting = Box::pin(api.knock("POST", "/v1/vms/web/exec-await", &headers, EXEC));
+    assert!((&mut waiting).now_or_never().is_none());
+    let identity = api.pass(&token, "web").await.identity().unwrap().to_owned();
+    api.call("DELETE", &format!("/v1/tokens/{token}"), "").await;
+    assert_eq!(waiting.await.0, 401);
+    // The request's own task holds a seat for as long as it goes on.
+    let all = (0..MAX_TOKEN_REQUESTS).map(|_| api.daemon.doorkeeper.seats.take(&identity, false));
+    tokio::time::timeout(Duration::from_secs(60), futures_util::future::join_all(all)).await.unwrap();
 }

@@ -1,4 +1,5 @@
-//! Operations on files. Each has a thread, which may wait for the disk and can be another user.
+//! Operations on files. Each has a thread, which may wait for the disk, and for a user other
+//! than root a process.
 
 mod entries;
 mod stream;
@@ -6,6 +7,7 @@ mod watch;
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
@@ -15,7 +17,7 @@ use ramet_protocol::agent::{Failure, Reply};
 use rustix::io::ioctl_fionbio;
 
 use super::connection::Connection;
-use crate::process::{Credentials, User};
+use crate::process::{Credentials, User, run_apart};
 use crate::{cannot, invalid};
 use stream::{Incoming, reply, send};
 
@@ -79,6 +81,14 @@ impl Jobs {
 impl Job {
     fn serve(self, stream: &File) -> io::Result<()> {
         ioctl_fionbio(stream, false)?;
+        if matches!(self.user.as_deref(), None | Some("root")) {
+            return self.answer(stream);
+        }
+        run_apart(stream.as_fd(), || drop(self.answer(stream)))
+            .or_else(|error| reply(stream, &Reply::Failed(cannot("start a process")(error).into())))
+    }
+
+    fn answer(self, stream: &File) -> io::Result<()> {
         let mut incoming = Incoming::new(stream);
         // A reply may be too large for a frame.
         let result = self.perform(stream, &mut incoming).and_then(|last| Ok(reply(stream, &last)?));

@@ -65,7 +65,8 @@ export class PtySession {
   sessionId = "";
   /** The exit status, or `undefined` after `detach`. It rejects with what `onError` is given. */
   closed: Promise<number | undefined> = Promise.resolve(undefined);
-  readonly #position = new Position(0);
+  #position = new Position(0);
+  #commandId: string | undefined;
   readonly #leaving = new AbortController();
   readonly #query: { cols?: number; rows?: number; user?: string };
   /** Absent while it reconnects, when what is sent waits. */
@@ -161,6 +162,9 @@ export class PtySession {
         throw new BadRequestError("the terminal's first message is not its sessionInfo");
       }
       this.sessionId = first.sessionId;
+      // A new shell under the same name counts from zero.
+      if (first.commandId !== this.#commandId) this.#position = new Position(0);
+      this.#commandId = first.commandId;
       this.#position.restart(first.droppedBytes);
     } catch (error) {
       socket.close();

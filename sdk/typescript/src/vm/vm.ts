@@ -129,9 +129,9 @@ export class Vm {
     return (await this.#call("get", "/v1/vms/{id}/logs")).console;
   }
 
-  /** A handle of another VM. */
+  /** A handle of another VM, as the same user. */
   ref({ vmId }: { vmId: string }): Vm {
-    return new Vm(this.#target.connection, vmId);
+    return new Vm(this.#target.connection, vmId, this.#target.user);
   }
 
   /** What the builder of that name put on this handle. */

@@ -62,6 +62,11 @@ class AsyncFiles:
             if error.code != NotFoundError.code:
                 raise
             return False
+        except BadRequestError as error:
+            # ENOTDIR: something on the way is a file.
+            if "(os error 20)" not in str(error):
+                raise
+            return False
         return True
 
     async def mkdir(self, path: GuestPath, *, recursive: bool = False) -> None:

@@ -30,6 +30,7 @@ class AsyncPtySession:
         self._replay = Replay(self._cursor, 0)
         self._channel: AsyncChannel | None = None
         self._is_cut = False
+        self._command_id: str | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.session_id}>"
@@ -106,6 +107,9 @@ class AsyncPtySession:
             except RametError as error:
                 await io.sleep(deadline.within(backoff.after(error)))
             else:
+                # A new shell under the same name counts from zero.
+                if greeting.get("commandId") != self._command_id:
+                    self._cursor, self._command_id = Cursor(), greeting.get("commandId")
                 self._replay = Replay(self._cursor, greeting["droppedBytes"])
                 self._channel, self._is_cut = channel, False
                 return self
