@@ -6,6 +6,7 @@ mod attempt;
 pub mod config;
 mod daemon;
 mod database;
+mod e2b;
 pub mod error;
 mod events;
 pub mod fetcher;

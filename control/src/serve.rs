@@ -71,6 +71,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     // If it takes longer, it goes on in the background.
     let _ = timeout(RECOVERY_WAIT * daemon.slowness(), recovery).await;
     life::start(&daemon);
+    tokio::spawn(crate::e2b::enforce_timeouts(daemon.clone()));
 
     unix.set_nonblocking(true)?;
     tcp.set_nonblocking(true)?;

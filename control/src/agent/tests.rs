@@ -63,7 +63,7 @@ fn reply(reply: Reply) -> Vec<u8> {
 }
 
 fn started() -> Vec<u8> {
-    reply(Reply::Started(Started { id: "c1".into(), tty: false, dropped_bytes: 0, kept_bytes: 0 }))
+    reply(Reply::Started(Started { id: "c1".into(), tty: false, dropped_bytes: 0, kept_bytes: 0, pid: None }))
 }
 
 fn exited(exit_code: i32) -> Vec<u8> {

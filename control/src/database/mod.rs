@@ -13,6 +13,7 @@ mod page;
 mod records;
 pub mod requests;
 pub mod revisions;
+pub mod sandboxes;
 pub mod secrets;
 mod snapshots;
 mod ssh_keys;

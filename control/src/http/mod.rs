@@ -86,5 +86,6 @@ pub(crate) fn doors(api: Router, daemon: Arc<Daemon>, door: Door) -> Router {
         .layer(middleware::from_fn(freestyle::describe_errors))
         // The layers above do not reach what is merged from here on.
         .merge(page::router(&ramet_protocol::parts::page_dir()))
+        .merge(crate::e2b::router(daemon.clone()))
         .layer(middleware::from_fn_with_state(daemon, origin::check))
 }

@@ -20,7 +20,8 @@ pub fn run_apart(kept: BorrowedFd, work: impl FnOnce()) -> io::Result<()> {
         let kept = kept.as_raw_fd().unsigned_abs();
         let others = [kept.checked_sub(1).map(|last| (0, last)), Some((kept + 1, u32::MAX))];
         // SAFETY: nothing that owns one of these descriptors is used or dropped in the child.
-        let close = |(first, last): (u32, u32)| unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0;
+        let close =
+            |(first, last): (u32, u32)| unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0;
         let is_done = others.into_iter().flatten().all(close) && catch_unwind(AssertUnwindSafe(work)).is_ok();
         // SAFETY: it ends only the child, and runs none of the parent's exit handlers.
         unsafe { libc::_exit(i32::from(!is_done)) }

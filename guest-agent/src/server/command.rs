@@ -56,6 +56,7 @@ struct Running {
     outputs: [Option<OwnedFd>; 2],
     deadline: Option<Instant>,
     timed_out: bool,
+    note: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -87,6 +88,7 @@ impl Command {
                         .timeout_ms
                         .and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
                     timed_out: false,
+                    note: exec.note.clone(),
                 };
                 (Some(running.process.pid()), State::Running(running))
             }
@@ -139,6 +141,7 @@ impl Command {
             tty: self.tty.is_some(),
             dropped_bytes: self.kept.dropped_bytes(),
             kept_bytes: self.kept.bytes(),
+            pid: self.pid,
         }
     }
 
@@ -167,6 +170,10 @@ impl Command {
 
     fn running(&self) -> Option<&Running> {
         if let State::Running(running) = &self.state { Some(running) } else { None }
+    }
+
+    pub fn note(&self) -> Option<String> {
+        self.running()?.note.clone()
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -212,6 +219,10 @@ impl Command {
             [input, output(0), output(1), Some((Event::Exit, running.process.end()))]
         });
         interests.into_iter().flatten().flatten()
+    }
+
+    pub fn takes_input(&self) -> bool {
+        self.running().is_some_and(|running| running.input.is_some())
     }
 
     pub fn has_unread_input(&self) -> bool {

@@ -25,6 +25,8 @@ pub struct Connection {
     pub following: Option<Key>,
     /// It closes as soon as the host has left, even if input is still waiting.
     pub is_impatient: bool,
+    /// Whether it gets an answer to each frame in place of that output.
+    pub only_feeds: bool,
 }
 
 /// A serial port outlives its host's connections. Between them it polls as ready all the time, so
@@ -44,6 +46,7 @@ impl Connection {
             sent: 0,
             following: None,
             is_impatient: false,
+            only_feeds: false,
         }
     }
 

@@ -179,7 +179,7 @@ impl<M: Machine> Server<M> {
         let connections = &mut self.connections;
         let is_entrypoint = command.id() == ENTRYPOINT_ID;
         let mut forward = |kind: Kind, bytes: &[u8]| {
-            followers(connections, key).for_each(|to| to.data(kind, bytes));
+            followers(connections, key).filter(|to| !to.only_feeds).for_each(|to| to.data(kind, bytes));
             if is_entrypoint {
                 self.entrypoint.show(bytes);
             }

@@ -2,12 +2,13 @@
 
 use ramet_protocol::agent::frame::{Frame, Kind};
 use ramet_protocol::agent::{ENTRYPOINT_ID, Exec, Failure, FailureCode, Input, Reply, Request, VERSION};
-use ramet_protocol::limits::{MAX_COMMAND_ID_BYTES, MAX_RUNNING_COMMANDS};
+use ramet_protocol::limits::{MAX_COMMAND_ID_BYTES, MAX_COMMAND_NOTE_BYTES, MAX_RUNNING_COMMANDS};
 use rustix::process::Signal;
 
 use super::command::Command;
 use super::files::{Job, Operation};
 use super::{Key, Machine, Server};
+use crate::process::User;
 use crate::wishes::Board;
 
 impl<M: Machine> Server<M> {
@@ -18,7 +19,9 @@ impl<M: Machine> Server<M> {
             connection.flush();
             match connection.following.and_then(|key| self.commands.get_mut(&key)) {
                 Some(command) if command.has_unread_input() => return,
+                Some(_) if connection.only_feeds && connection.is_behind() => return,
                 Some(command) => match connection.next_frame() {
+                    Some(frame) if connection.only_feeds => connection.reply(&feed(command, frame)),
                     Some(frame) => command.give(frame),
                     None => return,
                 },
@@ -81,6 +84,13 @@ impl<M: Machine> Server<M> {
                     self.connections[index].reply(&Reply::Done);
                 }
             }
+            Request::Follow { id } => self.follow(index, self.find(&id)?, false),
+            Request::Feed { id } => self.follow(index, self.find(&id)?, true),
+            Request::Note { id } => {
+                let note = self.commands[&self.find(&id)?].note();
+                self.connections[index].reply(&Reply::Note { note });
+            }
+            Request::Home { user } => connection.reply(&Reply::Home { path: User::find(Some(&user))?.home }),
             Request::Signal { id, signal } => {
                 let signal = Signal::from_named_raw(signal).ok_or_else(|| {
                     Failure::new(FailureCode::BadRequest, format!("{signal} is not a signal"))
@@ -112,6 +122,8 @@ impl<M: Machine> Server<M> {
             Request::Watch { path, user, recursive } => {
                 hand_over(Operation::Watch { recursive }, path, user)?
             }
+            Request::Describe { path, user, depth } => hand_over(Operation::Describe { depth }, path, user)?,
+            Request::Rename { path, user, to } => hand_over(Operation::Rename { to }, path, user)?,
             Request::GrowDisk { bytes } => hand_over(Operation::Grow(M::grow_disk, bytes), "/".into(), None)?,
             Request::Wishes => {
                 connection.reply(&Reply::Wishes(Board::within(self.machine.directory()).read()))
@@ -141,6 +153,10 @@ impl<M: Machine> Server<M> {
         if let Some((key, _)) = self.commands.iter().find(|(_, command)| command.is_joined_by(exec)) {
             return Ok(*key);
         }
+        if exec.note.as_ref().is_some_and(|note| note.len() > MAX_COMMAND_NOTE_BYTES) {
+            let message = format!("a command's note is at most {MAX_COMMAND_NOTE_BYTES} bytes");
+            return Err(Failure::new(FailureCode::BadRequest, message));
+        }
         if self.commands.values().filter(|command| command.exit().is_none()).count() >= MAX_RUNNING_COMMANDS {
             let message = format!("a VM runs at most {MAX_RUNNING_COMMANDS} commands at once");
             return Err(Failure::new(FailureCode::Exhausted, message));
@@ -153,7 +169,17 @@ impl<M: Machine> Server<M> {
 
     fn attach(&mut self, index: usize, key: Key) {
         if self.replay(index, key) {
-            self.connections[index].following = Some(key);
+            let connection = &mut self.connections[index];
+            (connection.following, connection.only_feeds) = (Some(key), false);
+        }
+    }
+
+    fn follow(&mut self, index: usize, key: Key, only_feeds: bool) {
+        let (connection, command) = (&mut self.connections[index], &self.commands[&key]);
+        connection.reply(&Reply::Started(command.started()));
+        match command.exit() {
+            Some(exit) => connection.reply(&Reply::Exited(exit)),
+            None => (connection.following, connection.only_feeds) = (Some(key), only_feeds),
         }
     }
 
@@ -171,4 +197,13 @@ impl<M: Machine> Server<M> {
             .map(|(key, _)| *key)
             .ok_or_else(|| Failure::new(FailureCode::NotFound, format!("the VM has no command {id:?}")))
     }
+}
+
+fn feed(command: &mut Command, frame: Frame) -> Reply {
+    if frame.kind == Kind::Data && !command.takes_input() {
+        let message = "the command's input is closed, or it was started without one";
+        return Reply::Failed(Failure::new(FailureCode::BadRequest, message));
+    }
+    command.give(frame);
+    Reply::Done
 }

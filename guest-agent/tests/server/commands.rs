@@ -187,3 +187,22 @@ fn a_value_of_the_environment_is_in_no_list_argument_or_error() {
     let error = agent.connect().exec(with("KEY=hunter2")).unwrap_err();
     assert!(output.ends_with("7\n") && !format!("{output} {list:?} {error}").contains("hunter2"));
 }
+
+#[test]
+fn a_feeder_gets_answers_in_place_of_output_and_a_follower_only_what_is_new() {
+    let agent = Agent::start();
+    let exec = Exec { stdin: true, note: Some("mine".into()), ..agent.shell("echo old; cat") };
+    let (mut first, id) = agent.begin(exec);
+    assert_eq!(first.receive().unwrap().payload, b"old\n");
+    let note = agent.connect().request(&Request::Note { id: id.clone() }).unwrap();
+    assert_eq!(note, Reply::Note { note: Some("mine".into()) });
+
+    let (mut follower, mut feeder) = (agent.connect(), agent.connect());
+    assert!(follower.start(&Request::Follow { id: id.clone() }).unwrap().pid.is_some());
+    feeder.start(&Request::Feed { id }).unwrap();
+    feeder.stream().write_all(&frame::data(b"new")).unwrap();
+    assert_eq!(follower.receive().unwrap().payload, b"new");
+    feeder.send(&Input::End).unwrap();
+    let replies: [Reply; 3] = std::array::from_fn(|_| feeder.receive().unwrap().message().unwrap());
+    assert!(matches!(replies, [Reply::Done, Reply::Done, Reply::Exited(_)]), "{replies:?}");
+}

@@ -165,3 +165,23 @@ fn a_watch_on_a_file_outlasts_its_replacement_and_ignores_its_neighbours() {
     agent.expect(&mut watch, &[(Rename, "file"), (Modify, "file"), (Remove, "file")]);
     assert_eq!(next(&mut watch), Reply::Done);
 }
+
+#[test]
+fn a_tree_is_described_to_a_depth_without_entering_links_and_can_be_moved() {
+    let agent = Agent::start();
+    agent.run("mkdir -p top/a/b/c && touch top/z && ln -s a top/link");
+    let below = |name, depth| match agent.ask(Request::Describe { path: agent.path(name), user: None, depth })
+    {
+        Ok(Reply::Entries { entries }) => entries,
+        other => panic!("{other:?}"),
+    };
+    let paths: Vec<_> = below("top", 2).into_iter().map(|entry| entry.path).collect();
+    assert_eq!(paths, ["top/a", "top/a/b", "top/link", "top/z"].map(|name| agent.path(name)));
+    assert_eq!(below("top/link", 0)[0].link.as_deref(), Some("a"));
+
+    let rename = |to| agent.ask(Request::Rename { path: agent.path("top"), user: None, to: agent.path(to) });
+    assert_eq!(rename("new/place").unwrap(), Reply::Done);
+    assert_eq!(below("new/place", 9).len(), 5);
+    assert_eq!(refusal(rename("other/place")), FailureCode::NotFound);
+    assert!(!Path::new(&agent.path("other")).exists());
+}

@@ -11,10 +11,15 @@
 //! | `Hello` | | `Hello` |
 //! | `Exec`, `Attach` | data, [`Input`] | `Started`, data and error data, `Exited` |
 //! | `Output` | | `Started`, data and error data; `Exited`, or `Done` if it still runs |
+//! | `Follow` | data, [`Input`] | as `Attach`, with no replay |
+//! | `Feed` | data, [`Input`] | `Started`, `Done` or `Failed` for each frame, `Exited` |
+//! | `Note` | | `Note` |
+//! | `Home` | | `Home` |
 //! | `Signal`, `Shutdown` | | `Done` |
 //! | `ListCommands` | | `Commands` |
 //! | `Wishes` | | `Wishes` |
-//! | `GrowDisk`, `MakeDirectory`, `Remove` | | `Done` |
+//! | `GrowDisk`, `MakeDirectory`, `Remove`, `Rename` | | `Done` |
+//! | `Describe` | | `Entries` |
 //! | `Stat` | | `Status` |
 //! | `Watch` | | `Ready`, then `Changed` until the host leaves; `Done` if the path goes |
 //! | `ReadFile` | | `Directory`; or `Ready`, data, `Done` |
@@ -39,7 +44,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-pub use files::{ChangeKind, DirectoryEntry, FileChange, FileKind, FileStatus};
+pub use files::{ChangeKind, DirectoryEntry, Entry, FileChange, FileKind, FileStatus};
 
 pub const VERSION: u32 = 4;
 /// The first version that knows [`Request::Connect`].
@@ -73,6 +78,23 @@ pub enum Request {
     /// Only replays the output that was kept.
     Output {
         id: String,
+    },
+    /// Follows a command from now on.
+    Follow {
+        id: String,
+    },
+    /// Gives a command input, and takes none of its output. Each frame is answered once the command
+    /// has it, and it then no longer needs the connection.
+    Feed {
+        id: String,
+    },
+    /// Asks for a command's [`Exec::note`].
+    Note {
+        id: String,
+    },
+    /// Asks for a user's home directory.
+    Home {
+        user: String,
     },
     /// To the command's process group. It is an operation of its own so that it never waits
     /// behind input that the command does not read.
@@ -159,6 +181,21 @@ pub enum Request {
         #[serde(default)]
         recursive: bool,
     },
+    /// With a depth of 0 the path itself, and otherwise what is that far below it. Each directory
+    /// comes just before its entries, and no link below the path is entered.
+    Describe {
+        path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+        depth: u32,
+    },
+    /// Makes the missing parent directories of `to`.
+    Rename {
+        path: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+        to: String,
+    },
     /// Waits until the disk has this size, and grows the file system to it.
     GrowDisk {
         bytes: u64,
@@ -239,6 +276,9 @@ pub struct Exec {
     /// running command of this user that has the same name and a `tty`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub terminal: Option<String>,
+    /// Any text, which the agent keeps for the host while the command runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
 }
 
 impl Exec {
@@ -292,6 +332,9 @@ pub enum Reply {
     Exited(Exited),
     Commands { commands: Vec<Command> },
     Directory { entries: Vec<DirectoryEntry> },
+    Entries { entries: Vec<Entry> },
+    Note { note: Option<String> },
+    Home { path: String },
     Status(FileStatus),
     Changed(FileChange),
     Listening { port: u16 },
@@ -312,6 +355,9 @@ pub struct Started {
     /// How much will be. An agent before version 4 does not say.
     #[serde(default)]
     pub kept_bytes: u64,
+    /// In the guest. Absent if it never started, and from an agent before version 4.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -412,7 +458,13 @@ mod tests {
         assert_eq!(reply(r#"{"type":"hello","version":1}"#), Reply::Hello { version: 1 });
         assert_eq!(
             reply(r#"{"type":"started","id":"a","tty":false,"droppedBytes":0}"#),
-            Reply::Started(Started { id: "a".into(), tty: false, dropped_bytes: 0, kept_bytes: 0 })
+            Reply::Started(Started {
+                id: "a".into(),
+                tty: false,
+                dropped_bytes: 0,
+                kept_bytes: 0,
+                pid: None
+            })
         );
         assert_eq!(
             reply(r#"{"type":"exited","exitCode":3,"timedOut":false}"#),

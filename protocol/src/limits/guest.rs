@@ -16,3 +16,7 @@ pub const MAX_ENTRYPOINT_DELAY_SECONDS: u64 = 60;
 pub const MAX_CONSOLE_CHUNKS: usize = 128;
 /// How long an agent waits for its disk to have the size that the host announced.
 pub const DISK_GROWTH_SECONDS: u64 = 30;
+/// The note that an agent keeps with a command.
+pub const MAX_COMMAND_NOTE_BYTES: usize = 8 << 10;
+/// The most entries that one request describes in full.
+pub const MAX_DESCRIBED_ENTRIES: usize = 10_000;

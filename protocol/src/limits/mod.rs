@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod builds;
+mod e2b;
 mod guest;
 mod images;
 mod specs;
@@ -11,6 +12,7 @@ mod ssh;
 pub use access::*;
 pub use api::*;
 pub use builds::*;
+pub use e2b::*;
 pub use guest::*;
 pub use images::*;
 pub use specs::*;

@@ -1,13 +1,13 @@
-//! Opens, lists, describes, makes and removes what a path names.
+//! Opens, lists, describes, makes, moves and removes what a path names.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use ramet_protocol::agent::{DirectoryEntry, FileKind, FileStatus, Reply};
-use ramet_protocol::limits::MAX_DIRECTORY_ENTRIES;
+use ramet_protocol::agent::{DirectoryEntry, Entry, FileKind, FileStatus, Reply};
+use ramet_protocol::limits::{MAX_DESCRIBED_ENTRIES, MAX_DIRECTORY_ENTRIES};
 
 use crate::invalid;
 use crate::process::Accounts;
@@ -40,12 +40,50 @@ pub fn list(directory: &Path) -> io::Result<Reply> {
 }
 
 pub fn status(path: &Path) -> io::Result<Reply> {
+    status_of(path, &Accounts::read()).map(Reply::Status)
+}
+
+/// Below the top, what has just gone or is closed to the user is left out.
+pub fn describe(top: &Path, depth: u32) -> io::Result<Reply> {
+    let accounts = Accounts::read();
+    let entry = |path: &Path| {
+        let status = status_of(path, &accounts)?;
+        let link = status.is_symlink.then(|| path.read_link().ok()).flatten();
+        let link = link.map(|text| text.to_string_lossy().into_owned());
+        io::Result::Ok(Entry { path: path.to_string_lossy().into_owned(), status, link })
+    };
+    if depth == 0 {
+        return Ok(Reply::Entries { entries: vec![entry(top)?] });
+    }
+    let (mut pending, mut entries) = (last_first(top, depth)?, Vec::new());
+    while let Some((path, depth)) = pending.pop() {
+        let Ok(entry) = entry(&path) else { continue };
+        if depth > 1 && entry.status.is_directory && !entry.status.is_symlink {
+            pending.extend(last_first(&path, depth - 1).unwrap_or_default());
+        }
+        entries.push(entry);
+        if entries.len() + pending.len() > MAX_DESCRIBED_ENTRIES {
+            let message = format!("it has over {MAX_DESCRIBED_ENTRIES} entries; list it with a command");
+            return Err(invalid(message));
+        }
+    }
+    Ok(Reply::Entries { entries })
+}
+
+fn last_first(directory: &Path, depth: u32) -> io::Result<Vec<(PathBuf, u32)>> {
+    let entries = fs::read_dir(directory)?.take(MAX_DESCRIBED_ENTRIES + 1);
+    let mut paths = entries.map(|entry| Ok((entry?.path(), depth))).collect::<io::Result<Vec<_>>>()?;
+    paths.sort_unstable_by(|one, other| other.cmp(one));
+    Ok(paths)
+}
+
+fn status_of(path: &Path, accounts: &Accounts) -> io::Result<FileStatus> {
     let own = path.symlink_metadata()?;
     let is_symlink = own.is_symlink();
     let status = path.metadata().unwrap_or(own);
-    let [owner, group] = Accounts::read().names(status.uid(), status.gid());
+    let [owner, group] = accounts.names(status.uid(), status.gid());
     let modified = Duration::new(status.mtime().clamp(0, LAST_SECOND) as u64, status.mtime_nsec() as u32);
-    Ok(Reply::Status(FileStatus {
+    Ok(FileStatus {
         size: status.len(),
         is_file: status.is_file(),
         is_directory: status.is_dir(),
@@ -54,11 +92,18 @@ pub fn status(path: &Path) -> io::Result<Reply> {
         owner,
         group,
         modified: humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + modified).to_string(),
-    }))
+    })
 }
 
 pub fn make_directory(path: &Path, recursive: bool) -> io::Result<Reply> {
     fs::DirBuilder::new().recursive(recursive).create(path).map(|()| Reply::Done)
+}
+
+pub fn rename(path: &Path, to: &Path) -> io::Result<Reply> {
+    // So that no directory is made for what is not there.
+    path.symlink_metadata()?;
+    to.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::rename(path, to).map(|()| Reply::Done)
 }
 
 pub fn remove(path: &Path, recursive: bool) -> io::Result<Reply> {

@@ -36,6 +36,12 @@ pub enum Operation {
     Pack,
     Unpack,
     Stat,
+    Describe {
+        depth: u32,
+    },
+    Rename {
+        to: String,
+    },
     MakeDirectory {
         recursive: bool,
     },
@@ -119,6 +125,8 @@ impl Job {
             }
             Operation::Unpack => incoming.receive(|input| ramet_archive::unpack(input, path, Trust::Full)),
             Operation::Stat => entries::status(path).map_err(at(path)),
+            Operation::Describe { depth } => entries::describe(path, depth).map_err(at(path)),
+            Operation::Rename { to } => entries::rename(path, &Path::new("/").join(to)).map_err(at(path)),
             Operation::MakeDirectory { recursive } => {
                 entries::make_directory(path, recursive).map_err(at(path))
             }

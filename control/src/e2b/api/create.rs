@@ -1,0 +1,186 @@
+//! New sandboxes: from a template, or as forks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use ramet_protocol::api::{
+    Code, DEBIAN_IMAGE, ForkVm, Labels, Persistence, Setup, SetupCommand, SnapshotId, Spec,
+};
+use ramet_protocol::limits::{MAX_FORK_COUNT, MAX_SANDBOX_METADATA_BYTES};
+use ramet_protocol::size::{MIB, Size};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::network::Rules;
+use super::{Asked, Id, Shared, describe, timeout};
+use crate::Daemon;
+use crate::attempt::Attempt;
+use crate::database::Kind;
+use crate::database::sandboxes::{OnTimeout, Terms};
+use crate::e2b::fault::{Fault, Result};
+use crate::e2b::sandbox::Sandbox;
+use crate::error::Error;
+use crate::http::idempotency::KEY_HEADER;
+use crate::progress::Progress;
+use crate::specs::hash;
+use crate::verbs;
+
+/// What the packages send for no template.
+const BASE_TEMPLATE: &str = "base";
+/// Each sandbox's VM has this label. A snapshot that inherited it has the default user already.
+const LABEL: (&str, &str) = ("e2b", "sandbox");
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct NewSandbox {
+    #[serde(rename = "templateID")]
+    template: Option<String>,
+    timeout: Option<u64>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mib: Option<u32>,
+    metadata: BTreeMap<String, String>,
+    env_vars: BTreeMap<String, String>,
+    auto_pause: bool,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Rules,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AutoResume {
+    enabled: bool,
+}
+
+pub async fn create(
+    State(daemon): Shared,
+    headers: HeaderMap,
+    asked: Asked<NewSandbox>,
+) -> Result<(StatusCode, Json<Value>)> {
+    let asked = asked?.0;
+    // The key is in both hashes, so that a guess at a secret in the body cannot be checked without it.
+    let key = headers.get(KEY_HEADER).map(|key| key.as_bytes());
+    let request = key.map(|key| (hash(&json!([key])), hash(&json!([key, asked]))));
+    let (spec, terms) = asked.plan(&daemon)?;
+    let sandbox = daemon.carry_out(|daemon| make(daemon, spec, terms, request)).await?;
+    Ok((StatusCode::CREATED, Json(describe::with_token(&daemon, &sandbox))))
+}
+
+async fn make(
+    daemon: Arc<Daemon>,
+    spec: Box<Spec>,
+    terms: Terms,
+    request: Option<(String, String)>,
+) -> crate::error::Result<Sandbox> {
+    let mut _only_try = None;
+    if let Some((key, _)) = &request {
+        _only_try = Some(daemon.queues.alone(&format!("sandbox of {key}")).await);
+        match daemon.database.sandbox_of_request(key)? {
+            Some(made) if made.request == request => return Sandbox::get(&daemon, made.id.as_str()),
+            Some(_) => {
+                let message = format!("this {KEY_HEADER} belongs to another request; use a new key for each");
+                return Err(Error::new(Code::KeyConflict, message));
+            }
+            None => {}
+        }
+    }
+    let attempt = Attempt::fresh()?;
+    let id = attempt.vm_id(0);
+    // It goes on if its client gives up, so that the next try finds the template built.
+    let caller = verbs::create::Caller { attempt, progress: Progress::unwatched(), is_freestyle: false };
+    let vm = verbs::create::vm(daemon.clone(), spec, caller);
+    Ok(Sandbox::make(&daemon, &[id], &terms, request, vm).await?.remove(0))
+}
+
+impl NewSandbox {
+    fn plan(self, daemon: &Daemon) -> Result<(Box<Spec>, Terms)> {
+        let on_timeout = match (self.auto_pause, self.auto_pause_memory) {
+            (false, _) => OnTimeout::Delete,
+            (true, Some(false)) => OnTimeout::Stop,
+            (true, _) => OnTimeout::Suspend,
+        };
+        let auto_resume = self.auto_resume.is_some_and(|asked| asked.enabled);
+        if auto_resume && on_timeout != OnTimeout::Suspend {
+            return Err(Fault::invalid("autoResume needs autoPause, with the memory kept"));
+        }
+        let metadata_bytes: usize = self.metadata.iter().map(|(name, value)| name.len() + value.len()).sum();
+        if metadata_bytes > MAX_SANDBOX_METADATA_BYTES {
+            return Err(Fault::invalid(format!("metadata is over {MAX_SANDBOX_METADATA_BYTES} bytes")));
+        }
+        let (base, template, alias) = template(daemon, self.template.as_deref().unwrap_or(BASE_TEMPLATE))?;
+        // The template is a spec of its own, so that sandboxes with other variables share its layer.
+        let spec = Spec {
+            spec: Some(Box::new(base)),
+            cpus: self.cpu_count,
+            memory: self.memory_mib.map(|mib| Size(u64::from(mib) * MIB)),
+            env: self.env_vars,
+            network: self.network.policy(self.allow_internet_access)?,
+            labels: Labels::from([(LABEL.0.into(), LABEL.1.into())]),
+            // A paused sandbox is kept until it is killed.
+            persistence: Some(Persistence::Persistent {}),
+            idle_timeout_seconds: Some(None),
+            ..Spec::default()
+        };
+        let (metadata, timeout_seconds) = (self.metadata, timeout(self.timeout)?);
+        Ok((Box::new(spec), Terms { template, alias, metadata, timeout_seconds, on_timeout, auto_resume }))
+    }
+}
+
+/// Its spec, its id and its other name. Adding the user makes a layer, so that an image boots once
+/// and later sandboxes only resume.
+fn template(daemon: &Daemon, name: &str) -> Result<(Spec, String, Option<String>)> {
+    let add_user =
+        SetupCommand { run: include_str!("user.sh").into(), user: Some("root".into()), ..Default::default() };
+    let spec = Spec { setup: vec![Setup::Command(add_user)], ..Spec::default() };
+    if name == BASE_TEMPLATE {
+        return Ok((Spec { image: Some(DEBIAN_IMAGE.into()), ..spec }, name.into(), None));
+    }
+    let untagged = super::snapshots::untagged(name);
+    if let Some(snapshot) = daemon.database.snapshot(untagged)? {
+        let has_user = snapshot.settings.labels.contains_key(LABEL.0);
+        let (id, spec) = (snapshot.id.to_string(), if has_user { Spec::default() } else { spec });
+        return Ok((
+            Spec { snapshot_id: Some(id.clone()), ..spec },
+            id,
+            snapshot.name.map(|name| name.to_string()),
+        ));
+    }
+    // What was a snapshot is not looked for in a registry. The create says what became of it.
+    let was_snapshot = untagged.parse::<SnapshotId>().is_ok()
+        || daemon.database.tombstone(Kind::Snapshot, untagged)?.is_some();
+    let (snapshot_id, image) =
+        if was_snapshot { (Some(untagged.into()), None) } else { (None, Some(name.into())) };
+    Ok((Spec { snapshot_id, image, ..spec }, name.into(), None))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Fork {
+    timeout: Option<u64>,
+    count: Option<u32>,
+}
+
+pub async fn fork(State(daemon): Shared, id: Id, asked: Asked<Fork>) -> Result<(StatusCode, Json<Value>)> {
+    let asked = asked?.0;
+    let (timeout_seconds, count) = (timeout(asked.timeout)?, asked.count.unwrap_or(1));
+    if !(1..=MAX_FORK_COUNT).contains(&count) {
+        return Err(Fault::invalid(format!("count is 1 to {MAX_FORK_COUNT}, not {count}")));
+    }
+    let parent = Sandbox::get(&daemon, &id?.0)?;
+    let terms = Terms { timeout_seconds, ..parent.record.terms };
+    let forks = daemon.carry_out(|daemon| async move {
+        let attempt = Attempt::fresh()?;
+        let ids: Vec<_> = (0..count).map(|index| attempt.vm_id(index)).collect();
+        let request = ForkVm { count: Some(count) };
+        let vms = verbs::fork::fork(daemon.clone(), parent.vm.id.to_string(), request, attempt);
+        Sandbox::make(&daemon, &ids, &terms, None, vms).await
+    });
+    let result = |fork: &Sandbox| json!({ "sandbox": describe::with_token(&daemon, fork) });
+    Ok((StatusCode::CREATED, Json(forks.await?.iter().map(result).collect())))
+}

@@ -1,0 +1,76 @@
+//! A sandbox, as the replies show it.
+
+use std::time::{Duration, SystemTime};
+
+use axum::Json;
+use axum::extract::State;
+use ramet_protocol::api::VmState;
+use ramet_protocol::net::Base;
+use ramet_protocol::size::MIB;
+use serde_json::{Value, json};
+
+use super::{Id, Shared};
+use crate::Daemon;
+use crate::database::sandboxes::OnTimeout;
+use crate::e2b::ENVD_VERSION;
+use crate::e2b::fault::Result;
+use crate::e2b::sandbox::Sandbox;
+use crate::e2b::token::Tokens;
+
+/// With no domain, the packages would make hosts for a sandbox's ports out of E2B's own.
+const NO_DOMAIN: &str = "no-gateway.invalid";
+
+pub async fn get(State(daemon): Shared, id: Id) -> Result<Json<Value>> {
+    Ok(Json(describe(&daemon, &Sandbox::get(&daemon, &id?.0)?)))
+}
+
+pub fn with_token(daemon: &Daemon, sandbox: &Sandbox) -> Value {
+    let mut reply = describe(daemon, sandbox);
+    reply["envdAccessToken"] = Tokens::of(daemon).token(sandbox.vm.id.as_str()).into();
+    reply
+}
+
+pub fn state(sandbox: &Sandbox) -> &'static str {
+    if sandbox.is_paused() { "paused" } else { "running" }
+}
+
+pub fn describe(daemon: &Daemon, sandbox: &Sandbox) -> Value {
+    let Sandbox { record, vm } = sandbox;
+    let (terms, settings, egress) = (&record.terms, &vm.settings, &vm.settings.policy.egress);
+    let gateway = daemon.gateway.get().map(|gateway| format!("{}:{}", gateway.suffix, gateway.port));
+    let everything = (egress.base == Base::None).then(|| super::network::EVERYTHING.to_owned());
+    let denied: Vec<_> = everything.into_iter().chain(egress.deny.iter().map(ToString::to_string)).collect();
+    let mut reply = json!({
+        "sandboxID": vm.id,
+        "templateID": terms.template,
+        "clientID": "ramet",
+        "envdVersion": ENVD_VERSION,
+        "domain": gateway.as_deref().unwrap_or(NO_DOMAIN),
+        "state": state(sandbox),
+        "startedAt": time(record.started_at),
+        "endAt": time(record.ends_at),
+        "pausedRetentionSeconds": null,
+        "expiresAt": null,
+        "cpuCount": settings.cpus,
+        "memoryMB": settings.memory_bytes / MIB,
+        "diskSizeMB": settings.disk_bytes / MIB,
+        "metadata": terms.metadata,
+        "allowInternetAccess": egress.base == Base::Internet,
+        "network": { "allowOut": egress.allow, "denyOut": denied },
+        "lifecycle": {
+            "onTimeout": if terms.on_timeout == OnTimeout::Delete { "kill" } else { "pause" },
+            "autoResume": terms.auto_resume,
+        },
+    });
+    if let Some(alias) = &terms.alias {
+        reply["alias"] = alias.as_str().into();
+    }
+    if sandbox.is_paused() {
+        reply["pauseMode"] = if vm.state == VmState::Stopped { "filesystem" } else { "full" }.into();
+    }
+    reply
+}
+
+fn time(unix_millis: u64) -> String {
+    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + Duration::from_millis(unix_millis)).to_string()
+}

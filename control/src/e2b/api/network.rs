@@ -1,0 +1,55 @@
+//! Where a sandbox may connect, as an egress policy.
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use ramet_protocol::api::ChangePolicy;
+use ramet_protocol::net::{Base, Rule};
+use serde::{Deserialize, Serialize};
+
+use super::{Asked, Id, Shared};
+use crate::e2b::fault::{Fault, Result};
+use crate::e2b::sandbox::Sandbox;
+use crate::verbs::network::change_policy;
+
+pub const EVERYTHING: &str = "0.0.0.0/0";
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct Rules {
+    allow_out: Vec<String>,
+    deny_out: Vec<String>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+}
+
+impl Rules {
+    /// In E2B an allow rule wins, and here a deny rule does. The two agree where all is denied, which
+    /// is the base `none`, and where there are rules of only one kind.
+    pub fn policy(self, allow_internet_access: Option<bool>) -> Result<ChangePolicy> {
+        let internet = allow_internet_access.or(self.allow_internet_access);
+        let (allow, deny) = (parse("allowOut", &self.allow_out)?, parse("denyOut", &self.deny_out)?);
+        if internet == Some(false) || self.deny_out.iter().any(|rule| rule == EVERYTHING) {
+            let egress = Some(Base::None);
+            return Ok(ChangePolicy { egress, clear_rules: true, allow, ..ChangePolicy::default() });
+        }
+        if !allow.is_empty() && !deny.is_empty() {
+            let message = format!("allowOut with denyOut is supported only where denyOut has {EVERYTHING}");
+            return Err(Fault::invalid(message));
+        }
+        Ok(ChangePolicy { egress: internet.map(|_| Base::Internet), allow, deny, ..ChangePolicy::default() })
+    }
+}
+
+fn parse(option: &str, rules: &[String]) -> Result<Vec<Rule>> {
+    let rules = rules.iter().map(|rule| rule.parse());
+    rules.collect::<Result<_, _>>().map_err(|error| Fault::invalid(format!("{option}: {error}")))
+}
+
+/// The rules replace those that it had.
+pub async fn update(State(daemon): Shared, id: Id, asked: Asked<Rules>) -> Result<StatusCode> {
+    let change = asked?.0.policy(None)?;
+    let change = ChangePolicy { egress: change.egress.or(Some(Base::Internet)), clear_rules: true, ..change };
+    let id = Sandbox::get(&daemon, &id?.0)?.vm.id;
+    daemon.carry_out(|daemon| change_policy(daemon, id.to_string(), change)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

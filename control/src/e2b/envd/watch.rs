@@ -1,0 +1,101 @@
+//! Changes in a directory, in E2B's terms.
+
+use ramet_protocol::agent::{ChangeKind, FileChange, Reply, Request};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::call::Call;
+use super::entries::look;
+use super::rpc::Replies;
+use crate::agent::link::{self, Received, Receiver, Sender, out_of_turn, short};
+use crate::e2b::fault::{Fault, Result};
+use crate::error::Error;
+use crate::guest::Guest;
+
+pub const KEEP_ALIVE: &str = r#"{"keepalive":{}}"#;
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default, deny_unknown_fields)]
+pub struct Asked {
+    path: String,
+    recursive: bool,
+    include_entry: bool,
+    allow_network_mounts: bool,
+}
+
+pub struct Watch {
+    call: Call,
+    guest: Guest,
+    directory: String,
+    receiver: Receiver,
+    _sender: Sender,
+}
+
+impl Watch {
+    pub async fn open(call: Call, asked: Asked) -> Result<Self> {
+        if asked.include_entry || asked.allow_network_mounts {
+            return Err(Fault::unsupported(if asked.include_entry {
+                "includeEntry"
+            } else {
+                "allowNetworkMounts"
+            }));
+        }
+        let guest = call.guest().await?;
+        let directory = call.resolve(&guest, &asked.path).await?;
+        if look(&call, &guest, &directory).await?.is_some_and(|entry| !entry.status.is_directory) {
+            return Err(Fault::invalid(format!("{directory:.500?} is not a directory")));
+        }
+        let (path, user) = (directory.clone(), Some(call.user.clone()));
+        match link::request(&guest, &Request::Watch { path, user, recursive: asked.recursive }).await? {
+            (Reply::Ready, receiver, _sender) => Ok(Self { call, guest, directory, receiver, _sender }),
+            _ => Err(out_of_turn().into()),
+        }
+    }
+
+    /// The events for the next change, or nothing once the directory has gone.
+    pub async fn next(&mut self) -> Result<Option<Vec<Value>>> {
+        let FileChange { event_type, filename } = match self.receiver.next().await? {
+            Received::Reply(Reply::Changed(change))
+                if change.filename.len() <= 2 * libc::PATH_MAX as usize =>
+            {
+                change
+            }
+            Received::Reply(Reply::Done) => return Ok(None),
+            _ => return Err(out_of_turn().into()),
+        };
+        let entry = async || look(&self.call, &self.guest, &filename).await.ok().flatten();
+        let kinds: &[_] = match event_type {
+            // A file that was uploaded appears whole, and programs wait for its write.
+            ChangeKind::Create
+                if entry().await.is_some_and(|new| new.status.is_file && new.status.size > 0) =>
+            {
+                &["CREATE", "WRITE"]
+            }
+            ChangeKind::Create => &["CREATE"],
+            ChangeKind::Modify => &["WRITE"],
+            ChangeKind::Remove => &["REMOVE"],
+            // E2B reports a rename for the old name only.
+            ChangeKind::Rename if entry().await.is_some() => &["CREATE"],
+            ChangeKind::Rename => &["RENAME"],
+            ChangeKind::Overflow => {
+                return Err(Error::internal(format!("changes in {:?} were missed", short(&filename))).into());
+            }
+        };
+        let name = filename.strip_prefix(&self.directory).unwrap_or(&filename).trim_start_matches('/');
+        let name = if name.is_empty() { "." } else { name };
+        Ok(Some(
+            kinds.iter().map(|kind| json!({ "name": name, "type": format!("EVENT_TYPE_{kind}") })).collect(),
+        ))
+    }
+}
+
+pub async fn stream(call: Call, asked: Asked, replies: Replies) -> Result<()> {
+    let mut watch = Watch::open(call, asked).await?;
+    replies.send(json!({ "start": {} })).await;
+    while let Some(events) = watch.next().await? {
+        for event in events {
+            replies.send(json!({ "filesystem": event })).await;
+        }
+    }
+    Ok(())
+}

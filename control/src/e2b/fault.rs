@@ -1,0 +1,84 @@
+//! Errors, with the statuses and codes from which the packages choose their exceptions.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use ramet_protocol::api::Code;
+use serde_json::{Value, json};
+
+use crate::error::Error;
+
+pub type Result<T, E = Fault> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub status: StatusCode,
+    message: String,
+}
+
+impl Fault {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: message.to_string().replace(char::is_control, " ") }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn not_found(message: impl Display) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    pub fn conflict(message: impl Display) -> Self {
+        Self::new(StatusCode::CONFLICT, message)
+    }
+
+    pub fn unsupported(option: &str) -> Self {
+        Self::invalid(format!("the option {option:.100?} is not supported here; leave it out"))
+    }
+
+    /// The Python package knows this from a network's failure by the words "was not found".
+    pub fn not_running(why: impl Display) -> Self {
+        Self::new(StatusCode::BAD_GATEWAY, format!("a running sandbox was not found: {why}"))
+    }
+
+    /// As the Connect protocol has it.
+    pub fn for_rpc(&self) -> Value {
+        let code = match self.status.as_u16() {
+            400 | 413 => "invalid_argument",
+            401 => "unauthenticated",
+            403 => "permission_denied",
+            404 => "not_found",
+            409 => "already_exists",
+            415 | 501 => "unimplemented",
+            429 => "resource_exhausted",
+            502 | 503 => "unavailable",
+            504 => "deadline_exceeded",
+            _ => "internal",
+        };
+        json!({ "code": code, "message": self.message })
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(Error { code, message }: Error) -> Self {
+        let status = match code {
+            Code::VmGone => return Self::not_running(message),
+            Code::Evicted => StatusCode::NOT_FOUND,
+            // The agent's own code for a full disk does not outlast the link.
+            Code::GuestFailed if message.ends_with(&format!("(os error {})", libc::ENOSPC)) => {
+                StatusCode::INSUFFICIENT_STORAGE
+            }
+            _ => StatusCode::from_u16(code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
+        };
+        Self::new(status, message)
+    }
+}
+
+impl IntoResponse for Fault {
+    fn into_response(self) -> Response {
+        (self.status, Json(json!({ "code": self.status.as_u16(), "message": self.message }))).into_response()
+    }
+}
