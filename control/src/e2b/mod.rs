@@ -15,9 +15,13 @@ mod unread;
 
 use std::sync::Arc;
 
+use axum::http::header::CONNECTION;
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::Response;
 use axum::{Router, middleware};
 
 use crate::Daemon;
+pub use sandbox::note_suspend;
 pub use timeouts::enforce_timeouts;
 
 /// The packages refuse by themselves what later versions add: metadata of files, entries in the
@@ -31,5 +35,13 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
     api::routes(&daemon)
         .merge(envd::routes())
         .route_layer(middleware::from_fn(unread::discard))
+        .route_layer(middleware::map_response(close_after_refusal))
         .with_state(daemon)
+}
+
+async fn close_after_refusal(mut reply: Response) -> Response {
+    if reply.status() == StatusCode::UNAUTHORIZED {
+        reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    reply
 }

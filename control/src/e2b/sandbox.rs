@@ -12,6 +12,7 @@ use crate::database::sandboxes::{SandboxRecord, Terms};
 use crate::database::{VmRecord, unix_millis};
 use crate::error::{Error, Result};
 use crate::lifecycle::Verb;
+use crate::turn::Turn;
 use crate::verbs::{change, power};
 
 pub struct Sandbox {
@@ -113,9 +114,7 @@ impl Sandbox {
         let id = &self.vm.id;
         save(&daemon, &SandboxRecord { paused: true, ends_at: unix_millis(), ..self.record.clone() }).await?;
         let paused = async {
-            // Whatever else wakes it, such as `ramet vm exec`, must not leave it running for good.
-            let idle = daemon.config.idle_timeout_seconds.unwrap_or(DEFAULT_SANDBOX_SECONDS);
-            set_idle_timeout(&daemon, id, Some(idle)).await?;
+            set_idle_timeout(&daemon, id, idle_when_paused(&daemon)).await?;
             if let (VmState::Stopped, _) | (VmState::Suspended, Verb::Suspend) = (self.vm.state, verb) {
                 return Ok(());
             }
@@ -143,6 +142,22 @@ impl Sandbox {
         set_idle_timeout(&daemon, &id, None).await?;
         Self::get(&daemon, id.as_str())
     }
+}
+
+/// A sandbox that its user suspends is paused, and so outlives its timeout whatever wakes it next.
+pub async fn note_suspend(turn: &mut Turn) -> Result<()> {
+    let daemon = turn.daemon.clone();
+    let Some(record) = daemon.database.sandbox(turn.vm.id.as_str())?.filter(|record| !record.paused) else {
+        return Ok(());
+    };
+    save(&daemon, &SandboxRecord { paused: true, ends_at: unix_millis(), ..record }).await?;
+    let life = ChangeLife { idle_timeout_seconds: Some(idle_when_paused(&daemon)), ..ChangeLife::default() };
+    change::change_life(turn, &life).await
+}
+
+/// Whatever else wakes it, such as `ramet vm exec`, must not leave it running for good.
+fn idle_when_paused(daemon: &Daemon) -> Option<u64> {
+    Some(daemon.config.idle_timeout_seconds.unwrap_or(DEFAULT_SANDBOX_SECONDS))
 }
 
 async fn save(daemon: &Daemon, record: &SandboxRecord) -> Result<()> {

@@ -6,7 +6,7 @@ use axum::http::request::Parts;
 use axum::middleware::Next;
 use axum::response::Response;
 use ramet_protocol::api::Code;
-use ramet_protocol::limits::MAX_API_BODY_BYTES;
+use ramet_protocol::limits::{MAX_API_BODY_BYTES, MAX_JSON_VALUES};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -45,6 +45,9 @@ pub async fn read_body(body: axum::body::Body, limit: usize) -> Result<Bytes> {
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let bytes = if bytes.trim_ascii().is_empty() { b"{}" } else { bytes };
+    if count_values(bytes) > MAX_JSON_VALUES {
+        return Err(Error::new(Code::TooLarge, format!("a body holds at most {MAX_JSON_VALUES} values")));
+    }
     let mut value: Value = serde_json::from_slice(bytes)
         .map_err(|error| Error::bad_request(format!("the body is not valid JSON: {error}")))?;
     if !value.is_object() {
@@ -52,6 +55,20 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     }
     drop_nulls(&mut value);
     deserialize(value)
+}
+
+/// About how many a parser would make. A small one takes a hundred times its text's size in memory.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut is_quoted, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => is_quoted = !is_quoted,
+            b'{' | b'[' | b',' if !is_quoted => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 fn drop_nulls(value: &mut Value) {

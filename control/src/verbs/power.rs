@@ -14,7 +14,7 @@ use crate::life::admission::admit;
 use crate::lifecycle::{Step, Verb, plan};
 use crate::specs::ready;
 use crate::turn::Turn;
-use crate::{Daemon, blocking};
+use crate::{Daemon, blocking, e2b};
 
 pub struct Outcome {
     pub vm: Vm,
@@ -74,6 +74,9 @@ pub async fn end(daemon: Arc<Daemon>, vm: String, verb: Verb) -> Result<Outcome>
         // It now rests because its user says so.
         (turn.vm.interrupted, turn.vm.alarms.at_once) = (false, false);
         turn.save_durably().await.context(what)?;
+    }
+    if verb == Verb::Suspend && !deleted {
+        e2b::note_suspend(&mut turn).await?;
     }
     Ok(Outcome { vm: turn.describe(), forced, deleted })
 }

@@ -179,7 +179,11 @@ impl<M: Machine> Server<M> {
         connection.reply(&Reply::Started(command.started()));
         match command.exit() {
             Some(exit) => connection.reply(&Reply::Exited(exit)),
-            None => (connection.following, connection.only_feeds) = (Some(key), only_feeds),
+            None => {
+                // A feeder that gives up on a command that reads nothing must not keep its place.
+                (connection.following, connection.only_feeds, connection.is_impatient) =
+                    (Some(key), only_feeds, only_feeds);
+            }
         }
     }
 

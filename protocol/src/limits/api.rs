@@ -1,5 +1,7 @@
 //! The limits of the HTTP API.
 
+/// The most values in a JSON body, of whatever size.
+pub const MAX_JSON_VALUES: usize = 100_000;
 /// The longest `Idempotency-Key`.
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 /// How long such a key is remembered, from its first use.

@@ -3,6 +3,10 @@
 set -eu
 touch /etc/passwd /etc/group
 if ! grep -q '^user:' /etc/passwd; then
+    for file in /etc/passwd /etc/group /etc/shadow; do
+        # A last line without its end would take the new one in.
+        [ ! -f $file ] || [ -z "$(tail -c 1 $file)" ] || echo >>$file
+    done
     id=1000
     while grep -q "^[^:]*:[^:]*:$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
     grep -q '^user:' /etc/group || echo "user:x:$id:" >>/etc/group

@@ -97,3 +97,12 @@ async fn a_vm_that_is_no_sandbox_is_out_of_reach() {
     assert_eq!(api.pages("").await, [""]);
     assert!(database.vm("plain").unwrap().is_some());
 }
+
+#[tokio::test]
+async fn a_sandbox_that_ramet_is_asked_to_suspend_has_no_timeout_whatever_wakes_it() {
+    let api = Api::new();
+    let id = api.add("a", |record, _| record.ends_at = 1);
+    crate::e2b::note_suspend(&mut api.daemon.turn(&id).await.unwrap()).await.unwrap();
+    assert_eq!(api.daemon.database.due_sandboxes(unix_millis()).unwrap(), []);
+    assert_eq!(api.daemon.vm(&id).unwrap().settings.life.idle_timeout_seconds, Some(300));
+}

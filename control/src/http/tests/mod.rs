@@ -150,6 +150,11 @@ async fn a_bad_create_is_refused_by_its_cause_and_leaves_nothing() {
 async fn every_fault_of_a_request_has_a_code_and_a_message() {
     let api = Api::new();
     api.refuses("POST", "/v1/vms/a/fork", &" ".repeat(2 << 20), "TOO_LARGE", "1048576").await;
+    let many = ",0".repeat(100_000);
+    api.refuses("PUT", "/v1/vms/a/files/b", &format!(r#"{{"a": [0{many}]}}"#), "TOO_LARGE", "100000 values")
+        .await;
+    api.refuses("PUT", "/v1/vms/a/files/b", &format!(r#"{{"content": "\"{many}"}}"#), "VM_NOT_FOUND", "a")
+        .await;
     api.refuses("GET", "/v2", "", "NOT_FOUND", "/v2").await;
     api.refuses("PUT", "/v1/vms", "", "METHOD_NOT_ALLOWED", "PUT").await;
     api.refuses("GET", "/v1/vms/%ff", "", "BAD_REQUEST", "UTF-8").await;
