@@ -7,6 +7,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use ramet_protocol::api::{Code, Failure};
+use ramet_protocol::limits::MAX_ERROR_CHARS;
 use ramet_protocol::vmm::{self, FailureCode};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -97,12 +98,20 @@ impl From<vmm::client::Error> for Error {
     }
 }
 
+/// A message may quote a client or a guest at any length, and must stay one line that is safe on a
+/// terminal. Its cause is at one end or the other.
+pub fn one_line(message: &str) -> String {
+    let half = MAX_ERROR_CHARS / 2;
+    let start = message.char_indices().nth(half).map_or(message.len(), |(at, _)| at);
+    let end = message.char_indices().nth_back(half).map_or(0, |(at, _)| at);
+    let short = if start < end { &format!("{} ... {}", &message[..start], &message[end..]) } else { message };
+    short.replace(char::is_control, " ")
+}
+
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let status =
             StatusCode::from_u16(self.code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        // A message may quote a client or a guest, and must stay one line that is safe on a terminal.
-        let message = self.message.replace(char::is_control, " ");
-        (status, Json(Failure { code: self.code, message })).into_response()
+        (status, Json(Failure { code: self.code, message: one_line(&self.message) })).into_response()
     }
 }

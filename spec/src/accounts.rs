@@ -12,7 +12,7 @@ pub fn layer(spec: &Spec) -> Result<Layer> {
     let twice = text::repeated(spec.groups.iter().map(|group| &group.name))
         .or_else(|| text::repeated(spec.users.iter().map(|user| &user.name)));
     if let Some(name) = twice {
-        return Err(Error::bad(format!("the user or group {name:.80?} is there twice")));
+        return Err(Error::bad(format!("the user or group {name:?} is there twice")));
     }
     let mut steps = spec.groups.iter().map(add_group).collect::<Result<Vec<_>>>()?;
     for user in &spec.users {
@@ -39,9 +39,7 @@ fn add_user(user: &User) -> Result<Step> {
     let (home, shell, gecos) =
         (path(&user.home)?, path(&user.shell)?, user.gecos.clone().unwrap_or_default());
     if let Some(field) = [&home, &shell, &gecos].iter().find(|field| field.contains([':', '\n'])) {
-        return Err(Error::bad(format!(
-            "/etc/passwd cannot hold {field:.80?}, which has a colon or a newline"
-        )));
+        return Err(Error::bad(format!("/etc/passwd cannot hold {field:?}, which has a colon or a newline")));
     }
     let groups = user.groups.iter().map(|name| text::account(name)).collect::<Result<Vec<_>>>()?.join(",");
     let arguments =

@@ -233,5 +233,5 @@ fn interpreter(script: &str) -> Result<Vec<&str>> {
     if words.iter().any(|word| word.ends_with("sh")) {
         return Ok(words);
     }
-    Err(Error::unsupported(format!("a script for {line:.80?} is not supported; only one for a shell is")))
+    Err(Error::unsupported(format!("a script for {line:?} is not supported; only one for a shell is")))
 }

@@ -20,7 +20,7 @@ pub fn layer(spec: &Spec, scope: &Scope) -> Result<Layer> {
     let mut by_path = BTreeMap::new();
     for (name, file) in spec.files.iter().chain(&spec.additional_files) {
         let path = scope.path(name).map_err(|error| error.within("files"))?;
-        let within = |error: Error| error.within(format!("the file {name:.200?}"));
+        let within = |error: Error| error.within(format!("the file {name:?}"));
         if name.ends_with('/') || path == "/" {
             return Err(within(Error::bad("that is the path of a directory")));
         }
@@ -39,7 +39,7 @@ fn write(path: String, file: &SpecFile) -> Result<Step> {
         Some("base64") => BASE64
             .decode(file.content.split_ascii_whitespace().collect::<String>())
             .map_err(|error| Error::bad(format!("its content is not base64: {error}")))?,
-        Some(other) => return Err(Error::bad(format!("encoding is utf-8 or base64, not {other:.20?}"))),
+        Some(other) => return Err(Error::bad(format!("encoding is utf-8 or base64, not {other:?}"))),
     };
     let mode = match &file.mode {
         Some(_) if file.executable => return Err(Error::bad("give mode or executable, not both")),
@@ -54,7 +54,7 @@ fn octal(mode: &str) -> Result<u32> {
     let digits = mode.strip_prefix("0o").unwrap_or(mode);
     let number =
         u32::from_str_radix(digits, 8).ok().filter(|bits| *bits <= 0o7777 && !digits.starts_with('+'));
-    number.ok_or_else(|| Error::bad(format!("mode is in octal, such as \"644\", not {mode:.20?}")))
+    number.ok_or_else(|| Error::bad(format!("mode is in octal, such as \"644\", not {mode:?}")))
 }
 
 fn configure_git(user: &GitUser) -> impl Iterator<Item = Step> {

@@ -83,7 +83,7 @@ fn gibibytes(field: &str, count: Option<f64>) -> Result<Option<Size>> {
 
 fn published(port: &ExposedPort) -> Result<Publish> {
     if let Some(protocol) = port.protocol.as_ref().filter(|protocol| *protocol != "tcp") {
-        return Err(Error::unsupported(format!("ports: the protocol {protocol:.20?} is not supported")));
+        return Err(Error::unsupported(format!("ports: the protocol {protocol:?} is not supported")));
     }
     if ![443, 8081].contains(&port.port) {
         return Err(Error::unsupported(format!(

@@ -23,9 +23,7 @@ pub fn layer(spec: &Spec) -> Result<Layer> {
         text::is_word(name, "+-.:=~/") && name.starts_with(char::is_alphanumeric) && !name.ends_with('-')
     };
     match packages.iter().find(|name| !is_package(name)) {
-        Some(name) => {
-            Err(Error::bad(format!("apt: {name:.80?} is not a package; write NAME or NAME=VERSION")))
-        }
+        Some(name) => Err(Error::bad(format!("apt: {name:?} is not a package; write NAME or NAME=VERSION"))),
         None => Ok(Layer::new("packages", install(packages))),
     }
 }

@@ -126,7 +126,7 @@ pub fn plan(spec: &Spec, defaults: &Defaults) -> Result<Plan> {
         [base] => base.clone(),
         [Base::Image(one) | Base::Snapshot(one), Base::Image(other) | Base::Snapshot(other), ..] => {
             return Err(Error::bad(format!(
-                "a VM starts from one image, snapshotId or baseImage, not from both {one:.80?} and {other:.80?}"
+                "a VM starts from one image, snapshotId or baseImage, not from both {one:?} and {other:?}"
             )));
         }
     };

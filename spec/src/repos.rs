@@ -14,12 +14,12 @@ pub fn layer(spec: &Spec, defaults: &Defaults, scope: &Scope) -> Result<Layer> {
     let repos = spec.repos.iter().chain(&spec.git_repos).chain(spec.git.iter().flat_map(|git| &git.repos));
     let mut steps = Vec::new();
     for repo in repos {
-        let within = |error: Error| error.within(format!("the repository for {:.200?}", repo.path));
+        let within = |error: Error| error.within(format!("the repository for {:?}", repo.path));
         steps.extend(clone(repo, defaults, scope).map_err(within)?);
     }
     let mut layer = Layer::new("repositories", steps);
     if let Some(path) = text::repeated(layer.checkouts().map(|checkout| &checkout.path)) {
-        return Err(Error::bad(format!("two repositories have the path {path:.200?}")));
+        return Err(Error::bad(format!("two repositories have the path {path:?}")));
     }
     Ok(layer)
 }
@@ -30,7 +30,7 @@ fn clone(repo: &Repo, defaults: &Defaults, scope: &Scope) -> Result<Vec<Step>> {
         return Err(Error::bad("a repository cannot be the root directory"));
     };
     if let Some(rev) = repo.rev.as_ref().filter(|rev| !is_argument(rev) || rev.contains(' ')) {
-        return Err(Error::bad(format!("rev is a branch, tag or commit, not {rev:.80?}")));
+        return Err(Error::bad(format!("rev is a branch, tag or commit, not {rev:?}")));
     }
     let (url, in_url) = split_credentials(&full_url(repo.repo.trim(), defaults.git_base)?);
     if hides_password(&url) {

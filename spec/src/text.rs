@@ -32,7 +32,7 @@ pub fn account(name: &str) -> Result<&str> {
         return Ok(name);
     }
     Err(Error::bad(format!(
-        "{name:.80?} cannot name a user or group: a name has 1 to {ACCOUNT_NAME_BYTES} ASCII letters, digits, or any of _.-"
+        "{name:?} cannot name a user or group: a name has 1 to {ACCOUNT_NAME_BYTES} ASCII letters, digits, or any of _.-"
     )))
 }
 
@@ -54,7 +54,7 @@ pub fn for_chown(text: &str) -> Result<String> {
 
 /// The one spelling of a path in the guest. A relative one starts at `workdir`.
 pub fn path(text: &str, workdir: Option<&str>) -> Result<String> {
-    let bad = |fault: &str| Err(Error::bad(format!("the path {text:.200?} {fault}")));
+    let bad = |fault: &str| Err(Error::bad(format!("the path {text:?} {fault}")));
     let start = match workdir {
         _ if text.is_empty() || text.contains('\0') => return bad("is empty or has a zero byte"),
         _ if text.starts_with('/') => "",
@@ -83,7 +83,7 @@ pub fn check_env(env: &BTreeMap<String, String>) -> Result<()> {
         .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
     {
         Some((name, _)) => Err(Error::bad(format!(
-            "env cannot hold {name:.80?}: a name is not empty and has no '=', and nothing has a zero byte"
+            "env cannot hold {name:?}: a name is not empty and has no '=', and nothing has a zero byte"
         ))),
         None => Ok(()),
     }

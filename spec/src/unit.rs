@@ -37,7 +37,7 @@ pub fn name(id: &str) -> Result<String> {
         return Ok(unit);
     }
     Err(Error::bad(format!(
-        "{id:.80?} cannot name a service: a name has up to {UNIT_NAME_BYTES} ASCII letters, digits, or any of :_.@-"
+        "{id:?} cannot name a service: a name has up to {UNIT_NAME_BYTES} ASCII letters, digits, or any of :_.@-"
     )))
 }
 
@@ -76,7 +76,7 @@ pub(crate) fn write_patch(patch: &Service, rank: usize) -> Result<Step> {
 }
 
 pub(crate) fn within(error: Error, service: &Service) -> Error {
-    error.within(format!("the service {:.80?}", service.name))
+    error.within(format!("the service {:?}", service.name))
 }
 
 fn file(path: String, text: String) -> Step {
@@ -172,7 +172,7 @@ fn check(service: &Service, unit: &str) -> Result<()> {
     let is_variable =
         |name: &str| text::is_word(name, "_") && !name.starts_with(|c: char| c.is_ascii_digit());
     if let Some(name) = service.env.keys().find(|name| !is_variable(name)) {
-        return Err(Error::bad(format!("systemd takes no variable named {name:.80?}")));
+        return Err(Error::bad(format!("systemd takes no variable named {name:?}")));
     }
     let always = service.restart_policy.is_some_and(|restart| restart.policy == Restart::Always);
     let misfits = [

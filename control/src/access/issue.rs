@@ -50,7 +50,7 @@ pub fn tokens(daemon: &Daemon, identity: Option<&str>) -> Result<Vec<Token>> {
 pub async fn revoke_token(daemon: &Daemon, token: &str, identity: Option<&str>) -> Result<()> {
     if !daemon.database.delete_token(token, &hash(token), identity)? {
         let name =
-            if token.starts_with(TOKEN_PREFIX) { "such token".into() } else { format!("token {token:.80?}") };
+            if token.starts_with(TOKEN_PREFIX) { "such token".into() } else { format!("token {token:?}") };
         return Err(Error::new(Code::NotFound, format!("there is no {name}")));
     }
     take_effect(daemon).await
@@ -120,7 +120,7 @@ fn check_users(users: &[String]) -> Result<()> {
         (1..=MAX_USER_BYTES).contains(&user.len()) && user.bytes().all(|byte| byte.is_ascii_graphic())
     };
     match users.iter().find(|user| !is_name(user)) {
-        Some(user) => Err(Error::bad_request(format!("{user:.80?} is not the name of a Linux user"))),
+        Some(user) => Err(Error::bad_request(format!("{user:?} is not the name of a Linux user"))),
         None => Ok(()),
     }
 }

@@ -34,7 +34,7 @@ impl Caller {
         credential.check(daemon)?;
         let grant = id.ok().map(|id| daemon.database.grant(&credential.identity, id.as_str())).transpose()?;
         let Some(grant) = grant.flatten() else {
-            return Err(Error::new(Code::Forbidden, format!("this token is not for the VM {vm:.80?}")));
+            return Err(Error::new(Code::Forbidden, format!("this token is not for the VM {vm:?}")));
         };
         let user = match (user, &grant.allowed_users) {
             (None, Some(allowed)) => {
@@ -66,7 +66,7 @@ impl Pass {
         if self.allowed_users.as_ref().is_none_or(|allowed| allowed.iter().any(|name| name == user)) {
             return Ok(());
         }
-        Err(Error::new(Code::Forbidden, format!("this token may not act as the user {user:.80?}")))
+        Err(Error::new(Code::Forbidden, format!("this token may not act as the user {user:?}")))
     }
 
     /// Completes when the credential has expired or been revoked, or its grant is gone or has lost a user.

@@ -115,7 +115,7 @@ fn decode(content: String, encoding: Encoding) -> Result<Vec<u8>> {
 
 fn parse_mode(text: &str) -> Result<u32> {
     let mode = u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777);
-    mode.ok_or_else(|| Error::bad_request(format!("mode: {text:.20?} is not an octal mode like \"644\"")))
+    mode.ok_or_else(|| Error::bad_request(format!("mode: {text:?} is not an octal mode like \"644\"")))
 }
 
 /// As root.

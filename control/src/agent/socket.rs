@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, one_line};
 use crate::http::Rights;
 use crate::http::tcp::LAST_WORD;
 
@@ -61,7 +61,7 @@ impl Upgrade {
                 result = work(&mut to, &mut from) => result.context(what),
             };
             let last = result.unwrap_or_else(|Error { code, message }| {
-                StreamEvent::Error(Failure { code, message: message.replace(char::is_control, " ") })
+                StreamEvent::Error(Failure { code, message: one_line(&message) })
             });
             // Closing with input unread would reset the connection, and could lose the last messages.
             // The input is read meanwhile, as a client may be unable to read before it has written.

@@ -18,7 +18,7 @@ fn read<'de, D: Deserializer<'de>, T>(
     parse: impl FnOnce(&str) -> Option<T>,
 ) -> Result<T, D::Error> {
     let (parsed, found) = match Value::deserialize(from)? {
-        Value::String(text) => (parse(text.trim()), format!("{text:.80?}")),
+        Value::String(text) => (parse(text.trim()), format!("{text:?}")),
         Value::Integer(number) => (parse(&number.to_string()), number.to_string()),
         other => (None, format!("this {}", other.type_str())),
     };
@@ -78,15 +78,14 @@ fn parse_url(text: &str) -> Option<String> {
 pub fn registries<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
     let hosts = Vec::<String>::deserialize(from)?;
     match hosts.iter().find(|host| !is_one_word(host) || host.contains('/')) {
-        Some(host) => Err(Error::custom(format!("expected HOST or HOST:PORT, not {host:.80?}"))),
+        Some(host) => Err(Error::custom(format!("expected HOST or HOST:PORT, not {host:?}"))),
         None => Ok(hosts),
     }
 }
 
 pub fn origins<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    let fault = |text| {
-        Error::custom(format!(r#"expected an origin like "https://app.example.com", not {text:.80?}"#))
-    };
+    let fault =
+        |text| Error::custom(format!(r#"expected an origin like "https://app.example.com", not {text:?}"#));
     Vec::<String>::deserialize(from)?
         .into_iter()
         .map(|text| parse_origin(&text).ok_or_else(|| fault(text)))

@@ -75,7 +75,7 @@ pub(super) fn check(connection: &Connection, id: &str) -> Result<()> {
     if connection.prepare_cached("SELECT 1 FROM identities WHERE id = ?")?.exists([id])? {
         return Ok(());
     }
-    Err(Error::new(Code::NotFound, format!("there is no identity {id:.80?}")))
+    Err(Error::new(Code::NotFound, format!("there is no identity {id:?}")))
 }
 
 pub(super) fn set_grant(connection: &Connection, grant: &Grant) -> Result<Grant> {

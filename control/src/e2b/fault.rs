@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use ramet_protocol::api::Code;
 use serde_json::{Value, json};
 
-use crate::error::Error;
+use crate::error::{Error, one_line};
 
 pub type Result<T, E = Fault> = std::result::Result<T, E>;
 
@@ -20,7 +20,7 @@ pub struct Fault {
 
 impl Fault {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: message.to_string().replace(char::is_control, " ") }
+        Self { status, message: one_line(&message.to_string()) }
     }
 
     pub fn invalid(message: impl Display) -> Self {
@@ -36,7 +36,7 @@ impl Fault {
     }
 
     pub fn unsupported(option: &str) -> Self {
-        Self::invalid(format!("the option {option:.100?} is not supported here; leave it out"))
+        Self::invalid(format!("the option {option:?} is not supported here; leave it out"))
     }
 
     /// The Python package knows this from a network's failure by the words "was not found".

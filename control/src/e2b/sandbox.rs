@@ -35,7 +35,7 @@ impl Sandbox {
     }
 
     pub fn get(daemon: &Daemon, id: &str) -> Result<Self> {
-        let missing = || Error::new(Code::VmNotFound, format!("there is no sandbox {id:.80?}"));
+        let missing = || Error::new(Code::VmNotFound, format!("there is no sandbox {id:?}"));
         Self::find(daemon, id)?.ok_or_else(missing)
     }
 

@@ -25,8 +25,7 @@ pub async fn check(State(daemon): State<Arc<Daemon>>, request: Request, next: Ne
         return Ok(next.run(request).await);
     }
     if !daemon.config.cors_origins.iter().any(|allowed| allowed == page) {
-        let message =
-            format!("a page from {page:.200?} may not use the API; `corsOrigins` lists those that may");
+        let message = format!("a page from {page:?} may not use the API; `corsOrigins` lists those that may");
         return Err(Error::new(Code::Forbidden, message));
     }
     let mut reply =

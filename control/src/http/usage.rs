@@ -52,7 +52,7 @@ async fn measure(daemon: &Daemon, id: String) -> Result<Option<Usage>> {
     } else if let Ok(snapshot) = id.parse::<SnapshotId>() {
         (daemon.database.snapshot(&id)?.map(|_| daemon.home.snapshot(&snapshot)), None)
     } else {
-        return Err(Error::bad_request(format!("id: {id:.80?} is not the id of a VM or a snapshot")));
+        return Err(Error::bad_request(format!("id: {id:?} is not the id of a VM or a snapshot")));
     };
     let Some(folder) = folder else { return Ok(None) };
     let runner = match vmm {

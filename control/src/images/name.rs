@@ -26,7 +26,7 @@ pub fn normal(text: &str) -> Result<String> {
     if !is_plain || has_gap || text.ends_with(':') || text.contains(":/") || text.len() > MAX_IMAGE_NAME_BYTES
     {
         return Err(Error::bad_request(format!(
-            "{text:.100?} is not an image; write one like debian, postgres:17 or HOST/OWNER/NAME:TAG"
+            "{text:?} is not an image; write one like debian, postgres:17 or HOST/OWNER/NAME:TAG"
         )));
     }
     if is_built_in(text) || digits(text).is_some() {

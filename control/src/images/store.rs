@@ -41,8 +41,7 @@ impl Drop for Link {
 }
 
 fn path(home: &Home, id: &str) -> Result<PathBuf> {
-    let digits =
-        digits(id).ok_or_else(|| Error::new(Code::Damaged, format!("{id:.80?} is no image's id")))?;
+    let digits = digits(id).ok_or_else(|| Error::new(Code::Damaged, format!("{id:?} is no image's id")))?;
     Ok(home.images().join(digits))
 }
 

@@ -72,7 +72,7 @@ pub fn parse_alarm(text: &str) -> Result<Option<u64>> {
     let second = since_epoch.map(|time| time.as_secs().saturating_add((time.subsec_nanos() > 0).into()));
     second.filter(|second| *second <= LAST_SECOND).map(Some).ok_or_else(|| {
         Error::bad_request(format!(
-            "{text:.80?} is no time to wake at; write one like 2030-01-31T09:00:00Z, +30m or never"
+            "{text:?} is no time to wake at; write one like 2030-01-31T09:00:00Z, +30m or never"
         ))
     })
 }

@@ -45,7 +45,7 @@ pub fn list(daemon: &Daemon) -> Result<Vec<SshKey>> {
 
 pub async fn delete(daemon: &Daemon, name: &str) -> Result<()> {
     if !daemon.database.delete_ssh_key(name)? {
-        return Err(Error::new(Code::NotFound, format!("there is no SSH key {name:.80?}")));
+        return Err(Error::new(Code::NotFound, format!("there is no SSH key {name:?}")));
     }
     issue::take_effect(daemon).await
 }

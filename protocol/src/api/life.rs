@@ -147,7 +147,7 @@ pub fn check_labels(labels: &Labels) -> Result<(), String> {
         let is_plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
         if !is_plain || !(1..=MAX_NAME_BYTES).contains(&key.len()) {
             return Err(format!(
-                "{key:.80?} cannot name a label: a name has 1 to {MAX_NAME_BYTES} letters, digits, or any of -_./"
+                "{key:?} cannot name a label: a name has 1 to {MAX_NAME_BYTES} letters, digits, or any of -_./"
             ));
         }
         if value.len() > MAX_LABEL_BYTES || value.contains(char::is_control) {

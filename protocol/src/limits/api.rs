@@ -2,6 +2,8 @@
 
 /// The most values in a JSON body, of whatever size.
 pub const MAX_JSON_VALUES: usize = 100_000;
+/// About the longest message of an error. A longer one loses its middle.
+pub const MAX_ERROR_CHARS: usize = 8000;
 /// The longest `Idempotency-Key`.
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 /// How long such a key is remembered, from its first use.

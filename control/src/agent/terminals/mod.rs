@@ -44,7 +44,7 @@ pub fn check_name(name: &str) -> Result<()> {
         return Ok(());
     }
     let rule = format!("1 to {MAX_TERMINAL_NAME_BYTES} letters, digits, dots, hyphens and underscores");
-    Err(Error::bad_request(format!("{name:.80?} cannot name a terminal; use {rule}")))
+    Err(Error::bad_request(format!("{name:?} cannot name a terminal; use {rule}")))
 }
 
 /// The commands in a user's terminals, oldest first. The caller has checked its right to that user.
@@ -68,7 +68,7 @@ async fn find(guest: &Guest, user: Option<&str>, name: &str) -> Result<String> {
 }
 
 fn missing(name: &str) -> Error {
-    Error::new(Code::NotFound, format!("this user has no terminal {name:.80?}"))
+    Error::new(Code::NotFound, format!("this user has no terminal {name:?}"))
 }
 
 /// List a user's terminals, with those that ended lately

@@ -43,7 +43,7 @@ pub async fn list(State(daemon): Shared, wanted: Filter<Wanted>) -> Result<Respo
     let metadata = metadata(wanted.metadata.as_deref().unwrap_or_default())?;
     let states: Vec<_> = wanted.state.as_deref().unwrap_or("running,paused").split(',').collect();
     if let Some(state) = states.iter().find(|state| !["running", "paused"].contains(state)) {
-        return Err(Fault::invalid(format!("state is running or paused, not {state:.80?}")));
+        return Err(Fault::invalid(format!("state is running or paused, not {state:?}")));
     }
     let started_after = wanted.started_after.as_deref().map(unix_millis).transpose()?;
     let template = wanted.template.as_deref().map(super::snapshots::untagged);
@@ -80,7 +80,7 @@ fn metadata(text: &str) -> Result<Vec<(String, String)>> {
 
 fn unix_millis(text: &str) -> Result<i128> {
     let time = OffsetDateTime::parse(text, &Rfc3339)
-        .map_err(|_| Fault::invalid(format!("startedAfter: {text:.80?} is no time in RFC 3339")))?;
+        .map_err(|_| Fault::invalid(format!("startedAfter: {text:?} is no time in RFC 3339")))?;
     Ok(time.unix_timestamp_nanos() / 1_000_000)
 }
 

@@ -81,7 +81,7 @@ impl Call {
     ) -> Result<Self> {
         // With a colon, one signed text could be read as two different requests.
         if let Some(user) = user.as_ref().filter(|user| user.is_empty() || user.contains(':')) {
-            return Err(Fault::invalid(format!("{user:.80?} is not the name of a user")));
+            return Err(Fault::invalid(format!("{user:?} is not the name of a user")));
         }
         // Before anything that would tell whether the sandbox exists.
         let pass = caller.as_ref().map(|caller| caller.admit(daemon, id, user.as_deref())).transpose()?;
@@ -172,7 +172,7 @@ impl Call {
 }
 
 fn find(daemon: &Daemon, id: &str) -> Result<Sandbox> {
-    Sandbox::find(daemon, id)?.ok_or_else(|| Fault::not_running(format!("there is no sandbox {id:.80?}")))
+    Sandbox::find(daemon, id)?.ok_or_else(|| Fault::not_running(format!("there is no sandbox {id:?}")))
 }
 
 pub fn check_runs(sandbox: &Sandbox) -> Result<()> {

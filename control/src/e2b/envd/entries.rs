@@ -92,7 +92,7 @@ pub async fn list(call: Call, List { path, depth }: List) -> Result<Value> {
 pub async fn make_directory(call: Call, AtPath { path }: AtPath) -> Result<Value> {
     let (guest, path) = reach(&call, &path).await?;
     if look(&call, &guest, &path).await?.is_some_and(|entry| entry.status.is_directory) {
-        return Err(Fault::conflict(format!("the directory {path:.500?} exists")));
+        return Err(Fault::conflict(format!("the directory {path:?} exists")));
     }
     let user = Some(call.user.clone());
     link::ask(&guest, Request::MakeDirectory { path: path.clone(), user, recursive: true }).await?;

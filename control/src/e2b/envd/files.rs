@@ -97,7 +97,7 @@ pub async fn download(Transfer { call, path }: Transfer) -> Result<Response> {
     });
     let ((reply, mut receiver, sender), guest, path) = opened.await?;
     if reply != Reply::Ready {
-        return Err(Fault::invalid(format!("{path:.500?} is a directory")));
+        return Err(Fault::invalid(format!("{path:?} is a directory")));
     }
     let (client, mut chunks) = mpsc::channel(1);
     tokio::spawn(async move {

@@ -106,7 +106,7 @@ fn check_codec(headers: &HeaderMap, wanted: &str) -> Result<()> {
     let fault = match encoding.filter(|encoding| *encoding != "identity") {
         Some(encoding) => format!("the compression {encoding:?} is not supported"),
         None if given.split(';').next() == Some(wanted) => return Ok(()),
-        None => format!("the content type {given:.80?} is not supported; send {wanted}"),
+        None => format!("the content type {given:?} is not supported; send {wanted}"),
     };
     Err(Fault::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, fault))
 }

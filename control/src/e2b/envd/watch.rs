@@ -43,7 +43,7 @@ impl Watch {
         let guest = call.guest().await?;
         let directory = call.resolve(&guest, &asked.path).await?;
         if look(&call, &guest, &directory).await?.is_some_and(|entry| !entry.status.is_directory) {
-            return Err(Fault::invalid(format!("{directory:.500?} is not a directory")));
+            return Err(Fault::invalid(format!("{directory:?} is not a directory")));
         }
         let (path, user) = (directory.clone(), Some(call.user.clone()));
         match link::request(&guest, &Request::Watch { path, user, recursive: asked.recursive }).await? {

@@ -92,7 +92,7 @@ async fn forget_when_abandoned(table: &Table, key: &Key) {
 /// Another user's is as good as missing to a caller that may not be that user.
 fn find<'a>(call: &Call, table: &'a mut HashMap<Key, Watcher>, key: &Key) -> Result<&'a mut Watcher> {
     let found = table.get_mut(key).filter(|watcher| call.as_user(&watcher.user).is_ok());
-    found.ok_or_else(|| Fault::not_found(format!("there is no watcher {:.80?}", key.1)))
+    found.ok_or_else(|| Fault::not_found(format!("there is no watcher {:?}", key.1)))
 }
 
 pub async fn poll(call: Call, Named { watcher_id }: Named) -> Result<Value> {

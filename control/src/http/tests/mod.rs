@@ -278,6 +278,16 @@ async fn an_error_is_repeated_where_a_freestyle_client_looks_for_it() {
 }
 
 #[tokio::test]
+async fn an_error_that_quotes_much_loses_its_middle() {
+    let body = json!({"vms": ["é".repeat(100_000)]}).to_string();
+    let reply = Api::new().call("POST", "/v1/tokens", &body).await.1;
+    let message = reply["message"].as_str().unwrap();
+    assert!(
+        message.len() < 20_000 && message.starts_with("there is no VM") && message.ends_with("shows them")
+    );
+}
+
+#[tokio::test]
 async fn no_verb_is_admitted_after_a_shutdown() {
     let api = Api::new();
     assert_eq!(api.call("POST", "/v1/shutdown", "").await, (200, json!({"suspended": []})));

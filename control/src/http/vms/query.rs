@@ -29,7 +29,7 @@ pub fn wanted(limit: Option<u32>, cursor: Option<&str>, labels: &[String]) -> Re
     let after = cursor.map_or(Ok(0), str::parse);
     let split = |label: &String| match label.split_once('=') {
         Some((key, value)) => Ok((key.to_owned(), value.to_owned())),
-        None => Err(Error::bad_request(format!("write the label {label:.80?} as NAME=VALUE"))),
+        None => Err(Error::bad_request(format!("write the label {label:?} as NAME=VALUE"))),
     };
     Ok(Wanted {
         after: after
