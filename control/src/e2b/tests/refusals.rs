@@ -94,10 +94,15 @@ async fn a_call_that_cannot_be_read_is_refused_before_its_guest_is_woken() {
 async fn a_refused_request_is_read_to_its_end_or_its_connection_is_closed() {
     use futures_util::stream;
     let api = Api::new();
-    let closes =
-        async |body: Body| api.send("POST", "/files", &[], body).await.headers.contains_key("Connection");
+    let closes = async |body: Body| {
+        api.send("GET", "/sandboxes/ghost", &[("X-API-Key", "key")], body)
+            .await
+            .headers
+            .contains_key("Connection")
+    };
     let chunk = || std::io::Result::Ok(vec![0; 1 << 16]);
     assert!(!closes(Body::from_stream(stream::iter([chunk(), chunk()]))).await);
+    assert!(api.send("POST", "/files", &[], Body::empty()).await.headers.contains_key("Connection"));
     assert!(closes(Body::from_stream(stream::repeat_with(chunk))).await);
     assert!(closes(Body::from_stream(stream::pending::<std::io::Result<Vec<u8>>>())).await);
 }
