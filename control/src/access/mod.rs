@@ -17,7 +17,7 @@ use crate::database::Kind;
 use crate::error::{Error, Result};
 use crate::{Daemon, locked};
 pub use pass::Pass;
-pub use seats::Seat;
+pub use seats::{Seat, Use};
 
 pub const TOKEN_PREFIX: &str = "ramet_t_";
 /// The holder of the API key.

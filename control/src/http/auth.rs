@@ -18,7 +18,7 @@ use ramet_protocol::api::Code;
 
 use super::tcp::Line;
 use crate::Daemon;
-use crate::access::{Caller, Pass, Seat, refusal};
+use crate::access::{Caller, Pass, Seat, Use, refusal};
 use crate::agent::{USER_HEADER, named_user};
 use crate::error::{Error, Result};
 
@@ -80,8 +80,9 @@ async fn serve(daemon: &Arc<Daemon>, door: Door, mut request: Request, next: Nex
         line.belongs_to(Some(pass.clone()));
     }
     let work = async {
-        let is_file = request.uri().path().split('/').nth(4) == Some("files");
-        let seat = daemon.doorkeeper.seats.take(pass.identity().unwrap_or_default(), is_file).await;
+        let kind =
+            if request.uri().path().split('/').nth(4) == Some("files") { Use::File } else { Use::Request };
+        let seat = daemon.doorkeeper.seats.take(pass.identity().unwrap_or_default(), kind).await;
         request.extensions_mut().insert(seat.clone());
         (next.run(request).await, seat)
     };

@@ -18,6 +18,9 @@ use crate::locked;
 /// Signals that wait for their session to start, or for the guest.
 const QUEUED_SIGNALS: usize = 16;
 
+/// Nothing empties a session's queue before it starts, and a full one would stop the connection for good.
+const LEAST_REQUEST_BYTES: usize = 128;
+
 pub struct Channels {
     roster: Arc<Roster>,
     sessions: HashMap<ChannelId, Session>,
@@ -76,7 +79,7 @@ impl Roster {
         self.visit.places.clone().try_acquire_owned().map_err(|_| {
             Error::new(
                 Code::TooLarge,
-                format!("a connection has at most {MAX_SSH_CHANNELS} channels at once"),
+                format!("an identity, or a connection of the operator, has at most {MAX_SSH_CHANNELS} channels at once"),
             )
         })
     }
@@ -116,7 +119,8 @@ impl Channels {
     /// Counts the text of a session's request.
     pub fn charge(&mut self, id: ChannelId, bytes: usize) -> Result<()> {
         let Some(session) = self.sessions.get_mut(&id) else { return Ok(()) };
-        session.request_bytes += bytes;
+        let is_unread = matches!(session.stage, Stage::Preparing(_));
+        session.request_bytes += if is_unread { bytes.max(LEAST_REQUEST_BYTES) } else { bytes };
         if session.request_bytes > MAX_SSH_REQUEST_BYTES {
             let message =
                 format!("a session's command and variables have at most {MAX_SSH_REQUEST_BYTES} bytes");

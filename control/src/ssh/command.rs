@@ -1,5 +1,7 @@
 //! What a session runs in the guest, and the programs that the host lends for it.
 
+use std::sync::LazyLock;
+
 use ramet_protocol::agent::{Exec, GUEST_PROGRAM, Program, Request};
 use ramet_protocol::api::Code;
 use ramet_protocol::parts;
@@ -7,6 +9,7 @@ use ramet_protocol::parts;
 use crate::agent::link;
 use crate::error::{Context, Result};
 use crate::guest::Guest;
+use crate::queue::Queues;
 
 /// Runs after the profiles. An account's `nologin` is no bar, since the grant says who may come in.
 const USERS_SHELL: &str = r#"case $SHELL in */nologin | */false) SHELL=$0 ;; esac
@@ -57,6 +60,9 @@ pub async fn prepare(guest: &Guest, mut exec: Exec) -> Result<Request> {
 
 /// Puts the host's program in the guest's memory, at the end of its `PATH`, unless it is at one of `places`.
 async fn lend(guest: &Guest, name: &str, places: &[&str]) -> Result<()> {
+    // Sessions that start together would each unpack a copy, and fill a small guest's `/run`.
+    static LENDING: LazyLock<Queues> = LazyLock::new(Queues::default);
+    let _alone = LENDING.alone(guest.id.as_str()).await;
     for place in places {
         match link::ask(guest, Request::Stat { path: (*place).into(), user: None }).await {
             Err(error) if matches!(error.code, Code::NotFound | Code::BadRequest) => {}

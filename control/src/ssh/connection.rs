@@ -14,6 +14,7 @@ use super::login::{Name, Proof};
 use super::session::window;
 use super::{Visit, command, printable};
 use crate::Daemon;
+use crate::access::Use;
 use crate::error::Error;
 
 type Result<T = ()> = std::result::Result<T, russh::Error>;
@@ -42,7 +43,9 @@ impl Connection {
         let Some((pass, operators_key)) = name.admit(&self.daemon, proof).await else {
             return Ok(name.refusal());
         };
-        let places = Arc::new(Semaphore::new(MAX_SSH_CHANNELS));
+        let shared =
+            pass.identity().map(|identity| self.daemon.doorkeeper.seats.row(identity, Use::SshChannel));
+        let places = shared.unwrap_or_else(|| Arc::new(Semaphore::new(MAX_SSH_CHANNELS)));
         let visit = Arc::new(Visit {
             daemon: self.daemon.clone(),
             pass,
@@ -212,7 +215,12 @@ impl Handler for Connection {
         _: u32,
         session: &mut Session,
     ) -> Result {
-        session.channel_success(id)
+        self.request((id, session), 0, |_| Some(()))
+    }
+
+    /// No client sends this, and mixed with plain data it would fill a channel's queue.
+    async fn extended_data(&mut self, _: ChannelId, _: u32, _: &[u8], session: &mut Session) -> Result {
+        session.disconnect(Disconnect::ProtocolError, "a client sends no extended data", "en")
     }
 
     async fn x11_request(

@@ -270,6 +270,16 @@ async fn channels_and_their_requests_are_limited() {
 }
 
 #[tokio::test]
+async fn a_session_that_never_starts_cannot_be_resized_without_end() {
+    let client = Gateway::new().enter(&format!("a:{API_KEY}")).await;
+    let channel = client.handle.channel_open_session().await.unwrap();
+    for _ in 0..super::QUEUED_MESSAGES / 4 {
+        let _ = channel.window_change(80, 24, 0, 0).await;
+    }
+    assert!(client.farewell.await.unwrap().contains("at most 524288 bytes"));
+}
+
+#[tokio::test]
 async fn a_session_says_why_it_cannot_start_and_an_unknown_request_is_refused() {
     let gateway = Gateway::new();
     let client = gateway.enter(&format!("a:{API_KEY}")).await;

@@ -6,7 +6,7 @@ pub const MAX_SSH_CONNECTIONS: usize = 1024;
 pub const SSH_LOGIN_SECONDS: u64 = 60;
 /// Refused attempts in one connection. A client's opening question and each key that it offers count.
 pub const MAX_SSH_LOGIN_ATTEMPTS: usize = 12;
-/// Sessions, forwarded connections and listeners of one connection at once.
+/// Sessions, forwarded connections and listeners at once: of one identity, or of one of the operator's connections.
 pub const MAX_SSH_CHANNELS: usize = 256;
 /// The same in a connection's whole life: the library keeps a note of each one that the gateway closed.
 pub const MAX_SSH_CHANNELS_EVER: usize = 100_000;

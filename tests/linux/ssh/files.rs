@@ -59,6 +59,8 @@ fn sftp_has_the_rights_of_its_user() {
 fn rsync_works_with_an_image_that_has_none() {
     let (vm, person) = (suspended(&format!("! which rsync; {ADD_ANN}")), Person::operator(home()));
     let (tree, there) = (person.plant(), format!("{}+ann@gateway:copy", vm.id()));
+    let at_once = format!("seq 5 | xargs -P 5 -I N rsync -e 'ssh -F config' config {there}N");
+    person.sh(&at_once);
     person.sh(&format!("ln -s run tree/link; touch tree/old; rsync -az -e 'ssh -F config' tree/ {there}"));
     vm.go_through(&["suspend"]);
     person.sh(&format!("rm tree/old; rsync -a --delete -e 'ssh -F config' tree/ {there}"));

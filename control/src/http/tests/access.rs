@@ -7,7 +7,7 @@ use ramet_protocol::limits::{MAX_PROMPT_REFUSALS, MAX_TOKEN_REQUESTS, REFUSAL_DE
 use tokio::time::Instant;
 
 use super::*;
-use crate::access::Pass;
+use crate::access::{Pass, Use};
 use crate::agent::USER_HEADER;
 
 const EXEC: &str = r#"{"command": "id"}"#;
@@ -321,6 +321,6 @@ async fn a_request_with_a_key_that_waits_for_its_vm_is_dropped_when_its_token_is
     api.call("DELETE", &format!("/v1/tokens/{token}"), "").await;
     assert_eq!(waiting.await.0, 401);
     // The request's own task holds a seat for as long as it goes on.
-    let all = (0..MAX_TOKEN_REQUESTS).map(|_| api.daemon.doorkeeper.seats.take(&identity, false));
+    let all = (0..MAX_TOKEN_REQUESTS).map(|_| api.daemon.doorkeeper.seats.take(&identity, Use::Request));
     tokio::time::timeout(Duration::from_secs(60), futures_util::future::join_all(all)).await.unwrap();
 }
