@@ -165,9 +165,12 @@ fn become_command(child: &Child) -> Result<Infallible, (Step, Errno)> {
 }
 
 fn prepare(plan: &Plan) -> Result<(), Errno> {
-    // Rust ignores SIGPIPE, and an ignored signal stays so in the new program.
-    // SAFETY: the child has its own table of handlers.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    // An ignored signal stays so in the new program. Rust ignores the first, and `nohup` and a shell's
+    // `&` the others, which a terminal sends.
+    for signal in [libc::SIGPIPE, libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+        // SAFETY: the child has its own table of handlers.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
     process::setsid()?;
     let [input, output, error] = plan.stdio;
     stdio::dup2_stdin(input)?;
