@@ -72,7 +72,7 @@ fn print_stream(stream: impl BufRead, output: Output) -> Result<()> {
     Ok(())
 }
 
-fn describe(Event { id, time, kind, subject, message }: &Event) -> String {
+fn describe(Event { id, time, kind, subject, message, .. }: &Event) -> String {
     let why = message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
     format!("{id}  {time}  {subject}  {kind}{why}")
 }

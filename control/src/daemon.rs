@@ -7,6 +7,7 @@ use ramet_protocol::api::{Code, Gateway, Life, Port, Vm, VmId};
 use tokio::sync::{Notify, RwLock, watch};
 
 use crate::access::Doorkeeper;
+use crate::actor::Actor;
 use crate::config::Config;
 use crate::database::{Database, Kind, SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
@@ -91,7 +92,7 @@ impl Daemon {
         if *self.finished.borrow() {
             return Err(closed());
         }
-        let verb = verb(self.clone());
+        let verb = Actor::current().does(verb(self.clone()));
         let task = tokio::spawn(async move {
             let _admitted = admitted;
             verb.await

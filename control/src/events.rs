@@ -1,9 +1,10 @@
 //! Recording what happens, and telling those who wait for it.
 
-use ramet_protocol::api::{Event, EventKind, EventList};
+use ramet_protocol::api::{Event, EventDetails, EventKind, EventList};
 use ramet_protocol::limits::MAX_EVENT_MESSAGE_CHARS;
 use tokio::sync::watch;
 
+use crate::actor::Actor;
 use crate::database::now;
 use crate::error::Result;
 use crate::{Daemon, log};
@@ -22,10 +23,22 @@ impl Events {
 impl Daemon {
     /// `subject` is the id of a VM or a snapshot. The thing has happened, so this cannot fail it.
     pub(crate) fn announce(&self, kind: EventKind, subject: &str, message: Option<&str>) {
+        self.announce_with(kind, subject, message, EventDetails::default());
+    }
+
+    pub(crate) fn announce_with(
+        &self,
+        kind: EventKind,
+        subject: &str,
+        message: Option<&str>,
+        details: EventDetails,
+    ) {
         let message = message.map(|text| {
             text.chars().take(MAX_EVENT_MESSAGE_CHARS).collect::<String>().replace(char::is_control, " ")
         });
-        match self.database.add_event(&Event { id: 0, time: now(), kind, subject: subject.into(), message }) {
+        let actor = Some(Actor::current().to_string());
+        let event = Event { id: 0, time: now(), kind, subject: subject.into(), message, actor, details };
+        match self.database.add_event(&event) {
             Ok(()) => self.events.0.send_replace(()),
             Err(error) => log(format_args!("cannot record the event {kind} of {subject}: {error}")),
         }

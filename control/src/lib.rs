@@ -1,6 +1,7 @@
 //! The daemon: the record of VMs and snapshots, their lifecycle, and the HTTP API.
 
 mod access;
+pub mod actor;
 pub mod agent;
 mod attempt;
 pub mod config;

@@ -63,6 +63,8 @@ mod tests {
             kind: EventKind::Created,
             subject: "a".into(),
             message: None,
+            actor: None,
+            details: Default::default(),
         };
         (0..3).for_each(|_| database.add_event(&event).unwrap());
         let skip = "UPDATE sqlite_sequence SET seq = ? + 1 WHERE name = 'events'";

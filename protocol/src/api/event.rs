@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::SnapshotId;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 pub struct Event {
@@ -16,6 +18,29 @@ pub struct Event {
     pub subject: String,
     /// Why, in one line.
     pub message: Option<String>,
+    /// Who asked: `operator`, the id of an identity, `guest`, or `ramet` for what nobody asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub actor: Option<String>,
+    #[serde(flatten)]
+    pub details: EventDetails,
+}
+
+/// What only some kinds of event have.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase", default)]
+pub struct EventDetails {
+    /// The snapshot or checkpoint that the event made or used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_id: Option<SnapshotId>,
+    /// A checkpoint's label, or the name of a signal or a budget.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<u64>,
+    /// Of the work that the guest reports on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub percent: Option<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +57,17 @@ pub enum EventKind {
     Deleted,
     Evicted,
     Recreated,
+    CommandStarted,
+    CommandExited,
+    Checkpointed,
+    /// After a crash, the VM runs again from its last checkpoint.
+    Recovered,
+    Progress,
+    /// The guest waits for a signal.
+    Waiting,
+    Signaled,
+    /// A budget is used up, and the grace period has begun.
+    BudgetReached,
     /// Of its settings or sizes. Also stands for any kind of a later release.
     #[serde(other)]
     Changed,

@@ -1,0 +1,41 @@
+//! On whose behalf a task works, for the history.
+
+use std::fmt;
+
+use crate::access::OPERATOR;
+
+tokio::task_local! {
+    static CURRENT: Actor;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Actor {
+    /// Nobody asked.
+    #[default]
+    Ramet,
+    Operator,
+    Identity(String),
+    Guest,
+}
+
+impl Actor {
+    pub fn current() -> Self {
+        CURRENT.try_with(Self::clone).unwrap_or_default()
+    }
+
+    /// A task that `work` spawns is Ramet's own again, unless it is [`crate::Daemon::carry_out`].
+    pub fn does<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
+        CURRENT.scope(self, work)
+    }
+}
+
+impl fmt::Display for Actor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ramet => "ramet",
+            Self::Operator => OPERATOR,
+            Self::Identity(id) => id,
+            Self::Guest => "guest",
+        })
+    }
+}
