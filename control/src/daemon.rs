@@ -17,6 +17,8 @@ use crate::home::Home;
 use crate::life::admission::Ledger;
 use crate::listen::Access;
 use crate::locked;
+use crate::metrics::Metrics;
+use crate::outbound::Outbound;
 use crate::ports::{Ports, Published};
 use crate::queue::{Queues, Shared};
 use crate::vmm::{Vmm, traffic_of};
@@ -33,6 +35,8 @@ pub struct Daemon {
     pub(crate) database: Database,
     pub(crate) events: Events,
     pub(crate) fetcher: Fetcher,
+    pub metrics: Metrics,
+    pub outbound: Outbound,
     pub(crate) queues: Queues,
     /// Changed only by the holder of a VM's turn.
     pub(crate) processes: Mutex<HashMap<VmId, Arc<Vmm>>>,
@@ -66,6 +70,8 @@ impl Daemon {
             config,
             events: Events::default(),
             fetcher: Fetcher::default(),
+            metrics: Metrics::default(),
+            outbound: Outbound::default(),
             ledger: Ledger::default(),
             stored_more: Notify::new(),
             vm_ended: Notify::new(),

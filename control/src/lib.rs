@@ -22,6 +22,8 @@ mod life;
 mod lifecycle;
 pub mod listen;
 mod meter;
+pub mod metrics;
+pub mod outbound;
 pub mod ports;
 pub mod process;
 mod progress;

@@ -60,6 +60,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     let daemon = Daemon::open(home, access, options.emulated, options.config)?;
     if options.has_outer {
         daemon.fetcher.use_outer(&daemon.home)?;
+        daemon.outbound.use_outer()?;
         let outer = Outer::meet(&daemon.home).await?;
         daemon.ports.host.outer.get_or_init(|| outer);
     }
