@@ -142,6 +142,7 @@ impl Shared {
             idle_timeout_seconds: life.idle_timeout_seconds,
             activity_threshold_bytes: life.activity_threshold_bytes,
             persistence: life.persistence,
+            checkpoints: life.checkpoints,
             labels: self.life.labels.into_iter().collect(),
             network: self.policy.into(),
             ..Spec::default()

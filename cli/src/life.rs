@@ -2,9 +2,10 @@
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
-use ramet_protocol::api::{ChangeLife, Labels, Persistence, Vm};
+use ramet_protocol::api::{ChangeLife, Checkpoints, Labels, Persistence, Vm};
 use ramet_protocol::limits::MAX_PRIORITY;
 
+use crate::checkpoint::CheckpointOptions;
 use crate::client::escape;
 use crate::vm::parse_variable;
 
@@ -13,11 +14,13 @@ pub struct LifeOptions {
     #[command(flatten)]
     keeping: KeepOptions,
     /// Suspend it after this long without activity [default: 300]
-    #[arg(long, value_name = "SECONDS|never", value_parser = parse_idle_timeout)]
-    idle_timeout: Option<IdleTimeout>,
+    #[arg(long, value_name = "SECONDS|never", value_parser = parse_seconds)]
+    idle_timeout: Option<Seconds>,
     /// A label to find it by; may be repeated
     #[arg(long = "label", value_name = "K=V", value_parser = parse_variable)]
     pub labels: Vec<(String, String)>,
+    #[command(flatten)]
+    checkpoints: CheckpointOptions,
 }
 
 #[derive(Args)]
@@ -48,18 +51,14 @@ enum Mode {
 }
 
 #[derive(Clone, Copy)]
-struct IdleTimeout(Option<u64>);
+pub struct Seconds(pub Option<u64>);
 
-fn parse_idle_timeout(text: &str) -> Result<IdleTimeout, &'static str> {
+pub fn parse_seconds(text: &str) -> Result<Seconds, &'static str> {
     if text == "never" {
-        return Ok(IdleTimeout(None));
+        return Ok(Seconds(None));
     }
     let seconds = text.parse().ok().or_else(|| Some(humantime::parse_duration(text).ok()?.as_secs()));
-    seconds
-        .filter(|seconds| *seconds > 0)
-        .map(Some)
-        .map(IdleTimeout)
-        .ok_or("write seconds, from 1 up, or never")
+    seconds.filter(|seconds| *seconds > 0).map(Some).map(Seconds).ok_or("write seconds, from 1 up, or never")
 }
 
 impl LifeOptions {
@@ -68,6 +67,7 @@ impl LifeOptions {
             idle_timeout_seconds: self.idle_timeout.map(|timeout| timeout.0),
             activity_threshold_bytes: None,
             persistence: self.keeping.persistence()?,
+            checkpoints: self.checkpoints.change(),
         })
     }
 }
@@ -101,10 +101,14 @@ pub fn describe_labels(labels: &Labels) -> Option<String> {
     (!labels.is_empty()).then(|| labels.join(" "))
 }
 
-pub fn fields(vm: &Vm) -> [(&'static str, Option<String>); 5] {
+pub fn fields(vm: &Vm) -> [(&'static str, Option<String>); 6] {
     [
         ("persistence", Some(vm.life.persistence.to_string())),
         ("idle timeout", Some(vm.life.idle_timeout_seconds.map_or("never".to_owned(), |n| format!("{n} s")))),
+        (
+            "checkpoints",
+            (vm.life.checkpoints != Checkpoints::default()).then(|| vm.life.checkpoints.to_string()),
+        ),
         ("wakes at", vm.wake_at.clone()),
         ("recreate", vm.recreate.then(|| "yes".to_owned())),
         ("labels", describe_labels(&vm.labels)),

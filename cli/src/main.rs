@@ -2,6 +2,7 @@
 
 mod autostart;
 mod bench;
+mod checkpoint;
 mod client;
 mod cp;
 mod create;

@@ -7,6 +7,7 @@ mod attempt;
 pub mod config;
 mod daemon;
 mod database;
+pub mod durable;
 mod e2b;
 pub mod error;
 mod events;

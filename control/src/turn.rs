@@ -11,6 +11,7 @@ use ramet_snapshot::Folder;
 use tokio::time::timeout;
 
 use crate::database::{VmRecord, unix_millis};
+use crate::durable::{recover, triggers};
 use crate::error::{Error, Result};
 use crate::guest::{Gone, Guest};
 use crate::layout::Place;
@@ -118,6 +119,7 @@ impl Turn {
         locked(&daemon.processes).insert(id.clone(), vmm.clone());
         daemon.ledger.enter(&self.vm);
         tokio::spawn(idle::watch(daemon.clone(), id.clone(), vmm.clone()));
+        tokio::spawn(triggers::keep_time(daemon.clone(), id.clone(), vmm.clone()));
         tokio::spawn(follow(daemon.clone(), id.to_string(), vmm));
     }
 
@@ -177,7 +179,13 @@ impl Turn {
         if let Gone::Crashed(_) = why {
             log(format_args!("{} {why}", self.vm.label()));
         }
-        let (kind, exit) = last_exit(why, reason);
+        let is_unasked = !self.process().is_some_and(|vmm| vmm.was_killed());
+        let is_crash = is_unasked && matches!(why, Gone::Crashed(_) | Gone::Killed);
+        let (kind, mut exit) = last_exit(why, reason);
+        if let Some(obstacle) = is_crash.then(|| recover::arm(self)).flatten() {
+            exit.message =
+                Some(exit.message.map_or(obstacle.clone(), |cause| format!("{obstacle}; {cause}")));
+        }
         self.vm.used_at = unix_millis();
         self.rest(Some(exit.clone())).await?;
         self.announce(kind, exit.message.as_deref());

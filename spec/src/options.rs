@@ -26,6 +26,7 @@ pub fn apply(spec: &Spec, plan: &mut Plan) -> Result<()> {
     replace(&mut plan.idle_timeout_seconds, &spec.idle_timeout_seconds);
     replace(&mut plan.activity_threshold_bytes, &spec.activity_threshold_bytes);
     replace(&mut plan.ready_signal_timeout_seconds, &spec.ready_signal_timeout_seconds);
+    plan.checkpoints = spec.checkpoints.over(plan.checkpoints);
     plan.host_settings = spec.host_settings.unwrap_or(plan.host_settings);
     plan.recreate = spec.recreate.unwrap_or(plan.recreate);
     plan.wait_for_ready_signal = spec.wait_for_ready_signal.unwrap_or(plan.wait_for_ready_signal);

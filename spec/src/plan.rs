@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use ramet_protocol::api::{
-    ChangeLife, ChangePolicy, DockerCredentials, Labels, Name, Persistence, Publish, Spec, nullable,
+    ChangeCheckpoints, ChangeLife, ChangePolicy, DockerCredentials, Labels, Name, Persistence, Publish, Spec,
+    nullable,
 };
 use ramet_protocol::limits::{MAX_SPEC_DEPTH, MAX_SPEC_LAYERS};
 use ramet_protocol::size::Size;
@@ -69,6 +70,7 @@ pub struct Plan {
     #[serde(deserialize_with = "nullable", skip_serializing_if = "Option::is_none")]
     pub idle_timeout_seconds: Option<Option<u64>>,
     pub activity_threshold_bytes: Option<u64>,
+    pub checkpoints: ChangeCheckpoints,
     pub recreate: bool,
     pub wait_for_ready_signal: bool,
     pub ready_signal_timeout_seconds: Option<u64>,
@@ -76,8 +78,8 @@ pub struct Plan {
 
 impl Plan {
     pub fn life(&self) -> ChangeLife {
-        let Self { idle_timeout_seconds, activity_threshold_bytes, persistence, .. } = *self;
-        ChangeLife { idle_timeout_seconds, activity_threshold_bytes, persistence }
+        let Self { idle_timeout_seconds, activity_threshold_bytes, persistence, checkpoints, .. } = *self;
+        ChangeLife { idle_timeout_seconds, activity_threshold_bytes, persistence, checkpoints }
     }
 }
 

@@ -43,7 +43,18 @@ pub enum Command {
         /// How many forks to make; all are made, or none
         #[arg(long, value_name = "N", default_value_t = 1)]
         count: u32,
+        /// Fork one of its checkpoints or snapshots, and not its present state
+        #[arg(long, value_name = "CHECKPOINT")]
+        from: Option<String>,
     },
+    /// Take a checkpoint, which goes by the VM's rules and with the VM, and print its id
+    Checkpoint {
+        #[command(flatten)]
+        vm: Target,
+        label: Option<String>,
+    },
+    /// List a VM's checkpoints
+    Checkpoints(Target),
     /// Save a VM's memory and disk while it runs, and print the snapshot's id
     Snapshot {
         #[command(flatten)]
@@ -86,7 +97,7 @@ pub enum Command {
         #[command(flatten)]
         change: ChangeOptions,
     },
-    /// Change a VM's idle timeout, persistence, labels or time to wake, without waking it
+    /// Change a VM's idle timeout, persistence, labels, checkpoints or time to wake, without waking it
     Set {
         #[command(flatten)]
         vm: Target,
@@ -203,8 +214,11 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Terminal(options) => return crate::terminal::run(&client?, &options, output),
         Command::Terminals(owner) => crate::terminal::list(&client?, &owner, output)?,
         Command::Cp(options) => return crate::cp::run(options, output),
-        Command::Fork { vm, count } => {
-            let Forks { forks, .. } = client?.post(&vm.route("/fork"), &ForkVm { count: Some(count) })?;
+        Command::Checkpoint { vm, label } => crate::checkpoint::take(&client?, &vm.vm, label, output)?,
+        Command::Checkpoints(vm) => crate::checkpoint::list(&client?, &vm.vm, output)?,
+        Command::Fork { vm, count, from } => {
+            let Forks { forks, .. } =
+                client?.post(&vm.route("/fork"), &ForkVm { count: Some(count), from })?;
             output.result(&forks, || forks.iter().map(|fork| format!("{}\n", fork.id)).collect())?;
         }
         Command::Snapshot { vm, name, keeping, labels } => {
@@ -236,11 +250,13 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
             output.result(&policy, || table(network::policy_rows(&policy)))?;
         }
         Command::Set { vm, life, unlabel, wake_at } => {
-            let ChangeLife { idle_timeout_seconds, activity_threshold_bytes, persistence } = life.change()?;
+            let ChangeLife { idle_timeout_seconds, activity_threshold_bytes, persistence, checkpoints } =
+                life.change()?;
             let request = ChangeVm {
                 idle_timeout_seconds,
                 activity_threshold_bytes,
                 persistence,
+                checkpoints,
                 labels: life.labels.into_iter().collect(),
                 remove_labels: unlabel,
                 wake_at,

@@ -10,6 +10,7 @@ use crate::error::Result;
 /// The places in the order of eviction that come before priority 0.
 pub const LAYER_RANK: i8 = -2;
 const EPHEMERAL_RANK: i8 = -1;
+pub(super) const CHECKPOINT_RANK: i8 = EPHEMERAL_RANK;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

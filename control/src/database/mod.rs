@@ -4,6 +4,7 @@
 //! [`Database::sync`], which takes no lock: a verb can run it beside other work, and never makes
 //! another VM wait for the disk.
 
+mod checkpoints;
 mod deleted;
 pub mod events;
 mod identities;
@@ -36,6 +37,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use checkpoints::CheckpointRecord;
 pub use deleted::{Kind, LAYER_RANK, Tombstone, Victim};
 pub use page::{Page, Wanted};
 pub use records::{Settings, SnapshotRecord, VmRecord};

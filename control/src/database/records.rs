@@ -9,7 +9,7 @@ use ramet_protocol::api::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{now, unix_millis};
+use super::{CheckpointRecord, now, unix_millis};
 use crate::life::Alarms;
 use crate::ports::Published;
 
@@ -75,6 +75,8 @@ pub struct SnapshotRecord {
     pub cache_key: Option<String>,
     /// Whether only the cache of specs wants it.
     pub is_layer: bool,
+    #[serde(default)]
+    pub checkpoint: Option<CheckpointRecord>,
 }
 
 impl VmRecord {
@@ -157,6 +159,7 @@ impl SnapshotRecord {
             recipe: None,
             cache_key: None,
             is_layer: false,
+            checkpoint: None,
         }
     }
 
@@ -178,6 +181,7 @@ impl SnapshotRecord {
             persistence: self.settings.life.persistence,
             labels: self.settings.labels,
             is_layer: self.is_layer,
+            checkpoint: self.checkpoint.map(|checkpoint| checkpoint.shown),
             recreate: self.recipe.is_some(),
             created_at: self.created_at,
         }

@@ -3,6 +3,7 @@
 use ramet_protocol::api::{Name, SnapshotId};
 use rusqlite::Row;
 
+use super::checkpoints::mark_last;
 use super::deleted::{LAYER_RANK, bury, rank, unbury};
 use super::page::next_position;
 use super::{
@@ -11,7 +12,7 @@ use super::{
 };
 use crate::error::Result;
 
-fn read(row: &Row) -> rusqlite::Result<SnapshotRecord> {
+pub(super) fn read(row: &Row) -> rusqlite::Result<SnapshotRecord> {
     Ok(SnapshotRecord {
         id: parsed(row, "id")?,
         name: optional(row, "name", |text| text.parse().ok())?,
@@ -22,6 +23,7 @@ fn read(row: &Row) -> rusqlite::Result<SnapshotRecord> {
         recipe: row.get("recipe")?,
         cache_key: row.get("cache_key")?,
         is_layer: row.get("is_layer")?,
+        checkpoint: optional(row, "checkpoint", |text| serde_json::from_str(text).ok())?,
     })
 }
 
@@ -37,20 +39,20 @@ impl Database {
         Ok(self.rows(query, [key], read)?.pop())
     }
 
-    /// The cached layers, or all the others.
+    /// The cached layers, or all the others but checkpoints.
     pub fn snapshots(&self, layers: bool, wanted: &Wanted) -> Result<Page<SnapshotRecord>> {
         let has_label =
             " AND EXISTS (SELECT 1 FROM json_each(settings, '$.labels') WHERE key = ? AND value = ?)";
         let query = format!(
-            "SELECT * FROM snapshots WHERE whole AND is_layer = ?{}",
+            "SELECT * FROM snapshots WHERE whole AND checkpoint IS NULL AND is_layer = ?{}",
             has_label.repeat(wanted.labels.len())
         );
         self.page(&query, "position", [layers.into()].into_iter().chain(wanted.label_params()), wanted, read)
     }
 
-    /// Without the cached layers.
+    /// Without the cached layers and the checkpoints.
     pub fn snapshot_count(&self) -> Result<u64> {
-        let query = "SELECT count(*) FROM snapshots WHERE whole AND is_layer = 0";
+        let query = "SELECT count(*) FROM snapshots WHERE whole AND is_layer = 0 AND checkpoint IS NULL";
         Ok(self.rows(query, [], |row| row.get(0))?.pop().unwrap_or(0))
     }
 
@@ -67,8 +69,8 @@ impl Database {
             check_name_is_free(connection, "snapshots", snapshot.name.as_ref())?;
             connection.execute(
                 "INSERT INTO snapshots (position, id, name, source_vm_id, has_memory, settings, created_at,
-                                        recipe, cache_key, is_layer, rank, used_at, whole)
-                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
+                                        recipe, cache_key, is_layer, rank, used_at, checkpoint, whole)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
                 (
                     next_position(connection, "snapshots")?,
                     snapshot.id.as_str(),
@@ -82,6 +84,7 @@ impl Database {
                     snapshot.is_layer,
                     rank,
                     unix_millis(),
+                    snapshot.checkpoint.as_ref().map(to_json).transpose()?,
                 ),
             )?;
             Ok(())
@@ -90,7 +93,8 @@ impl Database {
 
     pub fn finish_snapshot(&self, id: &SnapshotId) -> Result<()> {
         self.write(|connection| {
-            connection.execute("UPDATE snapshots SET whole = 1 WHERE id = ?", [id.as_str()])?;
+            let finish = "UPDATE snapshots SET whole = 1 WHERE id = ? RETURNING *";
+            mark_last(connection, &connection.query_row(finish, [id.as_str()], read)?)?;
             unbury(connection, id.as_str())
         })
     }

@@ -192,6 +192,7 @@ fn save(connection: &Connection, vm: &VmRecord) -> Result<()> {
 
 fn remove(connection: &Connection, vm: &VmRecord) -> Result<()> {
     connection.execute("DELETE FROM vms WHERE id = ?", [vm.id.as_str()])?;
+    super::checkpoints::hide_all(connection, &vm.id)?;
     add_scrap(connection, &vm.folder)
 }
 

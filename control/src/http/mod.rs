@@ -3,6 +3,7 @@
 pub(crate) mod auth;
 mod create;
 mod description;
+mod durable;
 mod events;
 pub mod extract;
 mod freestyle;
@@ -43,6 +44,7 @@ pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(15);
 fn routes() -> Routes {
     let without_queries = vms::routes()
         .merge(create::routes())
+        .merge(durable::routes())
         .merge(identities::routes())
         .merge(images::routes())
         .merge(network::routes())

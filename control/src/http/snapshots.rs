@@ -13,7 +13,7 @@ use super::Routes;
 use super::extract::{Body, Params, Query};
 use super::vms::query::{Deletion, wanted};
 use crate::database::SnapshotRecord;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::{Daemon, verbs};
 
 type Shared = State<Arc<Daemon>>;
@@ -40,13 +40,21 @@ struct Filter {
     label: Vec<String>,
     /// List the cached layers of specs instead.
     layers: Option<bool>,
+    /// List the checkpoints of this VM instead.
+    checkpoints: Option<String>,
 }
 
 /// List the snapshots.
 #[utoipa::path(get, path = "/v1/vms/snapshots", params(Filter), responses((status = OK, body = SnapshotList)))]
 async fn list_snapshots(State(daemon): Shared, Query(filter): Query<Filter>) -> Result<Json<SnapshotList>> {
     let wanted = wanted(filter.limit, filter.cursor.as_deref(), &filter.label)?;
-    let page = daemon.database.snapshots(filter.layers == Some(true), &wanted)?;
+    let page = match (&filter.checkpoints, filter.layers == Some(true)) {
+        (None, layers) => daemon.database.snapshots(layers, &wanted)?,
+        (Some(vm), false) if wanted.labels.is_empty() => {
+            daemon.database.checkpoints(&daemon.vm(vm)?.id, &wanted)?
+        }
+        _ => return Err(Error::bad_request("checkpoints goes with neither layers nor label")),
+    };
     Ok(Json(SnapshotList {
         snapshots: page.entries.into_iter().map(SnapshotRecord::into_api).collect(),
         next_cursor: page.next.map(|next| next.to_string()),

@@ -215,7 +215,7 @@ async fn a_fork_that_fails_keeps_no_port() {
     fork::fork(
         daemon.clone(),
         "has-no-folder".into(),
-        ForkVm { count: Some(3) },
+        ForkVm { count: Some(3), from: None },
         crate::attempt::Attempt::fresh().unwrap(),
     )
     .await

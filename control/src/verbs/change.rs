@@ -8,6 +8,7 @@ use ramet_protocol::limits::{check_disk, check_machine};
 use ramet_protocol::size::Size;
 
 use super::power;
+use crate::durable::triggers;
 use crate::error::{Context, Error, Result};
 use crate::life::parse_alarm;
 use crate::turn::Turn;
@@ -16,8 +17,9 @@ use crate::{Daemon, agent};
 pub async fn change(daemon: Arc<Daemon>, vm: String, request: ChangeVm) -> Result<Vm> {
     let mut turn = daemon.turn(&vm).await?;
     let what = format!("cannot change {}", turn.vm.label());
-    let ChangeVm { idle_timeout_seconds, activity_threshold_bytes, persistence, .. } = request;
-    let life = ChangeLife { idle_timeout_seconds, activity_threshold_bytes, persistence };
+    let ChangeVm { idle_timeout_seconds, activity_threshold_bytes, persistence, checkpoints, .. } = request;
+    let life = ChangeLife { idle_timeout_seconds, activity_threshold_bytes, persistence, checkpoints };
+    let recovered = turn.vm.settings.life.checkpoints.recover;
     let changed = async {
         let settings = &mut turn.vm.settings;
         settings.life = settings.life.with(&life).map_err(Error::bad_request)?;
@@ -30,6 +32,7 @@ pub async fn change(daemon: Arc<Daemon>, vm: String, request: ChangeVm) -> Resul
         record(&turn).await
     };
     changed.await.context(what)?;
+    triggers::after_change(&turn, recovered).await;
     Ok(turn.describe())
 }
 

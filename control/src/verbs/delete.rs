@@ -6,7 +6,8 @@ use std::sync::Arc;
 use ramet_protocol::api::{Code, DeleteEvent, EventKind, SnapshotId, VmId};
 use ramet_snapshot::Pool;
 
-use crate::database::{Kind, SnapshotRecord};
+use crate::database::{Kind, SnapshotRecord, Wanted};
+use crate::durable::retention;
 use crate::error::{Context, Error, Result};
 use crate::guest::Gone;
 use crate::layout::remove_folder;
@@ -62,12 +63,20 @@ async fn already<T: FromStr>(
 /// `eviction` says when and why, if this is one.
 pub async fn remove_vm(turn: &Turn, eviction: Option<String>) -> Result<()> {
     let daemon = &turn.daemon;
+    let checkpoints = daemon.database.checkpoints(&turn.vm.id, &Wanted::default())?.entries;
     daemon.database.delete_vm(&turn.vm, eviction.clone())?;
     daemon.ports.release(&turn.vm.id, |_| true).await;
     announce(daemon, turn.vm.id.as_str(), eviction);
     let recorded = daemon.database.sync().await;
     clear_scrap(daemon, &turn.vm.folder, turn.release_process(), Gone::Deleted).await;
     daemon.vm_ended.notify_waiters();
+    if !checkpoints.is_empty() {
+        // Eviction counts on the space, but what uses one of them may be waiting for this turn.
+        let ids = checkpoints.into_iter().map(|checkpoint| checkpoint.id);
+        let (free, used) = ids.partition(|id| daemon.queues.alone_if_free(id.as_str()).is_some());
+        tokio::spawn(retention::clear(daemon.clone(), used));
+        retention::clear(daemon.clone(), free).await;
+    }
     recorded
 }
 

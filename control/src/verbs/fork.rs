@@ -8,15 +8,28 @@ use ramet_protocol::limits::MAX_FORK_COUNT;
 use ramet_protocol::vmm::{Child, Fork, Forked};
 
 use super::launch::{Source, bring_up, make_all, settle};
+use super::rollback;
 use crate::Daemon;
 use crate::attempt::Attempt;
-use crate::database::VmRecord;
+use crate::database::{Settings, SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
 use crate::ports::{self, Published};
+use crate::queue::Shared;
 use crate::turn::Turn;
 use crate::vmm::{Vmm, network};
 
 pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm, attempt: Attempt) -> Result<Forks> {
+    fork_adapted(daemon, vm, request, attempt, |_| {}).await
+}
+
+/// `adapt` changes the settings that the forks inherit.
+pub async fn fork_adapted(
+    daemon: Arc<Daemon>,
+    vm: String,
+    request: ForkVm,
+    attempt: Attempt,
+    adapt: impl FnOnce(&mut Settings),
+) -> Result<Forks> {
     let count = request.count.unwrap_or(1);
     if !(1..=MAX_FORK_COUNT).contains(&count) {
         return Err(Error::bad_request(format!("a fork makes 1 to {MAX_FORK_COUNT} VMs, not {count}")));
@@ -27,19 +40,32 @@ pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm, attempt: Att
     let mut parent = daemon.turn_for_use(&vm).await?;
     parent.mark_used()?;
     let (parent_id, what) = (parent.vm.id.clone(), format!("cannot fork {}", parent.vm.label()));
+    let past = match &request.from {
+        Some(from) => Some(own_snapshot(&parent, from).await.context(&what)?),
+        None => None,
+    };
+    let past = past.as_ref().map(|(snapshot, _held)| snapshot);
+    let mut settings =
+        past.map_or(parent.vm.settings.clone(), |past| rollback::settings_at(&parent.vm, past));
+    adapt(&mut settings);
     let wishes: Vec<_> = parent.vm.ports.iter().map(Published::for_fork).collect();
     let (mut children, mut listeners) = (Vec::new(), Vec::new());
     for index in 0..count {
-        let mut child = VmRecord::new(attempt.vm_id(index), None, parent.vm.settings.clone());
+        let mut child = VmRecord::new(attempt.vm_id(index), None, settings.clone());
+        child.snapshot_id = past.map(|past| past.id.clone());
         let ports = ports::open(&daemon, &child.id, &wishes).await.context(&what)?;
         child.ports = ports.iter().map(|port| port.published).collect();
         listeners.push(ports);
         children.push(daemon.first_turn(VmRecord { parent_id: Some(parent_id.clone()), ..child }).await);
     }
     let make = async {
-        match parent.process() {
-            Some(vmm) => fork_running(parent, &vmm, &children).await.map(Some),
-            None => fork_at_rest(&parent, &children).await.map(|()| None),
+        match (past, parent.process()) {
+            (Some(past), _) => {
+                drop(parent);
+                start_all(&children, || Source::snapshot(&daemon, past)).await.map(|()| None)
+            }
+            (None, Some(vmm)) => fork_running(parent, &vmm, &children).await.map(Some),
+            (None, None) => fork_at_rest(&parent, &children).await.map(|()| None),
         }
     };
     let pause_micros = make_all(&daemon, &children, make).await.context(what)?;
@@ -86,7 +112,19 @@ async fn greet(child: &Turn, pid: u32) -> Result<()> {
 /// A folder at rest is as good as a snapshot while its VM's turn is held.
 async fn fork_at_rest(parent: &Turn, children: &[Turn]) -> Result<()> {
     let has_memory = parent.state_on_disk().await? == VmState::Suspended;
-    let starts =
-        children.iter().map(|child| bring_up(child, Source::Copy { dir: parent.place().dir, has_memory }));
-    join_all(starts).await.into_iter().collect()
+    start_all(children, || Source::Copy { dir: parent.place().dir, has_memory }).await
+}
+
+async fn start_all(children: &[Turn], source: impl Fn() -> Source) -> Result<()> {
+    join_all(children.iter().map(|child| bring_up(child, source()))).await.into_iter().collect()
+}
+
+async fn own_snapshot(parent: &Turn, from: &str) -> Result<(SnapshotRecord, Shared)> {
+    let (snapshot, held) = parent.daemon.hold_snapshot(from).await?;
+    if snapshot.source_vm_id != parent.vm.id {
+        let message =
+            format!("{from} was not taken of it; `ramet vm create --snapshot` starts a VM from any");
+        return Err(Error::bad_request(message));
+    }
+    Ok((snapshot, held))
 }

@@ -12,6 +12,7 @@ use ramet_snapshot::Folder;
 
 use super::delete::clear_scrap;
 use crate::database::{Settings, SnapshotRecord, VmRecord};
+use crate::durable::triggers;
 use crate::error::Result;
 use crate::guest::Gone;
 use crate::life::admission::admit;
@@ -99,8 +100,9 @@ pub async fn make_all<T>(
         Ok(made)
     };
     let made = made.await;
-    if made.is_err() {
-        undo(daemon, turns, &vms).await;
+    match made {
+        Ok(_) => _ = join_all(turns.iter().map(triggers::anchor)).await,
+        Err(_) => undo(daemon, turns, &vms).await,
     }
     made
 }

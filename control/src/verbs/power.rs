@@ -8,6 +8,7 @@ use ramet_snapshot::{Folder, Pool};
 
 use super::launch::{Source, launch};
 use super::{change, delete};
+use crate::durable::{recover, triggers};
 use crate::error::{Context, Error, Result};
 use crate::guest::Gone;
 use crate::life::admission::admit;
@@ -31,7 +32,7 @@ pub async fn start(daemon: &Arc<Daemon>, vm: String, request: StartVm, is_freest
     let life = ChangeLife {
         idle_timeout_seconds: request.idle_timeout_seconds,
         activity_threshold_bytes: request.activity_threshold_bytes,
-        persistence: None,
+        ..ChangeLife::default()
     };
     let started = daemon.carry_out(|daemon| async move {
         let mut turn = daemon.turn_for_use(&vm).await?;
@@ -103,6 +104,7 @@ pub async fn put_to_sleep(turn: &mut Turn, why: Option<&'static str>) -> Result<
         vmm.stay();
     }
     let recorded = turn.catch_up_after(why).await;
+    triggers::after_suspend(turn).await;
     turn.daemon.stored_more.notify_one();
     suspended.and(recorded)
 }
@@ -118,7 +120,7 @@ async fn take_steps(turn: &mut Turn, verb: Verb) -> Result<bool> {
     let mut forced = false;
     for step in plan(verb, turn.vm.state).map_err(|why| Error::new(Code::WrongState, why))? {
         let done = match (step, turn.process()) {
-            (Step::Boot, _) => run(turn, Source::OwnDisk).await,
+            (Step::Boot, _) => boot(turn, verb).await,
             (Step::Resume, _) => run(turn, Source::OwnMemory).await,
             (Step::DiscardMemory, _) => discard_memory(turn).await,
             (Step::Suspend, Some(_)) => {
@@ -148,10 +150,21 @@ async fn take_steps(turn: &mut Turn, verb: Verb) -> Result<bool> {
     Ok(forced)
 }
 
+async fn boot(turn: &mut Turn, verb: Verb) -> Result<()> {
+    if verb == Verb::StartFromDisk || !recover::instead_of_boot(turn).await? {
+        run(turn, Source::OwnDisk).await?;
+        triggers::anchor(turn).await;
+    }
+    Ok(())
+}
+
 async fn run(turn: &mut Turn, source: Source) -> Result<()> {
     let daemon = turn.daemon.clone();
     let _ticket = admit(&daemon, from_ref(&turn.vm)).await?;
     let (resumes, before) = (matches!(source, Source::OwnMemory), turn.vm.clone());
+    if !resumes {
+        daemon.database.unmark_last_checkpoint(&turn.vm.id)?;
+    }
     (turn.vm.state, turn.vm.last_exit, turn.vm.interrupted) = (VmState::Running, None, false);
     turn.save()?;
     let recorded = daemon.database.sync();

@@ -4,11 +4,12 @@
 use std::slice::from_ref;
 use std::sync::Arc;
 
-use ramet_protocol::api::{EventKind, RollbackVm, Vm, VmState};
+use ramet_protocol::api::{EventDetails, EventKind, RollbackVm, Vm, VmState};
 
 use super::delete::clear_scrap;
 use super::launch::{Source, launch};
 use crate::database::{Settings, SnapshotRecord, VmRecord};
+use crate::durable::triggers;
 use crate::error::{Context, Result};
 use crate::guest::Gone;
 use crate::life::Alarms;
@@ -22,11 +23,30 @@ pub async fn rollback(daemon: Arc<Daemon>, vm: String, request: RollbackVm) -> R
     let (snapshot, _held) = daemon.hold_snapshot(&request.snapshot_id).await?;
     let what = format!("cannot roll {} back to {}", turn.vm.label(), snapshot.label());
     replace(&mut turn, &snapshot).await.context(what)?;
-    turn.announce(EventKind::RolledBack, Some(snapshot.id.as_str()));
+    note(&turn, &snapshot, snapshot.id.as_str()).await;
     Ok(turn.describe())
 }
 
-async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
+/// What follows a [`replace`] that somebody asked for.
+pub async fn note(turn: &Turn, snapshot: &SnapshotRecord, message: &str) {
+    let details = EventDetails { snapshot_id: Some(snapshot.id.clone()), ..EventDetails::default() };
+    turn.daemon.announce_with(EventKind::RolledBack, turn.vm.id.as_str(), Some(message), details);
+    triggers::anchor(turn).await;
+}
+
+/// What was set from outside stays the VM's own.
+pub fn settings_at(vm: &VmRecord, snapshot: &SnapshotRecord) -> Settings {
+    Settings {
+        env: vm.settings.env.clone(),
+        policy: vm.settings.policy.clone(),
+        secrets: vm.settings.secrets.clone(),
+        life: vm.settings.life,
+        labels: vm.settings.labels.clone(),
+        ..snapshot.settings.clone()
+    }
+}
+
+pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
     let daemon = turn.daemon.clone();
     if let Some(vmm) = turn.process() {
         vmm.read_counters().await;
@@ -34,14 +54,7 @@ async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
     let new = VmRecord {
         folder: format!("{}.{:08x}", turn.vm.id, u32::from_le_bytes(random()?)),
         state: VmState::Running,
-        settings: Settings {
-            env: turn.vm.settings.env.clone(),
-            policy: turn.vm.settings.policy.clone(),
-            secrets: turn.vm.settings.secrets.clone(),
-            life: turn.vm.settings.life,
-            labels: turn.vm.settings.labels.clone(),
-            ..snapshot.settings.clone()
-        },
+        settings: settings_at(&turn.vm, snapshot),
         snapshot_id: Some(snapshot.id.clone()),
         last_exit: None,
         interrupted: false,

@@ -78,7 +78,7 @@ async fn write(daemon: &Daemon, origin: Origin, record: SnapshotRecord) -> Resul
             Origin::AtRest(dir) => _ = blocking(move || Ok(Folder::open(&dir)?.clone_to(&path)?)).await?,
         }
         database.finish_snapshot(id)?;
-        if !record.is_layer {
+        if !record.is_layer && record.checkpoint.is_none() {
             daemon.announce(EventKind::Created, id.as_str(), None);
         }
         database.sync().await

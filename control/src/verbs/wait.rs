@@ -31,7 +31,10 @@ async fn stopped(daemon: &Daemon, id: &VmId) -> Result<LastExit> {
         let ended = daemon.vm_ended.notified();
         match daemon.database.vm(id.as_str())? {
             None => return Ok(because("deleted")),
-            Some(vm) if vm.state == VmState::Stopped => {
+            Some(vm)
+                if vm.state == VmState::Stopped
+                    && !(vm.interrupted && vm.settings.life.checkpoints.recover) =>
+            {
                 return Ok(vm.last_exit.unwrap_or(because("stopped")));
             }
             Some(_) => ended.await,

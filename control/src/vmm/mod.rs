@@ -8,7 +8,7 @@ mod network;
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use ramet_protocol::size::Size;
@@ -23,6 +23,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::durable::triggers::Clock;
 use crate::error::{Context, Error, Result};
 use crate::guest::{Gone, Presence, wait_until_gone};
 use crate::layout::Place;
@@ -40,6 +41,9 @@ pub struct Vmm {
     pub place: Place,
     pub meter: Arc<Meter>,
     pub activity: Arc<Activity>,
+    pub checkpoints: Clock,
+    /// Whether the daemon has told it to end.
+    was_killed: AtomicBool,
     pidfd: AsyncFd<OwnedFd>,
     slowness: u32,
     presence: watch::Sender<Presence>,
@@ -59,6 +63,8 @@ impl Vmm {
             place,
             meter: Arc::default(),
             activity: Arc::default(),
+            checkpoints: Clock::default(),
+            was_killed: AtomicBool::new(false),
             pidfd: process::watch(pidfd).context(what)?,
             slowness,
             presence: watch::Sender::new(Presence::Here),
@@ -156,6 +162,7 @@ impl Vmm {
 
     /// Returns once the process has ended, by force if it does not do as it is told.
     pub async fn kill(&self, why: Gone) {
+        self.was_killed.store(true, Ordering::Relaxed);
         if !self.has_ended() {
             self.intend(Presence::Leaving(why));
             let socket = self.place.socket.clone();
@@ -170,6 +177,10 @@ impl Vmm {
             }
         }
         self.gone().await;
+    }
+
+    pub fn was_killed(&self) -> bool {
+        self.was_killed.load(Ordering::Relaxed)
     }
 
     pub fn patience(&self) -> Duration {

@@ -60,6 +60,8 @@ pub enum EventKind {
     CommandStarted,
     CommandExited,
     Checkpointed,
+    /// An automatic checkpoint could not be taken.
+    CheckpointFailed,
     /// After a crash, the VM runs again from its last checkpoint.
     Recovered,
     Progress,

@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::{ChangeCheckpoints, Checkpoints};
 use crate::limits::{MAX_IDLE_TIMEOUT_SECONDS, MAX_LABEL_BYTES, MAX_LABELS, MAX_NAME_BYTES, MAX_PRIORITY};
 
 pub const DEFAULT_PRIORITY: u8 = 5;
@@ -21,6 +22,7 @@ pub struct Life {
     /// Traffic of no more than this between two looks at the VM is not activity.
     pub activity_threshold_bytes: u64,
     pub persistence: Persistence,
+    pub checkpoints: Checkpoints,
 }
 
 /// A change of a [`Life`]. What it does not name stays as it is.
@@ -29,6 +31,7 @@ pub struct ChangeLife {
     pub idle_timeout_seconds: Option<Option<u64>>,
     pub activity_threshold_bytes: Option<u64>,
     pub persistence: Option<Persistence>,
+    pub checkpoints: ChangeCheckpoints,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +80,7 @@ impl Life {
                 .activity_threshold_bytes
                 .unwrap_or(self.activity_threshold_bytes),
             persistence: change.persistence.unwrap_or(self.persistence).checked()?,
+            checkpoints: self.checkpoints.with(&change.checkpoints)?,
         })
     }
 }

@@ -4,6 +4,7 @@
 //! accepts them, so that an older client can read a newer daemon.
 
 mod access;
+mod checkpoint;
 mod create;
 mod event;
 mod guest;
@@ -23,6 +24,7 @@ mod vm;
 use serde::{Deserialize, Serialize};
 
 pub use access::*;
+pub use checkpoint::*;
 pub use create::*;
 pub use event::*;
 pub use guest::*;

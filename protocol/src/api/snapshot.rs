@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, Name, Persistence, SnapshotId, VmId};
+use super::{Checkpoint, Labels, Name, Persistence, SnapshotId, VmId};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -43,6 +43,8 @@ pub struct Snapshot {
     /// Whether it is rebuilt on its next use after it is deleted or evicted.
     #[serde(default)]
     pub recreate: bool,
+    /// Set if it is a checkpoint, which goes by its VM's rules and with its VM.
+    pub checkpoint: Option<Checkpoint>,
     /// RFC 3339, in UTC.
     pub created_at: String,
 }
@@ -65,7 +67,7 @@ pub struct SnapshotList {
     pub snapshots: Vec<Snapshot>,
     /// The `cursor` of the next page. Null on the last.
     pub next_cursor: Option<String>,
-    /// Of all snapshots but cached layers, whatever the filter.
+    /// Of all snapshots but cached layers and checkpoints, whatever the filter.
     pub total_count: u64,
 }
 

@@ -9,7 +9,8 @@ use serde::de::value::MapAccessDeserializer;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{
-    ChangePolicy, DockerCredentials, Labels, Name, Persistence, Publish, Service, Systemd, nullable,
+    ChangeCheckpoints, ChangePolicy, DockerCredentials, Labels, Name, Persistence, Publish, Service, Systemd,
+    nullable,
 };
 use crate::size::Size;
 
@@ -83,6 +84,8 @@ pub struct Spec {
     #[cfg_attr(feature = "openapi", schema(value_type = Option<u64>, minimum = 1))]
     pub idle_timeout_seconds: Option<Option<u64>>,
     pub activity_threshold_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "ChangeCheckpoints::is_empty")]
+    pub checkpoints: ChangeCheckpoints,
     /// Build it again, under the same id, on its next use after it is deleted or evicted.
     pub recreate: Option<bool>,
     /// Reply only once the guest has finished starting up.

@@ -5,7 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, Life, Name, Persistence, Policy, Port, SnapshotId, Traffic, VmId, nullable};
+use super::{
+    ChangeCheckpoints, Labels, Life, Name, Persistence, Policy, Port, SnapshotId, Traffic, VmId, nullable,
+};
 use crate::size::Size;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -128,6 +130,8 @@ pub struct ChangeVm {
     pub idle_timeout_seconds: Option<Option<u64>>,
     pub activity_threshold_bytes: Option<u64>,
     pub persistence: Option<Persistence>,
+    #[serde(skip_serializing_if = "ChangeCheckpoints::is_empty")]
+    pub checkpoints: ChangeCheckpoints,
     /// Labels to add or replace.
     #[cfg_attr(feature = "openapi", schema(value_type = BTreeMap<String, String>))]
     pub labels: Labels,
@@ -179,6 +183,9 @@ pub struct ExitedVm {
 pub struct ForkVm {
     /// Default 1. All are made, or none.
     pub count: Option<u32>,
+    /// One of the VM's checkpoints or snapshots, to fork in place of its present state.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod builds;
+mod durable;
 mod e2b;
 mod guest;
 mod hooks;
@@ -13,6 +14,7 @@ mod ssh;
 pub use access::*;
 pub use api::*;
 pub use builds::*;
+pub use durable::*;
 pub use e2b::*;
 pub use guest::*;
 pub use hooks::*;

@@ -177,7 +177,7 @@ pub async fn fork(State(daemon): Shared, id: Id, asked: Asked<Fork>) -> Result<(
     let forks = daemon.carry_out(|daemon| async move {
         let attempt = Attempt::fresh()?;
         let ids: Vec<_> = (0..count).map(|index| attempt.vm_id(index)).collect();
-        let request = ForkVm { count: Some(count) };
+        let request = ForkVm { count: Some(count), from: None };
         let vms = verbs::fork::fork(daemon.clone(), parent.vm.id.to_string(), request, attempt);
         Sandbox::make(&daemon, &ids, &terms, None, vms).await
     });

@@ -73,7 +73,7 @@ async fn list_vms(State(daemon): Shared, Query(filter): Query<Filter>) -> Result
     Ok(Json(VmList { vms, next_cursor, counts: daemon.database.vm_counts()? }))
 }
 
-/// Change a VM's idle timeout, persistence, labels or time to wake. This does not wake it.
+/// Change a VM's idle timeout, persistence, labels, checkpoints or time to wake. This does not wake it.
 #[utoipa::path(patch, path = "/v1/vms/{id}", request_body = ChangeVm, responses((status = OK, body = Vm)))]
 async fn change_vm(
     State(daemon): Shared,

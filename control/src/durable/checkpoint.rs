@@ -1,0 +1,89 @@
+//! Taking a checkpoint: a snapshot that belongs to its VM.
+
+use std::sync::Arc;
+
+use ramet_protocol::api::{
+    Checkpoint, CheckpointReason, Code, EventDetails, EventKind, Snapshot, SnapshotId, check_checkpoint_label,
+};
+use tokio::time::Instant;
+
+use super::retention;
+use crate::database::{CheckpointRecord, SnapshotRecord, unix_millis};
+use crate::error::{Context, Error, Result};
+use crate::queue::Shared;
+use crate::turn::Turn;
+use crate::verbs::snapshot;
+use crate::{Daemon, random};
+
+/// A checkpoint that no rule removes for as long as this lives.
+pub struct Held {
+    pub record: SnapshotRecord,
+    _held: Shared,
+}
+
+/// For a client or a guest.
+pub async fn asked(
+    daemon: Arc<Daemon>,
+    vm: String,
+    id: SnapshotId,
+    label: Option<String>,
+) -> Result<Snapshot> {
+    if let Some(taken) = daemon.database.snapshot(id.as_str())? {
+        return Ok(taken.into_api());
+    }
+    let mut turn = daemon.turn_for_use(&vm).await?;
+    turn.mark_used()?;
+    let taken = async {
+        label.as_deref().map_or(Ok(()), check_checkpoint_label).map_err(Error::bad_request)?;
+        if turn.vm.settings.life.checkpoints.keep == 0 {
+            let message = "it keeps none; `ramet vm set --checkpoint-keep` allows them";
+            return Err(Error::new(Code::WrongState, message));
+        }
+        take_as(&turn, id, Checkpoint { label, reason: CheckpointReason::Asked }).await
+    };
+    Ok(taken.await.context(format!("cannot checkpoint {}", turn.vm.label()))?.record.into_api())
+}
+
+pub async fn take(turn: &Turn, reason: CheckpointReason) -> Result<Held> {
+    take_as(turn, SnapshotId::from_random(random()?), Checkpoint { label: None, reason }).await
+}
+
+/// For one that nobody asked for, whose failure must not fail anything else.
+pub async fn try_to_take(turn: &Turn, reason: CheckpointReason) {
+    if let Err(error) = take(turn, reason).await {
+        crate::log(format_args!("cannot checkpoint {}: {error}", turn.vm.label()));
+        turn.announce(EventKind::CheckpointFailed, Some(&error.message));
+    }
+}
+
+/// Returns once it is safe on disk, and is the one that a crash goes back to.
+async fn take_as(turn: &Turn, id: SnapshotId, shown: Checkpoint) -> Result<Held> {
+    let (daemon, vm, begun) = (&turn.daemon, &turn.vm, Instant::now());
+    let checkpoint =
+        CheckpointRecord { shown: shown.clone(), instance: vm.folder.clone(), taken_at: unix_millis() };
+    let record = SnapshotRecord { checkpoint: Some(checkpoint), ..SnapshotRecord::new(id, vm) };
+    let stored = snapshot::store(turn, record).await;
+    turn.process().iter().for_each(|vmm| vmm.checkpoints.note(stored.is_ok().then_some(begun)));
+    let (record, _held) = daemon.look_at_snapshot(stored?.id.as_str()).await?;
+    let details = EventDetails {
+        snapshot_id: Some(record.id.clone()),
+        name: shown.label,
+        duration_ms: Some(begun.elapsed().as_millis() as u64),
+        ..EventDetails::default()
+    };
+    daemon.announce_with(EventKind::Checkpointed, vm.id.as_str(), Some(why(shown.reason)), details);
+    retention::apply(turn).unwrap_or_else(crate::log);
+    Ok(Held { record, _held })
+}
+
+fn why(reason: CheckpointReason) -> &'static str {
+    match reason {
+        CheckpointReason::Timer => "its interval had passed",
+        CheckpointReason::Exec => "a command had ended",
+        CheckpointReason::Start => "it had none to go back to",
+        CheckpointReason::Suspend => "it was suspended",
+        CheckpointReason::Guard => "a guarded command was to run",
+        CheckpointReason::Race => "a race was won",
+        CheckpointReason::Asked => "it was asked for",
+    }
+}
