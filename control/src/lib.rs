@@ -35,6 +35,7 @@ mod serve;
 mod specs;
 mod ssh;
 pub mod tls;
+pub mod transfer;
 mod turn;
 mod verbs;
 mod vmm;

@@ -23,6 +23,8 @@ const HASH_ATTRIBUTE: &str = "user.ramet.hash";
 pub struct LayerId(#[serde(with = "serde_bytes")] [u8; 16]);
 
 impl LayerId {
+    pub(crate) const NONE: Self = Self([0; 16]);
+
     pub(crate) fn random() -> Result<Self> {
         let mut bytes = [0; 16];
         getrandom(&mut bytes, GetRandomFlags::empty()).doing("draw a layer's id")?;
@@ -172,12 +174,15 @@ impl Layer {
         Some((i128::from(metadata.mtime()) << 32 | i128::from(metadata.mtime_nsec())).to_le_bytes())
     }
 
+    /// No less than [`Layer::read_all`] passes on, found without reading.
+    pub fn data_bytes(&self) -> Result<u64> {
+        let runs = sparse::data_runs(&self.file, Pages::covering(0, self.length));
+        Ok(runs.doing(format_args!("examine layer {}", self.id))?.count() * PAGE_SIZE)
+    }
+
     /// Passes all data to `visit`, and returns the hash. That covers each page that is not all
     /// zeros, with its offset, so it does not depend on where the file has holes.
-    pub(crate) fn read_all(
-        &self,
-        mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
-    ) -> io::Result<[u8; 32]> {
+    pub fn read_all(&self, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<[u8; 32]> {
         let (mut content, mut places) = (blake3::Hasher::new(), blake3::Hasher::new());
         let runs = sparse::data_runs(&self.file, Pages::covering(0, self.length))?;
         sparse::visit_data(&self.file, self.length, runs.iter(), |offset, bytes| {

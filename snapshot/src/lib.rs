@@ -22,4 +22,6 @@ pub use error::{Context, Error, Result};
 pub use layer::{Draft, Layer, LayerId, LayerRecord};
 pub use pages::{PAGE_SIZE, PageSet, Pages, Runs};
 pub use stack::{Change, Stack, StackRecord};
-pub use store::{Folder, Footprint, LayerReport, Pool, Report, lock_within, open_regular, stored_bytes};
+pub use store::{
+    Folder, Footprint, LayerReport, Outline, Pool, Report, Staging, lock_within, open_regular, stored_bytes,
+};

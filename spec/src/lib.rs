@@ -20,6 +20,7 @@ pub use options::sizes;
 pub use parse::parse;
 pub use plan::{Base, DEBIAN_IMAGE, Defaults, Plan, plan};
 use ramet_protocol::api::Code;
+pub use text::check_env;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]

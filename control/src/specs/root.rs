@@ -20,7 +20,7 @@ use crate::images::store::{self, Link};
 use crate::progress::Progress;
 use crate::queue::Shared;
 use crate::verbs::launch::Source;
-use crate::{Daemon, blocking, images, imports};
+use crate::{Daemon, blocking, images, imports, transfer};
 
 const SMALL_MEMORY: Size = Size(512 * MIB);
 const DEFAULT_MEMORY: Size = Size(2 * GIB);
@@ -98,6 +98,10 @@ impl Root {
     pub fn key(&self, settings: &Settings) -> Result<String> {
         let version = |path: &Path| imports::version(path).context(format!("cannot read {}", path.display()));
         let base: Value = match self {
+            // Another file may bring other content under the same id.
+            Self::Snapshot { record, .. } if transfer::is_foreign(record) => {
+                json!([record.id, record.cache_key])
+            }
             Self::Snapshot { record, .. } => json!(record.id),
             Self::Image { image, kernel } => {
                 let content = match image.name.as_str() {

@@ -10,6 +10,7 @@ mod hooks;
 mod images;
 mod specs;
 mod ssh;
+mod transfer;
 
 pub use access::*;
 pub use api::*;
@@ -21,6 +22,7 @@ pub use hooks::*;
 pub use images::*;
 pub use specs::*;
 pub use ssh::*;
+pub use transfer::*;
 
 use crate::size::{GIB, MIB, Size};
 

@@ -263,7 +263,7 @@ impl Folder {
         Ok(copy)
     }
 
-    fn create_layer(&self, id: LayerId, length: u64) -> Result<Draft> {
+    pub(super) fn create_layer(&self, id: LayerId, length: u64) -> Result<Draft> {
         let path = layer_path(&self.path, id);
         let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(&path);
         let file = file.and_then(|file| file.set_len(length).map(|()| file));

@@ -6,15 +6,19 @@
 mod files;
 mod folder;
 mod manifest_file;
+mod outline;
 mod pool;
 mod report;
+mod staging;
 
 use std::path::{Path, PathBuf};
 
 pub use files::{lock_within, open_regular};
 pub use folder::Folder;
+pub use outline::Outline;
 pub use pool::Pool;
 pub use report::{Footprint, LayerReport, Report, stored_bytes};
+pub use staging::Staging;
 
 use crate::LayerId;
 

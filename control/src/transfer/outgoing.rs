@@ -1,0 +1,39 @@
+//! A folder that is being sent.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ramet_snapshot::{Folder, Layer, Outline};
+
+use super::Description;
+use crate::error::Result;
+use crate::{Daemon, blocking};
+
+/// Its layers are open, so it outlasts its folder and holds up no delete or resume.
+pub struct Outgoing {
+    pub outline: Outline,
+    /// In the order of [`Outline::layers`].
+    pub layers: Vec<Arc<Layer>>,
+    /// No less than all pieces unpack to.
+    pub data_bytes: u64,
+}
+
+impl Outgoing {
+    /// The folder of a snapshot, or of a VM that is not running. The caller keeps it from changing
+    /// until this returns.
+    pub async fn open(dir: PathBuf) -> Result<Self> {
+        blocking(move || {
+            let capture = Folder::open(&dir)?.load()?;
+            let layers: Vec<_> = capture.layers().cloned().collect();
+            let data_bytes = layers.iter().map(|layer| layer.data_bytes()).sum::<Result<_, _>>()?;
+            Ok(Self { outline: Outline::of(&capture)?, layers, data_bytes })
+        })
+        .await
+    }
+
+    pub async fn snapshot(daemon: &Daemon, id_or_name: &str) -> Result<(Description, Self)> {
+        let (record, _held) = daemon.look_at_snapshot(id_or_name).await?;
+        let content = Self::open(daemon.home.snapshot(&record.id)).await?;
+        Ok((Description::of(&record, &content), content))
+    }
+}
