@@ -7,7 +7,7 @@ use clap::Args;
 use ramet_protocol::api::{Event, EventList};
 
 use crate::client::{Client, escape};
-use crate::output::{Output, notice};
+use crate::output::{Output, notice, printable};
 
 const MISSED: &str = "some events are left out here, since they are no longer kept";
 
@@ -22,16 +22,19 @@ pub struct Options {
     /// Go on printing events until the daemon shuts down; with --json, one object a line
     #[arg(long, short)]
     follow: bool,
+    /// Also each command, and each fork and snapshot as an event of its source
+    #[arg(long)]
+    all: bool,
 }
 
-pub fn run(Options { vm, mut after, follow }: Options, output: Output) -> Result<()> {
+pub fn run(Options { vm, mut after, follow, all }: Options, output: Output) -> Result<()> {
     let client = Client::from_env()?;
-    let filter = vm.map(|vm| format!("&vm={}", escape(&vm))).unwrap_or_default();
+    let filter =
+        vm.map(|vm| format!("&vm={}", escape(&vm))).unwrap_or_default() + if all { "&all=true" } else { "" };
     if follow {
-        return print_stream(
-            client.send("GET", &format!("/v1/events?after={after}{filter}"), &[], &[])?.body(),
-            output,
-        );
+        return stream(&client, &format!("after={after}{filter}"), |event, json| {
+            print_line(&if output.json { json.into() } else { describe(&event) })
+        });
     }
     let mut events = Vec::new();
     loop {
@@ -47,9 +50,10 @@ pub fn run(Options { vm, mut after, follow }: Options, output: Output) -> Result
     }
 }
 
-fn print_stream(stream: impl BufRead, output: Output) -> Result<()> {
+/// Gives `take` each event, also as it was sent, until that returns false or the daemon shuts down.
+pub fn stream(client: &Client, query: &str, mut take: impl FnMut(Event, &str) -> Result<bool>) -> Result<()> {
     let mut is_event = true;
-    for line in stream.lines() {
+    for line in client.send("GET", &format!("/v1/events?{query}"), &[], &[])?.body().lines() {
         let line = line.context("the connection to the daemon was lost")?;
         match line.split_once(": ") {
             Some(("event", name)) => {
@@ -60,10 +64,8 @@ fn print_stream(stream: impl BufRead, output: Output) -> Result<()> {
             }
             Some(("data", json)) if is_event => {
                 let event = serde_json::from_str(json).context("cannot read the daemon's event")?;
-                match writeln!(io::stdout(), "{}", if output.json { json.into() } else { describe(&event) }) {
-                    // The reader has all that it wants, as `head` does.
-                    Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
-                    written => written.context("cannot write the event")?,
+                if !take(event, json)? {
+                    break;
                 }
             }
             _ => is_event |= line.is_empty(),
@@ -72,7 +74,15 @@ fn print_stream(stream: impl BufRead, output: Output) -> Result<()> {
     Ok(())
 }
 
-fn describe(Event { id, time, kind, subject, message, .. }: &Event) -> String {
-    let why = message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
-    format!("{id}  {time}  {subject}  {kind}{why}")
+/// Returns false if the reader has all that it wants, as `head` does.
+pub fn print_line(line: &str) -> Result<bool> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).context("cannot write the event"),
+    }
+}
+
+fn describe(Event { id, time, kind, subject, message, details, .. }: &Event) -> String {
+    let why = message.as_ref().or(details.command.as_ref()).map(|text| format!(": {}", printable(text)));
+    format!("{id}  {time}  {subject}  {kind}{}", why.unwrap_or_default())
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::access::OPERATOR;
+use crate::access::{OPERATOR, Pass};
 
 tokio::task_local! {
     static CURRENT: Actor;
@@ -21,6 +21,24 @@ pub enum Actor {
 impl Actor {
     pub fn current() -> Self {
         CURRENT.try_with(Self::clone).unwrap_or_default()
+    }
+
+    pub(crate) fn holding(pass: &Pass) -> Self {
+        pass.identity().map_or(Self::Operator, |id| Self::Identity(id.into()))
+    }
+
+    /// The one that an event names.
+    pub fn named(name: &str) -> Self {
+        let is_named = |actor: &Self| actor.to_string() == name;
+        [Self::Ramet, Self::Operator, Self::Guest]
+            .into_iter()
+            .find(is_named)
+            .unwrap_or(Self::Identity(name.into()))
+    }
+
+    /// As [`Self::does`], for work that does not wait.
+    pub fn does_now<T>(self, work: impl FnOnce() -> T) -> T {
+        CURRENT.sync_scope(self, work)
     }
 
     /// A task that `work` spawns is Ramet's own again, unless it is [`crate::Daemon::carry_out`].

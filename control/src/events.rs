@@ -33,6 +33,7 @@ impl Daemon {
         message: Option<&str>,
         details: EventDetails,
     ) {
+        self.lose_commands_at(kind, subject);
         let message = message.map(|text| {
             text.chars().take(MAX_EVENT_MESSAGE_CHARS).collect::<String>().replace(char::is_control, " ")
         });
@@ -50,8 +51,9 @@ impl Daemon {
         subject: Option<&str>,
         after: u64,
         limit: u32,
+        all: bool,
     ) -> Result<EventList> {
-        let page = self.database.events(subject, after, limit)?;
+        let page = self.database.events(subject, after, limit, all)?;
         if !page.events.is_empty() {
             self.database.sync().await?;
         }

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use crate::database::VmRecord;
 use crate::error::Error;
+use crate::history::{Recorder, Watches};
 use crate::life::Hold;
 use crate::meter::Meter;
 use crate::vmm::Vmm;
@@ -38,6 +39,9 @@ pub struct Guest {
     pub slowness: u32,
     pub(crate) presence: watch::Receiver<Presence>,
     pub(crate) meter: Arc<Meter>,
+    pub(crate) watches: Arc<Watches>,
+    /// With it, each command is a user's, and goes into the VM's history.
+    pub(crate) recorder: Option<Arc<Recorder>>,
     hold: Option<Arc<Hold>>,
 }
 
@@ -74,6 +78,8 @@ impl Guest {
             slowness,
             presence: vmm.presence(),
             meter: vmm.meter.clone(),
+            watches: vmm.watches.clone(),
+            recorder: None,
             hold: Some(Arc::new(vmm.activity.hold())),
         }
     }
@@ -93,8 +99,15 @@ impl Guest {
             slowness: 1,
             presence,
             meter: Arc::default(),
+            watches: Arc::default(),
+            recorder: None,
             hold: None,
         }
+    }
+
+    /// For commands that are Ramet's own.
+    pub fn unrecorded(self) -> Self {
+        Self { recorder: None, ..self }
     }
 
     /// From now on this does not keep the VM from idling.

@@ -14,6 +14,7 @@ mod events;
 pub mod fetcher;
 pub mod gateway;
 pub mod guest;
+mod history;
 pub mod home;
 pub mod http;
 mod images;

@@ -1,15 +1,16 @@
 //! The sole right to change one VM, and keeping its record in step with its process and folder.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use ramet_protocol::agent::Wishes;
-use ramet_protocol::api::{Code, EventKind, LastExit, Vm, VmState};
+use ramet_protocol::api::{Code, EventDetails, EventKind, LastExit, Vm, VmState};
 use ramet_protocol::vmm::State;
 use ramet_snapshot::Folder;
 use tokio::time::timeout;
 
+use crate::actor::Actor;
 use crate::database::{VmRecord, unix_millis};
 use crate::durable::{recover, triggers};
 use crate::error::{Error, Result};
@@ -19,7 +20,7 @@ use crate::life::idle;
 use crate::queue::Alone;
 use crate::verbs::delete::remove_if_over;
 use crate::vmm::{Identity, Vmm, recorded_end, remove_sockets, traffic_of, vanished};
-use crate::{Daemon, blocking, lifecycle, locked, log};
+use crate::{Daemon, blocking, history, lifecycle, locked, log};
 
 /// How many times its patience a VMM gets for a request that writes a VM.
 const LONG_REQUEST: u32 = 12;
@@ -30,6 +31,8 @@ const ENFORCE_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Turn {
     pub daemon: Arc<Daemon>,
     pub vm: VmRecord,
+    /// When its verb began. Nothing while it takes in what happened before.
+    began: Option<Instant>,
     _alone: Alone,
 }
 
@@ -45,8 +48,9 @@ impl Daemon {
     }
 
     async fn begin_turn(self: &Arc<Self>, id: &str, alone: Alone) -> Result<Turn> {
-        let mut turn = Turn { daemon: self.clone(), vm: self.vm(id)?, _alone: alone };
-        turn.catch_up().await?;
+        let mut turn = Turn { daemon: self.clone(), vm: self.vm(id)?, began: None, _alone: alone };
+        Actor::Ramet.does(turn.catch_up()).await?;
+        turn.began = Some(Instant::now());
         Ok(turn)
     }
 
@@ -57,7 +61,7 @@ impl Daemon {
         if !self.database.scrap().is_ok_and(|scrap| !scrap.contains(&vm.folder)) {
             vm.folder = format!("{}.{:x}", vm.id, unix_millis());
         }
-        Turn { daemon: self.clone(), vm, _alone: alone }
+        Turn { daemon: self.clone(), vm, began: Some(Instant::now()), _alone: alone }
     }
 }
 
@@ -90,7 +94,27 @@ impl Turn {
     }
 
     pub fn announce(&self, kind: EventKind, message: Option<&str>) {
-        self.daemon.announce(kind, self.vm.id.as_str(), message);
+        let mut details = self.timed();
+        match kind {
+            EventKind::Created => {
+                (details.snapshot_id, details.parent_id) =
+                    (self.vm.snapshot_id.clone(), self.vm.parent_id.clone())
+            }
+            EventKind::RolledBack => details.snapshot_id = self.vm.snapshot_id.clone(),
+            EventKind::Changed | EventKind::Crashed => details.duration_ms = None,
+            _ => {}
+        }
+        self.daemon.announce_with(kind, self.vm.id.as_str(), message, details.clone());
+        if let Some(parent) = details.parent_id.take() {
+            details.fork_id = Some(self.vm.id.clone());
+            self.daemon.announce_with(EventKind::Forked, parent.as_str(), None, details);
+        }
+    }
+
+    /// The details of an event, with how long the verb has taken.
+    pub fn timed(&self) -> EventDetails {
+        let duration_ms = self.began.map(|began| began.elapsed().as_millis() as u64);
+        EventDetails { duration_ms, ..EventDetails::default() }
     }
 
     pub fn identity(&self) -> Identity {
@@ -120,6 +144,7 @@ impl Turn {
         daemon.ledger.enter(&self.vm);
         tokio::spawn(idle::watch(daemon.clone(), id.clone(), vmm.clone()));
         tokio::spawn(triggers::keep_time(daemon.clone(), id.clone(), vmm.clone()));
+        history::follow(self, vmm.clone());
         tokio::spawn(follow(daemon.clone(), id.to_string(), vmm));
     }
 

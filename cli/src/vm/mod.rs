@@ -1,5 +1,6 @@
 //! `ramet vm`.
 
+mod history;
 mod show;
 
 use std::process::ExitCode;
@@ -171,6 +172,8 @@ pub enum Command {
     },
     /// Show a VM's state and settings
     Inspect(Target),
+    /// Print what has happened to a VM, and who asked: verbs, commands and checkpoints
+    History(history::Options),
     /// Print a VM's serial console
     Logs {
         #[command(flatten)]
@@ -208,6 +211,7 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
     };
     match command {
         Command::Create(options) => return crate::create::run(&client?, *options, output),
+        Command::History(options) => history::run(&client?, options, output)?,
         Command::Ssh(options) => return crate::ssh::run(options, output),
         Command::Exec(options) => return Ok(crate::exec::run(options, output)),
         Command::Commands(vm) => crate::exec::list(&client?, &vm.route("/commands"), output)?,

@@ -69,7 +69,7 @@ async fn service_logs(
 ) -> Result<Json<ServiceLogs>> {
     let (name, action) = (unit_name(&id)?, "read a service's log in");
     let exec = journalctl(&name, range)?;
-    let guest = daemon.guest(&vm, action).await?;
+    let guest = daemon.guest(&vm, action).await?.unrecorded();
     let read = async {
         let mut systemd = Systemd::reach(&guest, user, attempt).await?;
         let journal = systemd.read(exec).await.map_err(|error| match error.code {

@@ -18,6 +18,7 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
 use crate::error::{Error, Result};
 use crate::guest::Guest;
+use crate::history::Watch;
 
 /// How long a guest has for what it should do at once. It may be rebooting, or short of memory.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -33,6 +34,8 @@ pub enum Received {
 pub struct Receiver {
     guest: Guest,
     stream: BufReader<OwnedReadHalf>,
+    /// Of a user's command, until its exit.
+    pub watch: Option<Watch>,
 }
 
 /// A failure to send is never reported: the [`Receiver`] then learns of it too, and of its cause.
@@ -55,22 +58,36 @@ pub async fn open(
     request: &Request,
     last_step: impl Future<Output = Result<()>>,
 ) -> Result<Operation> {
-    let request = frame::message(request).map_err(|error| Error::new(Code::TooLarge, error))?;
+    let frames = frame::message(request).map_err(|error| Error::new(Code::TooLarge, error))?;
+    let entry = guest.recorder.as_ref().map(|recorder| recorder.admit(request)).transpose()?.flatten();
     in_time(guest, async {
-        let (mut receiver, mut sender) = tokio::select! {
+        let (receiver, sender) = tokio::select! {
             biased;
             // After a rollback, the same socket leads to another VM than the caller meant.
             why = guest.gone() => return Err(guest.gone_error(&why)),
             link = connect(guest) => link,
         };
         last_step.await?;
-        sender.send(&request).await;
-        match receiver.receive().await? {
-            Received::Reply(reply) => Ok((reply, receiver, sender)),
-            Received::Data(..) => Err(out_of_turn()),
-        }
+        let Some(entry) = entry else { return exchange(frames, receiver, sender).await };
+        // In a task of its own, so that a client that leaves now does not leave its command unrecorded.
+        let recorded = tokio::spawn(within(PATIENCE * guest.slowness, async move {
+            let (reply, mut receiver, sender) = exchange(frames, receiver, sender).await?;
+            if let Reply::Started(started) = &reply {
+                receiver.watch = Some(entry.started(started));
+            }
+            Ok((reply, receiver, sender))
+        }));
+        recorded.await.map_err(Error::internal)?
     })
     .await
+}
+
+async fn exchange(request: Vec<u8>, mut receiver: Receiver, mut sender: Sender) -> Result<Operation> {
+    sender.send(&request).await;
+    match receiver.receive().await? {
+        Received::Reply(reply) => Ok((reply, receiver, sender)),
+        Received::Data(..) => Err(out_of_turn()),
+    }
 }
 
 /// For a request that has one reply.
@@ -162,7 +179,7 @@ async fn handshake(guest: &Guest) -> io::Result<(Receiver, Sender)> {
     let mut line = Vec::new();
     (&mut stream).take(MAX_HANDSHAKE_BYTES as u64).read_until(b'\n', &mut line).await?;
     check_handshake(&line)?;
-    Ok((Receiver { guest: guest.clone(), stream }, Sender(writer)))
+    Ok((Receiver { guest: guest.clone(), stream, watch: None }, Sender(writer)))
 }
 
 impl Sender {
@@ -184,6 +201,12 @@ impl Receiver {
     pub async fn next(&mut self) -> Result<Received> {
         match self.receive().await? {
             Received::Reply(Reply::Failed(failure)) => Err(refusal(failure)),
+            Received::Reply(Reply::Exited(exited)) => {
+                if let Some(watch) = self.watch.take() {
+                    watch.exited(exited).await;
+                }
+                Ok(Received::Reply(Reply::Exited(exited)))
+            }
             received => Ok(received),
         }
     }

@@ -31,6 +31,7 @@ pub(crate) use files::{MAX_FILE_BODY_BYTES, write_file};
 pub(crate) use link::{ask, require_full};
 pub use output::CollectedOutput;
 pub(crate) use run::run_with;
+pub(crate) use terminals::SHELL as TERMINAL_SHELL;
 
 pub const USER_HEADER: &str = "X-Freestyle-Vm-Linux-User-Id";
 

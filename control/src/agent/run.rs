@@ -45,11 +45,18 @@ impl<'a> Commands<'a> {
         self.count += 1;
         let (reply, receiver, _sender) = match id {
             Some(id) if is_first && attempt.was_sent() => {
-                match link::open(guest, &Request::Attach { id }, async { Ok(()) }).await? {
+                match link::open(guest, &Request::Attach { id: id.clone() }, async { Ok(()) }).await? {
                     (Reply::Failed(failure), ..) if failure.code == FailureCode::NotFound => {
                         let message = "an earlier try with this Idempotency-Key may have run it, and the \
                                        guest has no record of that; use a new key to run it anyway";
                         return Err(Error::new(Code::KeyConflict, message));
+                    }
+                    (Reply::Started(started), mut receiver, sender) => {
+                        // The daemon that sent it may have ended before it could record that.
+                        let sent = Request::Exec(Exec { id: Some(id), ..exec });
+                        let entry = guest.recorder.as_ref().and_then(|recorder| recorder.entry(&sent));
+                        receiver.watch = entry.map(|entry| entry.started(&started));
+                        (Reply::Started(started), receiver, sender)
                     }
                     operation => operation,
                 }

@@ -53,7 +53,7 @@ async fn list_services(
     attempt: Attempt,
 ) -> Result<Json<ServiceList>> {
     let action = "list the services of";
-    let guest = daemon.guest(&vm, action).await?;
+    let guest = daemon.guest(&vm, action).await?.unrecorded();
     let list = async {
         let mut systemd = Systemd::reach(&guest, user, attempt).await?;
         // systemd unloads a unit that is neither enabled nor running.
@@ -84,7 +84,7 @@ async fn add_service(
 ) -> Result<Json<AddedService>> {
     let (name, steps) = (unit_name(&service.name)?, unit::install(&service).map_err(refused)?);
     let action = "add a service to";
-    let guest = daemon.guest(&vm, action).await?;
+    let guest = daemon.guest(&vm, action).await?.unrecorded();
     let add = async {
         let _alone = daemon.queues.alone(&format!("{} {name}", guest.id)).await;
         let mut systemd = Systemd::reach(&guest, user.clone(), attempt.clone()).await?;
@@ -121,7 +121,7 @@ async fn delete_service(
 ) -> Result<Json<DeletedService>> {
     let (name, exec) = (unit_name(&id)?, unit::remove(&id).map_err(refused)?);
     let action = "delete a service of";
-    let guest = daemon.guest(&vm, action).await?;
+    let guest = daemon.guest(&vm, action).await?.unrecorded();
     let delete = async {
         let result = Systemd::reach(&guest, user, attempt).await?.run(exec).await?;
         match result.exit_code {
@@ -143,7 +143,7 @@ async fn service_status(
     attempt: Attempt,
 ) -> Result<Json<ServiceStatus>> {
     let (name, action) = (unit_name(&id)?, "describe a service of");
-    let guest = daemon.guest(&vm, action).await?;
+    let guest = daemon.guest(&vm, action).await?.unrecorded();
     let status = async { Systemd::reach(&guest, user, attempt).await?.status(&name).await };
     status.await.map(Json).context(format!("cannot {action} {}", guest.label))
 }
@@ -200,7 +200,7 @@ async fn apply(
     }
     let names = services.iter().map(|service| unit_name(&service.id)).collect::<Result<Vec<_>>>()?;
     let action = format!("{verb} services of");
-    let guest = daemon.guest(vm, &action).await?;
+    let guest = daemon.guest(vm, &action).await?.unrecorded();
     let what = format!("cannot {action} {}", guest.label);
     let mut systemd = Systemd::reach(&guest, user, attempt).await.context(&what)?;
     let mut results = Vec::new();

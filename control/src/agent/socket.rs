@@ -15,6 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
 
+use crate::actor::Actor;
 use crate::error::{Context, Error, Result, one_line};
 use crate::http::Rights;
 use crate::http::tcp::LAST_WORD;
@@ -51,14 +52,14 @@ impl Upgrade {
         W: for<'a> FnOnce(&'a mut ToClient, &'a mut FromClient) -> BoxFuture<'a, Result<StreamEvent>>,
         W: Send + 'static,
     {
-        let Self(upgrade, rights) = self;
+        let (Self(upgrade, rights), actor) = (self, Actor::current());
         upgrade.on_upgrade(|socket| async move {
             let (sink, source) = socket.split();
             let (mut to, mut from) = (ToClient(sink), FromClient(source));
             let result = tokio::select! {
                 biased;
                 error = rights.revoked() => Err(error),
-                result = work(&mut to, &mut from) => result.context(what),
+                result = actor.does(work(&mut to, &mut from)) => result.context(what),
             };
             let last = result.unwrap_or_else(|Error { code, message }| {
                 StreamEvent::Error(Failure { code, message: one_line(&message) })

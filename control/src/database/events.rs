@@ -10,8 +10,10 @@ impl Database {
     /// Gives the event the next id, in place of the one it has.
     pub fn add_event(&self, event: &Event) -> Result<()> {
         self.write(|connection| {
-            let add = "INSERT INTO events (subject, body) VALUES (?, ?)";
-            connection.prepare_cached(add)?.execute((&event.subject, to_json(event)?))?;
+            let (add, body) =
+                ("INSERT INTO events (subject, body, is_detail) VALUES (?, ?, ?)", to_json(event)?);
+            connection.prepare_cached(add)?.execute((&event.subject, &body, event.kind.is_detail()))?;
+            super::history::add(connection, connection.last_insert_rowid(), event, &body)?;
             let forget = "DELETE FROM events WHERE sequence <= last_insert_rowid() - ?";
             Ok(connection.prepare_cached(forget)?.execute([MAX_EVENTS]).map(drop)?)
         })
@@ -24,16 +26,16 @@ impl Database {
     }
 
     /// An `after` of zero is the start of whatever is kept.
-    pub fn events(&self, subject: Option<&str>, after: u64, limit: u32) -> Result<EventList> {
+    pub fn events(&self, subject: Option<&str>, after: u64, limit: u32, all: bool) -> Result<EventList> {
         let newest = self.last_event_id()?;
         // An id that was never given out comes from another data directory, or an older copy of it.
         let (is_foreign, after) = if after > newest { (true, 0) } else { (false, after) };
         let query = format!(
-            "SELECT sequence, body FROM events WHERE {} AND sequence > ?2 AND sequence <= ?3
+            "SELECT sequence, body FROM events WHERE {} AND sequence > ?2 AND sequence <= ?3 AND (?5 OR NOT is_detail)
              ORDER BY sequence LIMIT ?4 + 1",
             if subject.is_some() { "subject = ?1" } else { "?1 IS NULL" }
         );
-        let mut events = self.rows(&query, (subject, after, newest, limit), |row| {
+        let mut events = self.rows(&query, (subject, after, newest, limit, all), |row| {
             Ok(Event { id: row.get("sequence")?, ..from_json(row, "body")? })
         })?;
         let has_more = events.len() > limit as usize;
@@ -72,7 +74,7 @@ mod tests {
         database.add_event(&event).unwrap();
 
         for (after, missed) in [(0, false), (1, true), (2, false), (u64::MAX, true)] {
-            let page = database.events(None, after, 10).unwrap();
+            let page = database.events(None, after, 10, false).unwrap();
             assert_eq!((page.events.len(), page.events[0].id, page.missed), (2, 3, missed), "{after}");
         }
     }

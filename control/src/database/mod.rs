@@ -7,6 +7,7 @@
 mod checkpoints;
 mod deleted;
 pub mod events;
+pub mod history;
 mod identities;
 pub mod images;
 mod migrations;

@@ -19,6 +19,7 @@ use ramet_protocol::api::Code;
 use super::tcp::Line;
 use crate::Daemon;
 use crate::access::{Caller, Pass, Seat, Use, refusal};
+use crate::actor::Actor;
 use crate::agent::{USER_HEADER, named_user};
 use crate::error::{Error, Result};
 
@@ -73,7 +74,7 @@ async fn serve(daemon: &Arc<Daemon>, door: Door, mut request: Request, next: Nex
         (Door::Tcp, None) => return Err(refusal()),
     };
     if matches!(caller, Caller::Operator) {
-        return Ok(next.run(request).await);
+        return Ok(Actor::Operator.does(next.run(request)).await);
     }
     let pass = confine(daemon, &caller, &mut request)?;
     if let Some(line) = request.extensions().get::<Line>() {
@@ -84,7 +85,7 @@ async fn serve(daemon: &Arc<Daemon>, door: Door, mut request: Request, next: Nex
             if request.uri().path().split('/').nth(4) == Some("files") { Use::File } else { Use::Request };
         let seat = daemon.doorkeeper.seats.take(pass.identity().unwrap_or_default(), kind).await;
         request.extensions_mut().insert(seat.clone());
-        (next.run(request).await, seat)
+        (Actor::holding(&pass).does(next.run(request)).await, seat)
     };
     let (mut reply, seat) = tokio::select! {
         biased;

@@ -33,6 +33,8 @@ struct Following {
     vm: Option<String>,
     /// Begin after the event with this id, or with 0 at the oldest that is kept. Default: now.
     after: Option<u64>,
+    /// Also each command, and each fork and snapshot as an event of its source.
+    all: Option<bool>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -46,21 +48,27 @@ struct Listing {
     /// Default 1000.
     #[param(minimum = 1, maximum = 1000)]
     limit: Option<u32>,
+    /// Also each command, and each fork and snapshot as an event of its source.
+    all: Option<bool>,
 }
 
 /// List past events.
 #[utoipa::path(get, path = "/v1/events/history", params(Listing), responses((status = OK, body = EventList)))]
 async fn list_events(
     State(daemon): State<Arc<Daemon>>,
-    Query(Listing { vm, after, limit }): Query<Listing>,
+    Query(Listing { vm, after, limit, all }): Query<Listing>,
 ) -> Result<Json<EventList>> {
-    let limit = limit.unwrap_or(MAX_PAGE_ENTRIES);
-    if !(1..=MAX_PAGE_ENTRIES).contains(&limit) {
-        return Err(Error::bad_request(format!(
-            "limit: a page has 1 to {MAX_PAGE_ENTRIES} events, not {limit}"
-        )));
+    let (limit, subject) = (page_size(limit)?, subject(&daemon, vm)?);
+    daemon.read_events(subject.as_deref(), after.unwrap_or(0), limit, all == Some(true)).await.map(Json)
+}
+
+pub(super) fn page_size(limit: Option<u32>) -> Result<u32> {
+    match limit.unwrap_or(MAX_PAGE_ENTRIES) {
+        limit @ 1..=MAX_PAGE_ENTRIES => Ok(limit),
+        limit => {
+            Err(Error::bad_request(format!("limit: a page has 1 to {MAX_PAGE_ENTRIES} events, not {limit}")))
+        }
     }
-    daemon.read_events(subject(&daemon, vm)?.as_deref(), after.unwrap_or(0), limit).await.map(Json)
 }
 
 /// Follow events until the daemon shuts down.
@@ -72,7 +80,7 @@ async fn list_events(
     responses((status = OK, content_type = "text/event-stream", body = String)))]
 async fn follow_events(
     State(daemon): State<Arc<Daemon>>,
-    Query(Following { vm, after }): Query<Following>,
+    Query(Following { vm, after, all }): Query<Following>,
     headers: HeaderMap,
 ) -> Result<Sse<impl Stream<Item = Result<sse::Event>>>> {
     let subject = subject(&daemon, vm)?;
@@ -89,8 +97,10 @@ async fn follow_events(
             (newest, sse::Event::default().id(newest.to_string()))
         }
     };
-    let pages = stream::try_unfold((daemon, subject, after), |(daemon, subject, after)| async move {
-        let Some(page) = next_page(&daemon, subject.as_deref(), after).await? else { return Ok(None) };
+    let pages = stream::try_unfold((daemon, subject, after), move |(daemon, subject, after)| async move {
+        let Some(page) = next_page(&daemon, subject.as_deref(), after, all == Some(true)).await? else {
+            return Ok(None);
+        };
         let missed = page.missed.then(|| Ok(sse::Event::default().event("missed").data("{}")));
         let events = page.events.into_iter().map(|event| {
             sse::Event::default().id(event.id.to_string()).json_data(event).map_err(Error::internal)
@@ -105,11 +115,16 @@ async fn follow_events(
 }
 
 /// Waits for something to tell. Returns nothing once the daemon has finished and all is told.
-async fn next_page(daemon: &Daemon, subject: Option<&str>, mut after: u64) -> Result<Option<EventList>> {
+async fn next_page(
+    daemon: &Daemon,
+    subject: Option<&str>,
+    mut after: u64,
+    all: bool,
+) -> Result<Option<EventList>> {
     let (mut news, mut finished) = (daemon.events.subscribe(), daemon.finished.subscribe());
     loop {
         let is_last = *finished.borrow_and_update();
-        let page = daemon.read_events(subject, after, MAX_PAGE_ENTRIES).await?;
+        let page = daemon.read_events(subject, after, MAX_PAGE_ENTRIES, all).await?;
         if page.missed || !page.events.is_empty() {
             return Ok(Some(page));
         } else if is_last {

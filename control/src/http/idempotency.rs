@@ -28,6 +28,7 @@ use super::Rights;
 use super::create::{accepts_updates, line};
 use super::extract::{parse, read_body};
 use crate::access::Pass;
+use crate::actor::Actor;
 use crate::agent::{MAX_FILE_BODY_BYTES, USER_HEADER};
 use crate::attempt::Attempt;
 use crate::database::requests::RequestRecord;
@@ -110,7 +111,7 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
     };
     head.extensions.insert(attempt);
     // In a task of its own, so that the reply is stored even if the client leaves.
-    let task = tokio::spawn(async move {
+    let task = tokio::spawn(Actor::current().does(async move {
         let reply = tokio::select! {
             biased;
             error = rights.revoked() => return Err(error),
@@ -123,7 +124,7 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
         } else {
             Ok(reply.map(|body| keys.drain(key, body, turn)))
         }
-    });
+    }));
     task.await.map_err(Error::internal)?
 }
 

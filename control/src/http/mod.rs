@@ -7,6 +7,7 @@ mod durable;
 mod events;
 pub mod extract;
 mod freestyle;
+mod history;
 pub(crate) mod idempotency;
 mod identities;
 mod images;
@@ -61,6 +62,7 @@ fn routes() -> Routes {
         .merge(identities::routes_with_queries())
         .merge(images::routes_with_queries())
         .merge(events::routes_with_queries())
+        .merge(history::routes_with_queries())
         .merge(usage::routes_with_queries())
         .merge(agent::routes_with_queries())
 }

@@ -10,6 +10,7 @@ use utoipa_axum::routes;
 
 use super::extract::Body;
 use super::{Routes, description};
+use crate::actor::Actor;
 use crate::error::{Context, Error, Result};
 use crate::{Daemon, blocking, verbs};
 
@@ -56,6 +57,8 @@ async fn status(State(daemon): State<Arc<Daemon>>) -> Result<Json<DaemonStatus>>
 /// Suspend every VM, reply, and end the daemon. If a VM cannot be suspended, the daemon goes on.
 #[utoipa::path(post, path = "/v1/shutdown", responses((status = OK, body = ShutDown)))]
 async fn shutdown(State(daemon): State<Arc<Daemon>>, _: Body<Empty>) -> Result<Json<ShutDown>> {
-    let suspended = tokio::spawn(verbs::shutdown::shutdown(daemon)).await.map_err(Error::internal)??;
+    let suspended = tokio::spawn(Actor::current().does(verbs::shutdown::shutdown(daemon)))
+        .await
+        .map_err(Error::internal)??;
     Ok(Json(ShutDown { suspended }))
 }

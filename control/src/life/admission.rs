@@ -18,6 +18,7 @@ use tokio::time::sleep;
 
 use super::host_memory::{HostMemory, unreclaimable_bytes};
 use super::idle;
+use crate::actor::Actor;
 use crate::database::VmRecord;
 use crate::error::{Error, Result};
 use crate::turn::Turn;
@@ -126,7 +127,7 @@ pub async fn admit<'a>(daemon: &'a Arc<Daemon>, vms: &[VmRecord]) -> Result<Tick
         if looks == LOOKS {
             return Err(Error::new(Code::NoMemory, format!("{lack}; no VM is idle, so suspend or stop one")));
         }
-        looks += u32::from(!suspend_an_idle_vm(daemon).await);
+        looks += u32::from(!Actor::Ramet.does(suspend_an_idle_vm(daemon)).await);
     }
 }
 

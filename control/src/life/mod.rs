@@ -19,6 +19,7 @@ use crate::Daemon;
 
 /// Call it once recovery has begun.
 pub fn start(daemon: &Arc<Daemon>) {
+    tokio::spawn(crate::history::forget_old(daemon.clone()));
     tokio::spawn(alarms::ring(daemon.clone()));
     tokio::spawn(admission::guard(daemon.clone()));
     tokio::spawn(eviction::keep_within_budget(daemon.clone()));

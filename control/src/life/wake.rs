@@ -7,6 +7,7 @@ use ramet_protocol::api::Code;
 use crate::database::VmRecord;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
+use crate::history::Recorder;
 use crate::turn::Turn;
 use crate::verbs::power;
 use crate::vmm::Vmm;
@@ -17,15 +18,17 @@ impl Daemon {
     /// "cannot `action` NAME", so pass something like "run a command in".
     ///
     /// This waits for a VM that is starting, rebooting or being ended, but not for a fork or a
-    /// snapshot.
+    /// snapshot. The commands that are started with it are recorded as the present actor's.
     pub async fn guest(self: &Arc<Self>, vm: &str, action: &str) -> Result<Guest> {
         let (record, mut guest) = self.reach(vm, action).await?;
         let values = secrets::values(self, &record.settings.secrets);
-        guest.env.extend(values.context(format!("cannot {action} {}", record.label()))?);
+        let values = values.context(format!("cannot {action} {}", record.label()))?;
+        guest.recorder = Some(Recorder::new(self, &guest, values.values()));
+        guest.env.extend(values);
         Ok(guest)
     }
 
-    /// As [`Self::guest`], without its secrets.
+    /// As [`Self::guest`], without its secrets, and with no record of its commands.
     pub(crate) async fn reach(self: &Arc<Self>, vm: &str, action: &str) -> Result<(VmRecord, Guest)> {
         if let Some(record) = self.database.vm(vm)?
             && let Some(vmm) = self.process(&record.id)

@@ -12,7 +12,7 @@ use crate::guest::Guest;
 use crate::queue::Queues;
 
 /// Runs after the profiles. An account's `nologin` is no bar, since the grant says who may come in.
-const USERS_SHELL: &str = r#"case $SHELL in */nologin | */false) SHELL=$0 ;; esac
+pub const USERS_SHELL: &str = r#"case $SHELL in */nologin | */false) SHELL=$0 ;; esac
 command -v "$SHELL" >/dev/null || SHELL=$0
 exec "$SHELL""#;
 

@@ -30,6 +30,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::Daemon;
 use crate::access::Pass;
+use crate::actor::Actor;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
 use crate::ports::listener::Listening;
@@ -111,7 +112,11 @@ async fn serve(
         };
         let woken = async {
             // If this fails, so does the first channel, which can say why.
-            drop(visit.daemon.reach(visit.pass.vm.as_str(), "connect to").await);
+            drop(
+                Actor::holding(&visit.pass)
+                    .does(visit.daemon.reach(visit.pass.vm.as_str(), "connect to"))
+                    .await,
+            );
             ended.recv().await
         };
         tokio::select! {
@@ -131,7 +136,8 @@ async fn serve(
 impl Visit {
     /// The VM, woken if need be, with the visitor as its user.
     async fn guest(&self, action: &str) -> Result<Guest> {
-        let mut guest = self.daemon.guest(self.pass.vm.as_str(), action).await?;
+        let mut guest =
+            Actor::holding(&self.pass).does(self.daemon.guest(self.pass.vm.as_str(), action)).await?;
         require_agent(&guest).context(format!("cannot {action} {}", guest.label))?;
         guest.user = self.pass.user.clone().or(guest.user);
         Ok(guest)

@@ -75,6 +75,9 @@ pub async fn end(daemon: Arc<Daemon>, vm: String, verb: Verb) -> Result<Outcome>
         // It now rests because its user says so.
         (turn.vm.interrupted, turn.vm.alarms.at_once) = (false, false);
         turn.save_durably().await.context(what)?;
+        if turn.vm.state == VmState::Stopped {
+            daemon.lose_commands_at(EventKind::Crashed, turn.vm.id.as_str());
+        }
     }
     if verb == Verb::Suspend && !deleted {
         e2b::note_suspend(&mut turn).await?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ramet_protocol::api::{
-    EventKind, Snapshot, SnapshotDetails, SnapshotId, SnapshotVm, VmState, check_labels,
+    EventDetails, EventKind, Snapshot, SnapshotDetails, SnapshotId, SnapshotVm, VmState, check_labels,
 };
 use ramet_protocol::vmm::{self, Saved};
 use ramet_snapshot::Folder;
@@ -43,7 +43,11 @@ pub async fn take(
         check_labels(&settings.labels).map_err(Error::bad_request)?;
         store(&turn, record).await
     };
-    Ok(taken.await.context(format!("cannot snapshot {}", turn.vm.label()))?.into_api())
+    let taken = taken.await.context(format!("cannot snapshot {}", turn.vm.label()))?;
+    let name = taken.name.as_ref().map(ToString::to_string);
+    let details = EventDetails { snapshot_id: Some(taken.id.clone()), name, ..turn.timed() };
+    daemon.announce_with(EventKind::Snapshotted, turn.vm.id.as_str(), None, details);
+    Ok(taken.into_api())
 }
 
 /// Returns once the VM is safe on disk under this record.

@@ -26,6 +26,7 @@ use tokio::time::timeout;
 use crate::durable::triggers::Clock;
 use crate::error::{Context, Error, Result};
 use crate::guest::{Gone, Presence, wait_until_gone};
+use crate::history::Watches;
 use crate::layout::Place;
 use crate::life::Activity;
 use crate::meter::Meter;
@@ -44,6 +45,7 @@ pub struct Vmm {
     pub checkpoints: Clock,
     /// Whether the daemon has told it to end.
     was_killed: AtomicBool,
+    pub watches: Arc<Watches>,
     pidfd: AsyncFd<OwnedFd>,
     slowness: u32,
     presence: watch::Sender<Presence>,
@@ -65,6 +67,7 @@ impl Vmm {
             activity: Arc::default(),
             checkpoints: Clock::default(),
             was_killed: AtomicBool::new(false),
+            watches: Arc::default(),
             pidfd: process::watch(pidfd).context(what)?,
             slowness,
             presence: watch::Sender::new(Presence::Here),

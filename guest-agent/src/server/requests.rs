@@ -99,8 +99,8 @@ impl<M: Machine> Server<M> {
                 self.connections[index].reply(&Reply::Done);
             }
             Request::ListCommands => {
-                let followers =
-                    |key| self.connections.iter().filter(|other| other.following == Some(key)).count();
+                let readers = || self.connections.iter().filter(|other| !other.only_feeds);
+                let followers = |key| readers().filter(|other| other.following == Some(key)).count();
                 let commands =
                     self.commands.iter().map(|(key, command)| command.describe(followers(*key) as u32));
                 let reply = Reply::Commands { commands: commands.collect() };

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::SnapshotId;
+use super::{SnapshotId, VmId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -41,6 +41,44 @@ pub struct EventDetails {
     /// Of the work that the guest reports on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub percent: Option<u8>,
+    /// Only in a history: whether that snapshot or checkpoint is still there to be forked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_exists: Option<bool>,
+    /// Of `forked`: the new VM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fork_id: Option<VmId>,
+    /// Of a fork's `created`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent_id: Option<VmId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command_id: Option<String>,
+    /// The start of its text, with `***` for each value of the VM's secrets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    /// The guest's user that runs it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<CommandMode>,
+    /// A command that was lost has none, and the message says why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timed_out: Option<bool>,
+}
+
+/// How a command was started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub enum CommandMode {
+    Background,
+    Terminal,
+    /// As by SSH: it ends with its connection.
+    Session,
+    /// A client waits for it. Also stands for any mode of a later release.
+    #[serde(other)]
+    Exec,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +95,10 @@ pub enum EventKind {
     Deleted,
     Evicted,
     Recreated,
+    /// A fork was made of it.
+    Forked,
+    /// A snapshot was taken of it.
+    Snapshotted,
     CommandStarted,
     CommandExited,
     Checkpointed,
@@ -73,6 +115,13 @@ pub enum EventKind {
     /// Of its settings or sizes. Also stands for any kind of a later release.
     #[serde(other)]
     Changed,
+}
+
+impl EventKind {
+    /// Whether a list or stream of events leaves it out, unless it is asked for all.
+    pub fn is_detail(self) -> bool {
+        matches!(self, Self::Forked | Self::Snapshotted | Self::CommandStarted | Self::CommandExited)
+    }
 }
 
 impl fmt::Display for EventKind {
@@ -93,4 +142,16 @@ pub struct EventList {
     pub has_more: bool,
     /// Some of the events that follow `after` are no longer kept.
     pub missed: bool,
+}
+
+/// A page of one VM's history.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "camelCase")]
+pub struct History {
+    pub vm_id: VmId,
+    pub events: Vec<Event>,
+    /// Give this as `after` to read on, or as `before` where the newest come first.
+    pub last_id: u64,
+    pub has_more: bool,
 }

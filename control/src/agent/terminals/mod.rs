@@ -25,7 +25,7 @@ use crate::http::extract::{Body, Params};
 use crate::http::{Rights, Routes};
 
 /// The user's own shell, unless that only turns a login away.
-const SHELL: &str = r#"case $SHELL in */nologin | */false) SHELL=$0 ;; esac; exec "$SHELL" -i"#;
+pub const SHELL: &str = r#"case $SHELL in */nologin | */false) SHELL=$0 ;; esac; exec "$SHELL" -i"#;
 /// How long a terminal's program has to end after its hang-up.
 const HANG_UP_GRACE: Duration = Duration::from_secs(2);
 

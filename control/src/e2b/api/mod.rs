@@ -21,6 +21,7 @@ use ramet_protocol::limits::{DEFAULT_SANDBOX_SECONDS, MAX_SANDBOX_SECONDS};
 use super::fault::{Fault, Result};
 use crate::Daemon;
 use crate::access::Caller;
+use crate::actor::Actor;
 use crate::http::extract::{Body, Params, Query};
 
 type Shared = State<Arc<Daemon>>;
@@ -79,7 +80,7 @@ pub fn routes(daemon: &Arc<Daemon>) -> Router<Arc<Daemon>> {
 async fn require_operator(State(daemon): Shared, request: Request, next: Next) -> Result<Response> {
     let key = request.headers().get(KEY_HEADER).and_then(|key| key.to_str().ok()).unwrap_or_default();
     match daemon.authenticate(key).await? {
-        Caller::Operator => Ok(next.run(request).await),
+        Caller::Operator => Ok(Actor::Operator.does(next.run(request)).await),
         Caller::Scoped(_) => {
             Err(Fault::new(StatusCode::FORBIDDEN, "this needs the API key, and not a token"))
         }

@@ -16,6 +16,7 @@ use ramet_protocol::limits::DEFAULT_SANDBOX_SECONDS;
 use super::watchers::Watchers;
 use crate::Daemon;
 use crate::access::{Caller, Pass};
+use crate::actor::Actor;
 use crate::agent::link::{self, out_of_turn};
 use crate::e2b::DEFAULT_USER;
 use crate::e2b::fault::{Fault, Result};
@@ -140,6 +141,12 @@ impl Call {
 
     /// Wakes a VM that Ramet suspended, but a paused sandbox only if it asked for that.
     pub async fn guest(&self) -> Result<Guest> {
+        // A sandbox's own token is given only to the holder of the API key.
+        let actor = self.scope.as_ref().map_or(Actor::Operator, |scope| Actor::holding(&scope.1));
+        actor.does(self.wake()).await
+    }
+
+    async fn wake(&self) -> Result<Guest> {
         let (daemon, id, sandbox) = (&self.daemon, self.vm.as_str(), self.sandbox()?);
         let terms = &sandbox.record.terms;
         if sandbox.is_paused() && terms.auto_resume && sandbox.vm.state != VmState::Stopped {

@@ -1,0 +1,93 @@
+//! A command's text, as a history shows it.
+
+use ramet_protocol::agent::Program;
+use ramet_protocol::limits::MAX_RECORDED_COMMAND_CHARS;
+
+use crate::agent::TERMINAL_SHELL;
+use crate::ssh::command::USERS_SHELL;
+
+const MASK: &str = "***";
+const CUT: char = '…';
+
+pub fn of(program: &Program, secrets: &[String]) -> String {
+    let text = match program {
+        Program::Shell(script) if [TERMINAL_SHELL, USERS_SHELL].contains(&script.as_str()) => "$SHELL".into(),
+        Program::Shell(script) => masked(script, secrets),
+        Program::Argv(words) => {
+            let mut text = String::new();
+            for word in words {
+                if text.chars().count() > MAX_RECORDED_COMMAND_CHARS {
+                    break;
+                }
+                text.extend((!text.is_empty()).then_some(' '));
+                // Quotes would break a value up.
+                text += &quoted(masked(word, secrets));
+            }
+            text
+        }
+    };
+    match text.char_indices().nth(MAX_RECORDED_COMMAND_CHARS) {
+        Some(_) => text.chars().take(MAX_RECORDED_COMMAND_CHARS - 1).chain([CUT]).collect(),
+        None => text,
+    }
+}
+
+/// As much as can be shown. No part of a value is left, where two overlap or the cut falls in one.
+fn masked(text: &str, secrets: &[String]) -> String {
+    // A value that was read from a file ends in a newline, and is typed without it.
+    let values = || secrets.iter().map(|value| value.trim()).filter(|value| !value.is_empty());
+    let (mut shown, mut hidden_until) = (String::new(), 0);
+    for (count, (at, letter)) in text.char_indices().enumerate() {
+        if count > MAX_RECORDED_COMMAND_CHARS {
+            shown.push(CUT);
+            break;
+        }
+        let end = values().filter(|value| text[at..].starts_with(value)).map(|value| at + value.len()).max();
+        match end {
+            _ if at < hidden_until => {}
+            Some(_) => shown += MASK,
+            None => shown.push(letter),
+        }
+        hidden_until = hidden_until.max(end.unwrap_or(0));
+    }
+    shown
+}
+
+fn quoted(word: String) -> String {
+    let is_plain = |letter: char| letter.is_alphanumeric() || "%+,-./:=@_".contains(letter);
+    if !word.is_empty() && word.chars().all(is_plain) {
+        word
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ramet_protocol::agent::Exec;
+
+    use super::*;
+
+    fn text(exec: Exec) -> String {
+        of(&exec.command, &["it's-secret\n", "secret-too", " "].map(String::from))
+    }
+
+    #[test]
+    fn no_part_of_a_secret_is_left() {
+        assert_eq!(text(Exec::shell("a it's-secret b secret-too")), "a *** b ***");
+        assert_eq!(text(Exec::shell("é it's-secret-too!")), "é ***!");
+        assert_eq!(text(Exec::argv(["echo", "k=it's-secret", "it's", ""])), r"echo 'k=***' 'it'\''s' ''");
+        for lead in MAX_RECORDED_COMMAND_CHARS - 12..MAX_RECORDED_COMMAND_CHARS + 2 {
+            assert!(!text(Exec::shell("é".repeat(lead) + "secret-too")).contains('s'));
+        }
+    }
+
+    #[test]
+    fn a_long_command_is_cut_and_says_so() {
+        for exec in [Exec::shell("é".repeat(1 << 20)), Exec::argv(vec!["a"; 100_000])] {
+            let text = text(exec);
+            assert_eq!((text.chars().count(), text.ends_with(CUT)), (MAX_RECORDED_COMMAND_CHARS, true));
+        }
+        assert_eq!(text(Exec::shell(USERS_SHELL)), "$SHELL");
+    }
+}
