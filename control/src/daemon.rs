@@ -155,7 +155,7 @@ impl Daemon {
         let vmm = self.process(&vm.id);
         vm.traffic = vm.traffic.plus(traffic_of(vmm.as_deref()));
         let ports = vm.ports.iter().map(|published| self.describe_port(&vm, published)).collect();
-        vm.into_api(vmm.map(|vmm| vmm.pid), ports)
+        self.with_guests_word(vm.into_api(vmm.map(|vmm| vmm.pid), ports))
     }
 
     /// As [`Self::describe`], with the counters that the VM's process has now.

@@ -142,6 +142,7 @@ impl Turn {
         vmm.meter.limit(&self.vm.settings.policy.rate_limits);
         locked(&daemon.processes).insert(id.clone(), vmm.clone());
         daemon.ledger.enter(&self.vm);
+        vmm.line.open(daemon, &self.vm);
         tokio::spawn(idle::watch(daemon.clone(), id.clone(), vmm.clone()));
         tokio::spawn(triggers::keep_time(daemon.clone(), id.clone(), vmm.clone()));
         history::follow(self, vmm.clone());

@@ -155,13 +155,14 @@ fn read_hosts() -> io::Result<String> {
 }
 
 /// Writes in place, which needs no free space and waits for no disk.
-fn overwrite(path: &str, text: &str) -> io::Result<()> {
+pub(crate) fn overwrite(path: impl AsRef<Path>, text: &str) -> io::Result<()> {
+    let path = path.as_ref();
     let write = || {
         let file = fs::OpenOptions::new().write(true).create(true).truncate(false).open(path)?;
         file.write_all_at(text.as_bytes(), 0)?;
         if file.metadata()?.len() > text.len() as u64 { file.set_len(text.len() as u64) } else { Ok(()) }
     };
-    write().map_err(cannot(format_args!("write {path}")))
+    write().map_err(cannot(format_args!("write {}", path.display())))
 }
 
 fn with_identity(hosts: &str, Identity { vm_id, host_name }: &Identity) -> String {

@@ -3,7 +3,9 @@
 //! [`init`] prepares the system. It then keeps the agent, [`serve`], alive itself, or leaves that to
 //! the image's [`systemd`].
 
+pub mod caller;
 mod disk;
+pub mod generation;
 pub mod identity;
 pub mod init;
 pub mod lent;
@@ -38,6 +40,13 @@ pub fn serve(listener: OwnedFd) -> io::Result<()> {
 /// Writes a line to the console.
 pub fn log(message: impl Display) {
     let _ = io::stderr().write_all(format!("ramet-guest: {message}\n").as_bytes());
+}
+
+fn random() -> u64 {
+    let mut bytes = [0; 8];
+    // With this flag it neither waits nor fails.
+    let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::INSECURE);
+    u64::from_le_bytes(bytes)
 }
 
 fn invalid(message: impl Into<String>) -> io::Error {

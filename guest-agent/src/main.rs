@@ -6,8 +6,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{self, Command, ExitCode};
 use std::{env, fs, io, thread};
 
+use ramet_guest::caller::Caller;
+use ramet_guest::generation::Status;
 use ramet_guest::wishes::{self, Board, Wish};
 use ramet_guest::{RUN_DIRECTORY, cannot, identity, init, lent, load, log, sftp, systemd};
+use ramet_protocol::agent::TIMED_OUT_STATUS;
 
 const USAGE: &str = "\
 usage: ramet-guest id                      print this VM's id, which is new in each fork
@@ -17,6 +20,13 @@ usage: ramet-guest id                      print this VM's id, which is new in e
        ramet-guest keep-awake -- COMMAND   the same, while COMMAND runs
        ramet-guest keep-awake              the same, until this process is ended
        ramet-guest wake-at TIME|+DURATION  resume then, if suspended; `never` cancels it
+       ramet-guest checkpoint [LABEL]      save the VM; print the snapshot's id, or `restored` or `forked`
+       ramet-guest generation              print a token that is new after each boot, fork and restore
+       ramet-guest status [--json]         print the id, that token, and how and when it began
+       ramet-guest progress [--percent N] [MESSAGE...]
+                                           tell the host how far the work is
+       ramet-guest wait NAME [--timeout DURATION]
+                                           sleep until `ramet vm signal`, and print its data; 124 at the timeout
 
 A DURATION is like 90s, 10m or 2h30m. A TIME is like 2030-01-31T09:00:00Z, or Unix seconds.";
 
@@ -24,6 +34,7 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = env::args_os().skip(1).collect();
     let words: Vec<_> = arguments.iter().map(|argument| argument.to_string_lossy()).collect();
     let board = Board::within(RUN_DIRECTORY);
+    let caller = Caller::within(RUN_DIRECTORY);
     let wish = |wish, time| board.set(wish, time).map_err(cannot("leave the wish"));
     let result = match words.iter().map(AsRef::as_ref).collect::<Vec<&str>>()[..] {
         ["lent", _, ..] => Err(lent::run(arguments[1].as_ref(), &arguments[2..])),
@@ -40,6 +51,25 @@ fn main() -> ExitCode {
         ["keep-awake", "--", _, ..] => keep_awake(&board, &arguments[2..]),
         ["keep-awake", duration] => wishes::after(duration).and_then(|end| wish(Wish::AwakeUntil, end)),
         ["wake-at", time] => wishes::wake_time(time).and_then(|time| wish(Wish::WakeAt, time)),
+        ["checkpoint"] => checkpoint(&caller, None),
+        ["checkpoint", label] if !label.starts_with('-') => checkpoint(&caller, Some(label)),
+        ["generation"] => caller.status().and_then(|status| print_line(status.generation)),
+        ["status"] => caller.status().and_then(|Status { vm_id, generation, origin, since, .. }| {
+            print_line(format!(
+                "id          {vm_id}\ngeneration  {generation}\norigin      {origin}\nsince       {since}"
+            ))
+        }),
+        ["status", "--json"] => {
+            caller.status().and_then(|status| print_line(serde_json::to_string(&status)?))
+        }
+        ["progress", ref words @ ..] => caller.progress(words).map_err(cannot("report progress")),
+        ["wait", name] => wait(&caller, name, None),
+        ["wait", name, "--timeout", timeout] | ["wait", "--timeout", timeout, name] => {
+            wait(&caller, name, Some(timeout))
+        }
+        ["wait", name, option] if option.starts_with("--timeout=") => {
+            wait(&caller, name, option.strip_prefix("--timeout="))
+        }
         ["load", ref order @ ..] => load::run(&order.join(" ")),
         ["sftp"] => sftp::serve(io::stdin().lock(), rustix::stdio::stdout()),
         ["agent"] => systemd::serve(),
@@ -57,6 +87,24 @@ fn main() -> ExitCode {
 
 fn print(text: &[u8]) -> io::Result<()> {
     io::Write::write_all(&mut io::stdout(), text)
+}
+
+fn print_line(text: String) -> io::Result<()> {
+    print((text + "\n").as_bytes())
+}
+
+fn checkpoint(caller: &Caller, label: Option<&str>) -> io::Result<()> {
+    caller.checkpoint(label).and_then(print_line)
+}
+
+fn wait(caller: &Caller, name: &str, timeout: Option<&str>) -> io::Result<()> {
+    match caller.wait(name, timeout).map_err(cannot("wait"))? {
+        Some(data) => print(data.as_bytes()).and_then(|()| io::Write::flush(&mut io::stdout())),
+        None => {
+            log(format_args!("the signal {name} did not come in time"));
+            process::exit(TIMED_OUT_STATUS)
+        }
+    }
 }
 
 fn await_boot() -> io::Result<()> {

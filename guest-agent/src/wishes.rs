@@ -101,18 +101,21 @@ pub fn await_file(path: &Path, exists: bool) -> io::Result<()> {
     Ok(())
 }
 
-fn now() -> Duration {
+pub(crate) fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-/// The Unix time after a duration, rounded up. A bare number is seconds.
+/// A bare number is seconds.
+pub(crate) fn parse_duration(text: &str) -> io::Result<Duration> {
+    let parsed = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
+    let length = parsed.ok().filter(|length| now().checked_add(*length).is_some());
+    length.ok_or_else(|| invalid(format!("{text:?} is not a duration, such as 90s, 10m or 2h30m")))
+}
+
+/// The Unix time after a duration, rounded up.
 pub fn after(duration: &str) -> io::Result<u64> {
-    let parsed = duration.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(duration));
-    match parsed.ok().and_then(|length| Some((length, now().checked_add(length)?))) {
-        Some((Duration::ZERO, end)) => Ok(end.as_secs()),
-        Some((_, end)) => Ok(end.as_secs().saturating_add(1)),
-        None => Err(invalid(format!("{duration:?} is not a duration, such as 90s, 10m or 2h30m"))),
-    }
+    let length = parse_duration(duration)?;
+    Ok(now().saturating_add(length).as_secs().saturating_add((!length.is_zero()).into()))
 }
 
 /// The Unix time that `wake-at` is given, which is 0 for `never`.

@@ -2,6 +2,7 @@
 
 mod history;
 mod show;
+mod signal;
 
 use std::process::ExitCode;
 
@@ -134,6 +135,8 @@ pub enum Command {
         #[arg(long, value_name = "SECONDS")]
         timeout: Option<u64>,
     },
+    /// Answer a guest's `ramet-guest wait NAME`, now or to come, and wake the VM
+    Signal(signal::Options),
     /// Save a VM to disk and end its process; an ephemeral VM is deleted
     Suspend(Target),
     /// Resume a suspended VM, or boot a stopped one
@@ -280,6 +283,7 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
                 bail!("{} crashed: {message}", vm.vm);
             }
         }
+        Command::Signal(options) => signal::run(&client?, options, output)?,
         Command::Suspend(vm) => {
             let suspended: SuspendedVm = client?.post(&vm.route("/suspend"), &Empty {})?;
             if suspended.deleted {

@@ -1,6 +1,6 @@
 //! VMs as text.
 
-use ramet_protocol::api::Vm;
+use ramet_protocol::api::{Vm, VmProgress};
 use ramet_protocol::size::Size;
 
 use crate::output::{field_rows, or_dash, table};
@@ -38,6 +38,8 @@ pub fn describe(vm: &Vm) -> String {
         ("name", vm.name.as_ref().map(ToString::to_string)),
         ("state", Some(vm.state.to_string())),
         ("last exit", last_exit),
+        ("progress", vm.progress.as_ref().map(progress)),
+        ("waiting for", (!vm.waiting_for.is_empty()).then(|| vm.waiting_for.join(" "))),
         ("pid", vm.pid.map(|pid| pid.to_string())),
         ("cpus", Some(vm.cpus.to_string())),
         ("memory", Some(Size(vm.memory_bytes).to_string())),
@@ -59,4 +61,9 @@ pub fn describe(vm: &Vm) -> String {
             .chain(network::policy_rows(&vm.network))
             .chain(network::traffic_rows(&vm.traffic)),
     )
+}
+
+fn progress(VmProgress { percent, message, time }: &VmProgress) -> String {
+    let parts = [percent.map(|percent| format!("{percent}%")), message.clone(), Some(format!("({time})"))];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }

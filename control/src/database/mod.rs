@@ -4,6 +4,7 @@
 //! [`Database::sync`], which takes no lock: a verb can run it beside other work, and never makes
 //! another VM wait for the disk.
 
+mod calls;
 mod checkpoints;
 mod deleted;
 pub mod events;
@@ -17,6 +18,7 @@ pub mod requests;
 pub mod revisions;
 pub mod sandboxes;
 pub mod secrets;
+mod signals;
 mod snapshots;
 mod ssh_keys;
 #[cfg(test)]

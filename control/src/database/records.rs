@@ -138,6 +138,8 @@ impl VmRecord {
             snapshot_id: self.snapshot_id,
             vm_instance_id: self.folder,
             pid,
+            progress: None,
+            waiting_for: Vec::new(),
             last_exit: self.last_exit,
         }
     }

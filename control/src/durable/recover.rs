@@ -10,6 +10,7 @@ use ramet_protocol::limits::MAX_RECOVERIES_PER_HOUR;
 use tokio::time::Instant;
 
 use crate::actor::Actor;
+use crate::calls::signals;
 use crate::database::SnapshotRecord;
 use crate::error::{Context, Result};
 use crate::log;
@@ -77,6 +78,7 @@ async fn go_back(turn: &mut Turn, checkpoint: &SnapshotId) -> Result<()> {
     let (daemon, begun) = (turn.daemon.clone(), Instant::now());
     let (checkpoint, _held) = daemon.look_at_snapshot(checkpoint.as_str()).await?;
     let disk = keep_disk(turn).await?;
+    checkpoint.checkpoint.iter().for_each(|it| signals::untake_since(&daemon, &turn.vm.id, it.taken_at));
     rollback::replace(turn, &checkpoint).await?;
     let details = EventDetails {
         snapshot_id: Some(checkpoint.id),

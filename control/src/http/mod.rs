@@ -15,6 +15,7 @@ mod network;
 mod origin;
 pub mod page;
 mod secrets;
+mod signals;
 mod snapshots;
 mod ssh_keys;
 mod system;
@@ -50,6 +51,7 @@ fn routes() -> Routes {
         .merge(images::routes())
         .merge(network::routes())
         .merge(secrets::routes())
+        .merge(signals::routes())
         .merge(snapshots::routes())
         .merge(ssh_keys::routes())
         .merge(system::routes())

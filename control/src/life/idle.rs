@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use ramet_protocol::api::{Code, DeleteEvent, VmId};
+use ramet_protocol::limits::WAITING_IDLE_SECONDS;
 use tokio::time::{Instant, sleep};
 
 use super::activity::{Sample, demanded_time};
+use crate::database::VmRecord;
 use crate::error::Result;
 use crate::turn::Turn;
 use crate::verbs::{delete, power};
@@ -23,17 +25,17 @@ pub fn watch(daemon: Arc<Daemon>, id: VmId, vmm: Arc<Vmm>) -> BoxFuture<'static,
     Box::pin(async move {
         let mut last = None;
         while let Ok(Some(vm)) = daemon.database.vm(id.as_str()) {
-            let timeout = vm.settings.life.idle_timeout_seconds.map(Duration::from_secs);
-            let interval = timeout.map(|timeout| (timeout / 4).clamp(SHORTEST_LOOK, LONGEST_LOOK));
+            let interval =
+                idle_timeout(&vm, &vmm).map(|timeout| (timeout / 4).clamp(SHORTEST_LOOK, LONGEST_LOOK));
             tokio::select! {
                 _ = vmm.gone() => return,
                 () = vmm.activity.rules_changed.notified() => continue,
                 () = sleep(interval.unwrap_or_default()), if interval.is_some() => {}
             }
             last = look(&daemon, &vmm, last, vm.settings.life.activity_threshold_bytes).await;
-            if let Some(timeout) = timeout.filter(|timeout| vmm.activity.quiet_for() >= *timeout) {
+            if idle_timeout(&vm, &vmm).is_some_and(|timeout| vmm.activity.quiet_for() >= timeout) {
                 let id = id.clone();
-                match daemon.carry_out(|daemon| time_out(daemon, id, timeout)).await {
+                match daemon.carry_out(|daemon| time_out(daemon, id)).await {
                     Err(error) if !matches!(error.code, Code::ShuttingDown | Code::VmNotFound) => {
                         log(format_args!("cannot suspend {}, which is idle: {error}", vm.label()));
                         vmm.activity.touch();
@@ -43,6 +45,14 @@ pub fn watch(daemon: Arc<Daemon>, id: VmId, vmm: Arc<Vmm>) -> BoxFuture<'static,
             }
         }
     })
+}
+
+/// A wait for a signal shortens it, unless the VM would be deleted.
+fn idle_timeout(vm: &VmRecord, vmm: &Vmm) -> Option<Duration> {
+    let life = &vm.settings.life;
+    let is_short = vmm.line.is_waiting() && life.persistence.delete_event() != Some(DeleteEvent::OnSuspend);
+    let longest = if is_short { WAITING_IDLE_SECONDS } else { u64::MAX };
+    Some(Duration::from_secs(life.idle_timeout_seconds?.min(longest)))
 }
 
 pub(super) async fn sample(vmm: &Vmm) -> Option<Sample> {
@@ -60,13 +70,16 @@ pub(super) async fn look(daemon: &Daemon, vmm: &Vmm, last: Option<Sample>, thres
     now
 }
 
-async fn time_out(daemon: Arc<Daemon>, id: VmId, timeout: Duration) -> Result<()> {
+async fn time_out(daemon: Arc<Daemon>, id: VmId) -> Result<()> {
     let mut turn = daemon.turn(id.as_str()).await?;
+    let Some(vmm) = turn.process() else { return Ok(()) };
+    let Some(timeout) = idle_timeout(&turn.vm, &vmm) else { return Ok(()) };
     if !claim(&mut turn, timeout).await {
         return Ok(());
     }
     match turn.vm.settings.life.persistence.delete_event() {
         Some(DeleteEvent::OnSuspend) => delete::remove_vm(&turn, None).await,
+        _ if vmm.line.is_waiting() => power::put_to_sleep(&mut turn, Some("it waits for a signal")).await,
         _ => power::put_to_sleep(&mut turn, Some("it was idle")).await,
     }
     .inspect_err(|_| turn.process().iter().for_each(|vmm| vmm.stay()))

@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::client::{self, Client};
-use ramet_protocol::agent::{CONNECT_VERSION, Entrypoint, FULL_VERSION, Reply, Request, Wishes};
+use ramet_protocol::agent::{
+    CALLS_VERSION, CONNECT_VERSION, Entrypoint, FULL_VERSION, Instance, Reply, Request, Wishes,
+};
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::{GUEST_START_SECONDS, GUEST_STOP_SECONDS};
 use ramet_protocol::vmm::vsock_path;
@@ -17,7 +19,7 @@ use super::Vmm;
 use crate::database::VmRecord;
 use crate::error::{Error, Result};
 use crate::guest::{Gone, Presence};
-use crate::{Daemon, blocking, log, secrets};
+use crate::{Daemon, blocking, calls, log, secrets};
 
 /// Keeps a guest that drops every connection from making the daemon spin.
 const HELLO_INTERVAL: Duration = Duration::from_millis(100);
@@ -33,6 +35,7 @@ pub struct Identity {
     vm_id: String,
     host_name: String,
     entrypoint: Option<Entrypoint>,
+    instance: Instance,
 }
 
 impl Identity {
@@ -45,7 +48,9 @@ impl Identity {
             }
             entrypoint
         });
-        Self { vm_id: vm.id.to_string(), host_name: vm.label().to_owned(), entrypoint }
+        let parent = vm.parent_id.as_ref().filter(|_| vm.snapshot_id.is_none());
+        let instance = Instance { id: vm.folder.clone(), forked_from: parent.map(ToString::to_string) };
+        Self { vm_id: vm.id.to_string(), host_name: vm.label().to_owned(), entrypoint, instance }
     }
 }
 
@@ -70,7 +75,7 @@ impl Vmm {
                     connection = vmm.hello(&identity).await.ok();
                 }
                 if let Some(connection) = connection.take() {
-                    closed(connection).await;
+                    vmm.attend(connection).await;
                 }
                 vmm.greeted.send_replace(false);
                 sleep(HELLO_INTERVAL).await;
@@ -82,6 +87,16 @@ impl Vmm {
                 () = keep => {}
             }
         });
+    }
+
+    /// Returns when the connection has ended.
+    async fn attend(self: &Arc<Self>, connection: UnixStream) {
+        match connection.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(connection)) {
+            Ok(connection) if self.agent_version() >= CALLS_VERSION => calls::attend(self, connection).await,
+            // An older agent sends nothing unasked, so the first thing to happen is the end.
+            Ok(mut connection) => _ = connection.read_u8().await,
+            Err(_) => {}
+        }
     }
 
     pub fn agent_lacks_ports(&self) -> bool {
@@ -118,12 +133,12 @@ impl Vmm {
 
     async fn hello(self: &Arc<Self>, identity: &Identity) -> Result<UnixStream> {
         let limit = self.seconds(GUEST_START_SECONDS);
-        let Identity { vm_id, host_name, entrypoint } = identity.clone();
+        let Identity { vm_id, host_name, entrypoint, instance } = identity.clone();
         let said = self.with_agent(limit, move |mut agent| {
             let mut version = 0;
             for _ in 0..MAX_HELLOS {
                 let sent = Instant::now();
-                version = agent.greet(&vm_id, &host_name, entrypoint.clone())?;
+                version = agent.greet(&vm_id, &host_name, entrypoint.clone(), instance.clone())?;
                 if sent.elapsed() <= MAX_CLOCK_LAG {
                     break;
                 }
@@ -176,14 +191,5 @@ impl Vmm {
 
     fn seconds(&self, seconds: u64) -> Duration {
         Duration::from_secs(seconds) * self.slowness
-    }
-}
-
-/// The agent sends nothing unasked, so the first thing to happen is the end.
-async fn closed(connection: UnixStream) {
-    let watched =
-        connection.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(connection));
-    if let Ok(mut connection) = watched {
-        let _ = connection.read_u8().await;
     }
 }

@@ -23,6 +23,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::calls::Line;
 use crate::durable::triggers::Clock;
 use crate::error::{Context, Error, Result};
 use crate::guest::{Gone, Presence, wait_until_gone};
@@ -46,6 +47,7 @@ pub struct Vmm {
     /// Whether the daemon has told it to end.
     was_killed: AtomicBool,
     pub watches: Arc<Watches>,
+    pub line: Line,
     pidfd: AsyncFd<OwnedFd>,
     slowness: u32,
     presence: watch::Sender<Presence>,
@@ -68,6 +70,7 @@ impl Vmm {
             checkpoints: Clock::default(),
             was_killed: AtomicBool::new(false),
             watches: Arc::default(),
+            line: Line::default(),
             pidfd: process::watch(pidfd).context(what)?,
             slowness,
             presence: watch::Sender::new(Presence::Here),

@@ -4,8 +4,8 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
-use ramet_protocol::agent::Reply;
 use ramet_protocol::agent::frame::{self, Frame, HEADER_BYTES, Kind};
+use ramet_protocol::agent::{Answer, Reply};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::{Errno, ioctl_fionbio};
 
@@ -27,6 +27,7 @@ pub struct Connection {
     pub is_impatient: bool,
     /// Whether it gets an answer to each frame in place of that output.
     pub only_feeds: bool,
+    pub carries_calls: bool,
 }
 
 /// A serial port outlives its host's connections. Between them it polls as ready all the time, so
@@ -47,6 +48,7 @@ impl Connection {
             following: None,
             is_impatient: false,
             only_feeds: false,
+            carries_calls: false,
         }
     }
 
@@ -131,6 +133,16 @@ impl Connection {
         }
     }
 
+    /// To a program in the guest.
+    pub fn answer(&mut self, answer: &Answer) {
+        self.outbox.extend(frame::message(answer).unwrap_or_default());
+        self.flush();
+    }
+
+    pub fn unread_bytes(&self) -> usize {
+        self.inbox.len()
+    }
+
     pub fn data(&mut self, kind: Kind, bytes: &[u8]) {
         frame::put_data(&mut self.outbox, kind, bytes);
     }
@@ -153,6 +165,7 @@ impl Connection {
 
     pub fn close(&mut self) {
         (self.inbox, self.outbox, self.sent, self.following) = (Vec::new(), Vec::new(), 0, None);
+        self.carries_calls = false;
         match &mut self.serial {
             Some(serial) => serial.hung_up = true,
             None => self.stream = None,

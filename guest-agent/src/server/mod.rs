@@ -1,8 +1,9 @@
 //! The agent's one loop, which serves every connection and command.
 //!
-//! Nothing in it waits for a peer, and it has no timer but commands' timeouts and the entry point's
-//! next start. Only what waits for the disk, the console or the guest's servers gets a thread.
+//! Nothing in it waits for a peer, and it has no timer but the timeouts of commands and calls, and the
+//! entry point's next start. Only what waits for the disk, the console or the guest's servers gets a thread.
 
+mod calls;
 mod command;
 mod connection;
 mod dial;
@@ -10,6 +11,7 @@ mod entrypoint;
 mod files;
 mod forward;
 mod kept;
+mod notices;
 mod requests;
 mod tunnel;
 
@@ -28,7 +30,9 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
+use crate::generation::Status;
 use crate::process::Spawner;
+use calls::Calls;
 use command::{Command, Event, read_some};
 use connection::Connection;
 use dial::Dialer;
@@ -36,6 +40,7 @@ use entrypoint::Keeper;
 pub use entrypoint::stop_entrypoint;
 use files::Jobs;
 use forward::Forwarder;
+use notices::NoticeBoard;
 
 /// What the agent does to the system as a whole.
 pub trait Machine {
@@ -61,6 +66,9 @@ pub struct Server<M> {
     entrypoint: Keeper,
     dialer: Dialer,
     forwarder: Forwarder,
+    calls: Calls,
+    notices: NoticeBoard,
+    status: Option<Status>,
     connections: Vec<Connection>,
     commands: BTreeMap<Key, Command>,
     /// The output of background processes whose command has ended. It is read and dropped, so that
@@ -76,6 +84,7 @@ enum Source {
     Connection(usize),
     Command(Key, Event),
     Stray(Key),
+    Calls(calls::Event),
 }
 
 impl<M: Machine> Server<M> {
@@ -83,6 +92,9 @@ impl<M: Machine> Server<M> {
     pub fn new(listener: OwnedFd, machine: M, spawner: Spawner) -> Self {
         Self {
             entrypoint: Keeper::recover(machine.directory()),
+            calls: Calls::open(machine.directory()),
+            notices: NoticeBoard::within(machine.directory()),
+            status: Status::read(machine.directory()).ok(),
             listener,
             machine,
             spawner,
@@ -110,11 +122,13 @@ impl<M: Machine> Server<M> {
                     Source::Connection(index) => self.connections[index].on_ready(&mut self.buffer),
                     Source::Command(key, event) => self.on_command(key, event),
                     Source::Stray(key) => self.on_stray(key),
+                    Source::Calls(event) => self.calls.on_ready(event, &mut self.buffer),
                 }
             }
             let now = Instant::now();
             self.commands.values_mut().for_each(|command| command.enforce_timeout(now));
             (0..self.connections.len()).for_each(|index| self.serve(index));
+            self.calls.tend(self.connections.iter_mut().find(|connection| connection.carries_calls));
             self.connections.retain(Connection::is_open);
             self.end_abandoned_sessions();
             self.start_entrypoint_if_due();
@@ -140,9 +154,10 @@ impl<M: Machine> Server<M> {
                 .for_each(|(event, interest)| watch(Source::Command(*key, event), interest));
         }
         self.strays.iter().for_each(|(key, stray)| watch(Source::Stray(*key), readable(stray)));
+        self.calls.interests().for_each(|(event, interest)| watch(Source::Calls(event), interest));
 
-        let deadline =
-            self.commands.values().filter_map(Command::deadline).chain(self.entrypoint.due()).min();
+        let deadlines = self.commands.values().filter_map(Command::deadline);
+        let deadline = deadlines.chain(self.entrypoint.due()).chain(self.calls.due()).min();
         let timeout = deadline.and_then(|at| at.saturating_duration_since(Instant::now()).try_into().ok());
         match poll(&mut fds, timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR | Errno::NOMEM) => {}

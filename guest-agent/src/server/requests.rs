@@ -8,6 +8,7 @@ use rustix::process::Signal;
 use super::command::Command;
 use super::files::{Job, Operation};
 use super::{Key, Machine, Server};
+use crate::generation::Status;
 use crate::process::User;
 use crate::wishes::Board;
 
@@ -25,7 +26,8 @@ impl<M: Machine> Server<M> {
                     Some(frame) => command.give(frame),
                     None => return,
                 },
-                None if connection.is_behind() => return,
+                // An answer has no reply, and the daemon may read no more until it is taken.
+                None if connection.is_behind() && !connection.carries_calls => return,
                 None => match connection.next_frame() {
                     Some(frame) => {
                         if let Err(failure) = self.on_frame(index, &frame) {
@@ -57,6 +59,12 @@ impl<M: Machine> Server<M> {
         match request {
             Request::Hello(hello) => {
                 self.machine.greet(&hello)?;
+                if let Some(status) = Status::after(self.status.as_ref(), &hello) {
+                    status.write(self.machine.directory());
+                    self.connections.iter_mut().for_each(|other| other.carries_calls = false);
+                    self.calls.begin_generation(status.origin);
+                    self.status = Some(status);
+                }
                 self.entrypoint.define(hello.entrypoint);
                 // Before the reply, so that the host's next request finds it.
                 self.start_entrypoint_if_due();
@@ -126,8 +134,19 @@ impl<M: Machine> Server<M> {
             Request::Rename { path, user, to } => hand_over(Operation::Rename { to }, path, user)?,
             Request::GrowDisk { bytes } => hand_over(Operation::Grow(M::grow_disk, bytes), "/".into(), None)?,
             Request::Wishes => {
-                connection.reply(&Reply::Wishes(Board::within(self.machine.directory()).read()))
+                let mut wishes = Board::within(self.machine.directory()).read();
+                wishes.wake_at = wishes.wake_at.into_iter().chain(self.calls.first_timeout()).min();
+                connection.reply(&Reply::Wishes(wishes));
             }
+            Request::Calls { notices } => {
+                self.notices.show(notices);
+                connection.reply(&self.calls.begin_connection());
+                for (other, connection) in self.connections.iter_mut().enumerate() {
+                    connection.carries_calls = other == index;
+                }
+            }
+            Request::Answer { id, answer } => self.calls.on_answer(id, &answer),
+            Request::Notices { notices } => self.notices.show(notices),
             Request::Connect { port } => self.dialer.call(port, self.machine.address(), connection)?,
             Request::Shutdown => {
                 connection.reply(&Reply::Done);

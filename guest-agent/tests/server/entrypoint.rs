@@ -8,7 +8,7 @@ use crate::{Agent, eventually};
 impl Agent {
     fn greet(&self, exec: Exec) {
         let entrypoint = Entrypoint { exec, stop_signal: Some(libc::SIGUSR1) };
-        self.connect().greet("vm", "name", Some(entrypoint)).unwrap();
+        self.connect().greet("vm", "name", Some(entrypoint), Default::default()).unwrap();
     }
 
     fn log(&self) -> String {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::Serialize;
 
 use super::frame::{self, Frame, Kind};
-use super::{Entrypoint, Exec, Exited, Failure, Hello, PORT, Reply, Request, Started};
+use super::{Entrypoint, Exec, Exited, Failure, Hello, Instance, PORT, Reply, Request, Started};
 use crate::limits::MAX_EXEC_AWAIT_OUTPUT_BYTES;
 use crate::unix;
 
@@ -104,7 +104,7 @@ impl<S: Read + Write> Client<S> {
 
     /// Gives the guest its identity, the time and fresh entropy. Returns the agent's version.
     pub fn hello(&mut self, vm_id: &str, host_name: &str) -> Result<u32, Error> {
-        self.greet(vm_id, host_name, None)
+        self.greet(vm_id, host_name, None, Instance::default())
     }
 
     /// As [`Self::hello`], and names the program that the guest is to keep running.
@@ -113,6 +113,7 @@ impl<S: Read + Write> Client<S> {
         vm_id: &str,
         host_name: &str,
         entrypoint: Option<Entrypoint>,
+        instance: Instance,
     ) -> Result<u32, Error> {
         let mut entropy = [0; 32];
         File::open("/dev/urandom")?.read_exact(&mut entropy)?;
@@ -123,6 +124,7 @@ impl<S: Read + Write> Client<S> {
             unix_nanos: now.as_nanos() as u64,
             entropy,
             entrypoint,
+            instance,
         };
         match self.request(&Request::Hello(hello))? {
             Reply::Hello { version } => Ok(version),

@@ -27,6 +27,7 @@
 //! | `WriteFile`, `Unpack` | after `Ready`: data, [`Input::End`] | `Ready`, `Done` |
 //! | `Session` | data, [`Input`] | as `Exec` |
 //! | `Listen` | [`Input::End`] after each `Knock` | `Listening`, then `Knock` until the host leaves |
+//! | `Calls` | `Answer`, `Notices` | `Waits`, then `Call` until the host leaves |
 //! | `Connect`, `Dial`, `Take` | after `Ready`: data, empty data | `Ready`, data, empty data |
 //!
 //! Another request may follow on the same stream, except after those from `GrowDisk` down.
@@ -35,6 +36,7 @@
 //! fields are ignored, a new field has a default, and an unknown request is refused as
 //! [`FailureCode::Unsupported`]. Raise [`VERSION`] when the host must know what an agent can do.
 
+mod calls;
 pub mod client;
 mod files;
 pub mod frame;
@@ -44,9 +46,10 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
+pub use calls::{Answer, Call, CallId, Instance, Notices, Origin, Wait, check_signal_name};
 pub use files::{ChangeKind, DirectoryEntry, Entry, FileChange, FileKind, FileStatus};
 
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// The first version that knows [`Request::Connect`].
 pub const CONNECT_VERSION: u32 = 2;
 /// The first version that knows entry points, ids in [`Exec`], users in file operations, and the
@@ -54,6 +57,8 @@ pub const CONNECT_VERSION: u32 = 2;
 pub const FULL_VERSION: u32 = 3;
 /// The first version that knows terminals and [`Request::Output`], and says whose a command is.
 pub const TERMINAL_VERSION: u32 = 4;
+/// The first version that knows [`Request::Calls`].
+pub const CALLS_VERSION: u32 = 5;
 /// Where the agent's program is in every guest.
 pub const GUEST_PROGRAM: &str = "/run/ramet/bin/ramet-guest";
 /// The id of the command that runs an image's entry point.
@@ -201,6 +206,18 @@ pub enum Request {
         bytes: u64,
     },
     Wishes,
+    /// Makes this the one connection that carries the guest's calls. It follows a hello.
+    Calls {
+        notices: Notices,
+    },
+    Answer {
+        id: CallId,
+        answer: Answer,
+    },
+    /// Replaces all notices.
+    Notices {
+        notices: Notices,
+    },
 }
 
 /// A TCP address as the guest sees it, and the user whose socket is to have it.
@@ -223,6 +240,8 @@ pub struct Hello {
     pub entropy: [u8; 32],
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entrypoint: Option<Entrypoint>,
+    #[serde(default)]
+    pub instance: Instance,
 }
 
 /// An image's own program. The agent starts it once in each boot, as the command
@@ -340,6 +359,9 @@ pub enum Reply {
     Listening { port: u16 },
     Knock { id: u64, from: std::net::SocketAddr },
     Wishes(Wishes),
+    // Those that are pending, or whose end the daemon has yet to confirm.
+    Waits { ids: Vec<CallId> },
+    Call { id: CallId, call: Call },
     Ready,
     Done,
     Failed(Failure),

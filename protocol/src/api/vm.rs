@@ -76,6 +76,11 @@ pub struct Vm {
     pub snapshot_id: Option<SnapshotId>,
     /// The name of the VM's folder in the data directory. A rollback gives it a new one.
     pub vm_instance_id: String,
+    /// The guest's latest report.
+    pub progress: Option<super::VmProgress>,
+    /// The names of the signals that the guest waits for.
+    #[serde(default)]
+    pub waiting_for: Vec<String>,
     /// The VM's `ramet-vmm` process, on the host that runs it.
     pub pid: Option<u32>,
     /// Why the VM is not running.

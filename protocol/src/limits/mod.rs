@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod builds;
+mod calls;
 mod durable;
 mod e2b;
 mod guest;
@@ -16,6 +17,7 @@ mod transfer;
 pub use access::*;
 pub use api::*;
 pub use builds::*;
+pub use calls::*;
 pub use durable::*;
 pub use e2b::*;
 pub use guest::*;

@@ -1,0 +1,44 @@
+//! `ramet-guest progress`.
+
+use std::time::Duration;
+
+use ramet_protocol::agent::{Answer, CallId};
+use ramet_protocol::api::{EventDetails, EventKind, VmProgress};
+use ramet_protocol::limits::MAX_EVENT_MESSAGE_CHARS;
+
+use super::Caller;
+use crate::database::now;
+use crate::error::Result;
+use crate::locked;
+
+/// It awaits nothing, so reports keep their order.
+pub fn report(caller: &Caller, id: CallId, percent: Option<u8>, message: Option<String>) -> Result<Answer> {
+    let Caller { daemon, vm, vmm, .. } = caller;
+    if daemon.database.answer(vm, id)?.is_none() {
+        let message = message.map(|text| {
+            text.chars().take(MAX_EVENT_MESSAGE_CHARS).collect::<String>().replace(char::is_control, " ")
+        });
+        let report = VmProgress { percent, message, time: now() };
+        daemon.database.set_progress(vm, &report)?;
+        locked(&vmm.line.state).unannounced = Some(report);
+        announce(caller);
+        vmm.activity.touch();
+        daemon.database.add_answer(vm, id, &Answer::Done)?;
+    }
+    Ok(Answer::Done)
+}
+
+/// Makes an event of the newest report, or says how long that must wait. A guest that reports without pause
+/// would otherwise push every other VM's events out.
+pub fn announce(caller: &Caller) -> Option<Duration> {
+    let mut state = locked(&caller.vmm.line.state);
+    state.unannounced.as_ref()?;
+    if let Err(delay) = state.progress_events.take() {
+        return Some(delay);
+    }
+    let VmProgress { percent, message, .. } = state.unannounced.take()?;
+    drop(state);
+    let details = EventDetails { percent, ..EventDetails::default() };
+    caller.daemon.announce_with(EventKind::Progress, caller.vm.as_str(), message.as_deref(), details);
+    None
+}

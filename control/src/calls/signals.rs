@@ -1,0 +1,51 @@
+//! `ramet vm signal`.
+
+use std::sync::Arc;
+
+use ramet_protocol::agent::check_signal_name;
+use ramet_protocol::api::{EventDetails, EventKind, SignalVm, SignaledVm, VmId};
+use ramet_protocol::limits::MAX_SIGNAL_DATA_BYTES;
+
+use crate::attempt::Attempt;
+use crate::error::{Context, Error, Result, one_line};
+use crate::turn::Turn;
+use crate::verbs::power;
+use crate::{Daemon, log};
+
+/// It takes the turn so that the VM is not just falling asleep.
+pub async fn send(daemon: Arc<Daemon>, vm: String, signal: SignalVm, attempt: Attempt) -> Result<SignaledVm> {
+    let SignalVm { name, data } = signal;
+    let data = data.unwrap_or_default();
+    check_signal_name(&name).map_err(Error::bad_request)?;
+    if data.len() > MAX_SIGNAL_DATA_BYTES {
+        let message = format!("a signal's data is at most {MAX_SIGNAL_DATA_BYTES} bytes, not {}", data.len());
+        return Err(Error::bad_request(message));
+    }
+    let mut turn = daemon.turn_for_use(&vm).await?;
+    let awaited = turn.describe().waiting_for.contains(&name);
+    let what = format!("cannot signal {}", turn.vm.label());
+    store(&mut turn, &name, &data, &attempt).await.context(what)?;
+    // An error would have the client send it again.
+    let wake_error = power::wake(&mut turn).await.err().map(|error| one_line(&error.message));
+    if let Some(vmm) = turn.process() {
+        vmm.activity.touch();
+        vmm.line.news.notify_one();
+    }
+    Ok(SignaledVm { vm_id: turn.vm.id, name, state: turn.vm.state, awaited, wake_error })
+}
+
+async fn store(turn: &mut Turn, name: &str, data: &str, attempt: &Attempt) -> Result<()> {
+    if turn.daemon.database.add_signal(&turn.vm.id, name, data, &attempt.id("signal"))? {
+        let details = EventDetails { name: Some(name.into()), ..EventDetails::default() };
+        turn.daemon.announce_with(EventKind::Signaled, turn.vm.id.as_str(), None, details);
+    }
+    // So it wakes even if the daemon dies now, or the host has no room yet.
+    turn.vm.alarms.at_once |= turn.vm.is_asleep();
+    turn.save_durably().await
+}
+
+/// Has the signals that the guest took after this time given again. Call it before the VM gets the process
+/// that lacks them.
+pub fn untake_since(daemon: &Daemon, vm: &VmId, unix_millis: u64) {
+    daemon.database.untake_signals(vm, unix_millis).unwrap_or_else(log);
+}

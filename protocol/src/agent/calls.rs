@@ -1,0 +1,126 @@
+//! What programs in a guest ask of the daemon.
+//!
+//! `ramet-guest` sends one [`Call`] to the agent's socket, and reads one [`Answer`]. The agent gives
+//! the call a random id, and sends it on each new connection of the host until it is answered. So
+//! the daemon may see an id twice, and must act once.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Failure;
+use crate::limits::{MAX_CALL_TEXT_BYTES, MAX_SIGNAL_NAME_BYTES};
+
+pub type CallId = u64;
+/// What the daemon has to tell a guest, by name. The agent keeps each text in a file of that name.
+pub type Notices = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Call {
+    /// Once this is answered, the guest has had the hello of the process that now runs it.
+    Ping,
+    Checkpoint {
+        label: Option<String>,
+    },
+    Progress {
+        percent: Option<u8>,
+        message: Option<String>,
+    },
+    Wait(Wait),
+    /// The agent's own: a wait is over, and its caller has the signal or has gone without one.
+    EndWait {
+        wait: CallId,
+        took: bool,
+    },
+    /// Of a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wait {
+    pub name: String,
+    /// In Unix milliseconds.
+    pub until: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Answer {
+    Done,
+    Checkpointed {
+        id: String,
+    },
+    Signal {
+        data: String,
+    },
+    TimedOut,
+    /// The agent's own: this guest is a copy of the one that made the call, and does not repeat it.
+    Copied {
+        origin: Origin,
+    },
+    /// The agent's own, to a call that [does not wait](Call::is_patient) for a daemon.
+    NoDaemon,
+    Failed(Failure),
+}
+
+/// What a hello says of the VM, from which the agent tells a resume from a fork or a restore.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Instance {
+    /// New whenever the VM is given another state than the one it had.
+    pub id: String,
+    /// The parent's id, unless the VM has since been restored from a snapshot.
+    pub forked_from: Option<String>,
+}
+
+/// How a guest's present generation began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Origin {
+    Booted,
+    Forked,
+    Restored,
+}
+
+impl Call {
+    /// Both ends check, as the guest is not trusted.
+    pub fn check(&self) -> Result<(), String> {
+        match self {
+            Self::Progress { percent: Some(percent @ 101..), .. } => {
+                Err(format!("a percentage is 0 to 100, not {percent}"))
+            }
+            Self::Progress { message: Some(text), .. } | Self::Checkpoint { label: Some(text) }
+                if text.len() > MAX_CALL_TEXT_BYTES =>
+            {
+                Err(format!("the text has {} bytes, and the limit is {MAX_CALL_TEXT_BYTES}", text.len()))
+            }
+            Self::Wait(wait) => check_signal_name(&wait.name),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether its caller waits for as long as no daemon runs.
+    pub fn is_patient(&self) -> bool {
+        !matches!(self, Self::Ping | Self::Progress { .. })
+    }
+}
+
+pub fn check_signal_name(name: &str) -> Result<(), String> {
+    let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-:".contains(&byte));
+    if is_word && (1..=MAX_SIGNAL_NAME_BYTES).contains(&name.len()) && !name.starts_with('-') {
+        return Ok(());
+    }
+    Err(format!(
+        "{name:?} is no name for a signal: use 1 to {MAX_SIGNAL_NAME_BYTES} letters, digits and `._-:`, \
+         and no `-` first"
+    ))
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
