@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ramet_control::home::{Home, open_log};
+use ramet_control::logging::as_notice;
 use ramet_control::process::detach;
 use ramet_protocol::parts::{GUEST_DIR_VARIABLE, PAGE_DIR_VARIABLE};
 use ramet_protocol::unix;
@@ -112,7 +113,7 @@ impl Notices {
     fn read(&mut self) -> Vec<String> {
         let mut lines = std::mem::take(&mut self.held);
         while self.log.read_until(b'\n', &mut self.partial).is_ok() && self.partial.ends_with(b"\n") {
-            lines.push(String::from_utf8_lossy(&self.partial).into_owned());
+            lines.extend(as_notice(&String::from_utf8_lossy(&self.partial)));
             self.partial.clear();
         }
         lines

@@ -13,6 +13,7 @@ use ramet_control::config::Config;
 use ramet_control::gateway;
 use ramet_control::home::Home;
 use ramet_control::listen::Listeners;
+use ramet_control::logging;
 use ramet_control::tls::Pem;
 use ramet_protocol::api::{DaemonStatus, Empty, Failure, ShutDown};
 use ramet_protocol::size::MIB;
@@ -20,7 +21,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, pidfd_open};
 
 use crate::client::Client;
-use crate::output::{Output, fields, notice};
+use crate::output::{Output, field_rows, notice, table};
 use crate::{autostart, emulated, tls};
 
 /// Gives the daemon in an emulated host the text of the real host's `config.toml`.
@@ -55,6 +56,9 @@ pub struct Serve {
     /// Run the VMs in an emulated host even if KVM works
     #[arg(long)]
     emulate: bool,
+    /// Log as text, or as one JSON object a line [default: text]
+    #[arg(long, value_name = "text|json")]
+    log_format: Option<logging::Format>,
     /// Started by another command, which is content with any daemon
     #[arg(long, hide = true)]
     on_demand: bool,
@@ -72,12 +76,15 @@ impl Serve {
             gateway_suffix: self.gateway_suffix.clone().unwrap_or(file.gateway_suffix),
             ssh_listen: self.ssh_listen.or(file.ssh_listen),
             emulate: self.emulate || file.emulate,
+            log_format: self.log_format.unwrap_or(file.log_format),
             ..file
         }
     }
 }
 
 pub fn serve(options: Serve) -> Result<ExitCode> {
+    // For a fault in the file.
+    options.log_format.unwrap_or_default().choose();
     let home = Home::from_env()?;
     let outer_access = emulated::outer_access(&home);
     let has_outer = outer_access.is_some();
@@ -86,12 +93,14 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
         _ => Config::load(&home)?,
     };
     let config = options.over(file);
+    config.log_format.choose();
     let Some(mut listeners) = Listeners::open(&home, config.listen)? else {
         if options.on_demand {
             return Ok(ExitCode::SUCCESS);
         }
         bail!("a daemon already serves {}; `ramet shutdown` ends it", home.path().display());
     };
+    logging::keep_bounded(&home);
     let tls = match has_outer {
         true => env::var(OUTER_TLS).ok().filter(|text| !text.is_empty()).map(Pem),
         false => tls::for_daemon(&home, &config, &mut listeners.access)?,
@@ -123,7 +132,7 @@ pub fn status(output: Output) -> Result<()> {
     let running = vms.running_count + vms.starting_count;
     // The key is left to --json, so that it does not end up in a pasted report.
     output.result(&status, || {
-        fields([
+        let own = field_rows([
             ("version", Some(status.version.clone())),
             ("url", Some(status.url.clone())),
             ("gateway", status.gateway.as_ref().map(|gateway| gateway.url.clone())),
@@ -138,7 +147,8 @@ pub fn status(output: Output) -> Result<()> {
                 )),
             ),
             ("data", Some(format!("{} MiB", status.data_bytes.div_ceil(MIB)))),
-        ])
+        ]);
+        table(own.chain(status.webhooks.iter().map(crate::webhook::status_row)))
     })
 }
 

@@ -13,7 +13,7 @@ use ramet_control::fetcher::{self, runner};
 use ramet_control::home::Home;
 use ramet_control::listen::{Access, Listeners};
 use ramet_control::tls::Pem;
-use ramet_control::{gateway, ports::outer};
+use ramet_control::{gateway, logging, ports::outer};
 use ramet_emulator::{Daemon, Forwarder, Listener, Target, has_disk, inner_home, probe_kvm};
 use ramet_protocol::parts;
 
@@ -70,6 +70,7 @@ pub fn serve(
         ["serve".to_owned(), format!("--listen={address}"), format!("--gateway-suffix={}", gateway.suffix)];
     let args = args.into_iter().chain(gateway.listen.map(|address| format!("--gateway-listen={address}")));
     let args = args.chain(ssh_listen.map(|address| format!("--ssh-listen={address}")));
+    let args = args.chain([format!("--log-format={}", logging::Format::current().name())]);
     let scratch = home.path().join("emulated/scratch");
     // What the jobs of an earlier daemon left, if anything.
     let _ = fs::remove_dir_all(&scratch);
@@ -87,6 +88,7 @@ pub fn serve(
             (Listener::Unix(unix), Target::Unix(inner.socket().into())),
             (Listener::Tcp(tcp), Target::Tcp(address)),
         ],
+        log: &mut logging::Relay::default(),
         attend: Box::new(move |forwarder| {
             thread::scope(|scope| {
                 scope.spawn(|| run_fetchers(&forwarder, &inner, &scratch));

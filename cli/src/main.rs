@@ -29,6 +29,7 @@ mod token;
 mod tty;
 mod ui;
 mod vm;
+mod webhook;
 
 use std::process::ExitCode;
 
@@ -74,6 +75,9 @@ enum Command {
     SshKey(ssh_key::Command),
     /// Show what has happened to VMs and snapshots
     Events(events::Options),
+    /// Create, list, test and delete the URLs that events are sent to
+    #[command(subcommand)]
+    Webhook(webhook::Command),
     /// Print a URL that signs in to the web page, and open it in a browser
     Ui(ui::Options),
     /// Run the daemon in the foreground, and print its URL when it is ready
@@ -118,6 +122,7 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Token(command) => token::run(command, output)?,
         Command::SshKey(command) => ssh_key::run(command, output)?,
         Command::Events(options) => events::run(options, output)?,
+        Command::Webhook(command) => webhook::run(command, output)?,
         Command::Ui(options) => ui::run(options, output)?,
         Command::Serve(options) => return daemon::serve(options),
         Command::Status => daemon::status(output)?,

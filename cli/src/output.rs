@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
+use ramet_control::logging::{self, Format, Level};
 use serde::Serialize;
 
 #[derive(Clone, Copy)]
@@ -25,12 +26,20 @@ impl Output {
 }
 
 pub fn notice(message: impl Display) {
+    say(Level::Info, message);
+}
+
+fn say(level: Level, message: impl Display) {
+    // Only `ramet serve` chooses that.
+    if Format::current() == Format::Json {
+        return logging::write(level, message);
+    }
     // There is nowhere left to report a failure of this.
     let _ = writeln!(io::stderr(), "ramet: {message}");
 }
 
 pub fn report(error: &anyhow::Error) {
-    notice(format_args!("{error:#}"));
+    say(Level::Error, format_args!("{error:#}"));
 }
 
 /// Lines up the columns of some rows.

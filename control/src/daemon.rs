@@ -22,6 +22,7 @@ use crate::outbound::Outbound;
 use crate::ports::{Ports, Published};
 use crate::queue::{Queues, Shared};
 use crate::vmm::{Vmm, traffic_of};
+use crate::webhooks::Couriers;
 
 /// How many times longer a guest may take on an emulated host.
 const EMULATED_SLOWNESS: u32 = 10;
@@ -37,6 +38,7 @@ pub struct Daemon {
     pub(crate) fetcher: Fetcher,
     pub metrics: Metrics,
     pub outbound: Outbound,
+    pub(crate) couriers: Couriers,
     pub(crate) queues: Queues,
     /// Changed only by the holder of a VM's turn.
     pub(crate) processes: Mutex<HashMap<VmId, Arc<Vmm>>>,
@@ -72,6 +74,7 @@ impl Daemon {
             fetcher: Fetcher::default(),
             metrics: Metrics::default(),
             outbound: Outbound::default(),
+            couriers: Couriers::default(),
             ledger: Ledger::default(),
             stored_more: Notify::new(),
             vm_ended: Notify::new(),

@@ -39,6 +39,8 @@ impl Daemon {
         });
         let actor = Some(Actor::current().to_string());
         let event = Event { id: 0, time: now(), kind, subject: subject.into(), message, actor, details };
+        self.metrics.count(&event);
+        crate::logging::event(&event);
         match self.database.add_event(&event) {
             Ok(()) => self.events.0.send_replace(()),
             Err(error) => log(format_args!("cannot record the event {kind} of {subject}: {error}")),

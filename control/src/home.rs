@@ -13,7 +13,7 @@ use rustix::process::{Flock, FlockType, Pid};
 use crate::error::{Context, Error, Result};
 
 /// A log is set aside at this size, in place of the one set aside before.
-const MAX_LOG_BYTES: u64 = 4 << 20;
+pub(crate) const MAX_LOG_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Home(PathBuf);

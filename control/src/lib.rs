@@ -24,6 +24,7 @@ mod layout;
 mod life;
 mod lifecycle;
 pub mod listen;
+pub mod logging;
 mod meter;
 pub mod metrics;
 pub mod outbound;
@@ -41,9 +42,10 @@ pub mod transfer;
 mod turn;
 mod verbs;
 mod vmm;
+mod webhooks;
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use daemon::Daemon;
@@ -67,9 +69,9 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Unlike `eprintln!`, this survives a full disk or a closed terminal.
+/// For what the operator should know of, and no event says.
 fn log(message: impl Display) {
-    let _ = io::stderr().write_all(format!("ramet: {} {message}\n", database::now()).as_bytes());
+    logging::write(logging::Level::Warn, message);
 }
 
 fn random<const N: usize>() -> io::Result<[u8; N]> {

@@ -65,6 +65,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
         daemon.ports.host.outer.get_or_init(|| outer);
     }
     let tls = options.tls.as_ref().map(Pem::acceptor).transpose()?;
+    crate::webhooks::start(&daemon)?;
     let recovery = recovery::recover(&daemon)?;
     ports::restore(&daemon).await?;
     let _gateway = gateway::start(&daemon, options.gateway).await?;
@@ -89,6 +90,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
         _ = terminate.recv() => shutdown(daemon.clone()).await.map(drop),
         _ = interrupt.recv() => shutdown(daemon.clone()).await.map(drop),
     };
+    crate::webhooks::finish(&daemon).await;
     // A stale socket is harmless, and a client that lingers is not waited for.
     let _ = std::fs::remove_file(daemon.home.socket());
     let _ = timeout(LAST_REPLIES, async { tokio::join!(on_tcp, on_unix) }).await;

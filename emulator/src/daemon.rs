@@ -58,6 +58,8 @@ pub struct Daemon<'a> {
     pub env: Vec<(OsString, OsString)>,
     /// Listeners here, each with where its connections go there.
     pub forwards: Vec<(Listener, Target)>,
+    /// Gets the emulated host's standard error.
+    pub log: &'a mut dyn std::io::Write,
     /// Runs on a thread of its own, to forward more as the daemon asks for it.
     pub attend: Box<dyn FnOnce(Forwarder) + Send>,
 }
@@ -101,7 +103,7 @@ impl Daemon<'_> {
         let pid_file = pid_path(self.home);
         fs::write(&pid_file, format!("{}\n", host.pid()))
             .cannot(format_args!("write {}", pid_file.display()))?;
-        let status = host.supervise();
+        let status = host.supervise(self.log);
         // Before QEMU is reaped, so that a client sees either this or `is_losing_power`.
         drop(listeners);
         let _ = fs::remove_file(pid_file);

@@ -103,13 +103,13 @@ impl Host {
     }
 
     /// Passes on the job's output and forwarded connections, and returns its exit status.
-    pub fn supervise(&mut self) -> Result<u8> {
+    pub fn supervise(&mut self, stderr: &mut dyn Write) -> Result<u8> {
         loop {
             let passed_on = match self.link.receive(&mut self.socket) {
                 Ok(Frame::Stdout(bytes)) => {
                     io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())
                 }
-                Ok(Frame::Stderr(bytes)) => io::stderr().write_all(&bytes),
+                Ok(Frame::Stderr(bytes)) => stderr.write_all(&bytes),
                 Ok(Frame::Message(Message::AskTime { asked })) => {
                     // Init asks before it does anything else, so the boot is over.
                     let _ = self.socket.get_ref().set_read_timeout(None);

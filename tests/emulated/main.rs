@@ -2,6 +2,7 @@
 //!
 //! An emulated host takes long to start, so each test checks several things on one.
 
+mod monitoring;
 mod network;
 mod power_cuts;
 mod tls;

@@ -2,9 +2,12 @@ use std::process::Command;
 
 use ramet_tests::{Home, Job, host};
 
+use super::monitoring;
+
 #[test]
 fn over_tls_the_cli_and_curl_work_once_they_trust_the_certificate() {
-    let home = Home::configured("tls = true\nemulate = true");
+    let home = Home::configured("tls = true\nemulate = true\nlogFormat = 'json'");
+    let webhook = monitoring::add_webhook(&home);
     let (vm, status) = (home.boot(&[]), home.status());
     let certificate = home.path().join("tls/certificate.pem");
     let remote = |url: &str| {
@@ -23,4 +26,6 @@ fn over_tls_the_cli_and_curl_work_once_they_trust_the_certificate() {
     let mut curl = Command::new("curl");
     curl.args(["-sS", "--noproxy", "*", "--cacert"]).arg(certificate).arg(format!("{}/healthz", status.url));
     assert_eq!(Job::run(&mut curl).ok(), r#"{"ok":true}"#);
+
+    monitoring::check(&home, &vm, &webhook);
 }

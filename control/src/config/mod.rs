@@ -37,6 +37,7 @@ pub struct Config {
     #[serde(deserialize_with = "values::address")]
     pub ssh_listen: Option<SocketAddr>,
     pub emulate: bool,
+    pub log_format: crate::logging::Format,
     #[serde(deserialize_with = "values::budget")]
     pub storage_budget: Budget,
     #[serde(deserialize_with = "values::size")]
@@ -79,6 +80,7 @@ impl Default for Config {
             gateway_suffix: Suffix::default(),
             ssh_listen: None,
             emulate: false,
+            log_format: Default::default(),
             storage_budget: Budget::Percent(90),
             memory_budget: None,
             memory_reserve: None,

@@ -13,9 +13,11 @@ impl Database {
             let (add, body) =
                 ("INSERT INTO events (subject, body, is_detail) VALUES (?, ?, ?)", to_json(event)?);
             connection.prepare_cached(add)?.execute((&event.subject, &body, event.kind.is_detail()))?;
-            super::history::add(connection, connection.last_insert_rowid(), event, &body)?;
-            let forget = "DELETE FROM events WHERE sequence <= last_insert_rowid() - ?";
-            Ok(connection.prepare_cached(forget)?.execute([MAX_EVENTS]).map(drop)?)
+            let id = connection.last_insert_rowid();
+            super::history::add(connection, id, event, &body)?;
+            let forget = "DELETE FROM events WHERE sequence <= ? - ?";
+            connection.prepare_cached(forget)?.execute((id, MAX_EVENTS))?;
+            super::webhooks::enqueue(connection, id as u64, event)
         })
     }
 

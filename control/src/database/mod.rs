@@ -25,6 +25,7 @@ mod ssh_keys;
 pub mod tests;
 mod tokens;
 mod vms;
+pub mod webhooks;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;

@@ -11,6 +11,7 @@ mod history;
 pub(crate) mod idempotency;
 mod identities;
 mod images;
+mod metrics;
 mod network;
 mod origin;
 pub mod page;
@@ -25,6 +26,7 @@ mod tests;
 mod tokens;
 mod usage;
 mod vms;
+mod webhooks;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,6 +58,8 @@ fn routes() -> Routes {
         .merge(ssh_keys::routes())
         .merge(system::routes())
         .merge(tokens::routes())
+        .merge(webhooks::routes())
+        .merge(metrics::routes())
         .merge(agent::routes());
     Routes::with_openapi(description::base())
         .merge(without_queries.route_layer(middleware::from_fn(extract::refuse_query)))
@@ -74,6 +78,7 @@ pub fn router(daemon: Arc<Daemon>) -> Router {
     let keys = Arc::new(idempotency::Keys::new(daemon.clone()));
     Router::from(routes())
         .route_layer(middleware::from_fn_with_state(keys, idempotency::once))
+        .route_layer(middleware::from_fn(metrics::name_route))
         .fallback(|uri: Uri| async move {
             Error::new(Code::NotFound, format!("there is no route {}; /openapi.json lists them", uri.path()))
         })
@@ -93,5 +98,6 @@ pub(crate) fn doors(api: Router, daemon: Arc<Daemon>, door: Door) -> Router {
         // The layers above do not reach what is merged from here on.
         .merge(page::router(&ramet_protocol::parts::page_dir()))
         .merge(crate::e2b::router(daemon.clone()))
-        .layer(middleware::from_fn_with_state(daemon, origin::check))
+        .layer(middleware::from_fn_with_state(daemon.clone(), origin::check))
+        .layer(middleware::from_fn_with_state(daemon, metrics::count))
 }

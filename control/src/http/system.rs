@@ -50,6 +50,7 @@ async fn status(State(daemon): State<Arc<Daemon>>) -> Result<Json<DaemonStatus>>
         gateway: daemon.gateway.get().cloned(),
         emulated: daemon.emulated,
         data_bytes: stored.await?,
+        webhooks: crate::webhooks::status(&daemon)?,
         vms: daemon.database.vm_counts()?,
     }))
 }

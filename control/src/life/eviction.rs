@@ -40,6 +40,7 @@ pub(super) async fn keep_within_budget(daemon: Arc<Daemon>) {
             Err(error) if error.code == Code::ShuttingDown => {}
             Err(error) => log(format_args!("cannot keep within the storage budget: {error}")),
         }
+        daemon.metrics.over_storage_budget.set((last != Usage::Within).into());
         let _ = tokio::time::timeout(INTERVAL, daemon.stored_more.notified()).await;
     }
 }

@@ -81,9 +81,10 @@ pub(super) async fn make_vm(
 ) -> Result<Vm> {
     vm.ports = ports.iter().map(|port| port.published).collect();
     let (source, link) = root.source(daemon, &vm.settings, progress).await?;
-    let turn = daemon.first_turn(vm).await;
+    let (turn, began) = (daemon.first_turn(vm).await, std::time::Instant::now());
     let make = async {
         bring_up(&turn, source).await?;
+        daemon.metrics.took("create", began);
         drop((root, link));
         let waited = match wait {
             Wait::Nothing => return Ok(()),

@@ -38,6 +38,7 @@ pub async fn fork_adapted(
         return Ok(forks);
     }
     let mut parent = daemon.turn_for_use(&vm).await?;
+    let began = std::time::Instant::now();
     parent.mark_used()?;
     let (parent_id, what) = (parent.vm.id.clone(), format!("cannot fork {}", parent.vm.label()));
     let past = match &request.from {
@@ -70,6 +71,7 @@ pub async fn fork_adapted(
     };
     let pause_micros = make_all(&daemon, &children, make).await.context(what)?;
     children.iter().zip(listeners).for_each(|(child, ports)| daemon.ports.keep(&child.vm.id, ports));
+    daemon.metrics.took("fork", began);
     Ok(Forks { vm_id: parent_id, forks: children.iter().map(Turn::describe).collect(), pause_micros })
 }
 

@@ -102,7 +102,8 @@ pub async fn put_to_sleep(turn: &mut Turn, why: Option<&'static str>) -> Result<
         turn.save_durably().await?;
         vmm.suspend().await
     };
-    let suspended = suspended.await;
+    let began = std::time::Instant::now();
+    let suspended = suspended.await.inspect(|()| turn.daemon.metrics.took("suspend", began));
     if suspended.is_err() {
         vmm.stay();
     }
@@ -164,6 +165,7 @@ async fn boot(turn: &mut Turn, verb: Verb) -> Result<()> {
 async fn run(turn: &mut Turn, source: Source) -> Result<()> {
     let daemon = turn.daemon.clone();
     let _ticket = admit(&daemon, from_ref(&turn.vm)).await?;
+    let began = std::time::Instant::now();
     let (resumes, before) = (matches!(source, Source::OwnMemory), turn.vm.clone());
     if !resumes {
         daemon.database.unmark_last_checkpoint(&turn.vm.id)?;
@@ -192,7 +194,8 @@ async fn run(turn: &mut Turn, source: Source) -> Result<()> {
     } else {
         turn.announce(EventKind::Started, Some(if resumes { "it resumed" } else { "it booted" }));
     }
-    greeted.and(saved).and(recorded.await)
+    let verb = if resumes { "resume" } else { "boot" };
+    greeted.and(saved).and(recorded.await).inspect(|()| daemon.metrics.took(verb, began))
 }
 
 fn advise_discard(error: Error) -> Error {

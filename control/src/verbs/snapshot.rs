@@ -41,7 +41,8 @@ pub async fn take(
         settings.life.persistence = persistence.checked_for_snapshot().map_err(Error::bad_request)?;
         settings.labels.extend(request.labels);
         check_labels(&settings.labels).map_err(Error::bad_request)?;
-        store(&turn, record).await
+        let began = std::time::Instant::now();
+        store(&turn, record).await.inspect(|_| daemon.metrics.took("snapshot", began))
     };
     let taken = taken.await.context(format!("cannot snapshot {}", turn.vm.label()))?;
     let name = taken.name.as_ref().map(ToString::to_string);

@@ -21,6 +21,7 @@ mod ssh;
 mod terminal;
 mod usage;
 mod vm;
+mod webhook;
 
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +43,7 @@ pub use ssh::*;
 pub use terminal::*;
 pub use usage::*;
 pub use vm::*;
+pub use webhook::*;
 
 /// The body of every error.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -146,6 +148,8 @@ pub struct DaemonStatus {
     pub emulated: bool,
     /// What the data directory takes on disk, with each shared layer counted once.
     pub data_bytes: u64,
+    #[serde(default)]
+    pub webhooks: Vec<Webhook>,
     #[serde(flatten)]
     pub vms: VmCounts,
 }

@@ -4,7 +4,9 @@ mod access;
 mod description;
 mod events;
 mod idempotency;
+mod metrics;
 mod usage;
+mod webhooks;
 
 use std::fs;
 use std::slice::from_ref;
