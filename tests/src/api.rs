@@ -150,6 +150,12 @@ impl Home {
         self.get(&format!("/v1/events/history?vm={subject}&after=0"))["events"].as_array().unwrap().clone()
     }
 
+    /// The events of these kinds in a VM's history, oldest first.
+    #[track_caller]
+    pub fn history(&self, vm: &str, kinds: &str) -> Vec<Value> {
+        self.get(&format!("/v1/vms/{vm}/history?kind={kinds}"))["events"].as_array().unwrap().clone()
+    }
+
     /// The kinds of [`Home::events`].
     #[track_caller]
     pub fn events_of(&self, subject: &str) -> Vec<String> {

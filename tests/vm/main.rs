@@ -12,6 +12,7 @@ mod events;
 mod exec;
 mod files;
 mod fork;
+mod history;
 mod idempotency;
 mod idle;
 mod lists;

@@ -10,7 +10,7 @@ import { byId, outline, snapshot, vm } from "./items";
 class Source {
   readonly items: Map<string, Item>;
   readonly asked: string[] = [];
-  announce: (subject?: string) => void = () => undefined;
+  announce: (subject?: string, kind?: string) => void = () => undefined;
   hangUp: () => void = () => undefined;
 
   constructor(items: Item[]) {
@@ -98,4 +98,17 @@ test("a cached layer is shown only while a VM comes from it", async (t) => {
   source.announce("vm-a");
   await changed();
   assert.deepEqual(outline(fleet.family), []);
+});
+
+test("progress is read only of the VM that is looked at", async (t) => {
+  const source = new Source([vm("vm-a"), vm("vm-b")]);
+  const { fleet, changed } = await follow(t, source);
+  fleet.watch("vm-a");
+  source.asked.length = 0;
+  for (let count = 0; count < 1000; count++) for (const id of ["vm-a", "vm-b"]) source.announce(id, "progress");
+  await changed();
+  assert.deepEqual(source.asked, ["/v1/vms/vm-a"]);
+  fleet.watch("vm-b");
+  await changed();
+  assert.deepEqual(source.asked, ["/v1/vms/vm-a", "/v1/vms/vm-b"]);
 });

@@ -182,6 +182,26 @@ describe("the page, with guests", () => {
     assert.deepEqual([await tab.level(parent), await tab.level(snapshot)], [1, 2]);
   });
 
+  it("shows a VM's history as it grows, and forks a checkpoint in it", async () => {
+    const history = page.getByRole("region", { name: "History" });
+    await tab.press("History");
+    await history.getByText("rolled back").waitFor();
+    await ramet(["vm", "exec", parent, `echo early >/when # ${MARKUP}`]);
+    const checkpoint = await ramet(["vm", "checkpoint", parent]);
+    await ramet(["vm", "exec", parent, "echo late >/when; ramet-guest progress --percent 40 '<b>Linking</b>'"]);
+    await history.getByRole("listitem").filter({ hasText: MARKUP }).getByText("exec: exit 0").waitFor();
+    await tab.details.getByRole("definition").getByText("<b>Linking</b>").waitFor();
+    assert.equal(await page.locator("main img, main b").count(), 0);
+
+    await history.getByRole("button", { name: `Fork from ${checkpoint}` }).click();
+    assert.equal(await tab.answer("Fork"), undefined);
+    const fork = await tab.selected(parent);
+    await history.getByText(`a fork of ${parent}`).waitFor();
+    assert.equal(await ramet(["vm", "exec", fork, "cat /when"]), "early");
+    await tab.press("Terminal");
+    await ramet(["vm", "delete", fork]);
+  });
+
   it("makes a VM from the snapshot, which falls asleep while it is looked at", async () => {
     await tab.row(snapshot).click();
     await tab.press("Create VM");

@@ -15,6 +15,15 @@ fn each_form_of_name_and_kind_of_key_logs_in_as_its_user() {
     assert_eq!(who(&person, &format!("{id}:{for_all}")), "root /root");
     assert_eq!(who(&person, &format!("{id}+ann:{for_all}")), "ann /home/ann");
     assert_eq!(who(&person, &format!("{id}:{for_ann}")), "ann /home/ann");
+    let [woken, by_all, .., by_ann] = &home().history(id, "started,commandExited")[1..] else { panic!() };
+    assert!(
+        woken["actor"] == by_all["actor"] && by_all["actor"] != by_ann["actor"],
+        "{woken} {by_all} {by_ann}"
+    );
+    assert!(
+        by_ann["user"] == "ann" && by_ann["actor"] != "operator" && by_ann["mode"] == "session",
+        "{by_ann}"
+    );
     person.ssh(&format!("{id}+bob:{for_all}"), "true").fails(125, "no user \"bob\"");
 
     person.sh(&format!("printf '#!/bin/sh\\necho {for_ann}' >askpass; chmod +x askpass"));

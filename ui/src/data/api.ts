@@ -42,15 +42,18 @@ export class Api {
   }
 
   /**
-   * Reports the subject of each event, or nothing where events may have been missed, as they were
+   * Reports the subject and kind of each event, or nothing where events may have been missed, as they were
    * before the stream began. Returns when the stream ends. `EventSource` could not send the key.
    */
-  async follow(signal: AbortSignal, report: (subject?: string) => void): Promise<void> {
-    const { body } = await this.send("/v1/events", { signal });
+  async follow(signal: AbortSignal, report: (subject?: string, kind?: string) => void, query = ""): Promise<void> {
+    const { body } = await this.send(`/v1/events${query}`, { signal });
     if (!body) return;
     const reader = body.pipeThrough(new TextDecoderStream()).getReader();
     const parser = createParser({
-      onEvent: ({ data }) => report((JSON.parse(data) as { subject?: string }).subject),
+      onEvent: ({ data }) => {
+        const { subject, kind } = JSON.parse(data) as { subject?: string; kind?: string };
+        report(subject, kind);
+      },
     });
     report();
     for (;;) {

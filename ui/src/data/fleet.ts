@@ -12,6 +12,8 @@ const READS_AT_ONCE = 3;
 const SETTLE_MS = 100;
 const MIN_RETRY_MS = 500;
 const MAX_RETRY_MS = 5000;
+/** These can come in floods, and change nothing in a VM's row. */
+const CHATTER = new Set(["progress", "waiting", "signaled", "checkpointed", "checkpointFailed"]);
 
 export type Link = { state: "connecting" | "live" } | { state: "lost"; why: string };
 
@@ -21,7 +23,7 @@ interface Page {
   nextCursor: string | null;
 }
 
-const sleep = (ms: number): Promise<void> => new Promise((resolve) => setTimeout(resolve, ms));
+export const sleep = (ms: number): Promise<void> => new Promise((resolve) => setTimeout(resolve, ms));
 
 function unlessGone(error: unknown): undefined {
   if (error instanceof ApiError && [404, 410].includes(error.status)) return undefined;
@@ -32,6 +34,10 @@ export class Fleet {
   /** Replaced at each change. */
   family: Family = { roots: [], members: new Map() };
   link: Link = { state: "connecting" };
+  /** The one item whose details are shown. */
+  private watched: string | undefined;
+  /** The others that have changed in those details since they were read. */
+  private readonly dated = new Set<string>();
   private living = new Map<string, Item>();
   private readonly departed = new Map<string, Item>();
   private readonly stale = new Set<string>();
@@ -50,13 +56,24 @@ export class Fleet {
     this.wake();
   };
 
+  watch(id: string | undefined): void {
+    this.watched = id;
+    if (id && this.dated.delete(id)) this.refresh(id);
+  }
+
+  private readonly hear = (id?: string, kind = ""): void => {
+    if (id && id !== this.watched && CHATTER.has(kind)) return void this.dated.add(id);
+    if (id) this.dated.delete(id);
+    this.refresh(id);
+  };
+
   /** Keeps the copy current, across restarts of the daemon, until `stop` is aborted. */
   async follow(stop: AbortSignal): Promise<void> {
     for (let delay = MIN_RETRY_MS; ; delay = Math.min(2 * delay, MAX_RETRY_MS)) {
       const attempt = new AbortController();
       const end = (): void => attempt.abort();
       stop.addEventListener("abort", end);
-      const work = [this.api.follow(attempt.signal, this.refresh), this.catchUp(attempt.signal)];
+      const work = [this.api.follow(attempt.signal, this.hear), this.catchUp(attempt.signal)];
       const why = await Promise.race(work).then(() => "The daemon has gone.", messageOf);
       stop.removeEventListener("abort", end);
       end();
@@ -129,9 +146,9 @@ export class Fleet {
   private adopt(living: Map<string, Item>): void {
     for (const [id, item] of this.living) if (!living.has(id)) this.departed.set(id, item);
     this.living = living;
-    // A cached layer is worth a row only as the origin of a VM.
+    // A cached layer is worth a row only as the origin of a VM. Checkpoints are in their VM's history.
     const bases = new Set([...living.values()].map((item) => isVm(item) && item.snapshotId));
-    const shown = [...living].filter(([id, item]) => isVm(item) || !item.isLayer || bases.has(id));
+    const shown = [...living].filter(([id, item]) => isVm(item) || (item.isLayer ? bases.has(id) : !item.checkpoint));
     this.family = buildFamily(new Map(shown), this.departed);
     for (const id of this.departed.keys()) if (!this.family.members.get(id)?.deleted) this.departed.delete(id);
   }

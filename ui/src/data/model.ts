@@ -21,12 +21,47 @@ export interface Vm extends Stored {
   vmInstanceId: string;
   ports: { port: number; url: string; error?: string }[];
   lastExit: { reason: string; message: string | null } | null;
+  progress?: { percent: number | null; message: string | null } | null;
+  waitingFor?: string[];
+  budget?: { limits: Amounts; used: Amounts; reached: string | null } | null;
+}
+
+export interface Amounts {
+  timeSeconds: number | null;
+  cpuSeconds: number | null;
+  commands: number | null;
+  forks: number | null;
+  networkBytes: number | null;
+  cost: string | null;
 }
 
 export interface Snapshot extends Stored {
   sourceVmId: string;
   hasMemory: boolean;
   isLayer: boolean;
+  checkpoint?: object | null;
+}
+
+export interface VmEvent {
+  id: number;
+  time: string;
+  /** A later daemon may have more kinds. */
+  kind: string;
+  message: string | null;
+  actor?: string;
+  name?: string;
+  durationMs?: number;
+  percent?: number;
+  snapshotId?: string;
+  snapshotExists?: boolean;
+  forkId?: string;
+  parentId?: string;
+  commandId?: string;
+  command?: string;
+  user?: string;
+  mode?: string;
+  exitCode?: number;
+  timedOut?: boolean;
 }
 
 export type Item = Vm | Snapshot;

@@ -51,7 +51,7 @@ export class Shell {
     screen.loadAddon(fit);
     screen.open(element);
     fit.fit();
-    this.watcher = new ResizeObserver(() => fit.fit());
+    this.watcher = new ResizeObserver(() => element.clientHeight > 0 && fit.fit());
     this.watcher.observe(element);
 
     const route = `${routeOf(vmId)}/pty`;

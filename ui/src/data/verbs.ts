@@ -39,6 +39,7 @@ export interface Verb {
 }
 
 const NAME: Field = { name: "name", label: "Name", placeholder: "optional" };
+const COUNT: Field = { name: "count", label: "Forks", value: "1", max: MAX_FORK_COUNT, required: true };
 
 export const CREATE: Verb = {
   label: "Create",
@@ -71,6 +72,23 @@ export function verbsOf(item: Item, snapshots: Snapshot[]): Verb[] {
   };
   const own = isVm(item) ? vmVerbs(item, snapshots) : [createFrom(item)];
   return [...own, remove].map((verb) => ({ ...verb, subject: item.id }));
+}
+
+export function forkFrom(vm: Vm, checkpoint: string): Verb {
+  return {
+    label: "Fork",
+    subject: vm.id,
+    question: {
+      title: `Fork ${titleOf(vm)} from ${checkpoint}`,
+      text: "Each fork runs on from that moment. The VM itself stays as it is.",
+      fields: [COUNT],
+    },
+    run: (api, answers) => fork(api, vm, { ...answers, from: checkpoint }),
+  };
+}
+
+async function fork(api: Api, vm: Vm, request: Answers): Promise<string | undefined> {
+  return (await api.post<{ forks: Vm[] }>(`${routeOf(vm.id)}/fork`, request)).forks[0]?.id;
 }
 
 function createFrom(snapshot: Snapshot): Verb {
@@ -111,9 +129,9 @@ function vmVerbs(vm: Vm, snapshots: Snapshot[]): Verb[] {
       question: {
         title: `Fork ${title}`,
         text: "Each fork runs on from this moment, with a copy of the memory and the disk.",
-        fields: [{ name: "count", label: "Forks", value: "1", max: MAX_FORK_COUNT, required: true }],
+        fields: [COUNT],
       },
-      run: async (api, answers) => (await api.post<{ forks: Vm[] }>(`${route}/fork`, answers)).forks[0]?.id,
+      run: (api, answers) => fork(api, vm, answers),
     },
     {
       label: "Snapshot",

@@ -1,10 +1,10 @@
 import type { JSX } from "preact";
-import { useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 
 import { type Api, messageOf } from "../data/api";
 import { capitalized } from "../data/format";
 import { type Answers, CREATE, type Verb } from "../data/verbs";
-import { Details } from "./details";
+import { Details, type Pane } from "./details";
 import { Dialog } from "./dialog";
 import { Header } from "./header";
 import { useFleet, useStatus, useUsage } from "./live";
@@ -21,6 +21,8 @@ export function Dashboard({ api, onSignOut }: Props): JSX.Element {
   const fleet = useFleet(api);
   const { family, link } = fleet;
   const [selectedId, select] = useState<string>();
+  useEffect(() => fleet.watch(selectedId), [fleet, selectedId]);
+  const [pane, setPane] = useState<Pane>("Terminal");
   const [inView, setInView] = useState<string[]>([]);
   const [asked, ask] = useState<Verb>();
   const [underWay, setUnderWay] = useState<Verb[]>([]);
@@ -72,6 +74,8 @@ export function Dashboard({ api, onSignOut }: Props): JSX.Element {
             member={selected}
             usage={usage.get(selected.id)}
             busy={underWay.filter((verb) => verb.subject === selected.id).map((verb) => verb.label)}
+            pane={pane}
+            onPane={setPane}
             onVerb={begin}
             onSelect={select}
           />

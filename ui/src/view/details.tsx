@@ -6,9 +6,13 @@ import type { Family, Member } from "../data/family";
 import { type Item, isNear, isVm, type Snapshot, stateOf, type Usage } from "../data/model";
 import { type Verb, verbsOf } from "../data/verbs";
 import { Facts } from "./facts";
+import { HistoryPane } from "./history";
 import { TerminalPane } from "./terminal";
 
 const MAX_CHOICES = 1000;
+const PANES = ["Terminal", "History"] as const;
+
+export type Pane = (typeof PANES)[number];
 
 interface Props {
   api: Api;
@@ -17,11 +21,13 @@ interface Props {
   usage: Usage | undefined;
   /** The labels of the verbs that are under way. */
   busy: string[];
+  pane: Pane;
+  onPane: (pane: Pane) => void;
   onVerb: (verb: Verb) => void;
   onSelect: (id: string) => void;
 }
 
-export function Details({ api, family, member, usage, busy, onVerb, onSelect }: Props): JSX.Element {
+export function Details({ api, family, member, usage, busy, pane, onPane, onVerb, onSelect }: Props): JSX.Element {
   const item = member.deleted ? undefined : member.item;
   const state = item ? stateOf(item) : "deleted";
   const verbs = useMemo(() => (item ? verbsOf(item, snapshotsFor(item, family)) : []), [item, family]);
@@ -53,7 +59,20 @@ export function Details({ api, family, member, usage, busy, onVerb, onSelect }: 
           <p>It no longer exists, and is shown as the ancestor of those that do.</p>
         )}
       </div>
-      {item && isVm(item) && <TerminalPane api={api} vm={item} />}
+      {item && isVm(item) && (
+        <>
+          <nav aria-label="Pane">
+            {PANES.map((name) => (
+              <button key={name} class="quiet" aria-pressed={name === pane} onClick={() => onPane(name)}>
+                {name}
+              </button>
+            ))}
+          </nav>
+          {/* A terminal stays open behind the history. */}
+          <TerminalPane api={api} vm={item} isHidden={pane !== "Terminal"} />
+          {pane === "History" && <HistoryPane api={api} vm={item} onVerb={onVerb} />}
+        </>
+      )}
     </section>
   );
 }

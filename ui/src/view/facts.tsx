@@ -1,8 +1,8 @@
 import type { ComponentChildren, JSX } from "preact";
 
 import type { Family } from "../data/family";
-import { size, time } from "../data/format";
-import { type Item, isVm, type Usage, wasRolledBack } from "../data/model";
+import { duration, size, time } from "../data/format";
+import { type Amounts, type Item, isVm, type Usage, type Vm, wasRolledBack } from "../data/model";
 
 interface Props {
   item: Item;
@@ -49,11 +49,44 @@ export function Facts({ item, family, usage, onSelect }: Props): JSX.Element {
       <Fact name="Ports" isWide>
         {chips(vm?.ports.map(({ port, url, error }) => `${port}: ${error ?? url}`) ?? [])}
       </Fact>
+      <Fact name="Progress" isWide>
+        {vm?.progress && <Progress {...vm.progress} />}
+      </Fact>
+      <Fact name="Waits for">{chips(vm?.waitingFor ?? [])}</Fact>
+      <Fact name={vm?.budget?.reached ? `Budget: ${vm.budget.reached} is used up` : "Budget"} isWide>
+        {chips(vm?.budget ? budgetLines(vm.budget.used, vm.budget.limits) : [])}
+      </Fact>
       <Fact name="Last exit" isWide>
         {exit && exit.message && `${exit.reason}: ${exit.message}`}
       </Fact>
     </dl>
   );
+}
+
+function Progress({ percent, message }: NonNullable<Vm["progress"]>): JSX.Element {
+  return (
+    <>
+      {percent !== null && <progress max={100} value={percent} />}
+      {percent !== null && ` ${percent}% `}
+      <bdi>{message}</bdi>
+    </>
+  );
+}
+
+/** One for each limit that is set. */
+function budgetLines(used: Amounts, limits: Amounts): string[] {
+  const seconds = (amount: number): string => duration(1000 * amount);
+  const kinds: [keyof Amounts, string, (amount: number) => string][] = [
+    ["timeSeconds", "time", seconds],
+    ["cpuSeconds", "cpu", seconds],
+    ["commands", "commands", String],
+    ["forks", "forks", String],
+    ["networkBytes", "network", size],
+    ["cost", "cost", (amount) => String(Number(amount.toFixed(4)))],
+  ];
+  return kinds
+    .filter(([kind]) => limits[kind] !== null)
+    .map(([kind, name, show]) => `${name} ${show(Number(used[kind]))} of ${show(Number(limits[kind]))}`);
 }
 
 function Fact({

@@ -5,6 +5,7 @@ import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 
 import type { Api } from "../data/api";
 import { Fleet } from "../data/fleet";
+import { followHistory, type Page } from "../data/history";
 import type { Status, Usage } from "../data/model";
 
 const MAX_USAGE_IDS = 100;
@@ -34,6 +35,18 @@ export function useFleet(api: Api): Fleet {
     return () => stop.abort();
   }, [fleet, visible]);
   return fleet;
+}
+
+/** The page, or why there is none. */
+export function useHistory(api: Api, vm: string, query: string): Page | string | undefined {
+  const [page, setPage] = useState<Page | string>();
+  const visible = useVisible();
+  useEffect(() => {
+    const stop = new AbortController();
+    if (visible) void followHistory(api, vm, query, stop.signal, setPage);
+    return () => stop.abort();
+  }, [api, vm, query, visible]);
+  return page;
 }
 
 /** Measures `ids` now and then, and soon after any change, with one request at a time. */

@@ -15,7 +15,7 @@ interface Stage {
   text: string;
 }
 
-export function TerminalPane({ api, vm }: { api: Api; vm: Vm }): JSX.Element {
+export function TerminalPane({ api, vm, isHidden }: { api: Api; vm: Vm; isHidden: boolean }): JSX.Element {
   const screen = useRef<HTMLDivElement>(null);
   const button = useRef<HTMLButtonElement>(null);
   const shell = useRef<Shell>();
@@ -48,9 +48,8 @@ export function TerminalPane({ api, vm }: { api: Api; vm: Vm }): JSX.Element {
     }
   };
   return (
-    <section class={`console card ${stage.name}`} aria-label="Terminal">
+    <section class={`console card ${stage.name}`} aria-label="Terminal" hidden={isHidden}>
       <div class="toolbar">
-        <h3>Terminal</h3>
         <p role="status">{stage.text}</p>
         <button ref={button} aria-busy={stage.name === "opening"} onClick={press}>
           {stage.name === "closed" ? OPEN[vm.state] : "Leave"}

@@ -3,6 +3,7 @@
 mod access;
 mod description;
 mod events;
+mod history;
 mod idempotency;
 mod metrics;
 mod usage;

@@ -129,6 +129,18 @@ export class Vm {
     return (await this.#call("get", "/v1/vms/{id}/logs")).console;
   }
 
+  /** All that is kept of what has happened to the VM, oldest first, or only the events of some kinds. */
+  async history({ kinds, after }: { kinds?: Schemas["EventKind"][]; after?: number } = {}): Promise<Schemas["Event"][]> {
+    const query = { kind: kinds?.join(","), after };
+    const events: Schemas["Event"][] = [];
+    for (let hasMore = true; hasMore; ) {
+      const page = await this.#call("get", "/v1/vms/{id}/history", { query });
+      events.push(...page.events);
+      [query.after, hasMore] = [page.lastId, page.hasMore];
+    }
+    return events;
+  }
+
   /** A handle of another VM, as the same user. */
   ref({ vmId }: { vmId: string }): Vm {
     return new Vm(this.#target.connection, vmId, this.#target.user);

@@ -15,7 +15,7 @@ from e2b import (
     SandboxState,
     TimeoutException,
 )
-from support import LONG, PATIENT, do, eventually, sh
+from support import LONG, PATIENT, do, eventually, ramet, sh
 
 
 def start(sandbox, command, **options):
@@ -29,6 +29,8 @@ def test_a_command_has_its_variables_directory_user_shell_and_status(sandbox):
     with pytest.raises(CommandExitException) as failure:
         sh(sandbox, "echo err >&2; exit 3")
     assert (failure.value.exit_code, failure.value.stderr) == (3, "err\n")
+    last = ramet("vm", "history", sandbox.sandbox_id)[-1]
+    assert (last["command"], last["exitCode"], last["actor"]) == ("echo err >&2; exit 3", 3, "operator")
     with pytest.raises(TimeoutException):
         sh(sandbox, "sleep 9999", timeout=1)
     eventually(lambda: do(sandbox.commands.list()) == [])

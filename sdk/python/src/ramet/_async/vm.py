@@ -138,6 +138,17 @@ class AsyncVm:
     async def unpublish(self, port: int) -> None:
         await self._scope.call(Reply, "DELETE", f"/ports/{port:d}")
 
+    async def history(self, *kinds: replies.EventKind, after: int = 0) -> list[replies.Event]:
+        """All that is kept of what has happened to the VM, oldest first, or only the events of some kinds."""
+        events: list[replies.Event] = []
+        while True:
+            route = with_query("/history", kind=",".join(kinds) or None, after=after)
+            page = await self._scope.call(replies.History, "GET", route)
+            events += page.events
+            if not page.has_more:
+                return events
+            after = page.last_id
+
     async def logs(self) -> str:
         """The guest's console."""
         return (await self._scope.call(replies.VmLogs, "GET", "/logs")).console
