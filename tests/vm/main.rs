@@ -3,6 +3,7 @@
 mod admission;
 mod bad_input;
 mod boot;
+mod calls;
 mod crashes;
 mod daemon;
 mod disk;

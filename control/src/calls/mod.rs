@@ -4,6 +4,8 @@ mod line;
 mod pace;
 mod progress;
 pub mod signals;
+#[cfg(test)]
+mod tests;
 mod waits;
 
 use std::sync::Arc;

@@ -1,5 +1,6 @@
 //! The agent's server on a Unix socket, running commands on this machine.
 
+mod calls;
 mod commands;
 mod entrypoint;
 mod files;

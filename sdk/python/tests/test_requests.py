@@ -92,3 +92,11 @@ def test_a_block_deletes_its_vm_and_keeps_its_own_error(server, vm):
     with pytest.raises(KeyError), vm:
         raise KeyError
     assert [(each.method, each.target) for each in server.requests] == [("DELETE", "/v1/vms/vm-1")]
+
+
+def test_a_signal_is_one_keyed_request(server, ramet):
+    server.replies += [{"vmId": "vm-1", "name": "go", "state": "running", "awaited": True}]
+    assert ramet.vms.ref("a").signal("go", "yes\n").awaited
+    [request] = server.requests
+    assert (request.target, request.body) == ("/v1/vms/a/signal", {"name": "go", "data": "yes\n"})
+    assert request.headers["Idempotency-Key"]

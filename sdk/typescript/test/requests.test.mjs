@@ -172,3 +172,10 @@ test("a watch ends quietly at its time or when it is closed, and loudly otherwis
   await assert.rejects(all(vm.fs.watch("/")), sdk.VmGoneError);
   await assert.rejects(all(vm.fs.watch("/")), ConnectionError);
 });
+
+test("a signal that is cut is sent again with its key", async (t) => {
+  const { vm, requests } = await serve(t, [hangUp, json({ awaited: true })]);
+  assert.equal((await vm.signal("go", "yes\n")).awaited, true);
+  assert.deepEqual([requests.length, keys(requests).size], [2, 1]);
+  assert.deepEqual([requests[1].url, requests[1].body], ["/v1/vms/vm-1/signal", { name: "go", data: "yes\n" }]);
+});

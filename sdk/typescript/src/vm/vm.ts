@@ -73,6 +73,11 @@ export class Vm {
     return this.#call("post", "/v1/vms/{id}/rollback", { body: { snapshotId } });
   }
 
+  /** Answers one `ramet-guest wait NAME`, now or to come, and wakes the VM. */
+  signal(name: string, data = ""): Promise<Schemas["SignaledVm"]> {
+    return this.#call("post", "/v1/vms/{id}/signal", { body: { name, data } });
+  }
+
   getInfo(): Promise<Schemas["Vm"]> {
     return this.#call("get", "/v1/vms/{id}");
   }

@@ -98,6 +98,13 @@ class AsyncVm:
         body = {"snapshot_id": snapshot.id if isinstance(snapshot, replies.Snapshot) else snapshot}
         return await self._scope.call(replies.Vm, "POST", "/rollback", body)
 
+    async def signal(
+        self, name: str, data: str | None = None, *, idempotency_key: str | None = None
+    ) -> replies.SignaledVm:
+        """Answers one `ramet-guest wait NAME`, now or to come, and wakes the VM."""
+        body = given(name=name, data=data)
+        return await self._scope.call(replies.SignaledVm, "POST", "/signal", body, idempotency_key)
+
     async def get_info(self) -> replies.Vm:
         return await self._scope.call(replies.Vm, "GET", "")
 

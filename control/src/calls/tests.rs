@@ -1,0 +1,198 @@
+//! The daemon's side of calls, with the test in the agent's place.
+
+use ramet_protocol::agent::frame::{self, HEADER_BYTES};
+use ramet_protocol::agent::{Reply, Request, Wait};
+use ramet_protocol::api::{EventKind, SignalVm, SignaledVm};
+use ramet_protocol::limits::{GUEST_EVENT_RATE, MAX_SIGNAL_DATA_BYTES, MAX_SIGNALS, MAX_WAITS};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use super::*;
+use crate::attempt::Attempt;
+use crate::database::VmRecord;
+use crate::locked;
+use crate::ports::tests::{add_vm, daemon};
+
+struct Guest {
+    daemon: Arc<Daemon>,
+    vm: VmRecord,
+    stream: UnixStream,
+    _home: tempfile::TempDir,
+}
+
+impl Guest {
+    /// This process stands for its VMM, so no verb may end it.
+    async fn new() -> Self {
+        let home = tempfile::tempdir().unwrap();
+        let daemon = daemon(&home);
+        let vm = add_vm(&daemon, "a", VmState::Running);
+        let mut guest = Self { daemon, vm, stream: UnixStream::pair().unwrap().0, _home: home };
+        guest.resume(&[]).await;
+        guest
+    }
+
+    /// Begins with nothing in memory, as another process or daemon would.
+    async fn resume(&mut self, waits: &[CallId]) {
+        let vmm = Vmm::watch(std::process::id(), self.daemon.home.place(&self.vm.folder), 1).unwrap();
+        vmm.line.open(&self.daemon, &self.vm);
+        locked(&self.daemon.processes).insert(self.vm.id.clone(), vmm.clone());
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        self.stream = ours;
+        tokio::spawn(async move { attend(&vmm, theirs).await });
+        assert!(matches!(self.hear().await, Request::Calls { .. }));
+        self.say(Reply::Waits { ids: waits.into() }).await;
+    }
+
+    async fn say(&mut self, reply: Reply) {
+        self.stream.write_all(&frame::message(&reply).unwrap()).await.unwrap();
+    }
+
+    async fn hear(&mut self) -> Request {
+        let mut header = [0; HEADER_BYTES];
+        self.stream.read_exact(&mut header).await.unwrap();
+        let mut payload = vec![0; frame::parse_header(header).unwrap().1];
+        self.stream.read_exact(&mut payload).await.unwrap();
+        serde_json::from_slice(&payload).unwrap()
+    }
+
+    async fn answer_to(&mut self, call: CallId) -> Answer {
+        match self.hear().await {
+            Request::Answer { id, answer } if id == call => answer,
+            other => panic!("{other:?} is no answer to {call}"),
+        }
+    }
+
+    async fn call(&mut self, id: CallId, call: Call) -> Answer {
+        self.say(Reply::Call { id, call }).await;
+        self.answer_to(id).await
+    }
+
+    /// The signal that is there for this wait.
+    async fn poll(&mut self, id: CallId) -> Option<String> {
+        match self.call(id, wait(Some(0))).await {
+            Answer::Signal { data } => Some(data),
+            Answer::TimedOut => None,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    async fn begin_wait(&mut self, id: CallId) {
+        self.say(Reply::Call { id, call: wait(None) }).await;
+        self.call(0, Call::Ping).await;
+    }
+
+    async fn signal(&self, name: &str, data: &str, attempt: Option<Attempt>) -> Result<SignaledVm> {
+        let signal = SignalVm { name: name.into(), data: Some(data.into()) };
+        signals::send(self.daemon.clone(), "a".into(), signal, attempt.map_or_else(Attempt::fresh, Ok)?).await
+    }
+
+    fn events(&self, kind: EventKind) -> Vec<Option<String>> {
+        let events = self.daemon.database.events(None, 0, 1000).unwrap().events;
+        events.into_iter().filter(|event| event.kind == kind).map(|event| event.message).collect()
+    }
+
+    fn described(&self) -> Vm {
+        self.daemon.describe(self.vm.clone())
+    }
+}
+
+fn wait(until: Option<u64>) -> Call {
+    Call::Wait(Wait { name: "x".into(), until })
+}
+
+fn report(number: u64) -> Call {
+    Call::Progress { percent: None, message: Some(number.to_string()) }
+}
+
+#[tokio::test]
+async fn each_signal_goes_to_one_wait_in_order_and_a_request_that_is_tried_again_adds_none() {
+    let mut guest = Guest::new().await;
+    guest.begin_wait(u64::MAX).await;
+    guest.resume(&[u64::MAX]).await;
+    guest.begin_wait(u64::MAX).await;
+    guest.begin_wait(2).await;
+    assert_eq!(
+        (guest.described().waiting_for, guest.events(EventKind::Waiting).len()),
+        (vec!["x".into()], 2)
+    );
+    let attempt = Attempt::fresh().ok();
+    for (name, data, attempt) in
+        [("y", "", None), ("x", "1", attempt.clone()), ("x", "1", attempt), ("x", "2", None)]
+    {
+        guest.signal(name, data, attempt).await.unwrap();
+    }
+    assert_eq!(guest.answer_to(u64::MAX).await, Answer::Signal { data: "1".into() });
+    assert_eq!(guest.answer_to(2).await, Answer::Signal { data: "2".into() });
+    assert_eq!((guest.poll(3).await, guest.described().waiting_for), (None, vec![]));
+    assert_eq!(guest.events(EventKind::Signaled), [None, None, None]);
+}
+
+#[tokio::test]
+async fn a_signal_is_kept_until_the_guest_confirms_it_and_given_again_after_a_recovery() {
+    let mut guest = Guest::new().await;
+    assert!(!guest.signal("x", "yes", None).await.unwrap().awaited);
+    let yes = Some("yes".to_owned());
+    assert_eq!(guest.poll(1).await, yes);
+    // The answer was lost.
+    guest.resume(&[1]).await;
+    assert_eq!((guest.poll(2).await, guest.poll(1).await), (None, yes.clone()));
+    // Its caller had gone.
+    guest.call(9, Call::EndWait { wait: 1, took: false }).await;
+    assert_eq!(guest.poll(3).await, yes);
+    // The guest rebooted.
+    guest.resume(&[]).await;
+    assert_eq!(guest.poll(4).await, yes);
+    guest.call(9, Call::EndWait { wait: 4, took: true }).await;
+    for (checkpoint, expected) in [(crate::database::unix_millis(), None), (0, yes)] {
+        signals::untake_since(&guest.daemon, &guest.vm.id, checkpoint);
+        guest.resume(&[]).await;
+        assert_eq!(guest.poll(5).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_report_that_comes_twice_is_one_event_and_of_a_flood_the_last_is_one() {
+    let mut guest = Guest::new().await;
+    for id in [1, 2, 1, 2] {
+        assert_eq!(guest.call(id, report(id)).await, Answer::Done);
+    }
+    assert_eq!(guest.events(EventKind::Progress), [Some("1".into()), Some("2".into())]);
+    let last = u64::from(GUEST_EVENT_RATE.burst) * 3;
+    for id in 3..=last {
+        guest.call(id, report(id)).await;
+    }
+    assert_eq!(guest.described().progress.unwrap().message, Some(last.to_string()));
+    while guest.events(EventKind::Progress).last() != Some(&Some(last.to_string())) {
+        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+    }
+    assert!(guest.events(EventKind::Progress).len() < last as usize);
+}
+
+#[tokio::test]
+async fn what_is_over_a_limit_is_refused_and_a_deleted_vm_leaves_nothing() {
+    let mut guest = Guest::new().await;
+    let large = "x".repeat(MAX_SIGNAL_DATA_BYTES + 1);
+    for (name, data) in [("", ""), ("a b", ""), ("-a", ""), (&large[..65], ""), ("y", &large)] {
+        assert_eq!(guest.signal(name, data, None).await.unwrap_err().code, Code::BadRequest);
+    }
+    for index in 0..MAX_SIGNALS {
+        guest.daemon.database.add_signal(&guest.vm.id, "y", "", &index.to_string()).unwrap();
+    }
+    assert!(guest.signal("y", "", None).await.unwrap_err().message.contains("256 signals"));
+    for id in 1..=MAX_WAITS {
+        guest.begin_wait(id as u64).await;
+    }
+    for call in [wait(Some(u64::MAX)), Call::Progress { percent: Some(101), message: None }, Call::Unknown] {
+        assert!(matches!(guest.call(999, call).await, Answer::Failed(_)));
+    }
+
+    guest.call(1000, report(1)).await;
+    guest.daemon.database.delete_vm(&guest.vm, None).unwrap();
+    guest.call(1001, report(2)).await;
+    let (database, vm) = (&guest.daemon.database, &guest.vm.id);
+    assert_eq!((database.progress(vm).unwrap(), database.answer(vm, 1000).unwrap()), (None, None));
+    assert_eq!((database.wait_count(vm).unwrap(), database.lend_signal(vm, 1, "y").unwrap()), (0, None));
+
+    guest.stream.write_all(&[0, 0, 0, 1, 0]).await.unwrap();
+    assert_eq!(guest.stream.read(&mut [0]).await.unwrap(), 0);
+}
