@@ -17,6 +17,7 @@ mod network;
 mod on_kvm;
 mod output;
 mod progress;
+mod race;
 mod scrollback;
 mod secret;
 mod snapshot;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
-use ramet_protocol::api::{SnapshotId, VmId};
+use ramet_protocol::api::{Code, SnapshotId, VmId};
 
 use crate::database::requests::{RequestRecord, Seed};
 use crate::error::{Error, Result};
@@ -70,6 +70,16 @@ impl Attempt {
         let Some(Keyed { daemon, key, .. }) = &self.keyed else { return Ok(()) };
         daemon.database.set_request_sent(key, sent)?;
         daemon.database.sync().await
+    }
+
+    /// For work that a later try could not find again, and must not repeat.
+    pub async fn only_once(&self) -> Result<()> {
+        if self.was_sent() {
+            let message = "an earlier try with this Idempotency-Key may have run it; see the VM's history, \
+                           and use a new key to run it anyway";
+            return Err(Error::new(Code::KeyConflict, message));
+        }
+        self.set_sent(true).await
     }
 
     fn derive<const N: usize>(&self, purpose: &str) -> [u8; N] {

@@ -8,6 +8,7 @@ use ramet_protocol::api::SnapshotId;
 use tokio::task::JoinHandle;
 
 use crate::database::VmRecord;
+use crate::durable::race;
 use crate::error::Result;
 use crate::guest::Gone;
 use crate::verbs::delete::{clear_scrap, collect, remove_if_over};
@@ -23,7 +24,11 @@ pub fn recover(daemon: &Arc<Daemon>) -> Result<JoinHandle<()>> {
     let (running, scrap, partial) =
         (database.running_vms()?, database.scrap()?, database.partial_snapshots()?);
     daemon.home.clear_sockets_but(running.iter().map(|vm| &vm.folder).chain(&scrap));
-    Ok(tokio::spawn(catch_up(daemon.clone(), running, scrap, partial)))
+    let (daemon, racers) = (daemon.clone(), database.racers()?);
+    Ok(tokio::spawn(async move {
+        catch_up(daemon.clone(), running, scrap, partial).await;
+        race::dismiss(&daemon, racers.iter()).await;
+    }))
 }
 
 async fn catch_up(daemon: Arc<Daemon>, running: Vec<VmRecord>, scrap: Vec<String>, partial: Vec<SnapshotId>) {

@@ -43,6 +43,15 @@ fn the_examples_of_access_md_and_terminals_md_work() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn the_examples_of_durability_md_work() {
+    let home = Home::fresh().without_seal_checks();
+    let output = Job::run(home.command("sh").args(["-ec", &examples("docs/durability.md").concat()])).ok();
+    assert!(output.lines().any(|line| line == "draft") && output.ends_with("quick"), "{output}");
+    home.list().iter().for_each(|vm| home.delete(vm.id.as_str()));
+}
+
+#[test]
 fn curl_alone_boots_snapshots_restores_and_forks() {
     let scratch = host::scratch();
     let mut script = Command::new(source("docs/examples/fork-with-curl.sh"));

@@ -1,5 +1,6 @@
 //! What is measured, and against which target.
 
+mod compile;
 mod depth;
 mod fleet;
 mod fork;
@@ -45,6 +46,7 @@ pub const ALL: &[Measure] = &[
     Measure { names: &["idle-forks"], run: space::idle_forks },
     Measure { names: &["speed"], run: speed::after_fork },
     Measure { names: &["snapshot"], run: space::snapshot },
+    Measure { names: &["checkpoints"], run: compile::run },
     Measure { names: &["free-booted", "free-forked"], run: space::free },
     Measure { names: &["disk"], run: speed::disk },
     Measure { names: &["net-nat"], run: network::nat },

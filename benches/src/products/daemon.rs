@@ -61,6 +61,18 @@ impl Daemon {
         self.api.call("POST", &format!("/v1/vms/{vm}/{verb}"), json!({}))
     }
 
+    pub fn change(&self, vm: &VmId, change: &Value) -> Result<()> {
+        self.api.call("PATCH", &format!("/v1/vms/{vm}"), change).map(|IgnoredAny| ())
+    }
+
+    pub fn copy_in(&self, from: &Path, vm: &VmId, to: &str) -> Result<()> {
+        let mut copy = Command::new(env::current_exe()?);
+        copy.args(["vm", "cp"]).arg(from).arg(format!("{vm}:{to}"));
+        let ended = copy.env("RAMET_HOME", self.home()).env_remove("RAMET_URL").env_remove("RAMET_API_KEY").output()?;
+        ensure!(ended.status.success(), "{}", String::from_utf8_lossy(&ended.stderr).trim());
+        Ok(())
+    }
+
     /// Returns the output.
     pub fn exec(&self, vm: &VmId, command: &[&str]) -> Result<String> {
         let result: ExecResult =

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -15,9 +15,10 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args};
 use ramet_control::agent::CollectedOutput;
 use ramet_protocol::agent::frame::{CHUNK_BYTES, Kind};
-use ramet_protocol::agent::{Exited, Input, Program, Started};
+use ramet_protocol::agent::{Input, Program, Started};
 use ramet_protocol::api::{
-    CommandList, Empty, Encoding, ExecStream, SignalCommand, StartCommand, StartedCommand, StreamEvent,
+    CommandList, Empty, Encoding, ExecResult, ExecStream, SignalCommand, StartCommand, StartedCommand,
+    StreamEvent,
 };
 use signal_hook::consts::SIGPIPE;
 
@@ -29,6 +30,7 @@ use crate::vm::parse_variable;
 
 /// The exit status when Ramet fails, as opposed to the command.
 pub const OWN_FAILURE: u8 = 125;
+const UNWRITTEN: &str = "cannot write the output";
 
 #[derive(Args, Default)]
 #[command(group = ArgGroup::new("what").required(true).args(["script", "argv", "attach"]))]
@@ -68,15 +70,30 @@ pub struct Options {
     /// Print the command's id and do not wait for it; --attach follows it later
     #[arg(long, short, conflicts_with_all = ["attach", "tty"])]
     detach: bool,
+    /// Take a checkpoint first, and put the whole VM back to it if the command fails
+    #[arg(long, conflicts_with_all = ["attach", "detach"])]
+    rollback_on_failure: bool,
+    /// After a failure, go back to that checkpoint and try again, up to N times
+    #[arg(long, value_name = "N", conflicts_with_all = ["attach", "detach", "interactive"])]
+    retries: Option<u32>,
+    /// The wait before the first retry, which then doubles [default: 1]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_wait, requires = "retries")]
+    backoff: Option<u64>,
     #[arg(skip)]
     session: bool,
 }
 
 /// Returns milliseconds.
-fn parse_timeout(text: &str) -> Result<u64, &'static str> {
+fn parse_wait(text: &str) -> Result<u64, &'static str> {
     let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let milliseconds = duration.and_then(|duration| duration.as_millis().try_into().ok());
-    milliseconds.filter(|milliseconds| *milliseconds > 0).ok_or("write a number of seconds above zero")
+    duration.and_then(|duration| duration.as_millis().try_into().ok()).ok_or("write a number of seconds")
+}
+
+pub fn parse_timeout(text: &str) -> Result<u64, &'static str> {
+    parse_wait(text)
+        .ok()
+        .filter(|milliseconds| *milliseconds > 0)
+        .ok_or("write a number of seconds above zero")
 }
 
 impl Options {
@@ -95,6 +112,9 @@ impl Options {
             timeout_ms: self.timeout,
             stdin: self.interactive,
             session: self.session,
+            rollback_on_failure: self.rollback_on_failure,
+            retries: self.retries,
+            backoff_ms: self.backoff.filter(|_| self.retries != Some(0)),
             tty: self.tty.then(|| tty::size().unwrap_or(tty::DEFAULT_SIZE)),
         }
     }
@@ -106,6 +126,9 @@ struct Session {
     vm: String,
     sender: Mutex<Sender>,
     started: OnceLock<Started>,
+    /// Of a command that has retries, once it has failed: the try that runs now, if one does.
+    retry: Mutex<Option<Option<Started>>>,
+    has_retries: bool,
     /// The command does not outlast this process.
     hangs_up: bool,
 }
@@ -123,10 +146,25 @@ impl Session {
         }
     }
 
-    /// Waits for the command to start.
+    fn retry(&self) -> MutexGuard<'_, Option<Option<Started>>> {
+        self.retry.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for the command to start. Nothing between two tries.
+    fn running(&self) -> Option<Started> {
+        let first = self.started.wait();
+        self.retry().clone().unwrap_or_else(|| Some(first.clone()))
+    }
+
+    /// A command that its user interrupts is not tried again.
     fn signal(&self, signal: i32) {
-        let route =
-            format!("/v1/vms/{}/commands/{}/signal", escape(&self.vm), escape(&self.started.wait().id));
+        let running = self.running();
+        if self.has_retries {
+            // A lost connection is reported by the receiver.
+            let _ = self.send(|sender| sender.message(&Input::End));
+        }
+        let Some(Started { id, .. }) = running else { return };
+        let route = format!("/v1/vms/{}/commands/{}/signal", escape(&self.vm), escape(&id));
         if let Err(error) = self.client.post::<Empty>(&route, &SignalCommand { signal }) {
             output::report(&error);
         }
@@ -156,10 +194,13 @@ fn exec(options: Options, output: Output) -> Result<u8> {
         vm,
         sender: sender.into(),
         started: OnceLock::new(),
+        retry: Mutex::default(),
+        has_retries: options.retries.is_some_and(|retries| retries > 0),
         hangs_up: options.session,
     });
     signals::pass_on(Arc::clone(&session))?;
-    let attaching = options.attach.is_some();
+    let (attaching, is_guarded) =
+        (options.attach.is_some(), options.rollback_on_failure || session.has_retries);
     if !attaching {
         session.send(|sender| sender.message(&options.into_request())).context("cannot send the command")?;
     }
@@ -180,27 +221,46 @@ fn exec(options: Options, output: Output) -> Result<u8> {
         thread::spawn(move || pass_input(&session));
     }
 
-    let mut collected = CollectedOutput::default();
-    let followed = if output.json {
-        follow(&mut receiver, |kind, bytes| {
-            collected.push(kind, bytes);
-            Ok(())
-        })
-    } else {
-        // Unbuffered, so that the two streams keep their order and a prompt shows at once.
-        let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        follow(&mut receiver, |kind, bytes| match kind {
-            Kind::ErrorData => io::stderr().write_all(bytes),
-            _ => stdout.write_all(bytes),
-        })
+    // Unbuffered, so that the two streams keep their order and a prompt shows at once.
+    let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let (mut collected, mut tries, mut rolled_back_to) = (CollectedOutput::default(), 1, None);
+    let mut follow = || loop {
+        match receiver.next()? {
+            Received::Data(kind, bytes) if output.json => collected.push(kind, &bytes),
+            Received::Data(Kind::ErrorData, bytes) => io::stderr().write_all(&bytes).context(UNWRITTEN)?,
+            Received::Data(_, bytes) => stdout.write_all(&bytes).context(UNWRITTEN)?,
+            Received::Event(StreamEvent::Exited(exited)) => return Ok(exited),
+            Received::Event(StreamEvent::Retrying { exit_code, delay_ms }) => {
+                *session.retry() = Some(None);
+                let delay = humantime::format_duration(Duration::from_millis(delay_ms));
+                output::notice(format_args!(
+                    "try {tries} ended with status {exit_code}; the next is in {delay}"
+                ));
+            }
+            Received::Event(StreamEvent::Started(again)) => {
+                *session.retry() = Some(Some(again));
+                (collected, tries) = (CollectedOutput::default(), tries + 1);
+            }
+            Received::Event(StreamEvent::RolledBack { snapshot_id }) => rolled_back_to = Some(snapshot_id),
+            Received::Event(_) => return Err(out_of_turn()),
+        }
     };
+    let followed = follow();
+    let started = &session.running().unwrap_or_else(|| started.clone());
     tty::restore();
     match followed {
         Ok(exited) => {
             if exited.timed_out && !output.json {
                 output::notice("the command timed out, and was killed");
             }
-            output.result(&collected.into_result(started.clone(), exited, Encoding::Utf8), String::new)?;
+            if let Some(checkpoint) = rolled_back_to.as_ref().filter(|_| !output.json) {
+                output::notice(format_args!("the command failed, so the VM went back to {checkpoint}"));
+            }
+            let result = collected.into_result(started.clone(), exited, Encoding::Utf8);
+            output.result(
+                &ExecResult { tries: is_guarded.then_some(tries), rolled_back_to, ..result },
+                String::new,
+            )?;
             Ok(exited.exit_code.try_into().unwrap_or(OWN_FAILURE))
         }
         // As in a local pipeline. Someone who only looked in on a command does not end it.
@@ -225,16 +285,6 @@ fn start(client: &Client, options: Options, output: Output) -> Result<()> {
     let started: StartedCommand =
         client.post(&route, &StartCommand { command, user, workdir, env, timeout_ms, stdin })?;
     output.result(&started, || printable(&started.id) + "\n")
-}
-
-fn follow(receiver: &mut Receiver, mut write: impl FnMut(Kind, &[u8]) -> io::Result<()>) -> Result<Exited> {
-    loop {
-        match receiver.next()? {
-            Received::Data(kind, bytes) => write(kind, &bytes).context("cannot write the output")?,
-            Received::Event(StreamEvent::Exited(exited)) => return Ok(exited),
-            Received::Event(_) => return Err(out_of_turn()),
-        }
-    }
 }
 
 /// A failure to send is left for the receiver to report, which knows its cause.

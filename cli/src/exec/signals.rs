@@ -41,7 +41,8 @@ pub fn pass_on(session: Arc<Session>) -> io::Result<()> {
 
 fn leave(session: &Session, signal: i32) -> ! {
     tty::restore();
-    if let Some(started) = session.started.get().filter(|_| !session.hangs_up) {
+    if let Some(started) = session.started.get().and_then(|_| session.running()).filter(|_| !session.hangs_up)
+    {
         let (vm, id) = (&session.vm, printable(&started.id));
         output::notice(format_args!(
             "the command goes on; follow it with `ramet vm exec {vm} --attach {id}`"

@@ -49,6 +49,8 @@ pub enum Command {
         #[arg(long, value_name = "CHECKPOINT")]
         from: Option<String>,
     },
+    /// Run each command in a fork of its own, and give the VM the state of the first that succeeds
+    Race(crate::race::Options),
     /// Take a checkpoint, which goes by the VM's rules and with the VM, and print its id
     Checkpoint {
         #[command(flatten)]
@@ -222,6 +224,7 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Terminals(owner) => crate::terminal::list(&client?, &owner, output)?,
         Command::Cp(options) => return crate::cp::run(options, output),
         Command::Checkpoint { vm, label } => crate::checkpoint::take(&client?, &vm.vm, label, output)?,
+        Command::Race(options) => crate::race::run(&client?, options, output)?,
         Command::Checkpoints(vm) => crate::checkpoint::list(&client?, &vm.vm, output)?,
         Command::Fork { vm, count, from } => {
             let Forks { forks, .. } =

@@ -11,12 +11,15 @@ use ramet_protocol::agent::{Exec, Request};
 use ramet_protocol::api::{Code, ExecAwait, ExecResult, ExecStream};
 use utoipa_axum::routes;
 
+use super::guarded::{self, Outcome};
 use super::link::require_terminals;
 use super::run::Commands;
 use super::socket::Upgrade;
+use super::stream::{first_message, join};
 use super::{AsUser, CollectedOutput, terminals};
 use crate::Daemon;
 use crate::attempt::Attempt;
+use crate::durable::step::Rules;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
 use crate::http::extract::{Body, Params};
@@ -44,9 +47,24 @@ async fn exec_await(
 ) -> Result<(Option<Extension<HoldsSecret>>, Json<ExecResult>)> {
     let asked = ExecAwait { user: rights.user(asked.user, user)?, ..asked };
     asked.terminal.as_deref().map_or(Ok(()), terminals::check_name)?;
+    let rules = guard(&rights, asked.rollback_on_failure, asked.retries, asked.backoff_ms)?;
     let guest = daemon.guest(&vm, RUN).await?;
     let secrets = daemon.vm(guest.id.as_str())?.settings.secrets;
-    let (result, holds_secret) = run(&guest, attempt, asked, &secrets).await?;
+    let (result, holds_secret) = match rules {
+        None => run(&guest, attempt, asked, &secrets).await?,
+        Some(rules) => {
+            let (encoding, exec) = (asked.encoding, order(&guest, asked)?);
+            let outcome = async {
+                attempt.only_once().await?;
+                guarded::collect(daemon, guest.id.clone(), exec, rules).await
+            };
+            let Outcome { output, started, exited, tries, rolled_back_to } =
+                outcome.await.context(format!("cannot {RUN} {}", guest.label))?;
+            let holds_secret = find_secret(&guest, &output, &secrets);
+            let result = output.into_result(started, exited, encoding);
+            (ExecResult { tries: Some(tries), rolled_back_to, ..result }, holds_secret)
+        }
+    };
     Ok((holds_secret.map(Extension), Json(result)))
 }
 
@@ -57,20 +75,39 @@ pub(super) async fn run(
     asked: ExecAwait,
     secrets: &[String],
 ) -> Result<(ExecResult, Option<HoldsSecret>)> {
-    let ExecAwait { command, user, workdir, env, timeout_ms, encoding, terminal } = asked;
-    if terminal.is_some() {
-        require_terminals(guest).context(format!("cannot use a terminal in {}", guest.label))?;
-    }
-    let exec =
-        with_defaults(guest, Exec { command, user, workdir, env, timeout_ms, terminal, ..Exec::default() });
+    let (encoding, exec) = (asked.encoding, with_defaults(guest, order(guest, asked)?));
     let mut running =
         Commands::new(guest, attempt).start(exec).await.context(format!("cannot {RUN} {}", guest.label))?;
     let mut output = CollectedOutput::default();
     let exited = running.finish(|kind, bytes| output.push(kind, bytes)).await;
     let exited = exited.context(format!("cannot follow command {:.32}", running.started.id))?;
+    let holds_secret = find_secret(guest, &output, secrets);
+    Ok((output.into_result(running.started, exited, encoding), holds_secret))
+}
+
+fn order(guest: &Guest, asked: ExecAwait) -> Result<Exec> {
+    let ExecAwait { command, user, workdir, env, timeout_ms, terminal, .. } = asked;
+    if terminal.is_some() {
+        require_terminals(guest).context(format!("cannot use a terminal in {}", guest.label))?;
+    }
+    Ok(Exec { command, user, workdir, env, timeout_ms, terminal, ..Exec::default() })
+}
+
+fn find_secret(guest: &Guest, output: &CollectedOutput, secrets: &[String]) -> Option<HoldsSecret> {
     let mut values = secrets.iter().filter_map(|name| guest.env.get(name)).map(|value| value.trim());
-    let holds_secret = values.any(|value| !value.is_empty() && output.contains(value));
-    Ok((output.into_result(running.started, exited, encoding), holds_secret.then_some(HoldsSecret)))
+    values.any(|value| !value.is_empty() && output.contains(value)).then_some(HoldsSecret)
+}
+
+/// A rollback undoes the work of every user in the VM.
+fn guard(rights: &Rights, rolls_back: bool, retries: u32, backoff_ms: Option<u64>) -> Result<Option<Rules>> {
+    let rules = Rules::of(rolls_back, retries, backoff_ms)?;
+    if rules.is_some() && rights.is_scoped() {
+        return Err(Error::new(
+            Code::Forbidden,
+            "a token cannot roll a VM back; rollbackOnFailure and retries need the API key",
+        ));
+    }
+    Ok(rules)
 }
 
 /// Run a command, with its input and output on a WebSocket
@@ -85,6 +122,10 @@ pub(super) async fn run(
 /// Closing the socket does not end the command, unless the first message has `"session": true`.
 /// That makes it a session as by SSH: it starts in the user's home, an empty command is the user's
 /// shell, its output is not kept, and it is hung up when the socket closes.
+///
+/// A guarded command also sends `{"type": "retrying", "exitCode", "delayMs"}` and then `started` for
+/// each further try, and `{"type": "rolledBack", "snapshotId"}` before `exited`. One with retries takes
+/// no input, and `end` calls them off.
 #[utoipa::path(get, path = "/v1/vms/{id}/exec", params(AsUser), responses((status = SWITCHING_PROTOCOLS)))]
 async fn exec_stream(
     State(daemon): State<Arc<Daemon>>,
@@ -99,14 +140,25 @@ async fn exec_stream(
             format!("a stream takes no {KEY_HEADER}; use exec-await, or attach to the command again");
         return Err(Error::new(Code::UnsupportedOption, message));
     }
-    Ok(upgrade.relay_asked(daemon.guest(&vm, RUN).await?, RUN, move |guest, asked| async move {
-        let ExecStream { command, user, workdir, env, timeout_ms, stdin, tty, session } = asked;
-        let user = rights.user(user, default_user)?;
-        let exec = Exec { command, user, workdir, env, timeout_ms, stdin, tty, ..Exec::default() };
-        if session {
-            return crate::ssh::command::prepare(&guest, exec).await;
-        }
-        Ok(Request::Exec(with_defaults(&guest, exec)))
+    let guest = daemon.guest(&vm, RUN).await?;
+    Ok(upgrade.serve(format!("cannot {RUN} {}", guest.label), move |to, from| {
+        Box::pin(async move {
+            let asked: ExecStream = first_message(from).await?;
+            let rules =
+                guard(&rights, asked.rollback_on_failure, asked.retries.unwrap_or(0), asked.backoff_ms)?;
+            let ExecStream { command, user, workdir, env, timeout_ms, stdin, tty, session, .. } = asked;
+            let user = rights.user(user, default_user)?;
+            let exec = Exec { command, user, workdir, env, timeout_ms, stdin, tty, ..Exec::default() };
+            let request = match (rules, session) {
+                (Some(_), true) => return Err(Error::bad_request("a session cannot be guarded")),
+                (Some(rules), false) => {
+                    return guarded::stream(&daemon, &guest.id, (exec, rules), to, from).await;
+                }
+                (None, true) => crate::ssh::command::prepare(&guest, exec).await?,
+                (None, false) => Request::Exec(with_defaults(&guest, exec)),
+            };
+            join(guest, request, to, from).await
+        })
     }))
 }
 

@@ -6,17 +6,31 @@ use ramet_protocol::agent::{Exited, Started};
 use ramet_protocol::api::{Encoding, ExecResult};
 use ramet_protocol::limits::MAX_EXEC_AWAIT_OUTPUT_BYTES;
 
-#[derive(Default)]
 pub struct CollectedOutput {
     stdout: Vec<u8>,
     stderr: Vec<u8>,
     truncated: bool,
+    limit: usize,
+}
+
+impl Default for CollectedOutput {
+    fn default() -> Self {
+        Self::up_to(MAX_EXEC_AWAIT_OUTPUT_BYTES)
+    }
 }
 
 impl CollectedOutput {
+    pub fn up_to(limit: usize) -> Self {
+        Self { stdout: Vec::new(), stderr: Vec::new(), truncated: false, limit }
+    }
+
+    pub fn is_truncated(&self) -> bool {
+        self.truncated
+    }
+
     /// Drops what is over the limit.
     pub fn push(&mut self, kind: Kind, bytes: &[u8]) {
-        let room = MAX_EXEC_AWAIT_OUTPUT_BYTES - self.stdout.len() - self.stderr.len();
+        let room = self.limit - self.stdout.len() - self.stderr.len();
         self.truncated |= bytes.len() > room;
         let stream = if kind == Kind::ErrorData { &mut self.stderr } else { &mut self.stdout };
         stream.extend(&bytes[..bytes.len().min(room)]);
@@ -45,6 +59,8 @@ impl CollectedOutput {
             status_code: exited.exit_code,
             timed_out: exited.timed_out,
             truncated,
+            tries: None,
+            rolled_back_to: None,
         }
     }
 }

@@ -22,24 +22,9 @@ impl Upgrade {
             Box::pin(join(guest, request, to, from))
         })
     }
-
-    /// As [`Self::relay`], with a request that is made from the client's first message.
-    pub fn relay_asked<T: DeserializeOwned + Send + 'static, F: Future<Output = Result<Request>> + Send>(
-        self,
-        guest: Guest,
-        action: &str,
-        request: impl FnOnce(Guest, T) -> F + Send + 'static,
-    ) -> Response {
-        self.serve(format!("cannot {action} {}", guest.label), |to, from| {
-            Box::pin(async move {
-                let request = request(guest.clone(), first_message(from).await?).await?;
-                join(guest, request, to, from).await
-            })
-        })
-    }
 }
 
-async fn first_message<T: DeserializeOwned>(from: &mut FromClient) -> Result<T> {
+pub(super) async fn first_message<T: DeserializeOwned>(from: &mut FromClient) -> Result<T> {
     match tokio::time::timeout(CLIENT_PATIENCE, from.next()).await {
         Ok(Ok(Message::Text(text))) => parse(&text),
         Ok(Err(error)) => Err(error),
@@ -47,26 +32,27 @@ async fn first_message<T: DeserializeOwned>(from: &mut FromClient) -> Result<T> 
     }
 }
 
-async fn join(
+pub(super) async fn join(
     guest: Guest,
     request: Request,
     to: &mut ToClient,
     from: &mut FromClient,
 ) -> Result<StreamEvent> {
-    let (reply, receiver, sender) = link::request(&guest, &request).await?;
+    let (reply, receiver, mut sender) = link::request(&guest, &request).await?;
     let first = match reply {
         Reply::Started(started) => StreamEvent::Started(started),
         Reply::Ready => StreamEvent::Ready,
         _ => return Err(out_of_turn()),
     };
     to.event(&first).await?;
-    let tagged = |kind, bytes: Vec<u8>| {
-        [&[if kind == Kind::ErrorData { STDERR } else { STDOUT }], &bytes[..]].concat()
-    };
     tokio::select! {
         last = to_client(receiver, to, tagged) => last,
-        Err(error) = to_guest(from, sender) => Err(error),
+        Err(error) = to_guest(from, &mut sender) => Err(error),
     }
+}
+
+pub(super) fn tagged(kind: Kind, bytes: Vec<u8>) -> Vec<u8> {
+    [&[if kind == Kind::ErrorData { STDERR } else { STDOUT }], &bytes[..]].concat()
 }
 
 /// Returns the last event, which it has not sent.
@@ -85,7 +71,7 @@ pub(super) async fn to_client(
     }
 }
 
-async fn to_guest(from: &mut FromClient, mut sender: Sender) -> Result<Infallible> {
+pub(super) async fn to_guest(from: &mut FromClient, sender: &mut Sender) -> Result<Infallible> {
     loop {
         match from.next().await? {
             Message::Text(text) => sender.input(parse(&text)?).await,

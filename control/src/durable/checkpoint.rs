@@ -21,6 +21,12 @@ pub struct Held {
     _held: Shared,
 }
 
+impl Held {
+    pub fn release(self) -> SnapshotId {
+        self.record.id
+    }
+}
+
 /// For a client or a guest.
 pub async fn asked(
     daemon: Arc<Daemon>,

@@ -171,6 +171,10 @@ impl Rights {
         Ok(user)
     }
 
+    pub fn is_scoped(&self) -> bool {
+        self.pass.is_some()
+    }
+
     pub fn allow_all_users(&self) -> bool {
         self.pass.as_ref().is_none_or(Pass::allows_all_users)
     }

@@ -4,18 +4,20 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use ramet_protocol::api::{CheckpointVm, Snapshot};
+use ramet_protocol::api::{CheckpointVm, RaceResult, RaceVm, Snapshot};
+use tokio::sync::oneshot;
 use utoipa_axum::routes;
 
 use super::Routes;
 use super::extract::{Body, Params};
 use crate::Daemon;
+use crate::actor::Actor;
 use crate::attempt::Attempt;
-use crate::durable::checkpoint;
-use crate::error::Result;
+use crate::durable::{checkpoint, race};
+use crate::error::{Context, Error, Result};
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(checkpoint_vm))
+    Routes::new().routes(routes!(checkpoint_vm)).routes(routes!(race_vm))
 }
 
 /// Take a checkpoint of a VM in any state. The reply comes when it is safe on disk.
@@ -29,4 +31,21 @@ async fn checkpoint_vm(
     Body(CheckpointVm { label }): Body<CheckpointVm>,
 ) -> Result<Json<Snapshot>> {
     daemon.carry_out(|daemon| checkpoint::asked(daemon, id, attempt.snapshot_id(), label)).await.map(Json)
+}
+
+/// Run each command in a fork of its own, and give the VM the state of the first that succeeds
+///
+/// The forks are deleted. A client that leaves calls the race off, unless it sent an `Idempotency-Key`.
+#[utoipa::path(post, path = "/v1/vms/{id}/race", request_body = RaceVm, responses((status = OK, body = RaceResult)))]
+async fn race_vm(
+    State(daemon): State<Arc<Daemon>>,
+    Params(id): Params<String>,
+    attempt: Attempt,
+    Body(request): Body<RaceVm>,
+) -> Result<Json<RaceResult>> {
+    let what = format!("cannot race in {id}");
+    let (vm, (_here, left)) = (daemon.vm_id(&id)?, oneshot::channel::<()>());
+    attempt.only_once().await.context(&what)?;
+    let race = Actor::current().does(race::race(daemon, vm, request, async { drop(left.await) }));
+    tokio::spawn(race).await.map_err(Error::internal)?.map(Json).context(what)
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Code, Failure};
+use super::{Code, Failure, SnapshotId};
 use crate::agent::{Command, DirectoryEntry, Exited, FileChange, Program, Started, WindowSize};
 
 /// A command's standard output, or an archive.
@@ -43,6 +43,16 @@ pub struct ExecAwait {
     pub encoding: Encoding,
     /// The name of a terminal, whose logs then have the output too.
     pub terminal: Option<String>,
+    /// Take a checkpoint first, and go back to it if the last try fails. Needs the API key.
+    #[serde(default)]
+    pub rollback_on_failure: bool,
+    /// How many more times to try after a failure, each from that checkpoint. Needs the API key.
+    #[serde(default)]
+    #[cfg_attr(feature = "openapi", schema(maximum = 100))]
+    pub retries: u32,
+    /// The wait before the first retry, which then doubles. Default 1000.
+    #[cfg_attr(feature = "openapi", schema(maximum = 300_000))]
+    pub backoff_ms: Option<u64>,
 }
 
 /// The fields mean what they do for `exec-await`.
@@ -97,6 +107,12 @@ pub struct ExecResult {
     pub timed_out: bool,
     /// The output reached its limit of 16 MiB, and the rest was dropped. A stream has no limit.
     pub truncated: bool,
+    /// How often a guarded command ran. The other fields are those of its last try.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tries: Option<u32>,
+    /// The checkpoint that the VM went back to after that try.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rolled_back_to: Option<SnapshotId>,
 }
 
 /// A client's first message on a stream that starts a command. The fields are those of
@@ -116,6 +132,12 @@ pub struct ExecStream {
     /// Runs it as the SSH gateway would.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub session: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rollback_on_failure: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retries: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backoff_ms: Option<u64>,
 }
 
 /// A stream that ends without `exited`, `done` or `error` was cut.
@@ -124,6 +146,17 @@ pub struct ExecStream {
 pub enum StreamEvent {
     Started(Started),
     Exited(Exited),
+    /// A try of a guarded command failed, and `started` follows again.
+    #[serde(rename_all = "camelCase")]
+    Retrying {
+        exit_code: i32,
+        delay_ms: u64,
+    },
+    /// A guarded command's last try failed, and `exited` follows.
+    #[serde(rename_all = "camelCase")]
+    RolledBack {
+        snapshot_id: SnapshotId,
+    },
     /// An archive follows, or may now be sent.
     Ready,
     Done,

@@ -1,0 +1,147 @@
+//! Running a guarded command for a client. A client that leaves gets no more tries, but the try
+//! that is under way is followed to its end, and undone if that was asked for.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use axum::extract::ws::Message;
+use ramet_protocol::agent::{Exec, Exited, Input, Reply, Request, Started};
+use ramet_protocol::api::{SnapshotId, StreamEvent, VmId};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::CollectedOutput;
+use super::commands::{RUN, with_defaults};
+use super::link::{self, Received, out_of_turn};
+use super::run::Commands;
+use super::socket::{FromClient, ToClient};
+use super::stream::{tagged, to_guest};
+use crate::Daemon;
+use crate::actor::Actor;
+use crate::attempt::Attempt;
+use crate::durable::step::{Rules, Step};
+use crate::error::{Error, Result};
+
+/// The last try of a guarded command.
+pub struct Outcome {
+    pub output: CollectedOutput,
+    pub started: Started,
+    pub exited: Exited,
+    pub tries: u32,
+    pub rolled_back_to: Option<SnapshotId>,
+}
+
+/// Runs a user's command to its end in whichever process the VM has now.
+pub async fn run_in(
+    daemon: &Arc<Daemon>,
+    vm: &VmId,
+    exec: Exec,
+    output: &mut CollectedOutput,
+) -> Result<(Started, Exited)> {
+    let guest = daemon.guest(vm.as_str(), RUN).await?;
+    let mut running = Commands::new(&guest, Attempt::fresh()?).start(with_defaults(&guest, exec)).await?;
+    let exited = running.finish_in_time(|kind, bytes| output.push(kind, bytes)).await?;
+    Ok((running.started, exited))
+}
+
+pub async fn collect(daemon: Arc<Daemon>, vm: VmId, exec: Exec, rules: Rules) -> Result<Outcome> {
+    let (_here, mut left) = oneshot::channel::<()>();
+    let tries = async move {
+        let mut step = Step::begin(&daemon, &vm, rules).await?;
+        loop {
+            let mut output = CollectedOutput::default();
+            let (started, exited) = run_in(&daemon, &vm, exec.clone(), &mut output).await?;
+            match step.delay_after(exited) {
+                Some(delay) if timeout(delay, &mut left).await.is_err() => {
+                    step = step.prepare_next_try().await?
+                }
+                _ => {
+                    let (tries, rolled_back_to) = (step.tries, step.end(exited).await?);
+                    return Ok(Outcome { output, started, exited, tries, rolled_back_to });
+                }
+            }
+        }
+    };
+    tokio::spawn(Actor::current().does(tries)).await.map_err(Error::internal)?
+}
+
+/// Returns the last event, which it has not sent. With retries there is no input, and any message
+/// from the client calls them off.
+pub async fn stream(
+    daemon: &Arc<Daemon>,
+    vm: &VmId,
+    (exec, rules): (Exec, Rules),
+    to: &mut ToClient,
+    from: &mut FromClient,
+) -> Result<StreamEvent> {
+    if rules.retries > 0 && exec.stdin {
+        return Err(Error::bad_request(
+            "input cannot be given again, so it does not go with retries; use a file",
+        ));
+    }
+    let mut step = Step::begin(daemon, vm, rules).await?;
+    loop {
+        let (exited, is_called_off) = stream_one_try(daemon, vm, exec.clone(), to, from).await?;
+        if let Some(delay) = step.delay_after(exited).filter(|_| !is_called_off) {
+            let retrying =
+                StreamEvent::Retrying { exit_code: exited.exit_code, delay_ms: delay.as_millis() as u64 };
+            if to.event(&retrying).await.is_ok() && timeout(delay, call_off(from)).await.is_err() {
+                step = step.prepare_next_try().await?;
+                continue;
+            }
+        }
+        if let Some(snapshot_id) = step.end(exited).await? {
+            to.event(&StreamEvent::RolledBack { snapshot_id }).await?;
+        }
+        return Ok(StreamEvent::Exited(exited));
+    }
+}
+
+async fn call_off(from: &mut FromClient) {
+    let is_resize = |message: &Message| {
+        matches!(serde_json::from_slice(&message.clone().into_data()), Ok(Input::Resize(_)))
+    };
+    while from.next().await.is_ok_and(|message| is_resize(&message)) {}
+}
+
+/// Also returns whether the client has left, or wants no more tries.
+async fn stream_one_try(
+    daemon: &Arc<Daemon>,
+    vm: &VmId,
+    exec: Exec,
+    to: &mut ToClient,
+    from: &mut FromClient,
+) -> Result<(Exited, bool)> {
+    let (guest, has_input) = (daemon.guest(vm.as_str(), RUN).await?, exec.stdin);
+    let request = Request::Exec(with_defaults(&guest, exec));
+    let (Reply::Started(started), mut receiver, mut sender) = link::request(&guest, &request).await? else {
+        return Err(out_of_turn());
+    };
+    let output = async {
+        let mut is_heard = to.event(&StreamEvent::Started(started)).await.is_ok();
+        loop {
+            match receiver.next().await? {
+                Received::Data(kind, bytes) => {
+                    is_heard = is_heard && to.data(tagged(kind, bytes)).await.is_ok()
+                }
+                Received::Reply(Reply::Exited(exited)) => return Ok(exited),
+                Received::Reply(_) => return Err(out_of_turn()),
+            }
+        }
+    };
+    let input = async {
+        if has_input {
+            // It ends only when the client does, and the command must not then wait for more.
+            let _ = to_guest(from, &mut sender).await;
+            sender.input(Input::End).await;
+        } else {
+            call_off(from).await;
+        }
+    };
+    let mut output = pin!(output);
+    tokio::select! {
+        biased;
+        () = input => output.await.map(|exited| (exited, true)),
+        exited = &mut output => exited.map(|exited| (exited, false)),
+    }
+}

@@ -1,0 +1,68 @@
+//! Guarded commands and races.
+
+use ramet_protocol::api::{ExecResult, RaceResult};
+use ramet_tests::{Home, host, shared, wait_until};
+use rustix::process::Signal;
+use serde_json::json;
+
+const NOTE: &str = "echo $WORD >>/run/notes; echo $WORD >>/root/notes; sync";
+
+#[test]
+fn a_guarded_command_is_undone_if_it_fails_and_each_try_finds_the_vm_as_the_first_did() {
+    let (home, vm) = (shared(), shared().vm());
+    let count = vm.start_counter();
+    vm.note("a");
+    let failing = format!("WORD=bad; {NOTE}; xargs </run/notes; exit 7");
+    let ended = vm.attempt("exec", &["--rollback-on-failure", "--retries", "1", "--backoff", "0.1", &failing]);
+    assert_eq!(ended.exits(7), "a bad\na bad");
+    assert!(ended.stderr.contains("try 1 ended with status 7") && ended.stderr.contains("went back to"));
+    assert_eq!(vm.notes(), ["a", "a"]);
+
+    // Only what is outside the VM can tell two tries apart.
+    let first = vm.sh("ramet-guest generation");
+    let command = format!("WORD=b; {NOTE}; [ $(ramet-guest generation) != {first} ]");
+    let request = json!({"command": command, "retries": 3, "backoffMs": 0, "rollbackOnFailure": true});
+    let result = home.call("POST", &format!("/v1/vms/{}/exec-await", vm.id()), request);
+    let result: ExecResult = serde_json::from_value(result).unwrap();
+    assert_eq!((result.exit_code, result.tries, result.rolled_back_to), (0, Some(2), None));
+
+    // Ctrl-C ends the tries, and is a failure like any other.
+    let slow = format!("WORD=cut; {NOTE}; echo running; sleep 600");
+    let mut job = vm.begin("exec", &["--rollback-on-failure", "--retries", "5", &slow]);
+    assert_eq!(job.line(), "running");
+    vm.attempt("exec", &["--rollback-on-failure", "true"]).fails(125, "is under way");
+    job.signal(Signal::INT);
+    job.finish().fails(130, "went back to");
+    assert_eq!((vm.notes(), vm.count()), (["a b", "a b"].map(String::from), count.plus(1)));
+}
+
+#[test]
+fn a_vm_takes_over_the_state_of_the_first_command_to_succeed_and_no_fork_is_left() {
+    let home = Home::fresh().without_seal_checks();
+    let vm = home.boot(&["--name", "racing"]);
+    let count = vm.start_counter();
+    let commands =
+        ["fails; exit 3", "slow; sleep 600", "wins; echo mine"].map(|rest| format!("WORD={}", rest.replacen(';', &format!("; {NOTE};"), 1)));
+    let won = vm.attempt("race", &commands.each_ref().map(String::as_str));
+    assert_eq!(won.ok(), "mine");
+    assert!(won.stderr.contains("command 3 won") && won.stderr.contains("command 2 was outrun"), "{}", won.stderr);
+    assert_eq!((vm.notes(), vm.count()), (["wins", "wins"].map(String::from), count.plus(1)));
+    assert_eq!(vm.sh("echo $(ramet-guest id) $(hostname)"), format!("{} racing", vm.id()));
+    assert_eq!(home.list().len(), 1);
+
+    let lost: RaceResult = serde_json::from_str(&vm.attempt("race", &["--json", &commands[0]]).exits(1)).unwrap();
+    assert_eq!((lost.winner, lost.results[0].exit_code), (None, Some(3)));
+    assert_eq!(vm.notes(), ["wins", "wins"]);
+
+    // Neither a client nor a daemon that ends in mid-race leaves a fork.
+    for is_daemon in [false, true] {
+        let job = vm.begin("race", &["sleep 600"]);
+        wait_until("the fork runs", || home.status().vms.running_count == 2);
+        host::kill(if is_daemon { home.daemon_pid() } else { job.pid() });
+        job.finish();
+        wait_until("the fork is gone", || home.list().len() == 1);
+    }
+    drop(vm);
+    home.assert_no_orphans();
+    home.assert_nothing_stored();
+}
