@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use ramet_protocol::api::{Publish, Snapshot, Spec, Vm};
+use ramet_protocol::api::{ChangeBudget, Publish, Snapshot, Spec, Vm};
 use ramet_protocol::limits::MAX_SPEC_BYTES;
 use ramet_protocol::size::Size;
 
@@ -35,6 +35,9 @@ pub struct Options {
     /// Publish a guest's TCP port on the host's loopback, or on ADDRESS: if that comes first; may be repeated
     #[arg(long, value_name = "[HOST_PORT:]PORT")]
     publish: Vec<Publish>,
+    /// A limit that it shares with its forks: time=2h, cpu=30m, commands=100, forks=10, network=1G, cost=5.00 or grace=30s; may be repeated
+    #[arg(long, value_name = "KIND=LIMIT")]
+    budget: Vec<ChangeBudget>,
     /// Then open a shell in it, as `ramet vm ssh` does
     #[arg(long)]
     ssh: bool,
@@ -103,6 +106,7 @@ pub fn run(client: &Client, options: Options, output: Output) -> Result<ExitCode
         image: options.image,
         snapshot_id: options.snapshot,
         publish: options.publish,
+        budget: options.budget.into_iter().reduce(ChangeBudget::then),
         ..options.shared.request(options.name, options.spec.as_deref())?
     };
     let vm: Vm = progress::post(client, "/v1/vms", &request)?;

@@ -43,6 +43,7 @@ pub struct Daemon {
     /// Changed only by the holder of a VM's turn.
     pub(crate) processes: Mutex<HashMap<VmId, Arc<Vmm>>>,
     pub(crate) ledger: Ledger,
+    pub(crate) budgets: crate::budgets::Budgets,
     /// Told when the storage budget is worth another look.
     pub(crate) stored_more: Notify,
     /// Told when any VM has come to rest or been deleted.
@@ -76,6 +77,7 @@ impl Daemon {
             outbound: Outbound::default(),
             couriers: Couriers::default(),
             ledger: Ledger::default(),
+            budgets: Default::default(),
             stored_more: Notify::new(),
             vm_ended: Notify::new(),
             closing: watch::Sender::new(false),
@@ -158,7 +160,10 @@ impl Daemon {
         let vmm = self.process(&vm.id);
         vm.traffic = vm.traffic.plus(traffic_of(vmm.as_deref()));
         let ports = vm.ports.iter().map(|published| self.describe_port(&vm, published)).collect();
-        self.with_guests_word(vm.into_api(vmm.map(|vmm| vmm.pid), ports))
+        self.with_guests_word(Vm {
+            budget: self.describe_budget(&vm.id),
+            ..vm.into_api(vmm.map(|vmm| vmm.pid), ports)
+        })
     }
 
     /// As [`Self::describe`], with the counters that the VM's process has now.

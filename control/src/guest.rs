@@ -134,7 +134,9 @@ impl Guest {
 
     /// The error for a caller whose VM went away: "build-7 was suspended".
     pub fn gone_error(&self, why: &Gone) -> Error {
-        Error::new(Code::VmGone, format!("{} {why}", self.label))
+        let overdue = self.meter.tab.get().filter(|_| *why == Gone::Suspended).and_then(|tab| tab.overdue());
+        let cause = overdue.map(|refusal| format!(": {refusal}")).unwrap_or_default();
+        Error::new(Code::VmGone, format!("{} {why}{cause}", self.label))
     }
 }
 

@@ -4,6 +4,7 @@ mod access;
 pub mod actor;
 pub mod agent;
 mod attempt;
+mod budgets;
 mod calls;
 pub mod config;
 mod daemon;

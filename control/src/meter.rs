@@ -3,15 +3,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use ramet_protocol::api::Traffic;
 use ramet_protocol::limits::MAX_PORT_CONNECTIONS;
 use ramet_protocol::net::{RateLimits, counter};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep_until};
 
+use crate::budgets::Tab;
 use crate::database::unix_millis;
 use crate::locked;
 
@@ -21,6 +22,10 @@ const BURSTS_PER_SECOND: u32 = 10;
 pub struct Meter {
     /// One for each connection. It leaves vsock connections over for commands.
     pub places: Arc<Semaphore>,
+    /// Set if the VM has a budget.
+    pub tab: OnceLock<Tab>,
+    /// The count of [`Self::port_bytes`] at which they wait.
+    allowance: watch::Sender<u64>,
     /// Zero means no limit.
     bytes_per_second: AtomicU64,
     sent: Direction,
@@ -44,6 +49,8 @@ impl Default for Meter {
     fn default() -> Self {
         Self {
             places: Arc::new(Semaphore::new(MAX_PORT_CONNECTIONS)),
+            tab: OnceLock::new(),
+            allowance: watch::Sender::new(u64::MAX),
             bytes_per_second: AtomicU64::new(0),
             sent: Direction::default(),
             received: Direction::default(),
@@ -59,6 +66,15 @@ impl Meter {
         for direction in [&self.sent, &self.received] {
             *locked(&direction.paid_until) = None;
         }
+    }
+
+    pub fn allow(&self, port_bytes: Option<u64>) {
+        self.allowance.send_replace(port_bytes.unwrap_or(u64::MAX));
+    }
+
+    /// What has been counted here, in both directions.
+    pub fn port_bytes(&self) -> u64 {
+        self.sent.bytes.load(Relaxed) + self.received.bytes.load(Relaxed)
     }
 
     pub fn to_guest(&self) -> Lane<'_> {
@@ -105,6 +121,9 @@ impl Lane<'_> {
     /// Counts some bytes, and returns when the limit lets them go on.
     pub async fn pass(&self, bytes: usize) {
         let Self(meter, direction) = self;
+        if meter.tab.get().is_some() {
+            let _ = meter.allowance.subscribe().wait_for(|allowance| meter.port_bytes() < *allowance).await;
+        }
         direction.bytes.fetch_add(bytes as u64, Relaxed);
         meter.touch();
         let rate = meter.bytes_per_second.load(Relaxed);

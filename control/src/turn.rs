@@ -143,6 +143,7 @@ impl Turn {
         locked(&daemon.processes).insert(id.clone(), vmm.clone());
         daemon.ledger.enter(&self.vm);
         vmm.line.open(daemon, &self.vm);
+        crate::budgets::follow(daemon, &self.vm, &vmm);
         tokio::spawn(idle::watch(daemon.clone(), id.clone(), vmm.clone()));
         tokio::spawn(triggers::keep_time(daemon.clone(), id.clone(), vmm.clone()));
         history::follow(self, vmm.clone());
@@ -172,6 +173,7 @@ impl Turn {
     async fn adopt(&mut self) -> Result<()> {
         let Some(vmm) = Vmm::find(self.place(), self.daemon.slowness()).await? else {
             // It ended with no daemon watching, as it does when the host or a container goes down.
+            crate::budgets::close_unseen(self)?;
             if vanished(&self.place()) {
                 self.vm.interrupted = true;
                 self.vm.alarms.at_once = self.vm.settings.life.idle_timeout_seconds.is_none();

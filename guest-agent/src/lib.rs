@@ -3,6 +3,7 @@
 //! [`init`] prepares the system. It then keeps the agent, [`serve`], alive itself, or leaves that to
 //! the image's [`systemd`].
 
+pub mod budget;
 pub mod caller;
 mod disk;
 pub mod generation;

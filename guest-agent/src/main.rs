@@ -9,7 +9,7 @@ use std::{env, fs, io, thread};
 use ramet_guest::caller::Caller;
 use ramet_guest::generation::Status;
 use ramet_guest::wishes::{self, Board, Wish};
-use ramet_guest::{RUN_DIRECTORY, cannot, identity, init, lent, load, log, sftp, systemd};
+use ramet_guest::{RUN_DIRECTORY, budget, cannot, identity, init, lent, load, log, sftp, systemd};
 use ramet_protocol::agent::TIMED_OUT_STATUS;
 
 const USAGE: &str = "\
@@ -27,6 +27,9 @@ usage: ramet-guest id                      print this VM's id, which is new in e
                                            tell the host how far the work is
        ramet-guest wait NAME [--timeout DURATION]
                                            sleep until `ramet vm signal`, and print its data; 124 at the timeout
+       ramet-guest spend AMOUNT [NOTE...]  add to the cost in this VM's budget
+       ramet-guest budget [--json]         print that budget's limits and use
+       ramet-guest budget --wait           wait until one is used up, and print the warning
 
 A DURATION is like 90s, 10m or 2h30m. A TIME is like 2030-01-31T09:00:00Z, or Unix seconds.";
 
@@ -70,6 +73,14 @@ fn main() -> ExitCode {
         ["wait", name, option] if option.starts_with("--timeout=") => {
             wait(&caller, name, option.strip_prefix("--timeout="))
         }
+        ["spend", amount, ref note @ ..] => {
+            budget::spend(&caller, amount, note).map_err(cannot("report spending"))
+        }
+        ["budget"] => budget::read(&caller).and_then(|read| print_line(budget::describe(&read))),
+        ["budget", "--json"] => {
+            budget::read(&caller).and_then(|read| print_line(serde_json::to_string(&read)?))
+        }
+        ["budget", "--wait"] => budget::await_warning(&caller).and_then(|warning| print(&warning)),
         ["load", ref order @ ..] => load::run(&order.join(" ")),
         ["sftp"] => sftp::serve(io::stdin().lock(), rustix::stdio::stdout()),
         ["agent"] => systemd::serve(),

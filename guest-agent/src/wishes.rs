@@ -94,7 +94,11 @@ pub fn await_file(path: &Path, exists: bool) -> io::Result<()> {
         return Ok(());
     }
     let changes = inotify::init(CreateFlags::CLOEXEC)?;
-    inotify::add_watch(&changes, path.parent().unwrap_or(path), WatchFlags::CREATE | WatchFlags::DELETE)?;
+    inotify::add_watch(
+        &changes,
+        path.parent().unwrap_or(path),
+        WatchFlags::CREATE | WatchFlags::MOVED_TO | WatchFlags::DELETE,
+    )?;
     while !is_over() {
         rustix::io::retry_on_intr(|| rustix::io::read(&changes, &mut [0; 4096]))?;
     }

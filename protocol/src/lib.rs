@@ -1,6 +1,7 @@
 //! The wire types and limits that Ramet's programs share.
 
 pub mod agent;
+pub mod amount;
 pub mod api;
 pub mod fetch;
 pub mod limits;

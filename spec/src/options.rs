@@ -30,6 +30,8 @@ pub fn apply(spec: &Spec, plan: &mut Plan) -> Result<()> {
     plan.host_settings = spec.host_settings.unwrap_or(plan.host_settings);
     plan.recreate = spec.recreate.unwrap_or(plan.recreate);
     plan.wait_for_ready_signal = spec.wait_for_ready_signal.unwrap_or(plan.wait_for_ready_signal);
+    plan.budget = plan.budget.then(spec.budget.unwrap_or_default());
+    plan.budget.check().map_err(Error::bad)?;
     plan.skip_cache |= spec.skip_cache;
     plan.labels.extend(spec.labels.clone());
     plan.secrets.extend(spec.secrets.iter().cloned());

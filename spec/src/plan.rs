@@ -66,6 +66,9 @@ pub struct Plan {
     pub publish: Vec<Publish>,
     /// To be applied in order.
     pub network: Vec<ChangePolicy>,
+    /// A VM that is recreated keeps the budget that it had.
+    #[serde(skip)]
+    pub budget: ramet_protocol::api::ChangeBudget,
     pub persistence: Option<Persistence>,
     #[serde(deserialize_with = "nullable", skip_serializing_if = "Option::is_none")]
     pub idle_timeout_seconds: Option<Option<u64>>,

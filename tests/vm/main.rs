@@ -5,6 +5,7 @@ mod bad_input;
 mod boot;
 mod calls;
 mod checkpoints;
+mod budgets;
 mod crashes;
 mod daemon;
 mod disk;

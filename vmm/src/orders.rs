@@ -20,6 +20,8 @@ pub struct Start {
     pub top: Option<LayerId>,
     pub fresh_memory: Option<LayerId>,
     pub wiring: Wiring,
+    /// Whether the network waits for an [`Order::Allow`].
+    pub has_allowance: bool,
     pub paused: bool,
     /// A test mode: compare all memory with its stack inside the pause of each seal.
     pub check_seals: bool,
@@ -69,6 +71,8 @@ pub enum Order {
     },
     /// Another policy and other limits, on the same back end.
     Rewire(Wiring),
+    /// The network's allowance, in bytes since this runner started.
+    Allow(Option<u64>),
     /// The answer is [`Counters`].
     Count,
 }

@@ -1,5 +1,6 @@
 //! `ramet vm`.
 
+mod budget;
 mod history;
 mod show;
 mod signal;
@@ -101,6 +102,8 @@ pub enum Command {
         #[command(flatten)]
         change: ChangeOptions,
     },
+    /// Show, set or raise the limits that a VM shares with its forks, in any state
+    Budget(budget::Options),
     /// Change a VM's idle timeout, persistence, labels, checkpoints or time to wake, without waking it
     Set {
         #[command(flatten)]
@@ -259,6 +262,7 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
                 if is_question { client?.get(&route)? } else { client?.post(&route, &change)? };
             output.result(&policy, || table(network::policy_rows(&policy)))?;
         }
+        Command::Budget(options) => budget::run(&client?, options, output)?,
         Command::Set { vm, life, unlabel, wake_at } => {
             let ChangeLife { idle_timeout_seconds, activity_threshold_bytes, persistence, checkpoints } =
                 life.change()?;

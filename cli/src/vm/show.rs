@@ -57,6 +57,7 @@ pub fn describe(vm: &Vm) -> String {
     table(
         fields
             .chain(field_rows(life::fields(vm)))
+            .chain(vm.budget.iter().flat_map(super::budget::rows))
             .chain(ports)
             .chain(network::policy_rows(&vm.network))
             .chain(network::traffic_rows(&vm.traffic)),

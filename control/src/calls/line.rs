@@ -45,6 +45,7 @@ pub(super) struct State {
     pub waits: Vec<(CallId, Wait)>,
     pub waiting_events: Pace,
     pub progress_events: Pace,
+    pub spent_events: Pace,
     pub unannounced: Option<VmProgress>,
 }
 
@@ -69,6 +70,7 @@ impl Default for Line {
                 waits: Vec::new(),
                 waiting_events: Pace::new(GUEST_EVENT_RATE),
                 progress_events: Pace::new(GUEST_EVENT_RATE),
+                spent_events: Pace::new(GUEST_EVENT_RATE),
                 unannounced: None,
             }),
             news: Notify::new(),

@@ -1,5 +1,6 @@
 //! What programs in a guest ask of the daemon. A new call is a variant of [`Call`], and an arm of [`dispatch`].
 
+mod budget;
 mod line;
 mod pace;
 mod progress;
@@ -35,9 +36,11 @@ async fn dispatch(caller: &Caller, id: CallId, call: Call) -> Result<Option<Answ
     let answer = match call {
         Call::Ping => Answer::Done,
         Call::Progress { .. } if caller.is_builder => Answer::Done,
+        Call::Budget => budget::show(caller).await,
         _ if caller.is_builder => return Err(Error::bad_request("a step of a build cannot do this")),
         Call::Checkpoint { label } => once(caller, id, checkpoint(caller, label)).await?,
         Call::Progress { percent, message } => progress::report(caller, id, percent, message)?,
+        Call::Spend { amount, note } => budget::spend(caller, id, amount, note).await?,
         Call::Wait(wait) => return waits::begin(caller, id, wait),
         Call::EndWait { wait, took } => waits::end(caller, wait, took).map(|()| Answer::Done)?,
         Call::Unknown => {
@@ -74,7 +77,6 @@ async fn checkpoint(caller: &Caller, label: Option<String>) -> Result<Answer> {
 impl Daemon {
     /// Puts `text` in the running guest's `/run/ramet/notices/NAME`, or with none removes that file. A notice
     /// lasts through a reboot, and ends with the VM's process or the daemon's.
-    #[allow(dead_code)]
     pub(crate) fn notify_guest(&self, vm: &VmId, name: &'static str, text: Option<String>) {
         self.process(vm).iter().for_each(|vmm| vmm.line.set_notice(name, text.clone()));
     }

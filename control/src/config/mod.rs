@@ -57,6 +57,8 @@ pub struct Config {
     pub insecure_registries: Vec<String>,
     #[serde(deserialize_with = "values::mirror")]
     pub debian_mirror: Option<String>,
+    /// What use costs, for budgets.
+    pub rates: crate::budgets::Rates,
 }
 
 /// When eviction starts.
@@ -89,6 +91,7 @@ impl Default for Config {
             revision_cache_seconds: 300,
             insecure_registries: Vec::new(),
             debian_mirror: None,
+            rates: Default::default(),
         }
     }
 }

@@ -64,6 +64,7 @@ impl Database {
     pub fn next_to_evict(&self, spared: &[String]) -> Result<Option<Victim>> {
         let query = "SELECT id, rank, used_at, 1 FROM vms
                      WHERE rank IS NOT NULL AND id NOT IN (SELECT value FROM json_each(?1))
+                       AND NOT EXISTS (SELECT 1 FROM budget_members WHERE vm = vms.id AND held)
                      UNION ALL SELECT id, rank, used_at, 0 FROM snapshots
                      WHERE rank IS NOT NULL AND whole AND id NOT IN (SELECT value FROM json_each(?1))
                      ORDER BY rank, used_at LIMIT 1";

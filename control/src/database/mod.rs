@@ -4,6 +4,7 @@
 //! [`Database::sync`], which takes no lock: a verb can run it beside other work, and never makes
 //! another VM wait for the disk.
 
+mod budgets;
 mod calls;
 mod checkpoints;
 mod deleted;

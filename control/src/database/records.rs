@@ -133,6 +133,7 @@ impl VmRecord {
             wake_at: self.alarms.describe(self.state),
             network: settings.policy,
             traffic: self.traffic,
+            budget: None,
             created_at: self.created_at,
             parent_id: self.parent_id,
             snapshot_id: self.snapshot_id,

@@ -89,7 +89,7 @@ fn status_of(error: &Error) -> StatusCode {
     match error.code {
         Code::VmNotFound => StatusCode::NOT_FOUND,
         Code::Evicted => StatusCode::GONE,
-        Code::WrongState | Code::VmGone | Code::NoMemory | Code::ShuttingDown => {
+        Code::WrongState | Code::VmGone | Code::NoMemory | Code::BudgetExceeded | Code::ShuttingDown => {
             StatusCode::SERVICE_UNAVAILABLE
         }
         _ => StatusCode::BAD_GATEWAY,

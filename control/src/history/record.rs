@@ -9,8 +9,10 @@ use tokio::sync::Notify;
 
 use super::{RECORDING, logged, text};
 use crate::actor::Actor;
+use crate::budgets::{Reservation, Tab};
 use crate::error::Result;
 use crate::guest::Guest;
+use crate::meter::Meter;
 use crate::{Daemon, locked, ssh};
 
 /// A user's name is cut to this length.
@@ -23,6 +25,7 @@ pub struct Recorder {
     actor: Actor,
     secrets: Vec<String>,
     watches: Arc<Watches>,
+    meter: Arc<Meter>,
 }
 
 /// The commands of one process whose exit a client's connection will see.
@@ -41,6 +44,8 @@ pub struct Entry {
     start: Option<EventDetails>,
     /// Whether the guest may have the command already, and then only attaches to it.
     may_attach: bool,
+    /// From the VM's budget.
+    reserved: Option<Reservation>,
 }
 
 /// A connection's promise to report a command's exit.
@@ -62,12 +67,16 @@ impl Recorder {
             actor: Actor::current(),
             secrets: secrets.cloned().collect(),
             watches: guest.watches.clone(),
+            meter: guest.meter.clone(),
         })
     }
 
     /// Comes before each request is sent. An error keeps it from the guest.
     pub fn admit(self: &Arc<Self>, request: &Request) -> Result<Option<Entry>> {
-        Ok(self.entry(request))
+        let Some(mut entry) = self.entry(request) else { return Ok(None) };
+        let tab = self.meter.tab.get().filter(|_| entry.start.is_some());
+        entry.reserved = tab.map(Tab::reserve_command).transpose()?;
+        Ok(Some(entry))
     }
 
     /// Nothing for a request that has no part in a user's command.
@@ -82,7 +91,7 @@ impl Recorder {
             Request::Exec(exec) if exec.detached => (exec, CommandMode::Background),
             Request::Exec(exec) => (exec, CommandMode::Exec),
             Request::Attach { .. } | Request::Follow { .. } => {
-                return Some(Entry { recorder, start: None, may_attach: true });
+                return Some(Entry { recorder, start: None, may_attach: true, reserved: None });
             }
             _ => return None,
         };
@@ -96,6 +105,7 @@ impl Recorder {
         };
         Some(Entry {
             recorder,
+            reserved: None,
             start: Some(start),
             may_attach: exec.id.is_some() || mode == CommandMode::Terminal,
         })
@@ -108,6 +118,7 @@ impl Entry {
         let (vm, id) = (vm.as_str(), started.id.chars().take(MAX_COMMAND_ID_BYTES).collect::<String>());
         // First, so that the follower never finds it open and unwatched.
         locked(&watches.ids).push(id.clone());
+        self.reserved.into_iter().for_each(Reservation::keep);
         if let Some(start) = self.start {
             let _recording = locked(&RECORDING);
             if !self.may_attach || logged(vm, daemon.database.command(vm, &id)).flatten().is_none() {

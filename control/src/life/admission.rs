@@ -114,6 +114,7 @@ impl Room {
 
 /// Makes room for all of these VMs by suspending idle ones, or refuses.
 pub async fn admit<'a>(daemon: &'a Arc<Daemon>, vms: &[VmRecord]) -> Result<Ticket<'a>> {
+    vms.iter().try_for_each(|vm| crate::budgets::check(daemon, vm))?;
     let (mut looks, _seeking) = (0, daemon.ledger.seekers.clone());
     loop {
         let room = Room::of(daemon);
@@ -132,7 +133,7 @@ pub async fn admit<'a>(daemon: &'a Arc<Daemon>, vms: &[VmRecord]) -> Result<Tick
 }
 
 /// Whether a VM could start without taking another's place, or the room that is being made for one.
-pub(super) fn has_room(daemon: &Daemon, vm: &VmRecord) -> bool {
+pub fn has_room(daemon: &Daemon, vm: &VmRecord) -> bool {
     Arc::strong_count(&daemon.ledger.seekers) == 1
         && daemon.ledger.ticket(from_ref(vm), Room::of(daemon)).is_ok()
 }

@@ -118,6 +118,10 @@ async fn wake(daemon: Arc<Daemon>, id: VmId) -> Result<()> {
         turn.vm.alarms =
             if matches!(error.code, Code::NoMemory | Code::NoSpace) { alarms } else { alarms.ahead() };
         turn.save()?;
+        if error.code == Code::BudgetExceeded {
+            // It wakes when the budget is raised.
+            return daemon.database.set_held(&id, true);
+        }
     }
     woken
 }

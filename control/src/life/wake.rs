@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ramet_protocol::api::Code;
 
+use crate::budgets::Tab;
 use crate::database::VmRecord;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
@@ -33,6 +34,12 @@ impl Daemon {
         if let Some(record) = self.database.vm(vm)?
             && let Some(vmm) = self.process(&record.id)
         {
+            vmm.meter
+                .tab
+                .get()
+                .and_then(Tab::overdue)
+                .map_or(Ok(()), Err)
+                .context(format_args!("cannot {action} {}", record.label()))?;
             // The hold comes first; see `idle::claim`.
             let guest = Guest::new(&record, &vmm, self.slowness());
             if vmm.is_ready() {

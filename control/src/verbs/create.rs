@@ -3,7 +3,9 @@
 use std::slice::from_ref;
 use std::sync::Arc;
 
-use ramet_protocol::api::{Code, DEBIAN_IMAGE, DEFAULT_IMAGE, Name, Snapshot, SnapshotId, Spec, Vm};
+use ramet_protocol::api::{
+    ChangeBudget, Code, DEBIAN_IMAGE, DEFAULT_IMAGE, Name, Snapshot, SnapshotId, Spec, Vm,
+};
 use ramet_spec::{Defaults, Layer, Plan};
 use serde_json::json;
 
@@ -58,7 +60,7 @@ pub async fn vm(daemon: Arc<Daemon>, spec: Box<Spec>, caller: Caller) -> Result<
         if let Some(name) = &name {
             check_is_free(name, daemon.database.vm(name.as_str())?.map(|vm| vm.id))?;
         }
-        let ports = ports::open(&daemon, &id, &plan.publish).await?;
+        let (ports, budget) = (ports::open(&daemon, &id, &plan.publish).await?, plan.budget);
         let build = Build::prepare(&daemon, Recipe { plan, image: None, is_freestyle }, progress).await?;
         let root = build.stack.build(&daemon, build.root, afresh, progress).await?;
         let vm = VmRecord {
@@ -66,7 +68,7 @@ pub async fn vm(daemon: Arc<Daemon>, spec: Box<Spec>, caller: Caller) -> Result<
             recipe: build.recipe,
             ..VmRecord::new(id, name, build.settings)
         };
-        make_vm(&daemon, vm, root, ports, wait, progress).await
+        make_vm(&daemon, vm, root, ports, wait, budget, progress).await
     };
     created.await.context(what)
 }
@@ -77,12 +79,14 @@ pub(super) async fn make_vm(
     root: Root,
     ports: Vec<Held>,
     wait: Wait,
+    budget: ChangeBudget,
     progress: &Progress,
 ) -> Result<Vm> {
     vm.ports = ports.iter().map(|port| port.published).collect();
     let (source, link) = root.source(daemon, &vm.settings, progress).await?;
     let (turn, began) = (daemon.first_turn(vm).await, std::time::Instant::now());
     let make = async {
+        crate::budgets::give(daemon, &turn.vm.id, &budget)?;
         bring_up(&turn, source).await?;
         daemon.metrics.took("create", began);
         drop((root, link));
@@ -116,6 +120,10 @@ pub async fn snapshot(daemon: Arc<Daemon>, spec: Box<Spec>, caller: Caller) -> R
         if !plan.publish.is_empty() {
             let message =
                 "a snapshot has no ports; leave out \"publish\" and \"ports\", and give them to its VMs";
+            return Err(Error::new(Code::UnsupportedOption, message));
+        }
+        if plan.budget.sets_anything() {
+            let message = "a snapshot has no budget; leave out \"budget\", and give one to each of its VMs";
             return Err(Error::new(Code::UnsupportedOption, message));
         }
         plan.persistence.map(|given| given.checked_for_snapshot()).transpose().map_err(Error::bad_request)?;

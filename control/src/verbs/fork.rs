@@ -9,7 +9,6 @@ use ramet_protocol::vmm::{Child, Fork, Forked};
 
 use super::launch::{Source, bring_up, make_all, settle};
 use super::rollback;
-use crate::Daemon;
 use crate::attempt::Attempt;
 use crate::database::{Settings, SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
@@ -17,6 +16,7 @@ use crate::ports::{self, Published};
 use crate::queue::Shared;
 use crate::turn::Turn;
 use crate::vmm::{Vmm, network};
+use crate::{Daemon, budgets};
 
 pub async fn fork(daemon: Arc<Daemon>, vm: String, request: ForkVm, attempt: Attempt) -> Result<Forks> {
     fork_adapted(daemon, vm, request, attempt, |_| {}).await
@@ -49,6 +49,7 @@ pub async fn fork_adapted(
     let mut settings =
         past.map_or(parent.vm.settings.clone(), |past| rollback::settings_at(&parent.vm, past));
     adapt(&mut settings);
+    let reserved = budgets::reserve_forks(&daemon, &parent.vm, count).context(&what)?;
     let wishes: Vec<_> = parent.vm.ports.iter().map(Published::for_fork).collect();
     let (mut children, mut listeners) = (Vec::new(), Vec::new());
     for index in 0..count {
@@ -70,6 +71,7 @@ pub async fn fork_adapted(
         }
     };
     let pause_micros = make_all(&daemon, &children, make).await.context(what)?;
+    reserved.into_iter().for_each(budgets::Reservation::keep);
     children.iter().zip(listeners).for_each(|(child, ports)| daemon.ports.keep(&child.vm.id, ports));
     daemon.metrics.took("fork", began);
     Ok(Forks { vm_id: parent_id, forks: children.iter().map(Turn::describe).collect(), pause_micros })

@@ -45,7 +45,11 @@ pub async fn launch(daemon: &Daemon, vm: &VmRecord, source: Source) -> Result<Ar
         blocking(move || Ok(Folder::open(&from)?.clone_to(&to)?)).await?;
     }
     let vmm = Vmm::spawn(&daemon.home, place, daemon.slowness()).await?;
-    match start(daemon, &vmm, source, &vm.settings).await {
+    let started = async {
+        crate::budgets::prepare(daemon, &vm.id, &vmm).await?;
+        start(daemon, &vmm, source, &vm.settings).await
+    };
+    match started.await {
         Ok(_) => Ok(vmm),
         Err(error) => {
             vmm.kill(Gone::Killed).await;

@@ -38,6 +38,8 @@ pub async fn start(daemon: &Arc<Daemon>, vm: String, request: StartVm, is_freest
         let mut turn = daemon.turn_for_use(&vm).await?;
         let what = format!("cannot start {}", turn.vm.label());
         change::change_life(&mut turn, &life).await.context(&what)?;
+        // One that could not be suspended at its budget is paused, and has no step to take.
+        turn.process().and_then(|vmm| vmm.meter.tab.get()?.overdue()).map_or(Ok(()), Err).context(&what)?;
         take_steps(&mut turn, verb).await.context(what)?;
         turn.process().iter().for_each(|vmm| vmm.activity.touch());
         Ok(turn.describe())
@@ -69,6 +71,8 @@ pub async fn end(daemon: Arc<Daemon>, vm: String, verb: Verb) -> Result<Outcome>
         }
         _ => take_steps(&mut turn, verb).await.context(&what)?,
     };
+    // A raise of its budget no longer resumes it.
+    daemon.database.set_held(&turn.vm.id, false).context(&what)?;
     if deleted {
         delete::remove_vm(&turn, None).await.context(what)?;
     } else if turn.vm.interrupted || turn.vm.alarms.at_once {
@@ -94,7 +98,7 @@ pub async fn wake(turn: &mut Turn) -> Result<()> {
 }
 
 /// Suspends a VM, if it runs, and records why unless a user asked. Hear its wishes first.
-pub async fn put_to_sleep(turn: &mut Turn, why: Option<&'static str>) -> Result<()> {
+pub async fn put_to_sleep(turn: &mut Turn, why: Option<&str>) -> Result<()> {
     let Some(vmm) = turn.process() else { return Ok(()) };
     vmm.read_counters().await;
     // The alarms must be on disk by the time that the VM is.

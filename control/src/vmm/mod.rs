@@ -94,6 +94,9 @@ impl Vmm {
             Presence::Leaving(why) if why != Gone::Suspended => why,
             _ => recorded_end(&self.place),
         };
+        if let Some(tab) = self.meter.tab.get() {
+            tab.close(self.meter.port_bytes());
+        }
         self.presence.send_replace(Presence::Gone(why));
     }
 
@@ -171,6 +174,9 @@ impl Vmm {
         self.was_killed.store(true, Ordering::Relaxed);
         if !self.has_ended() {
             self.intend(Presence::Leaving(why));
+            if self.meter.tab.get().is_some() {
+                self.read_counters().await;
+            }
             let socket = self.place.socket.clone();
             let asked = blocking(move || Ok(client::post::<IgnoredAny>(&socket, "/kill", &())?));
             let obeyed = async {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ramet_protocol::api::{Policy, Traffic};
 use ramet_protocol::net::Network;
-use ramet_protocol::vmm::{Status, client};
+use ramet_protocol::vmm::{Allowance, Status, client};
 use tokio::time::timeout;
 
 use super::Vmm;
@@ -42,9 +42,16 @@ impl Vmm {
 
     /// Brings the meter up to date. If the process is busy or gone, its last counters stand.
     pub async fn read_counters(&self) -> Option<Status> {
-        let status = self.status(COUNTERS_WAIT * self.slowness).await.ok()?;
-        self.meter.take_in(&status.counters);
-        Some(status)
+        let status = self.status(COUNTERS_WAIT * self.slowness).await.ok();
+        if let Some(tab) = self.meter.tab.get() {
+            tab.take_in(status.as_ref(), self.meter.port_bytes());
+        }
+        status.inspect(|status| self.meter.take_in(&status.counters))
+    }
+
+    pub async fn allow(&self, allowance: Allowance) -> Result<()> {
+        let socket = self.place.socket.clone();
+        blocking(move || Ok(client::put::<Status>(&socket, "/allowance", &allowance).map(drop)?)).await
     }
 
     async fn status(&self, patience: Duration) -> Result<Status> {

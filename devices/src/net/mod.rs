@@ -31,11 +31,15 @@ const LEAST_UNMERGED_BYTES: usize = 1526;
 const TURN_BYTES: usize = 2 << 20;
 /// A guest that sends this much at once has more to follow.
 const STREAM_BYTES: usize = 32 << 10;
+/// Only a new allowance ends this wait, and that comes with a kick.
+const SPENT_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Net {
     link: Box<dyn Link>,
     sent: Direction,
     received: Direction,
+    /// The most bytes of both directions together, but for the frame that passes it.
+    allowance: Option<u64>,
     timer: Timer,
     dropped: u64,
     is_streaming: bool,
@@ -81,6 +85,7 @@ impl Net {
             link,
             sent,
             received,
+            allowance: None,
             timer: Timer::new()?,
             dropped: 0,
             is_streaming: false,
@@ -99,6 +104,17 @@ impl Net {
         self.received.bucket.set_rate(limits.network_bytes_per_second.0);
     }
 
+    /// This must be followed by a kick.
+    pub fn allow(&mut self, bytes: Option<u64>) {
+        self.allowance = bytes;
+    }
+
+    /// How long the next frame of a direction is held back, if it is.
+    fn wait(&self, direction: &Direction, now: Instant) -> Option<Duration> {
+        let is_spent = self.allowance.is_some_and(|bytes| self.sent.bytes + self.received.bytes >= bytes);
+        is_spent.then_some(SPENT_WAIT).or_else(|| direction.bucket.wait(now))
+    }
+
     /// Whether the guest's last frames came in bulk.
     pub fn is_streaming(&self) -> bool {
         self.is_streaming
@@ -109,7 +125,7 @@ impl Net {
         while moved.bytes < TURN_BYTES
             && let Some(request) = queue.pop()
         {
-            moved.wait = self.sent.bucket.wait(now);
+            moved.wait = self.wait(&self.sent, now);
             if moved.wait.is_some() {
                 queue.put_back(request);
                 break;
@@ -139,7 +155,7 @@ impl Net {
         };
         let mut moved = Moved::default();
         while moved.bytes < TURN_BYTES && self.link.may_have_frames() && queue.gather(least, wanted) {
-            moved.wait = self.received.bucket.wait(now);
+            moved.wait = self.wait(&self.received, now);
             let length = queue.fill_gathered(|room, chains_for| {
                 let length = moved.wait.is_none().then(|| self.link.receive(room))??;
                 set_buffer_count(room, length, chains_for(length) as u16);

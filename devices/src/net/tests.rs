@@ -209,3 +209,25 @@ fn buffers_that_were_joined_are_forgotten_at_a_reset() {
     guest.run();
     assert_eq!(take_frame(&mut guest), Some(frame(60)));
 }
+
+#[test]
+fn an_allowance_stops_both_directions_within_a_frame_and_loses_none() {
+    let (mut guest, wire) = started_unmerged();
+    let allow = |guest: &mut Driver<Net>, bytes| {
+        guest.mmio.with(|net| net.allow(bytes));
+        guest.mmio.kick();
+        guest.run();
+        ["sentFrames", "receivedFrames"].map(|name| guest.counter(name))
+    };
+    allow(&mut guest, Some(0));
+    for _ in 0..3 {
+        let (data, room) = (guest.data(&frame(1500)), guest.room(2000));
+        guest.add(FROM_GUEST, &[data]);
+        guest.add(TO_GUEST, &[room]);
+        wire.send(&frame(1500)).unwrap();
+    }
+    assert_eq!(allow(&mut guest, Some(0)), [0, 0]);
+    assert_eq!(allow(&mut guest, Some(2000)), [2, 0]);
+    assert_eq!(allow(&mut guest, Some(5000)), [3, 1]);
+    assert_eq!(allow(&mut guest, None), [3, 3]);
+}

@@ -184,7 +184,7 @@ impl Calls {
             queued += 1;
             match call {
                 Call::Wait(_) => self.pending[index] = Pending::new(Call::EndWait { wait: id, took: false }),
-                Call::Ping | Call::Checkpoint { .. } => _ = self.pending.remove(index),
+                Call::Ping | Call::Budget | Call::Checkpoint { .. } => _ = self.pending.remove(index),
                 // Without it, the signal would be given again.
                 Call::EndWait { took: true, .. } => {}
                 _ if queued > MAX_QUEUED_CALLS => _ = self.pending.remove(index),

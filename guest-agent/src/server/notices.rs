@@ -1,9 +1,12 @@
 //! What the daemon tells a guest unasked, as files that any user can read or watch.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use ramet_protocol::agent::Notices;
+use ramet_protocol::agent::{BUDGET_NOTICE, Notices};
 
 use crate::{cannot, log};
 
@@ -27,6 +30,9 @@ impl NoticeBoard {
             let _ = fs::remove_file(self.directory.join(name));
         }
         for (name, text) in notices.iter().filter(|(name, text)| self.shown.get(*name) != Some(text)) {
+            if name == BUDGET_NOTICE {
+                tell_console(text);
+            }
             self.write(name, text)
                 .map_err(cannot(format_args!("show the notice {name}")))
                 .unwrap_or_else(log);
@@ -40,4 +46,11 @@ impl NoticeBoard {
         fs::write(&new, format!("{text}\n"))?;
         fs::rename(new, self.directory.join(name))
     }
+}
+
+/// A console that is missing or stopped holds nothing up.
+fn tell_console(text: &str) {
+    let console =
+        File::options().write(true).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK).open("/dev/console");
+    let _ = console.and_then(|mut console| console.write_all(format!("ramet-guest: {text}\n").as_bytes()));
 }

@@ -10,11 +10,15 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Failure;
+use crate::amount::Money;
+use crate::api::Budget;
 use crate::limits::{MAX_CALL_TEXT_BYTES, MAX_SIGNAL_NAME_BYTES};
 
 pub type CallId = u64;
 /// What the daemon has to tell a guest, by name. The agent keeps each text in a file of that name.
 pub type Notices = BTreeMap<String, String>;
+/// There while a budget is used up. It also goes to the console.
+pub const BUDGET_NOTICE: &str = "budget";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase")]
@@ -29,6 +33,12 @@ pub enum Call {
         message: Option<String>,
     },
     Wait(Wait),
+    /// Adds to the cost in the VM's budget.
+    Spend {
+        amount: Money,
+        note: Option<String>,
+    },
+    Budget,
     /// The agent's own: a wait is over, and its caller has the signal or has gone without one.
     EndWait {
         wait: CallId,
@@ -57,6 +67,9 @@ pub enum Answer {
         data: String,
     },
     TimedOut,
+    Budget {
+        budget: Box<Budget>,
+    },
     /// The agent's own: this guest is a copy of the one that made the call, and does not repeat it.
     Copied {
         origin: Origin,
@@ -92,7 +105,9 @@ impl Call {
             Self::Progress { percent: Some(percent @ 101..), .. } => {
                 Err(format!("a percentage is 0 to 100, not {percent}"))
             }
-            Self::Progress { message: Some(text), .. } | Self::Checkpoint { label: Some(text) }
+            Self::Progress { message: Some(text), .. }
+            | Self::Checkpoint { label: Some(text) }
+            | Self::Spend { note: Some(text), .. }
                 if text.len() > MAX_CALL_TEXT_BYTES =>
             {
                 Err(format!("the text has {} bytes, and the limit is {MAX_CALL_TEXT_BYTES}", text.len()))
@@ -104,7 +119,7 @@ impl Call {
 
     /// Whether its caller waits for as long as no daemon runs.
     pub fn is_patient(&self) -> bool {
-        !matches!(self, Self::Ping | Self::Progress { .. })
+        !matches!(self, Self::Ping | Self::Progress { .. } | Self::Budget)
     }
 }
 

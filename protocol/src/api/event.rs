@@ -41,6 +41,10 @@ pub struct EventDetails {
     /// Of the work that the guest reports on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub percent: Option<u8>,
+    /// What the guest has spent, as a decimal number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<String>))]
+    pub amount: Option<crate::amount::Money>,
     /// Only in a history: whether that snapshot or checkpoint is still there to be forked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot_exists: Option<bool>,
@@ -112,6 +116,8 @@ pub enum EventKind {
     Signaled,
     /// A budget is used up, and the grace period has begun.
     BudgetReached,
+    /// The guest has reported a cost.
+    Spent,
     /// Of its settings or sizes. Also stands for any kind of a later release.
     #[serde(other)]
     Changed,

@@ -4,6 +4,7 @@
 //! accepts them, so that an older client can read a newer daemon.
 
 mod access;
+mod budget;
 mod checkpoint;
 mod create;
 mod event;
@@ -27,6 +28,7 @@ mod webhook;
 use serde::{Deserialize, Serialize};
 
 pub use access::*;
+pub use budget::*;
 pub use checkpoint::*;
 pub use create::*;
 pub use event::*;
@@ -87,6 +89,8 @@ pub enum Code {
     BuildFailed,
     /// The `Idempotency-Key` belongs to another request, or what came of that request is not known.
     KeyConflict,
+    /// A budget of the VM is used up, or has too little left for this.
+    BudgetExceeded,
     /// The host has too little memory for another running VM.
     NoMemory,
     ShuttingDown,
@@ -101,6 +105,7 @@ impl Code {
         match self {
             Self::BadRequest | Self::UnsupportedOption => 400,
             Self::Unauthorized => 401,
+            Self::BudgetExceeded => 402,
             Self::Forbidden => 403,
             Self::NotFound | Self::VmNotFound | Self::SnapshotNotFound => 404,
             Self::MethodNotAllowed => 405,

@@ -78,6 +78,9 @@ pub struct Spec {
     pub publish: Vec<Publish>,
     /// Laid over the snapshot's policy, or else over `internet` with no rules or limits.
     pub network: ChangePolicy,
+    /// Limits that the VM shares with its forks. A snapshot has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget: Option<super::ChangeBudget>,
     pub persistence: Option<Persistence>,
     /// Null for never.
     #[serde(deserialize_with = "nullable", skip_serializing_if = "Option::is_none")]

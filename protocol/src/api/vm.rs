@@ -68,6 +68,8 @@ pub struct Vm {
     pub network: Policy,
     #[serde(default)]
     pub traffic: Traffic,
+    /// Null if it has none.
+    pub budget: Option<super::Budget>,
     /// RFC 3339, in UTC.
     pub created_at: String,
     /// The VM that this one is a fork of. It may have been deleted since.

@@ -2,6 +2,7 @@
 
 mod access;
 mod api;
+mod budgets;
 mod builds;
 mod calls;
 mod durable;
@@ -16,6 +17,7 @@ mod transfer;
 
 pub use access::*;
 pub use api::*;
+pub use budgets::*;
 pub use builds::*;
 pub use calls::*;
 pub use durable::*;

@@ -15,6 +15,7 @@
 //! | `POST /suspend` | | [`Saved`], once the VM is safe in `--dir`; the process then exits |
 //! | `POST /fork` | [`Fork`] | [`Forked`], once all children run |
 //! | `PUT /network` | [`Network`], with the same back end | [`Status`], once it is in force and safe on disk |
+//! | `PUT /allowance` | [`Allowance`] | [`Status`], once it is in force |
 //! | `PUT /disk` | [`ResizeDisk`] | [`Status`], once the guest has been told and the size is safe on disk |
 //! | `POST /sync` | | [`Status`], once `--dir` would survive a power cut |
 //! | `POST /kill` | | `{}`; the process then exits |
@@ -111,6 +112,19 @@ pub struct ResizeDisk {
     pub size: Size,
 }
 
+/// Stops the network device once its guest has sent and received so much. Frames then wait.
+///
+/// It is not saved. While a process has one, each guest that it boots, reboots, restores or forks
+/// starts with an allowance of zero.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Allowance {
+    /// As the counters count, both directions together. Null for no end.
+    pub network_bytes: Option<u64>,
+    /// Refuse it unless this is the runner, as another one counts from zero.
+    pub runner_pid: Option<u32>,
+}
+
 /// The `--socket` and `--dir` of a fork's process. It shares its parent's `--pool`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -171,6 +185,8 @@ pub struct Status {
     pub disk_bytes: u64,
     #[serde(default)]
     pub network: Settings,
+    /// See [`Allowance`].
+    pub network_allowance: Option<u64>,
     pub counters: BTreeMap<String, u64>,
     /// The phases of the boot, restore or fork that started this VM, in order.
     pub last_start: Vec<Phase>,

@@ -46,6 +46,7 @@ export class GuestFailedError extends withCode("GUEST_FAILED") {}
 export class FetchFailedError extends withCode("FETCH_FAILED") {}
 export class BuildFailedError extends withCode("BUILD_FAILED") {}
 export class KeyConflictError extends withCode("KEY_CONFLICT") {}
+export class BudgetExceededError extends withCode("BUDGET_EXCEEDED") {}
 export class NoMemoryError extends withCode("NO_MEMORY") {}
 export class ShuttingDownError extends withCode("SHUTTING_DOWN") {}
 export class NoSpaceError extends withCode("NO_SPACE") {}

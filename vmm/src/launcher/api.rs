@@ -74,6 +74,7 @@ impl Launcher {
             ("POST", "/pause") => self.set_paused(true)?,
             ("POST", "/resume") => self.set_paused(false)?,
             ("PUT", "/network") => self.change_network(&parse(body)?)?,
+            ("PUT", "/allowance") => self.allow(parse(body)?)?,
             ("PUT", "/disk") => self.grow_disk(parse::<ResizeDisk>(body)?.size)?,
             ("POST", "/sync") => self.with_vm(|vm| vm.settle(&self.home.folder))?,
             _ => {

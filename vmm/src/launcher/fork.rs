@@ -51,10 +51,11 @@ impl Launcher {
 
         let (capture, seal) = vm.seal(&self.home.folder, false, &mut watch)?;
         let (mut manifest, files) = (capture.manifest(), descriptors(capture.layers()).collect::<Vec<_>>());
+        let allowance = lock(&self.status).network_allowance;
         // A child that has failed and gone cannot be sent to, but has left its reason.
         for (child, network) in children.iter().zip(networks) {
             manifest.machine.network = network;
-            let _ = child.send(&manifest, &files);
+            let _ = child.send(&(&manifest, allowance), &files);
         }
         for (channel, child) in children.iter().zip(&request.children) {
             channel.answer::<()>().map_err(|error| {
@@ -96,7 +97,8 @@ pub(super) fn become_child(options: &Options, signals: Signals) -> Result<()> {
         Err(error) => return parent.send(&Err::<(), _>(error), &[]),
     };
     let restored = launcher.start(&mut launcher.vm(), true, || {
-        let (manifest, mut files) = parent.receive::<Manifest>()?;
+        let ((manifest, allowance), mut files) = parent.receive::<(Manifest, Option<u64>)>()?;
+        lock(&launcher.status).network_allowance = allowance;
         // On descriptors of its own, the child counts as a holder and hears of write errors itself.
         launcher.adopt(&Capture::from_manifest(&manifest, &mut |layer| files.take_layer(layer)?.reopen())?)
     });

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use ramet_net::{Config, Tap, dns};
 use ramet_protocol::limits::MAX_HOSTS_FILE_BYTES;
 use ramet_protocol::net::{Backend, Base, Egress, HOST_ADDRESS_VARIABLE, Network, Settings};
+use ramet_protocol::vmm::Allowance;
 use ramet_snapshot::Capture;
 
 use super::Launcher;
@@ -36,6 +37,19 @@ impl Launcher {
             lock(&self.status).network = vm.machine.network.clone();
             vm.runner.ask(&Order::Rewire(wiring), &[])
         })
+    }
+
+    /// This needs no VM, so that one can be held to it from its first instruction.
+    pub(super) fn allow(&self, Allowance { network_bytes, runner_pid }: Allowance) -> Result<()> {
+        let vm = self.vm();
+        if runner_pid.is_some() && runner_pid != vm.as_ref().map(|vm| vm.runner.pid()) {
+            return Err(Error::wrong_state("that allowance is for another runner"));
+        }
+        if let Some(vm) = &*vm {
+            vm.runner.ask::<()>(&Order::Allow(network_bytes), &[])?;
+        }
+        lock(&self.status).network_allowance = network_bytes;
+        Ok(())
     }
 }
 

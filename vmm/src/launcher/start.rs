@@ -85,6 +85,9 @@ impl Launcher {
         status.memory_bytes = vm.machine.memory_pages * PAGE_SIZE;
         status.disk_bytes = vm.disk.as_ref().map_or(0, |disk| disk.all().bytes());
         status.network = vm.machine.network.clone();
+        status.network_allowance = status.network_allowance.and(Some(0));
+        // After a reboot, these would pass for the new runner's.
+        status.counters.retain(|name, _| !name.starts_with("net."));
         status.last_start = watch.finish();
         *slot = Some(vm);
         self.upkeep.reschedule();
@@ -109,6 +112,7 @@ impl Launcher {
             top: top.as_ref().map(|top| top.id),
             fresh_memory: fresh_memory.as_ref().map(|memory| memory.id),
             wiring,
+            has_allowance: lock(&self.status).network_allowance.is_some(),
             paused,
             check_seals: std::env::var_os(CHECK_SEALS_VARIABLE).is_some(),
         };

@@ -163,6 +163,13 @@ impl Board {
         }
     }
 
+    pub fn allow(&self, network_bytes: Option<u64>) {
+        if let Some(net) = &self.net {
+            net.with(|net| net.allow(network_bytes));
+            net.kick();
+        }
+    }
+
     pub fn configure_nat(&self, config: ramet_net::Config) {
         if let Some(net) = &self.net {
             net.with(|net| net.link().configure(config));

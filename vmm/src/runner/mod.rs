@@ -85,6 +85,10 @@ fn obey(vm: &mut Vm, order: Order, mut descriptors: Descriptors, channel: &Chann
             wiring.nat.into_iter().for_each(|config| vm.board.configure_nat(config));
             answer(channel, Ok(()))
         }
+        Order::Allow(network_bytes) => {
+            vm.board.allow(network_bytes);
+            answer(channel, Ok(()))
+        }
         Order::Count => answer(channel, Ok(vm.counters())),
     }
 }

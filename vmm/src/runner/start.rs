@@ -75,6 +75,9 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
         Backends { console, vsock, attention, disk, net: has_net.then_some(net), releaser: memory.handle() };
     let board = Arc::new(Board::new(&fd, ram.guest(), backends, state.as_ref().map(|state| &state.devices))?);
     board.limit(&order.wiring.limits);
+    if order.has_allowance {
+        board.allow(Some(0));
+    }
     watch.lap("devices");
 
     let (vcpus, spare) = match &state {

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use super::{SHELL, check_name, find};
+use super::{SHELL, check_name, commands, find};
 use crate::agent::AsUser;
 use crate::agent::background::send_signal;
 use crate::agent::commands::with_defaults;
@@ -85,6 +85,16 @@ async fn open_session(
     check_name(&name)?;
     let guest = daemon.guest(&vm, ACTION).await?;
     require_terminals(&guest).context(format!("cannot {ACTION} {}", guest.label))?;
+    // To join a terminal is no new command for a budget.
+    if guest.meter.tab.get().is_some() {
+        let commands =
+            commands(&guest, user.as_deref()).await.context(format!("cannot {ACTION} {}", guest.label))?;
+        let mut running =
+            commands.into_iter().filter(|command| command.exit_code.is_none() && command.tty.is_some());
+        if let Some(command) = running.find(|command| command.terminal.as_ref() == Some(&name)) {
+            return Ok(serve(upgrade, guest, name, Request::Attach { id: command.id }, size));
+        }
+    }
     let (tty, terminal) = (Some(size.unwrap_or(DEFAULT_SIZE)), Some(name.clone()));
     let mut exec = with_defaults(
         &guest,

@@ -159,6 +159,12 @@ class BuildFailedError(RametError):
     code = "BUILD_FAILED"
 
 
+class BudgetExceededError(RametError):
+    """A budget of the VM is used up, or has too little left for this."""
+
+    code = "BUDGET_EXCEEDED"
+
+
 class NoMemoryError(RametError):
     """The host has no memory for the VM."""
 

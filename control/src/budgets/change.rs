@@ -1,0 +1,85 @@
+//! Giving a VM a budget, and changing one.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use ramet_protocol::api::{Budget, BudgetKind, ChangeBudget, Code, EventKind, VmId};
+
+use super::Book;
+use super::account::Save;
+use crate::database::unix_millis;
+use crate::error::{Context, Error, Result};
+use crate::life::admission::has_room;
+use crate::verbs::power;
+use crate::{Daemon, log};
+
+const WAKES_AT_ONCE: usize = 8;
+
+/// For a VM that is recorded and has no budget. Those who get it are charged from now on.
+pub fn give(daemon: &Arc<Daemon>, vm: &VmId, limits: &ChangeBudget) -> Result<()> {
+    if !limits.sets_anything() {
+        return Ok(());
+    }
+    let mut book = Book::default();
+    book.change(limits);
+    book.settle(unix_millis());
+    // A start takes its process and then looks for a budget, so one of the two sees the other.
+    for id in daemon.database.add_budget(vm, &book)? {
+        if let Some(vmm) = daemon.process(&id)
+            && let Some(member) = daemon.database.vm(id.as_str())?
+        {
+            super::open_tab(daemon, &member, &vmm, true)?;
+        }
+    }
+    Ok(())
+}
+
+/// This waits for no verb on the VM. It returns once the VMs that the budget had put to sleep run
+/// again, or wait only for room.
+pub async fn change(daemon: Arc<Daemon>, vm: String, change: ChangeBudget) -> Result<Budget> {
+    let vm = daemon.vm(&vm)?;
+    let changed = async {
+        change.check().map_err(Error::bad_request)?;
+        give(&daemon, &vm.id, &change)?;
+        let Some(account) = daemon.account(&vm.id)? else { return Ok(Budget::default()) };
+        account.write(Save::Now, |state| state.book.change(&change));
+        account.changed.send_replace(());
+        daemon.announce(EventKind::Changed, vm.id.as_str(), Some(&summary(&change)));
+        account.tell(&vm.id);
+        account.save_durably().await?;
+        if account.reached.borrow().is_none() {
+            let held = stream::iter(daemon.database.held_vms(&account.id)?);
+            held.for_each_concurrent(WAKES_AT_ONCE, |id| resume(daemon.clone(), id)).await;
+        }
+        Ok::<_, Error>(account.read(|book| book.describe(&account.id)))
+    };
+    changed.await.context(format!("cannot change the budget of {}", vm.label()))
+}
+
+fn summary(change: &ChangeBudget) -> String {
+    let limits = BudgetKind::ALL.into_iter().filter_map(|kind| {
+        Some(format!(" {kind}={}", change.limit(kind)?.map_or("none".to_owned(), |limit| kind.show(limit))))
+    });
+    let grace = change.grace.map(|grace| format!(" grace={grace}"));
+    format!("budget{}", limits.chain(grace).collect::<String>())
+}
+
+async fn resume(daemon: Arc<Daemon>, id: VmId) {
+    let resumed = async {
+        let mut turn = daemon.turn(id.as_str()).await?;
+        if !daemon.database.is_held(&id)? {
+            return Ok(());
+        }
+        // If it cannot wake now, this alarm does it.
+        turn.vm.alarms.at_once = turn.vm.is_asleep();
+        turn.save()?;
+        daemon.database.set_held(&id, false)?;
+        if has_room(&daemon, &turn.vm) { power::wake(&mut turn).await } else { Ok(()) }
+    };
+    match resumed.await {
+        Err(error) if !matches!(error.code, Code::VmNotFound | Code::Evicted | Code::BudgetExceeded) => {
+            log(format_args!("cannot resume {id} after its budget was raised: {error}"));
+        }
+        _ => {}
+    }
+}

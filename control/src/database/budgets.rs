@@ -1,0 +1,65 @@
+//! Budgets, and which VMs share each. Triggers add forks and take deleted VMs out.
+
+use ramet_protocol::api::VmId;
+
+use super::{Database, from_json, parsed, to_json};
+use crate::budgets::Book;
+use crate::error::Result;
+
+impl Database {
+    /// The id of the budget that a VM shares.
+    pub fn budget_of(&self, vm: &VmId) -> Result<Option<VmId>> {
+        let query = "SELECT budget FROM budget_members WHERE vm = ?";
+        Ok(self.rows(query, [vm.as_str()], |row| parsed(row, "budget"))?.pop())
+    }
+
+    pub fn book(&self, budget: &VmId) -> Result<Option<Book>> {
+        let query = "SELECT book FROM budgets WHERE id = ?";
+        Ok(self.rows(query, [budget.as_str()], |row| from_json(row, "book"))?.pop())
+    }
+
+    /// Gives a budget to a VM that exists and has none, and to those of its forks, and of theirs, that
+    /// have none. Returns the VMs that got it.
+    pub fn add_budget(&self, vm: &VmId, book: &Book) -> Result<Vec<VmId>> {
+        let enrol = "WITH RECURSIVE family (id) AS (
+                         SELECT id FROM vms WHERE id = ?1 AND id NOT IN (SELECT vm FROM budget_members)
+                         UNION SELECT vms.id FROM vms JOIN family ON vms.parent_id = family.id
+                         WHERE vms.id NOT IN (SELECT vm FROM budget_members))
+                     INSERT INTO budget_members (vm, budget) SELECT id, ?1 FROM family RETURNING vm";
+        self.write(|connection| {
+            let mut statement = connection.prepare_cached(enrol)?;
+            let members: Vec<VmId> =
+                statement.query_map([vm.as_str()], |row| parsed(row, "vm"))?.collect::<Result<_, _>>()?;
+            if !members.is_empty() {
+                connection
+                    .execute("INSERT OR IGNORE INTO budgets VALUES (?, ?)", [vm.as_str(), &to_json(book)?])?;
+            }
+            Ok(members)
+        })
+    }
+
+    pub fn save_book(&self, budget: &VmId, book: &Book) -> Result<()> {
+        let (update, book) = ("UPDATE budgets SET book = ? WHERE id = ?", to_json(book)?);
+        self.write(|connection| {
+            Ok(connection.prepare_cached(update)?.execute([&book, budget.as_str()]).map(drop)?)
+        })
+    }
+
+    /// A VM that is held sleeps only because its budget is used up, and is not evicted.
+    pub fn set_held(&self, vm: &VmId, held: bool) -> Result<()> {
+        let update = "UPDATE budget_members SET held = ?1 WHERE vm = ?2 AND held != ?1";
+        self.write(|connection| {
+            Ok(connection.prepare_cached(update)?.execute((held, vm.as_str())).map(drop)?)
+        })
+    }
+
+    pub fn is_held(&self, vm: &VmId) -> Result<bool> {
+        let query = "SELECT 1 FROM budget_members WHERE vm = ? AND held";
+        Ok(!self.rows(query, [vm.as_str()], |_| Ok(()))?.is_empty())
+    }
+
+    pub fn held_vms(&self, budget: &VmId) -> Result<Vec<VmId>> {
+        let query = "SELECT vm FROM budget_members WHERE budget = ? AND held = 1";
+        self.rows(query, [budget.as_str()], |row| parsed(row, "vm"))
+    }
+}

@@ -1,0 +1,37 @@
+//! The routes of a VM's budget.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use ramet_protocol::api::{Budget, ChangeBudget};
+use utoipa_axum::routes;
+
+use super::Routes;
+use super::extract::{Body, Params};
+use crate::error::Result;
+use crate::{Daemon, budgets};
+
+type Shared = State<Arc<Daemon>>;
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(show_budget, change_budget))
+}
+
+/// Show the limits that a VM shares with its forks, and their use.
+#[utoipa::path(get, path = "/v1/vms/{id}/budget", responses((status = OK, body = Budget)))]
+async fn show_budget(State(daemon): Shared, Params(id): Params<String>) -> Result<Json<Budget>> {
+    Ok(Json(daemon.inspect(daemon.vm(&id)?).await.budget.unwrap_or_default()))
+}
+
+/// Set, raise or remove limits, in any state. The VMs that the budget had suspended resume.
+#[utoipa::path(
+    patch, path = "/v1/vms/{id}/budget", request_body = ChangeBudget, responses((status = OK, body = Budget))
+)]
+async fn change_budget(
+    State(daemon): Shared,
+    Params(id): Params<String>,
+    Body(change): Body<ChangeBudget>,
+) -> Result<Json<Budget>> {
+    daemon.carry_out(|daemon| budgets::change(daemon, id, change)).await.map(Json)
+}
