@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Args;
 use ramet_protocol::api::{ChangeBudget, Publish, Snapshot, Spec, Vm};
+use ramet_protocol::cpu::CpuBaseline;
 use ramet_protocol::limits::MAX_SPEC_BYTES;
 use ramet_protocol::size::Size;
 
@@ -68,6 +69,10 @@ struct Shared {
     /// [default: 8G, or more for a large image]
     #[arg(long, value_name = "SIZE")]
     disk: Option<Size>,
+    /// Show the guest only x86-64-v2, x86-64-v3 or x86-64-v4, so that its snapshots resume on other CPU
+    /// models [default: host]
+    #[arg(long, value_name = "LEVEL")]
+    cpu_baseline: Option<CpuBaseline>,
     /// A vmlinux or bzImage to boot instead of Ramet's kernel
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
@@ -133,6 +138,7 @@ impl Shared {
             cpus: self.cpus,
             memory: self.memory,
             disk: self.disk,
+            cpu_baseline: self.cpu_baseline,
             // The daemon has another working directory.
             kernel: self.kernel.map(std::path::absolute).transpose()?,
             env: self.env.into_iter().collect(),

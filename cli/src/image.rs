@@ -69,26 +69,34 @@ pub fn run(command: Command, output: Output) -> Result<()> {
 }
 
 fn import(client: &Client, path: &Path, name: Option<String>) -> Result<Vec<Image>> {
-    let (archive, total): (Box<dyn Read>, _) = if path == Path::new("-") {
-        (Box::new(io::stdin()), 0)
-    } else {
-        let file = File::open(path)?;
-        let total = file.metadata()?.len();
-        (Box::new(file), total)
-    };
     let query = name.map(|name| format!("?name={}", escape(&name))).unwrap_or_default();
-    let upload = Upload { archive, done: 0, total, display: Display::default() };
+    let upload = Upload::open(path)?;
     let headers = [("Content-Type", "application/x-tar"), ACCEPT];
     let ImageList { images } =
         progress::follow(client.upload(&format!("/v1/images/import{query}"), &headers, upload)?)?;
     Ok(images)
 }
 
-struct Upload {
+/// An archive that shows how much of it has been read.
+pub struct Upload {
     archive: Box<dyn Read>,
     done: u64,
     total: u64,
     display: Display,
+}
+
+impl Upload {
+    /// `-` is standard input.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let (archive, total): (Box<dyn Read>, _) = if path == Path::new("-") {
+            (Box::new(io::stdin()), 0)
+        } else {
+            let file = File::open(path)?;
+            let total = file.metadata()?.len();
+            (Box::new(file), total)
+        };
+        Ok(Self { archive, done: 0, total, display: Display::default() })
+    }
 }
 
 impl Read for Upload {

@@ -11,6 +11,7 @@ mod doctor;
 mod emulated;
 mod events;
 mod exec;
+mod export;
 mod image;
 mod life;
 mod network;

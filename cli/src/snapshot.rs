@@ -26,6 +26,10 @@ pub enum Command {
     Inspect(Target),
     /// Check every stored byte of a snapshot against its checksums
     Verify(Target),
+    /// Write a snapshot to one file, for another host or for keeping
+    Export(crate::export::Export),
+    /// Store an exported snapshot, and print its id
+    Import(crate::export::Import),
     /// Remove a snapshot; VMs that were made from it go on
     Delete {
         #[command(flatten)]
@@ -66,6 +70,8 @@ pub fn run(command: Command, output: Output) -> Result<()> {
             let snapshot: Snapshot = client.post(&target.route("/verify"), &Empty {})?;
             output.result(&snapshot, || format!("{} is intact\n", snapshot.id))
         }
+        Command::Export(options) => crate::export::export(&client, options, output),
+        Command::Import(options) => crate::export::import(&client, options, output),
         Command::Delete { target, forget } => {
             let route = target.route(if forget { "?forget=true" } else { "" });
             output.result(&client.delete::<DeletedSnapshot>(&route)?, String::new)
@@ -98,6 +104,7 @@ fn describe(snapshot: &Snapshot) -> String {
         ("name", snapshot.name.as_ref().map(ToString::to_string)),
         ("vm", Some(snapshot.source_vm_id.to_string())),
         ("cpus", Some(snapshot.cpus.to_string())),
+        ("cpu baseline", Some(snapshot.cpu_baseline.to_string())),
         ("memory", Some(memory(snapshot))),
         ("disk", Some(Size(snapshot.disk_bytes).to_string())),
         ("image", Some(snapshot.image.clone())),

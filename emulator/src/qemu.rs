@@ -20,6 +20,8 @@ use crate::tools::{find_qemu, tie_to_this_thread};
 /// KVM's guests are unreliable on five-level paging here. With ERMS or FSRM, Linux and glibc copy
 /// memory by `rep movsb`, which QEMU emulates a byte at a time.
 const CPU: &str = "max,la57=off,erms=off,fsrm=off";
+/// Takes the place of [`CPU`], to try a VM on another model.
+const CPU_VARIABLE: &str = "RAMET_EMULATOR_CPU";
 
 /// QEMU can lose an interrupt as it enters a guest; a periodic tick makes that a delay, not a hang.
 /// The other two turn off checks of one timer against another, which fail on a busy machine.
@@ -45,7 +47,7 @@ impl Qemu<'_> {
         };
         option("-accel", &"tcg,thread=multi");
         option("-machine", &"q35,memory-backend=ram,sata=off,smbus=off,smm=off,vmport=off");
-        option("-cpu", &CPU);
+        option("-cpu", &std::env::var_os(CPU_VARIABLE).filter(|cpu| !cpu.is_empty()).unwrap_or(CPU.into()));
         // With two CPUs, guests hang or reset and the emulated host's kernel crashes.
         option("-smp", &"1");
         let mebibytes = self.memory.0 / MIB;

@@ -86,6 +86,13 @@ pub struct LinkState {
     answers: Vec<(Ipv4Addr, String)>,
 }
 
+impl LinkState {
+    /// A forged answer would tie a name that the policy allows to any address.
+    pub fn forget_answers(&mut self) {
+        self.answers.clear();
+    }
+}
+
 /// The two ends of a flow, as the guest sees them. For a ping, `port` is its identifier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

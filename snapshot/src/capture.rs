@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ramet_protocol::cpu::CpuBaseline;
 use ramet_protocol::net::Settings;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -13,6 +14,8 @@ use crate::{Error, Layer, LayerId, LayerRecord, PAGE_SIZE, Result, Runs, Stack, 
 #[serde(deny_unknown_fields)]
 pub struct Machine<L = Arc<Layer>> {
     pub cpus: u32,
+    #[serde(default, skip_serializing_if = "CpuBaseline::is_host")]
+    pub cpu_baseline: CpuBaseline,
     pub memory_pages: u64,
     pub kernel: L,
     pub initrd: Option<L>,
@@ -31,6 +34,9 @@ pub struct SavedMemory<S = Stack> {
     pub state: ByteBuf,
     /// The pages that the guest touched after its last resume.
     pub working_set: Runs,
+    /// Whether `state` may be forged. The next seal's is this host's own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub untrusted: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +73,7 @@ impl<L> Machine<L> {
     fn try_map<M>(&self, convert: &mut impl FnMut(&L) -> Result<M>) -> Result<Machine<M>> {
         Ok(Machine {
             cpus: self.cpus,
+            cpu_baseline: self.cpu_baseline,
             memory_pages: self.memory_pages,
             kernel: convert(&self.kernel)?,
             initrd: self.initrd.as_ref().map(convert).transpose()?,
@@ -78,7 +85,8 @@ impl<L> Machine<L> {
 
 impl<S> SavedMemory<S> {
     fn with_stack<T>(&self, stack: T) -> SavedMemory<T> {
-        SavedMemory { stack, state: self.state.clone(), working_set: self.working_set.clone() }
+        let Self { state, working_set, untrusted, .. } = self;
+        SavedMemory { stack, state: state.clone(), working_set: working_set.clone(), untrusted: *untrusted }
     }
 }
 
@@ -102,10 +110,12 @@ impl Capture {
     }
 
     pub fn manifest(&self) -> Manifest {
-        let Machine { cpus, memory_pages, kernel, initrd, args, network } = self.machine.clone();
+        let Machine { cpus, cpu_baseline, memory_pages, kernel, initrd, args, network } =
+            self.machine.clone();
         Manifest {
             machine: Machine {
                 cpus,
+                cpu_baseline,
                 memory_pages,
                 kernel: kernel.record(),
                 initrd: initrd.map(|layer| layer.record()),

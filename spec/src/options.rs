@@ -16,6 +16,7 @@ pub fn apply(spec: &Spec, plan: &mut Plan) -> Result<()> {
     let (cpus, memory, disk) =
         sizes(&ResizeVm { cpus, memory, disk, vcpu_count, mem_size_gb, rootfs_size_gb })?;
     replace(&mut plan.cpus, &cpus);
+    replace(&mut plan.cpu_baseline, &spec.cpu_baseline);
     replace(&mut plan.memory, &memory);
     replace(&mut plan.disk, &disk);
     replace(&mut plan.docker_credentials, &spec.docker_credentials);

@@ -7,6 +7,7 @@ use ramet_protocol::api::{
     ChangeCheckpoints, ChangeLife, ChangePolicy, DockerCredentials, Labels, Name, Persistence, Publish, Spec,
     nullable,
 };
+use ramet_protocol::cpu::CpuBaseline;
 use ramet_protocol::limits::{MAX_SPEC_DEPTH, MAX_SPEC_LAYERS};
 use ramet_protocol::size::Size;
 use serde::{Deserialize, Serialize};
@@ -48,6 +49,7 @@ pub struct Plan {
     pub docker_credentials: Option<DockerCredentials>,
     pub kernel: Option<PathBuf>,
     pub cpus: Option<u32>,
+    pub cpu_baseline: Option<CpuBaseline>,
     pub memory: Option<Size>,
     pub disk: Option<Size>,
     pub entrypoint: Option<bool>,

@@ -3,6 +3,7 @@
 //! An emulated host takes long to start, so each test checks several things on one.
 
 mod monitoring;
+mod cpu_models;
 mod network;
 mod power_cuts;
 mod tls;

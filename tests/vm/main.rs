@@ -13,6 +13,7 @@ mod docs;
 mod durability;
 mod events;
 mod exec;
+mod export;
 mod files;
 mod fork;
 mod history;

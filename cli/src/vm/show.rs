@@ -42,6 +42,7 @@ pub fn describe(vm: &Vm) -> String {
         ("waiting for", (!vm.waiting_for.is_empty()).then(|| vm.waiting_for.join(" "))),
         ("pid", vm.pid.map(|pid| pid.to_string())),
         ("cpus", Some(vm.cpus.to_string())),
+        ("cpu baseline", Some(vm.cpu_baseline.to_string())),
         ("memory", Some(Size(vm.memory_bytes).to_string())),
         ("disk", Some(Size(vm.disk_bytes).to_string())),
         ("image", Some(vm.image.clone())),

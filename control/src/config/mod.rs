@@ -9,6 +9,7 @@ use std::io::{ErrorKind, Read};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use ramet_protocol::cpu::CpuBaseline;
 use ramet_protocol::limits::MAX_CONFIG_BYTES;
 use ramet_protocol::size::Size;
 use serde::Deserialize;
@@ -38,6 +39,8 @@ pub struct Config {
     pub ssh_listen: Option<SocketAddr>,
     pub emulate: bool,
     pub log_format: crate::logging::Format,
+    /// Of a VM that names none.
+    pub cpu_baseline: CpuBaseline,
     #[serde(deserialize_with = "values::budget")]
     pub storage_budget: Budget,
     #[serde(deserialize_with = "values::size")]
@@ -83,6 +86,7 @@ impl Default for Config {
             ssh_listen: None,
             emulate: false,
             log_format: Default::default(),
+            cpu_baseline: CpuBaseline::Host,
             storage_budget: Budget::Percent(90),
             memory_budget: None,
             memory_reserve: None,

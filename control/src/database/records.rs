@@ -7,6 +7,7 @@ use ramet_protocol::agent::Entrypoint;
 use ramet_protocol::api::{
     Labels, LastExit, Life, Name, Persistence, Policy, Port, Snapshot, SnapshotId, Traffic, Vm, VmId, VmState,
 };
+use ramet_protocol::cpu::CpuBaseline;
 use serde::{Deserialize, Serialize};
 
 use super::{CheckpointRecord, now, unix_millis};
@@ -18,6 +19,8 @@ use crate::ports::Published;
 #[serde(rename_all = "camelCase", default)]
 pub struct Settings {
     pub cpus: u32,
+    #[serde(skip_serializing_if = "CpuBaseline::is_host")]
+    pub cpu_baseline: CpuBaseline,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     pub image: String,
@@ -120,6 +123,7 @@ impl VmRecord {
             ports,
             domains: Vec::new(),
             cpus: settings.cpus,
+            cpu_baseline: settings.cpu_baseline,
             memory_bytes: settings.memory_bytes,
             disk_bytes: settings.disk_bytes,
             image: settings.image,
@@ -178,6 +182,7 @@ impl SnapshotRecord {
             source_vm_id: self.source_vm_id,
             has_memory: self.has_memory,
             cpus: self.settings.cpus,
+            cpu_baseline: self.settings.cpu_baseline,
             memory_bytes: self.settings.memory_bytes,
             disk_bytes: self.settings.disk_bytes,
             image: self.settings.image,

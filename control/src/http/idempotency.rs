@@ -60,7 +60,8 @@ pub struct Keys {
 }
 
 pub fn takes_key(method: &Method, route: &str) -> bool {
-    !method.is_safe() && !READERS.iter().any(|end| route.ends_with(end))
+    // A snapshot brings its own id, so a second import makes nothing.
+    !method.is_safe() && route != super::export::IMPORT && !READERS.iter().any(|end| route.ends_with(end))
 }
 
 pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -> Result<Response> {

@@ -6,6 +6,7 @@ mod create;
 mod description;
 mod durable;
 mod events;
+mod export;
 pub mod extract;
 mod freestyle;
 mod history;
@@ -51,6 +52,7 @@ fn routes() -> Routes {
         .merge(budgets::routes())
         .merge(create::routes())
         .merge(durable::routes())
+        .merge(export::routes())
         .merge(identities::routes())
         .merge(images::routes())
         .merge(network::routes())
@@ -69,6 +71,7 @@ fn routes() -> Routes {
         .merge(snapshots::routes_with_queries())
         .merge(identities::routes_with_queries())
         .merge(images::routes_with_queries())
+        .merge(export::routes_with_queries())
         .merge(events::routes_with_queries())
         .merge(history::routes_with_queries())
         .merge(usage::routes_with_queries())

@@ -74,6 +74,7 @@ impl Root {
         };
         let settings = Settings {
             cpus,
+            cpu_baseline: plan.cpu_baseline.unwrap_or(daemon.config.cpu_baseline),
             memory_bytes: memory.0,
             disk_bytes: disk_for(&image, plan.disk)?.0,
             life: daemon.default_life(),
@@ -112,7 +113,9 @@ impl Root {
                 json!([content, kernel, booted, version(&parts::initrd()?)?, *CPU])
             }
         };
-        let Settings { cpus, memory_bytes, disk_bytes, env, policy, .. } = settings;
+        let Settings { cpus, cpu_baseline, memory_bytes, disk_bytes, env, policy, .. } = settings;
+        // So that the layers of earlier releases keep their keys.
+        let base = if cpu_baseline.is_host() { base } else { json!([base, cpu_baseline]) };
         Ok(super::hash(&json!([base, cpus, memory_bytes, disk_bytes, env, policy.egress])))
     }
 
@@ -131,12 +134,14 @@ impl Root {
             if image.name == DEFAULT_IMAGE { None } else { Some(open(daemon, image, progress).await?) };
         let (home, path) = (daemon.home.clone(), link.as_ref().map(|link| link.path().to_owned()));
         let (cpus, memory, disk) = (settings.cpus, Size(settings.memory_bytes), Size(settings.disk_bytes));
+        let cpu_baseline = Some(settings.cpu_baseline);
         let boot = blocking(move || {
             Ok(Boot {
                 disk: Some(path.map_or_else(|| imports::default_image(&home, disk), Ok)?),
                 kernel: Some(kernel.map_or_else(|| imports::kernel(&home), Ok)?),
                 initrd: Some(imports::initrd(&home)?),
                 cpus: Some(cpus),
+                cpu_baseline,
                 memory: Some(memory),
                 disk_size: Some(disk),
                 ..Boot::default()
@@ -176,6 +181,7 @@ fn of_snapshot(snapshot: &SnapshotRecord, plan: &Plan) -> Result<Settings> {
     let settings = snapshot.settings.clone();
     let differences = [
         ("cpus", plan.cpus.is_some_and(|cpus| cpus != settings.cpus)),
+        ("cpuBaseline", plan.cpu_baseline.is_some_and(|baseline| baseline != settings.cpu_baseline)),
         ("memory", plan.memory.is_some_and(|memory| memory.0 != settings.memory_bytes)),
         ("disk", plan.disk.is_some_and(|disk| disk.0 != settings.disk_bytes)),
         ("kernel", plan.kernel.is_some()),

@@ -30,7 +30,7 @@ pub(super) fn clean(foreign: &Settings, trust: Trust) -> (Settings, Vec<String>)
     (kept.cpus, kept.memory_bytes, kept.disk_bytes) = (cpus, memory_bytes, disk_bytes);
     (kept.image, kept.env, kept.policy, kept.secrets) = (image, env, policy, secrets);
     (kept.user, kept.workdir, kept.entrypoint) = (user, workdir, entrypoint);
-    (kept.life, kept.labels) = (life, labels);
+    (kept.life, kept.labels, kept.cpu_baseline) = (life, labels, foreign.cpu_baseline);
 
     let mut notices = Vec::new();
     let mut dropped = |what: &str, items: Vec<String>, advice: &str| {
@@ -88,7 +88,8 @@ pub(super) fn check(settings: &Settings, manifest: &Manifest) -> Result<(), Stri
     }
     // Admission goes by the settings. Those of a stopped VM may be ahead of its last boot.
     let machine = (manifest.machine.cpus, manifest.machine.memory_pages * PAGE_SIZE);
-    let fits = manifest.disk.as_ref().is_some_and(|disk| disk.pages * PAGE_SIZE <= settings.disk_bytes)
+    let fits = manifest.machine.cpu_baseline == settings.cpu_baseline
+        && manifest.disk.as_ref().is_some_and(|disk| disk.pages * PAGE_SIZE <= settings.disk_bytes)
         && (!manifest.has_memory() || machine == (settings.cpus, settings.memory_bytes));
-    if fits { Ok(()) } else { Err("its sizes are not those of its manifest".into()) }
+    if fits { Ok(()) } else { Err("its sizes or its CPU are not those of its manifest".into()) }
 }

@@ -57,7 +57,10 @@ impl Incoming {
         check_room(&home.scratch(), data_bytes)?;
         let scratch =
             Scratch(home.scratch().join(format!("incoming-{:016x}", u64::from_le_bytes(random()?))));
-        let staging = Staging::create(&scratch.0, outline)?;
+        let mut staging = Staging::create(&scratch.0, outline)?;
+        if trust == Trust::Untrusted {
+            staging.distrust();
+        }
         Ok(Self { staging, scratch, settings, notices, left: data_bytes.into() })
     }
 

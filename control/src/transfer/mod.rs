@@ -7,9 +7,13 @@
 mod adopt;
 mod clean;
 mod description;
+pub mod file;
 mod incoming;
 mod outgoing;
 pub mod piece;
+pub(crate) mod stream;
+#[cfg(test)]
+mod tests;
 
 pub use adopt::{Adopted, Naming, adopt, check_ahead, is_foreign};
 pub use clean::Trust;

@@ -69,6 +69,7 @@ async fn start(daemon: &Daemon, vmm: &Vmm, source: Source, settings: &Settings) 
             let boot = Boot {
                 initrd: Some(initrd),
                 cpus: Some(settings.cpus),
+                cpu_baseline: Some(settings.cpu_baseline),
                 memory: Some(Size(settings.memory_bytes)),
                 disk_size: Some(Size(settings.disk_bytes)),
                 network,

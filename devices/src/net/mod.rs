@@ -56,7 +56,7 @@ struct Direction {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NetState {
-    link: LinkState,
+    pub link: LinkState,
 }
 
 /// What one turn has done in one direction.

@@ -24,7 +24,7 @@ pub struct MmioState<S> {
     pub(crate) driver_features_select: u32,
     pub(crate) queue_select: u32,
     pub(crate) queues: Vec<QueueState>,
-    pub(crate) device: S,
+    pub device: S,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

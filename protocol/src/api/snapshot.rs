@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Checkpoint, Labels, Name, Persistence, SnapshotId, VmId};
+use crate::cpu::CpuBaseline;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -29,6 +30,8 @@ pub struct Snapshot {
     /// False for a snapshot of a stopped VM, which boots instead of resuming.
     pub has_memory: bool,
     pub cpus: u32,
+    #[serde(default)]
+    pub cpu_baseline: CpuBaseline,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     pub image: String,
@@ -47,6 +50,15 @@ pub struct Snapshot {
     pub checkpoint: Option<Checkpoint>,
     /// RFC 3339, in UTC.
     pub created_at: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct ImportedSnapshot {
+    #[serde(flatten)]
+    pub snapshot: Snapshot,
+    /// What was dropped from its settings, or that it was here already. Each is one line.
+    pub notices: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -12,6 +12,7 @@ use super::{
     ChangeCheckpoints, ChangePolicy, DockerCredentials, Labels, Name, Persistence, Publish, Service, Systemd,
     nullable,
 };
+use crate::cpu::CpuBaseline;
 use crate::size::Size;
 
 /// Where specs are nested, the inner one is built first, and an outer one's options win.
@@ -34,6 +35,8 @@ pub struct Spec {
     pub kernel: Option<PathBuf>,
     /// Default 1.
     pub cpus: Option<u32>,
+    /// Default: that of the daemon's configuration, which is `host` unless it is set.
+    pub cpu_baseline: Option<CpuBaseline>,
     /// Default 512 MiB for the image `default`, and otherwise 2 GiB.
     #[cfg_attr(feature = "openapi", schema(value_type = Option<super::SizeSchema>))]
     pub memory: Option<Size>,

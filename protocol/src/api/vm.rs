@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     ChangeCheckpoints, Labels, Life, Name, Persistence, Policy, Port, SnapshotId, Traffic, VmId, nullable,
 };
+use crate::cpu::CpuBaseline;
 use crate::size::Size;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +43,8 @@ pub struct Vm {
     /// The host names that lead to this VM.
     pub domains: Vec<String>,
     pub cpus: u32,
+    #[serde(default)]
+    pub cpu_baseline: CpuBaseline,
     pub memory_bytes: u64,
     pub disk_bytes: u64,
     pub image: String,

@@ -29,6 +29,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::cpu::CpuBaseline;
 use crate::net::{Network, Settings};
 use crate::size::Size;
 
@@ -66,6 +67,9 @@ pub struct Boot {
     pub args: Option<String>,
     /// Default 1.
     pub cpus: Option<u32>,
+    /// Default `host`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_baseline: Option<CpuBaseline>,
     /// Default 512 MiB.
     pub memory: Option<Size>,
     /// A raw image: the first content of `/dev/vda`. Refused if the directory holds a VM.

@@ -51,7 +51,9 @@ impl Outline {
     pub fn fingerprint(&self) -> Result<String> {
         let mut bare = self.0.clone();
         bare.machine.network = Settings::default();
-        bare.memory.iter_mut().for_each(|saved| saved.working_set = Runs::default());
+        bare.memory
+            .iter_mut()
+            .for_each(|saved| (saved.working_set, saved.untrusted) = (Runs::default(), false));
         let stacks = bare.disk.iter_mut().chain(bare.memory.iter_mut().map(|saved| &mut saved.stack));
         let boot = [&mut bare.machine.kernel].into_iter().chain(&mut bare.machine.initrd);
         boot.chain(stacks.flat_map(|stack| &mut stack.layers)).for_each(|layer| layer.id = LayerId::NONE);

@@ -40,6 +40,11 @@ impl Staging {
         Ok(Self { folder, capture, layers })
     }
 
+    /// Tells the VMM that restores it to take the saved state as forged.
+    pub fn distrust(&mut self) {
+        self.capture.memory.iter_mut().for_each(|saved| saved.untrusted = true);
+    }
+
     /// `layer` is an index into [`Outline::layers`].
     pub fn length(&self, layer: usize) -> Result<u64> {
         Ok(self.layer(layer)?.length())

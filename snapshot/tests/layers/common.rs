@@ -31,6 +31,7 @@ pub fn capture(kernel: &Arc<Layer>, disk: Option<Stack>, memory: Option<Stack>) 
     Capture {
         machine: Machine {
             cpus: 1,
+            cpu_baseline: Default::default(),
             memory_pages,
             kernel: kernel.clone(),
             initrd: None,
@@ -42,6 +43,7 @@ pub fn capture(kernel: &Arc<Layer>, disk: Option<Stack>, memory: Option<Stack>) 
             stack,
             state: vec![7; 5000].into(),
             working_set: Default::default(),
+            untrusted: false,
         }),
     }
 }

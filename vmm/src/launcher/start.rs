@@ -153,6 +153,7 @@ fn machine_to_boot(folder: &Folder, request: &Boot) -> Result<Capture> {
     let before = (!folder.is_empty()).then(|| folder.load_without_memory()).transpose()?;
     let (old, old_disk) = before.map_or((None, None), |before| (Some(before.machine), before.disk));
     let cpus = request.cpus.or(old.as_ref().map(|old| old.cpus)).unwrap_or(1);
+    let cpu_baseline = request.cpu_baseline.or(old.as_ref().map(|old| old.cpu_baseline)).unwrap_or_default();
     let old_memory = old.as_ref().map(|old| Size(old.memory_pages.saturating_mul(PAGE_SIZE)));
     let memory = request.memory.or(old_memory).unwrap_or(DEFAULT_MEMORY);
     check_machine(cpus, memory).map_err(Error::bad_request)?;
@@ -179,6 +180,7 @@ fn machine_to_boot(folder: &Folder, request: &Boot) -> Result<Capture> {
     let args = request.args.clone().or(old_args).unwrap_or_default();
     let machine = Machine {
         cpus,
+        cpu_baseline,
         memory_pages: memory.0 / PAGE_SIZE,
         kernel,
         initrd: initrd.or(old_initrd),

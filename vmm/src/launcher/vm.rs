@@ -69,7 +69,12 @@ impl Vm {
         let memory = self.follow(&sealed, layer, next_top).inspect_err(|_| self.abandon())?;
         watch.lap_around("prepare", sealed.phases);
 
-        let saved = SavedMemory { stack: memory, state: sealed.state, working_set: self.working_set.clone() };
+        let saved = SavedMemory {
+            stack: memory,
+            state: sealed.state,
+            working_set: self.working_set.clone(),
+            untrusted: false,
+        };
         Ok((Capture { memory: Some(saved), ..self.without_memory() }, sealed.report))
     }
 

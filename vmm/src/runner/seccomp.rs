@@ -63,6 +63,21 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_exit_group,
 ];
 
+/// What making a VM takes besides: threads, events, and the filter that follows. Still no file is
+/// opened, no program started and no other process signalled.
+const TO_START: &[libc::c_long] = &[
+    libc::SYS_clone,
+    libc::SYS_clone3,
+    libc::SYS_rt_sigaction,
+    libc::SYS_eventfd2,
+    libc::SYS_epoll_create1,
+    libc::SYS_timerfd_create,
+    libc::SYS_fcntl,
+    libc::SYS_statx,
+    libc::SYS_prctl,
+    libc::SYS_seccomp,
+];
+
 /// A runner's one variable. Before glibc shrinks any heap but its first, it opens a file in /proc.
 pub const ONE_HEAP: (&str, &str) = ("GLIBC_TUNABLES", "glibc.malloc.arena_max=1");
 
@@ -71,11 +86,24 @@ const KVM_IOCTL: u64 = 0xae00;
 
 /// Puts every thread of this process under the filter. Any other call ends the process.
 pub fn confine() -> Result<()> {
-    let result = filter().and_then(|program| seccompiler::apply_filter_all_threads(&program));
+    apply(&[], SeccompAction::KillProcess)
+}
+
+/// As [`confine`], for a runner that has yet to read a stranger's data and make its VM of it. Any other
+/// call fails, since the C library tries some that it can do without.
+pub fn confine_early() -> Result<()> {
+    apply(TO_START, SeccompAction::Errno(libc::EPERM as u32))
+}
+
+fn apply(more: &[libc::c_long], otherwise: SeccompAction) -> Result<()> {
+    let result = filter(more, otherwise).and_then(|program| seccompiler::apply_filter_all_threads(&program));
     result.map_err(|error| Error::internal(error).during("confine the VM's process"))
 }
 
-fn filter() -> std::result::Result<BpfProgram, seccompiler::Error> {
+fn filter(
+    more: &[libc::c_long],
+    otherwise: SeccompAction,
+) -> std::result::Result<BpfProgram, seccompiler::Error> {
     let argument = |index, compare, value| {
         SeccompRule::new(vec![SeccompCondition::new(index, SeccompCmpArgLen::Dword, compare, value)?])
     };
@@ -104,8 +132,8 @@ fn filter() -> std::result::Result<BpfProgram, seccompiler::Error> {
         (libc::SYS_tgkill, vec![equals(0, std::process::id() as i32)?]),
         (libc::SYS_prctl, vec![equals(0, libc::PR_SET_NAME)?, equals(0, libc::PR_SET_THP_DISABLE)?]),
     ]);
-    Ok(SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
-        .try_into()?)
+    rules.extend(more.iter().map(|call| (*call, Vec::new())));
+    Ok(SeccompFilter::new(rules, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()?)
 }
 
 /// For the calling thread alone, and to no real-time policy.
@@ -155,6 +183,22 @@ mod tests {
             .unwrap();
         assert!(output.status.success() || output.status.signal().is_some());
         output.status.signal()
+    }
+
+    #[test]
+    fn an_early_filter_allows_threads_and_the_later_filter_but_no_file() {
+        const TEST: &str = "an_early_filter_allows_threads_and_the_later_filter_but_no_file";
+        const REACHED: i32 = 42;
+        if std::env::var_os("CONFINE").is_some() {
+            super::confine_early().unwrap();
+            let opened = std::thread::spawn(|| std::fs::File::open("/dev/null")).join().unwrap();
+            assert_eq!(opened.unwrap_err().raw_os_error(), Some(libc::EPERM));
+            super::confine().unwrap();
+            std::process::exit(REACHED);
+        }
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        let output = command.arg(TEST).envs([("CONFINE", "1"), super::ONE_HEAP]).output().unwrap();
+        assert_eq!(output.status.code(), Some(REACHED), "{output:?}");
     }
 
     #[test]

@@ -22,7 +22,7 @@ use super::{draft, network, seccomp};
 use crate::channel::Descriptors;
 use crate::orders::{Start, Started};
 use crate::stopwatch::Stopwatch;
-use crate::x86::{boot, chipset, cpu, cpuid, layout};
+use crate::x86::{baseline, boot, chipset, cpu, cpuid, layout};
 use crate::{Error, Result};
 
 const NEEDED: [Cap; 7] =
@@ -41,13 +41,22 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
     let warm_up = saved.as_ref().map(|saved| WarmUp::plan(saved, generation[0].into()));
     let (memory, state) = match (saved, draft(order.fresh_memory, &mut descriptors)?) {
         (Some(saved), _) => {
+            // Only then, since a second filter adds to the time of a resume.
+            if saved.untrusted {
+                seccomp::confine_early()?;
+            }
             let state = cbor::decode::<VmState>(&saved.state);
-            let state = state.map_err(|error| {
+            let mut state = state.map_err(|error| {
                 Error::bad_request(format_args!("its saved state is not usable: {error}"))
             })?;
+            if let Some(net) = state.devices.net.as_mut().filter(|_| saved.untrusted) {
+                net.device.link.forget_answers();
+            }
             (Memory::on_stack(saved.stack)?, Some(state))
         }
         (None, Some(fresh)) => {
+            // The kernel may be a stranger's.
+            seccomp::confine_early()?;
             let memory = Memory::fresh(fresh, machine.memory_pages)?;
             // Saves most of a boot's page faults. Where it fails, the guest just takes them.
             let _ = boot::filled_at_boot(machine.memory_pages)
@@ -89,7 +98,7 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
         None => vcpus[0].0.get_tsc_khz().doing("read the TSC's rate")?,
     };
     new_generation(&fd, ram.guest(), generation, state.is_some())?;
-    let msr_list = cpu::msr_list(&kvm)?;
+    let msr_list = cpu::msr_list(&kvm, machine.cpu_baseline)?;
     watch.lap(if state.is_some() { "restoreVcpus" } else { "loadKernel" });
 
     warm_up.map_or(Ok(()), |warm_up| warm_up.start(&memory, spare))?;
@@ -132,7 +141,7 @@ fn open_kvm(descriptor: OwnedFd) -> Result<Kvm> {
 
 fn boot(kvm: &Kvm, vm: &VmFd, machine: &Machine, ram: &GuestRam, board: &Board) -> Result<Vec<Prepared>> {
     let entry = boot::load(ram, machine, &board.slots())?;
-    let offered = cpuid::offered(kvm)?;
+    let offered = baseline::apply(cpuid::offered(kvm)?, machine.cpu_baseline, machine.memory_pages)?;
     let prepare = |id: u32| {
         let (vcpu, shown) =
             (vm.create_vcpu(id.into()).doing("create a vCPU")?, cpuid::for_vcpu(&offered, id, machine.cpus));
@@ -156,7 +165,7 @@ fn restore(
     if state.vcpus.len() != machine.cpus as usize {
         return Err(Error::bad_request("its saved vCPUs do not match its machine"));
     }
-    let offered = cpuid::offered(kvm)?;
+    let offered = baseline::apply(cpuid::offered(kvm)?, machine.cpu_baseline, machine.memory_pages)?;
     let create = |(saved, id): (&VcpuState, u64)| {
         let shown: Vec<_> = saved.cpuid.iter().map(|entry| entry.0).collect();
         cpuid::check(&shown, &offered)?;
@@ -171,7 +180,7 @@ fn restore(
     // Only once all exist: creating a vCPU writes its TSC, which would part it from those set before.
     cpu::prepare_tsc(&vcpus[0].0, spare.as_ref(), &state.vcpus[0].cpu)?;
     for ((vcpu, _), saved) in vcpus.iter().zip(&state.vcpus) {
-        cpu::restore(vcpu, &saved.cpu)?;
+        cpu::restore(vcpu, &saved.cpu, machine.cpu_baseline)?;
         // Keeps the guest's watchdogs quiet. It fails if the guest had not set its clock up.
         let _ = vcpu.kvmclock_ctrl();
     }

@@ -110,7 +110,7 @@ mod tests {
             Change { data: [Pages::one(3), Pages::new(50, 90)].into_iter().collect(), ..Change::default() };
         let layer = || Draft::in_ram(PAGES).unwrap().seal(0).unwrap();
         let stack = Stack::zeros(PAGES).with_layer(layer(), &all).with_layer(layer(), &newest);
-        let saved = SavedMemory { stack, state: Default::default(), working_set: all.data };
+        let saved = SavedMemory { stack, state: Default::default(), working_set: all.data, untrusted: false };
         for random in 0..RETESTED_ONE_IN {
             let plan = WarmUp::plan(&saved, random);
             assert_eq!(plan.written, [Pages::one(3)]);

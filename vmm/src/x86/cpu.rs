@@ -5,9 +5,11 @@ use kvm_bindings::{
     kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use kvm_ioctls::{Kvm, VcpuFd};
+use ramet_protocol::cpu::CpuBaseline;
 use ramet_snapshot::Context;
 use serde::{Deserialize, Serialize};
 
+use super::baseline;
 use super::raw::Raw;
 use crate::{Error, Result};
 
@@ -17,6 +19,9 @@ const MSR_MTRR_DEFAULT: u32 = 0x2ff;
 const MSR_TSC_DEADLINE: u32 = 0x6e0;
 const FAST_STRINGS: u64 = 1;
 const MTRR_ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
+
+/// The low half of `XSTATE_BV`, which follows the 512 bytes of the legacy area.
+const XSAVE_COMPONENTS_WORD: usize = 512 / 4;
 
 /// An index and a value.
 type Msr = (u32, u64);
@@ -36,16 +41,21 @@ pub struct CpuState {
 }
 
 /// The MSRs that make up a vCPU's state on this host.
-pub fn msr_list(kvm: &Kvm) -> Result<Vec<u32>> {
+pub fn msr_list(kvm: &Kvm, level: CpuBaseline) -> Result<Vec<u32>> {
     let listed = kvm.get_msr_index_list().doing("ask KVM for its MSRs")?;
-    // A guest is shown neither VMX nor Hyper-V. KVM keeps the MTRRs without listing them.
+    // KVM keeps the MTRRs without listing them.
     let shown = listed
         .as_slice()
         .iter()
         .copied()
-        .filter(|index| !matches!(index, 0x480..=0x49f | 0x4000_0000..=0x4000_01ff));
+        .filter(|index| !is_hidden(*index) && baseline::has_msr(level, *index));
     let mtrrs = (0x200..=0x20f).chain([0x250, 0x258, 0x259]).chain(0x268..=0x26f).chain([MSR_MTRR_DEFAULT]);
     Ok(shown.chain(mtrrs).collect())
+}
+
+/// A guest is shown neither VMX nor Hyper-V.
+fn is_hidden(index: u32) -> bool {
+    matches!(index, 0x480..=0x49f | 0x4000_0000..=0x4000_01ff)
 }
 
 /// Comes first: KVM checks the rest of a vCPU's state against it.
@@ -79,14 +89,21 @@ pub fn save(vcpu: &VcpuFd, msr_list: &[u32]) -> Result<CpuState> {
 }
 
 #[allow(unsafe_code)]
-pub fn restore(vcpu: &VcpuFd, state: &CpuState) -> Result<()> {
+pub fn restore(vcpu: &VcpuFd, state: &CpuState, level: CpuBaseline) -> Result<()> {
+    // KVM lets a VMM write what it would refuse a guest.
+    if let Some((index, _)) = state.msrs.iter().find(|(index, _)| is_hidden(*index)) {
+        return Err(Error::bad_request(format_args!("its snapshot sets MSR {index:#x}, which no guest has")));
+    }
+    // Some kernels mark their host's components as saved, which another host's would refuse.
+    let mut xsave = kvm_xsave { region: state.xsave.0.region, ..Default::default() };
+    xsave.region[XSAVE_COMPONENTS_WORD] &= baseline::xsave_components(level);
     vcpu.set_mp_state(state.mp_state.0).doing("restore a vCPU's run state")?;
     // Before the events, since this drops a pending exception.
     vcpu.set_regs(&state.regs.0).doing("restore a vCPU's registers")?;
     // Before the APIC, whose base and mode are in here.
     vcpu.set_sregs(&state.sregs.0).doing("restore a vCPU's system registers")?;
     // SAFETY: KVM reads past these 4 KiB only in a process that has asked for AMX, and this never does.
-    unsafe { vcpu.set_xsave(&state.xsave.0) }.doing("restore a vCPU's vector registers")?;
+    unsafe { vcpu.set_xsave(&xsave) }.doing("restore a vCPU's vector registers")?;
     vcpu.set_xcrs(&state.xcrs.0).doing("restore a vCPU's extended control registers")?;
     vcpu.set_debug_regs(&state.debug_regs.0).doing("restore a vCPU's debug registers")?;
     // Before the MSRs: the deadline is ignored unless the APIC's timer is in that mode.

@@ -7,7 +7,7 @@ use ramet_snapshot::Context;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Register {
+pub(super) enum Register {
     Eax,
     Ebx,
     Ecx,
@@ -16,9 +16,9 @@ enum Register {
 use Register::{Eax, Ebx, Ecx, Edx};
 
 /// A leaf, a subleaf and a register.
-type Word = (u32, u32, Register);
+pub(super) type Word = (u32, u32, Register);
 
-const KVM_FEATURES: Word = (0x4000_0001, 0, Eax);
+pub(super) const KVM_FEATURES: Word = (0x4000_0001, 0, Eax);
 const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
 const MANY_CORES: u32 = 1 << 28;
@@ -40,6 +40,8 @@ const HIDDEN: &[(Word, u32)] = &[
     (KVM_FEATURES, 1 << 4 | 1 << 10 | 1 << 14),
 ];
 const HIDDEN_LEAVES: [u32; 5] = [0xa, 0x12, 0x8000_000a, 0x8000_001f, 0x8000_0022];
+/// Where KVM looks for the interfaces of Hyper-V and Xen, and for its own at another base.
+const OTHER_HYPERVISORS: std::ops::Range<u32> = 0x4000_0002..0x5000_0000;
 
 /// The words of instruction-set features, with the bits that follow a guest's own settings left out.
 const FEATURES: &[(Word, u32)] = &[
@@ -131,7 +133,15 @@ pub fn for_vcpu(offered: &[Entry], id: u32, cpus: u32) -> Vec<Entry> {
 
 /// Refuses a guest that was shown something which is not `offered` here.
 pub fn check(shown: &[Entry], offered: &[Entry]) -> Result<()> {
-    let lacking = |word: Word| read(shown, word) & !read(offered, word);
+    // KVM takes an entry without the flag for every subleaf, so a forged one could hide under any index.
+    let lacking = |(leaf, subleaf, register): Word| {
+        let answers = |entry: &&Entry| {
+            entry.function == leaf
+                && (entry.index == subleaf || entry.flags & KVM_CPUID_FLAG_SIGNIFCANT_INDEX == 0)
+        };
+        let words = shown.iter().filter(answers).map(|entry| read(&[*entry], (leaf, entry.index, register)));
+        words.fold(0, |all, word| all | word) & !read(offered, (leaf, subleaf, register))
+    };
     let refuse =
         |what: &str| Err(Error::bad_request(format_args!("its snapshot needs {what}, which this CPU lacks")));
     if [Ebx, Ecx, Edx]
@@ -139,6 +149,16 @@ pub fn check(shown: &[Entry], offered: &[Entry]) -> Result<()> {
         .any(|register| read(shown, (0, 0, register)) != read(offered, (0, 0, register)))
     {
         return Err(Error::bad_request("its snapshot is from a CPU of another maker"));
+    }
+    let is_hidden = |entry: &&Entry| {
+        (HIDDEN_LEAVES.contains(&entry.function) || OTHER_HYPERVISORS.contains(&entry.function))
+            && entry.eax | entry.ebx | entry.ecx | entry.edx != 0
+    };
+    if let Some(entry) = shown.iter().find(is_hidden) {
+        return Err(Error::bad_request(format_args!(
+            "its snapshot needs CPUID leaf {:#x}, which no guest is shown",
+            entry.function
+        )));
     }
     if let Some((_, _, name)) = NAMES.iter().find(|(word, bit, _)| lacking(*word) >> bit & 1 == 1) {
         return refuse(name);
@@ -152,11 +172,11 @@ pub fn check(shown: &[Entry], offered: &[Entry]) -> Result<()> {
     }
 }
 
-fn read(entries: &[Entry], word: Word) -> u32 {
+pub(super) fn read(entries: &[Entry], word: Word) -> u32 {
     entries.iter().copied().find_map(|mut entry| select(&mut entry, word).copied()).unwrap_or(0)
 }
 
-fn update(entries: &mut [Entry], word: Word, change: impl Fn(u32) -> u32) {
+pub(super) fn update(entries: &mut [Entry], word: Word, change: impl Fn(u32) -> u32) {
     entries.iter_mut().filter_map(|entry| select(entry, word)).for_each(|value| *value = change(*value));
 }
 
@@ -184,6 +204,15 @@ mod tests {
         assert_eq!(message(1 << 16).unwrap_err(), "its snapshot needs AVX-512, which this CPU lacks");
         assert!(message(1 << 8).unwrap_err().contains("CPUID 0x7.0 Ebx bit 8"));
         assert!(check(&[leaf(0, 1)], &[leaf(0, 2)]).unwrap_err().to_string().contains("another maker"));
+    }
+
+    #[test]
+    fn a_forged_entry_cannot_turn_on_what_is_hidden() {
+        let (plain, vmx) = (leaf(1, 0), Entry { ecx: 1 << 5, ..leaf(1, 0) });
+        for forged in [vmx, Entry { index: 9, ..vmx }, leaf(0xa, 1), leaf(0x4000_0100, 1)] {
+            assert!(check(&[forged, plain], &[plain]).is_err() && check(&[plain, forged], &[plain]).is_err());
+        }
+        assert!(check(&[plain, leaf(0xa, 0)], &[plain]).is_ok());
     }
 
     #[test]

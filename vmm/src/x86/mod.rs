@@ -1,6 +1,7 @@
 //! The x86-64 machine: its address map, its firmware tables, and the state that KVM keeps of it.
 
 pub mod acpi;
+pub mod baseline;
 pub mod boot;
 pub mod chipset;
 pub mod cpu;

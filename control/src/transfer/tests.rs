@@ -1,0 +1,330 @@
+//! Export and import through the router, with a small snapshot that no VMM reads.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use axum::body::{Body, to_bytes};
+use axum::http::Request;
+use ramet_protocol::api::VmId;
+use ramet_protocol::net::{self, Backend};
+use ramet_protocol::size::MIB;
+use ramet_snapshot::{
+    Capture, Change, Draft, Folder, Machine, Manifest, PAGE_SIZE, Pages, Runs, SavedMemory, Stack, cbor,
+};
+use serde_json::{Value, json};
+use tower::ServiceExt;
+
+use super::file::{Chain, Kind, Whole};
+use super::*;
+use crate::Daemon;
+use crate::database::{SnapshotRecord, VmRecord};
+
+const ID: &str = "snap-0123456789ab";
+const PAGES: u64 = 64 * MIB / PAGE_SIZE;
+
+struct Host {
+    daemon: Arc<Daemon>,
+    home: tempfile::TempDir,
+}
+
+fn seeded(seed: &str, count: usize) -> Vec<u8> {
+    let mut bytes = vec![0; count];
+    blake3::Hasher::new().update(seed.as_bytes()).finalize_xof().fill(&mut bytes);
+    bytes
+}
+
+fn runs(pages: Pages) -> Runs {
+    [pages].into_iter().collect()
+}
+
+fn on_top(stack: Stack, page: u64, bytes: &[u8]) -> Stack {
+    let (draft, data) =
+        (Draft::in_ram(PAGES).unwrap(), runs(Pages::covering(page * PAGE_SIZE, bytes.len() as u64)));
+    draft.file.write_all_at(bytes, page * PAGE_SIZE).unwrap();
+    stack.with_layer(draft.seal(data.count()).unwrap(), &Change { data, ..Change::default() })
+}
+
+impl Host {
+    fn new() -> Self {
+        let home = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        Self { daemon: crate::ports::tests::daemon(&home), home }
+    }
+
+    /// With a snapshot that has `memory`, and all that a stranger might want of a host.
+    fn holding(memory: &[u8]) -> Self {
+        let host = Self::new();
+        let settings = json!({
+            "cpus": 1, "memoryBytes": 64 * MIB, "diskBytes": 64 * MIB, "image": "default", "secrets": ["TOKEN"],
+            "env": {"A": "b"}, "labels": {"team": "x"},
+            "policy": {"egress": {
+                "base": "none", "allow": ["host.ramet.internal", "10.0.0.0/8", "*.a.test:443"], "deny": [":25"],
+            }},
+        });
+        let vm = VmRecord::new(VmId::from_random([1; 6]), None, serde_json::from_value(settings).unwrap());
+        let record = SnapshotRecord {
+            name: Some("base".parse().unwrap()),
+            cache_key: Some("key".into()),
+            recipe: Some("{}".into()),
+            ..SnapshotRecord::new(ID.parse().unwrap(), &vm)
+        };
+        let folder = Folder::create(&host.daemon.home.snapshot(&record.id)).unwrap();
+        // It ends inside a page.
+        fs::write(host.home.path().join("kernel"), b"kernel".repeat(1000)).unwrap();
+        let dns = vec!["127.0.0.1:1".parse().unwrap()];
+        let machine = Machine {
+            cpus: 1,
+            cpu_baseline: Default::default(),
+            memory_pages: PAGES,
+            kernel: folder.import(&host.home.path().join("kernel")).unwrap(),
+            initrd: None,
+            args: String::new(),
+            network: net::Settings { backend: Backend::Tap("tap0".into()), dns, ..Default::default() },
+        };
+        let disk = on_top(on_top(Stack::zeros(PAGES), 0, &[1; 9000]), PAGES - 1, b"the last page");
+        let stack = on_top(Stack::zeros(PAGES), 7, memory);
+        let saved =
+            SavedMemory { stack, state: vec![7; 9].into(), working_set: Runs::default(), untrusted: false };
+        folder
+            .save(&folder.hold_all(&Capture { machine, disk: Some(disk), memory: Some(saved) }).unwrap())
+            .unwrap();
+        host.daemon.database.begin_snapshot(&record).unwrap();
+        host.daemon.database.finish_snapshot(&record.id).unwrap();
+        host
+    }
+
+    fn folder(&self) -> Folder {
+        Folder::open(&self.daemon.home.snapshot(&ID.parse().unwrap())).unwrap()
+    }
+
+    async fn call(&self, method: &str, route: &str, body: &[u8]) -> Result<Vec<u8>, axum::Error> {
+        let request = Request::builder().method(method).uri(route).body(Body::from(body.to_vec())).unwrap();
+        let reply = crate::http::router(self.daemon.clone()).oneshot(request).await.unwrap();
+        to_bytes(reply.into_body(), usize::MAX).await.map(Vec::from)
+    }
+
+    async fn export(&self) -> Vec<u8> {
+        self.call("GET", &format!("/v1/vms/snapshots/{ID}/export"), b"").await.unwrap()
+    }
+
+    async fn import(&self, query: &str, archive: &[u8]) -> Value {
+        serde_json::from_slice(
+            &self.call("POST", &format!("/v1/snapshots/import{query}"), archive).await.unwrap(),
+        )
+        .unwrap()
+    }
+
+    /// Checks too that this host, which had nothing, still has.
+    async fn refuses(&self, archive: &[u8], code: &str, words: &str) {
+        let reply = self.import("", archive).await;
+        assert!(
+            reply["code"] == code && reply["message"].as_str().unwrap().contains(words),
+            "{words}: {reply}"
+        );
+        for directory in ["scratch", "snapshots", "pool"] {
+            assert_eq!(fs::read_dir(self.home.path().join(directory)).unwrap().count(), 0, "{directory}");
+        }
+        let database = &self.daemon.database;
+        assert!(database.snapshot(ID).unwrap().is_none() && database.partial_snapshots().unwrap().is_empty());
+        assert_eq!(database.events(None, 0, 1).unwrap().events, []);
+    }
+}
+
+/// What an archive is made of, to be changed and given right checksums again.
+#[derive(Clone)]
+struct Parts {
+    description: Value,
+    manifest: Manifest,
+    pieces: Vec<(u32, Vec<u8>)>,
+}
+
+impl Parts {
+    async fn new() -> Self {
+        let host = Host::holding(b"memory");
+        let (description, content) = Outgoing::snapshot(&host.daemon, ID).await.unwrap();
+        let mut pieces = Vec::new();
+        for (layer, index) in content.layers.iter().zip(0..) {
+            let keep = |piece| {
+                pieces.push((index, piece));
+                Ok(())
+            };
+            piece::pack(layer, keep).unwrap();
+        }
+        Self { description: json!(description), manifest: content.outline.manifest().clone(), pieces }
+    }
+
+    fn with(&self, change: impl FnOnce(&mut Self)) -> Vec<u8> {
+        let (mut parts, (mut chain, mut archive)) = (self.clone(), Chain::start());
+        change(&mut parts);
+        let manifest = cbor::encode(&parts.manifest).unwrap();
+        archive.extend(chain.frame(Kind::Description, &[parts.description.to_string().as_bytes()]));
+        archive.extend(
+            chain.frame(
+                Kind::Manifest,
+                &[b"RAMET-VM\x01\0\0\0", blake3::hash(&manifest).as_bytes(), &manifest],
+            ),
+        );
+        for (layer, piece) in &parts.pieces {
+            archive.extend(chain.frame(Kind::Piece, &[&layer.to_le_bytes(), piece]));
+        }
+        [archive, chain.frame(Kind::End, &[])].concat()
+    }
+}
+
+/// It lists `pages`, and unpacks to `bytes`.
+fn piece_of(pages: Pages, bytes: u64) -> Vec<u8> {
+    piece::encode(&runs(pages), &zstd::bulk::compress(&vec![1; bytes as usize], 1).unwrap())
+}
+
+#[tokio::test]
+async fn an_import_has_every_byte_and_nothing_of_this_host() {
+    // Over two pieces, which do not compress.
+    let (from, to) = (Host::holding(&seeded("memory", 9 << 20)), Host::new());
+    let reply = to.import("", &from.export().await).await;
+    assert_eq!(
+        (&reply["id"], &reply["name"], &reply["labels"]),
+        (&json!(ID), &json!("base"), &json!({"team": "x"}))
+    );
+    let notices = reply["notices"].to_string();
+    assert!(
+        notices.contains("secrets TOKEN") && notices.contains("host.ramet.internal, 10.0.0.0/8"),
+        "{notices}"
+    );
+
+    let (old, new) = (from.folder().load().unwrap(), to.folder().load().unwrap());
+    assert_eq!(new.layers().count(), 4);
+    for (one, other) in old.layers().zip(new.layers()) {
+        let bytes = |host: &Host, id| fs::read(host.folder().path().join(format!("{id}.layer"))).unwrap();
+        assert!(one.id() != other.id() && bytes(&from, one.id()) == bytes(&to, other.id()));
+    }
+    assert!(to.folder().inspect().unwrap().stored_bytes < 16 * MIB, "the holes were filled");
+
+    let record = to.daemon.snapshot(ID).unwrap();
+    let egress = json!({"base": "none", "allow": ["*.a.test:443"], "deny": [":25"]});
+    assert!(record.settings.secrets.is_empty() && record.recipe.is_none() && record.settings.env["A"] == "b");
+    assert!(is_foreign(&record) && to.daemon.database.snapshot_by_key("key").unwrap().is_none());
+    let network = &new.machine.network;
+    assert_eq!([json!(record.settings.policy.egress), json!(network.egress)], [egress.clone(), egress]);
+    assert!(network.backend == Backend::Nat && network.dns.is_empty() && new.memory.unwrap().untrusted);
+}
+
+#[tokio::test]
+async fn a_trusted_source_keeps_its_settings_but_no_device_of_its_host() {
+    let (from, to) = (Host::holding(b"memory"), Host::new());
+    let archive = from.export().await;
+    let mut reader = file::Reader::open(&archive[..]).unwrap();
+    let (description, outline) = reader.head().unwrap();
+    let Description { settings, data_bytes, .. } = &description;
+    let incoming = Incoming::begin(&to.daemon.home, &outline, settings, *data_bytes, Trust::Trusted).unwrap();
+    let adopted =
+        adopt(&to.daemon, &description, reader.layers(incoming).unwrap(), &Naming::Own).await.unwrap();
+    assert!(adopted.notices.is_empty() && adopted.record.settings == *settings);
+    let capture = to.folder().load().unwrap();
+    assert!(capture.machine.network.backend == Backend::Nat && !capture.memory.unwrap().untrusted);
+}
+
+#[tokio::test]
+async fn a_second_import_changes_nothing_and_a_taken_id_or_name_is_refused() {
+    let (from, to, parts) = (Host::holding(b"memory"), Host::new(), Parts::new().await);
+    let archive = from.export().await;
+    assert_eq!(to.import("", &archive).await["id"], ID);
+    for (host, archive) in [(&to, &archive), (&from, &archive), (&from, &to.export().await)] {
+        assert!(host.import("", archive).await["notices"][0].as_str().unwrap().contains("here already"));
+    }
+    assert_eq!(to.daemon.database.events(None, 0, 9).unwrap().events.len(), 1);
+    assert_eq!(to.import("", &archive[..archive.len() - 1]).await["code"], "DAMAGED");
+
+    let reply = to.import("", &Host::holding(b"other").export().await).await;
+    assert!(reply["code"] == "NAME_TAKEN" && reply.to_string().contains("other content"), "{reply}");
+    let namesake = parts.with(|parts| parts.description["id"] = json!("snap-ffffffffffff"));
+    assert!(to.import("", &namesake).await.to_string().contains("already named base"));
+    assert_eq!(to.import("?name=second", &namesake).await["name"], "second");
+    to.folder().verify().unwrap();
+
+    from.call("DELETE", "/v1/vms/snapshots/base", b"").await.unwrap();
+    assert!(from.import("", &archive).await.to_string().contains("--forget"));
+    from.call("DELETE", "/v1/vms/snapshots/base?forget=true", b"").await.unwrap();
+    assert_eq!(from.import("", &archive).await["id"], ID);
+    assert_eq!([&from, &to].map(|host| fs::read_dir(host.daemon.home.scratch()).unwrap().count()), [0, 0]);
+}
+
+#[tokio::test]
+async fn every_cut_and_every_changed_byte_is_refused_and_leaves_nothing() {
+    let (archive, host) = (Host::holding(b"memory").export().await, Host::new());
+    host.refuses(b"", "DAMAGED", "empty").await;
+    for (at, random) in seeded("flips", archive.len()).into_iter().enumerate() {
+        host.refuses(&archive[..at.max(1)], "DAMAGED", "cut short").await;
+        let mut altered = archive.clone();
+        altered[at] ^= random.max(1);
+        host.refuses(&altered, "DAMAGED", "").await;
+        for bad in [&archive[..at], &altered] {
+            assert!(
+                !Whole::new(bad)
+                    .is_ok_and(|mut whole| std::io::copy(&mut whole, &mut std::io::sink()).is_ok())
+            );
+        }
+    }
+    host.refuses(&[&archive[..], b"\0"].concat(), "DAMAGED", "after its end").await;
+    host.refuses(&[b"RAMET-EX\x02\0\0\0", &archive[12..]].concat(), "DAMAGED", "newer format 2").await;
+    host.refuses(b"\x1f\x8b a gzip file", "DAMAGED", "not a Ramet archive").await;
+    let mut passed = Vec::new();
+    std::io::copy(&mut Whole::new(&archive[..]).unwrap(), &mut passed).unwrap();
+    assert_eq!(host.import("", &passed).await["id"], ID);
+}
+
+#[tokio::test]
+async fn a_forged_archive_with_right_checksums_is_refused_by_its_cause() {
+    type Forgery = fn(&mut Parts);
+    fn disk(parts: &mut Parts) -> &mut ramet_snapshot::StackRecord {
+        parts.manifest.disk.as_mut().unwrap()
+    }
+    let forgeries: &[(&str, Forgery)] = &[
+        ("upgrade Ramet", |parts| parts.description["format"] = json!(2)),
+        ("not the id", |parts| parts.description["id"] = json!("../vms")),
+        ("no time", |parts| parts.description["createdAt"] = json!("\x1b[2J")),
+        ("one line", |parts| parts.description["settings"]["image"] = json!("\x1b[2J")),
+        ("not those of its manifest", |parts| parts.manifest.machine.cpus = 32),
+        ("not those of its manifest", |parts| parts.description["settings"]["diskBytes"] = json!(MIB)),
+        ("idle timeout", |parts| {
+            parts.description["settings"]["life"]["idleTimeoutSeconds"] = json!(u64::MAX)
+        }),
+        ("of memory", |parts| parts.manifest.machine.memory_pages = u64::MAX),
+        ("disk is over", |parts| disk(parts).pages = u64::MAX),
+        ("larger than", |parts| parts.manifest.machine.kernel.length = u64::MAX),
+        ("larger than", |parts| disk(parts).layers[0].pages = u64::MAX),
+        ("no hash", |parts| parts.manifest.machine.kernel.hash = None),
+        ("named twice", |parts| parts.manifest.machine.initrd = Some(parts.manifest.machine.kernel.clone())),
+        ("running VM", |parts| parts.manifest.top = Some(parts.manifest.machine.kernel.id)),
+        ("outside its layers", |parts| disk(parts).layers.truncate(1)),
+        ("layer 4 of 4 is cut or altered", |parts| parts.pieces.truncate(3)),
+        ("layer 4 of 4 is cut or altered", |parts| parts.pieces[3].1 = piece_of(Pages::one(7), PAGE_SIZE)),
+        ("does not name", |parts| parts.pieces[3].0 = 4),
+        ("list of pages", |parts| parts.pieces[3].1 = piece_of(Pages::one(PAGES), PAGE_SIZE)),
+        ("does not unpack", |parts| parts.pieces[3].1 = piece_of(Pages::one(7), 1)),
+        // Bombs: in one piece, openly and not, and in many.
+        ("list of pages", |parts| parts.pieces[3].1 = piece_of(Pages::new(0, PAGES), 64 * MIB)),
+        ("does not unpack", |parts| parts.pieces[3].1 = piece_of(Pages::one(7), 64 * MIB)),
+        ("more than it says", |parts| parts.pieces = vec![(3, piece_of(Pages::new(0, 1024), 4 * MIB)); 999]),
+    ];
+    let (parts, host) = (Parts::new().await, Host::new());
+    for (words, forge) in forgeries {
+        host.refuses(&parts.with(forge), "DAMAGED", words).await;
+    }
+    host.refuses(
+        &parts.with(|parts| parts.description["dataBytes"] = json!(u64::MAX)),
+        "NO_SPACE",
+        "free disk space",
+    )
+    .await;
+    assert_eq!(host.import("", &parts.with(|_| ())).await["id"], ID);
+}
+
+#[tokio::test]
+async fn the_export_of_a_damaged_snapshot_breaks_off() {
+    let host = Host::holding(b"memory");
+    let kernel = host.folder().manifest().unwrap().machine.kernel.id;
+    let file = fs::File::options().write(true).open(host.folder().path().join(format!("{kernel}.layer")));
+    file.unwrap().write_all_at(b"!", 5).unwrap();
+    let error = host.call("GET", "/v1/vms/snapshots/base/export", b"").await.unwrap_err();
+    assert!(error.to_string().contains("altered"), "{error}");
+}
