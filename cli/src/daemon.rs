@@ -92,8 +92,9 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
         Ok(text) if has_outer => (Config::parse(&text)?, text),
         _ => Config::load(&home)?,
     };
-    let config = options.over(file);
+    let mut config = options.over(file);
     config.log_format.choose();
+    config.bucket.complete(&home, has_outer)?;
     let Some(mut listeners) = Listeners::open(&home, config.listen)? else {
         if options.on_demand {
             return Ok(ExitCode::SUCCESS);
@@ -113,7 +114,7 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
         Some(access) => listeners.access = access,
         None if emulated::is_chosen(&home, config.emulate)? => {
             ramet_control::imports::map_images();
-            return emulated::serve(&home, listeners, gateway, config.ssh_listen, text, tls);
+            return emulated::serve(&home, listeners, gateway, config.ssh_listen, text, tls, &config.bucket);
         }
         None => {}
     }
@@ -146,6 +147,7 @@ pub fn status(output: Output) -> Result<()> {
                     vms.suspended_count, vms.stopped_count
                 )),
             ),
+            ("bucket", status.bucket.as_ref().map(crate::bucket::describe)),
             ("data", Some(format!("{} MiB", status.data_bytes.div_ceil(MIB)))),
         ]);
         table(own.chain(status.webhooks.iter().map(crate::webhook::status_row)))

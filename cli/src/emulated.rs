@@ -9,6 +9,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
+use ramet_control::config::bucket::BucketConfig;
 use ramet_control::fetcher::{self, runner};
 use ramet_control::home::Home;
 use ramet_control::listen::{Access, Listeners};
@@ -63,6 +64,7 @@ pub fn serve(
     ssh_listen: Option<SocketAddr>,
     config: String,
     tls: Option<Pem>,
+    bucket: &BucketConfig,
 ) -> Result<ExitCode> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, tcp.local_addr()?.port()));
     let inner = Home::at(&inner_home())?;
@@ -74,7 +76,7 @@ pub fn serve(
     let scratch = home.path().join("emulated/scratch");
     // What the jobs of an earlier daemon left, if anything.
     let _ = fs::remove_dir_all(&scratch);
-    let daemon = Daemon {
+    let mut daemon = Daemon {
         home: home.path(),
         args: args.map(Into::into).collect(),
         env: vec![
@@ -96,6 +98,7 @@ pub fn serve(
             });
         }),
     };
+    daemon.env.extend(bucket.for_inner());
     Ok(daemon.run()?.into())
 }
 

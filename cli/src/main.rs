@@ -2,6 +2,7 @@
 
 mod autostart;
 mod bench;
+mod bucket;
 mod checkpoint;
 mod client;
 mod cp;
@@ -63,6 +64,9 @@ enum Command {
     /// Build, list, check and delete snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// List, delete and prune what is in S3 storage
+    #[command(subcommand)]
+    Bucket(bucket::Command),
     /// List, pull, import and delete images
     #[command(subcommand)]
     Image(image::Command),
@@ -119,6 +123,7 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
     match command {
         Command::Vm(command) => return vm::run(command, output),
         Command::Snapshot(command) => snapshot::run(command, output)?,
+        Command::Bucket(command) => bucket::run(command, output)?,
         Command::Image(command) => image::run(command, output)?,
         Command::Secret(command) => secret::run(command, output)?,
         Command::Token(command) => token::run(command, output)?,

@@ -22,6 +22,15 @@ pub enum Command {
         #[command(flatten)]
         labels: LabelFilter,
     },
+    /// Send a snapshot to S3 storage, and print the URL that pull takes
+    Push {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        options: crate::bucket::PushOptions,
+    },
+    /// Fetch a snapshot from S3 storage, and print its id
+    Pull(crate::bucket::PullOptions),
     /// Show a snapshot's settings and layers
     Inspect(Target),
     /// Check every stored byte of a snapshot against its checksums
@@ -62,6 +71,10 @@ pub fn run(command: Command, output: Output) -> Result<()> {
             let SnapshotList { snapshots, .. } = client.get(&route)?;
             output.result(&snapshots, || list(&snapshots))
         }
+        Command::Push { target, options } => {
+            crate::bucket::push_snapshot(&client, &target.route("/push"), options, output)
+        }
+        Command::Pull(options) => crate::bucket::pull_snapshot(&client, options, output),
         Command::Inspect(target) => {
             let details: SnapshotDetails = client.get(&target.route(""))?;
             output.result(&details, || format!("{}{:#}\n", describe(&details.snapshot), details.storage))

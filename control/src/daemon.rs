@@ -30,6 +30,7 @@ const EMULATED_SLOWNESS: u32 = 10;
 pub struct Daemon {
     pub(crate) home: Home,
     pub(crate) access: Access,
+    pub(crate) buckets: crate::bucket::Buckets,
     pub(crate) doorkeeper: Doorkeeper,
     pub(crate) emulated: bool,
     pub(crate) config: Config,
@@ -68,6 +69,7 @@ impl Daemon {
                 .context(format!("cannot open the database in {}", home.path().display()))?,
             home,
             access,
+            buckets: Default::default(),
             doorkeeper: Doorkeeper::default(),
             emulated,
             config,

@@ -34,6 +34,7 @@ impl Daemon {
         details: EventDetails,
     ) {
         self.lose_commands_at(kind, subject);
+        crate::bucket::replicate::note(self, kind, subject, &details);
         let message = message.map(|text| {
             text.chars().take(MAX_EVENT_MESSAGE_CHARS).collect::<String>().replace(char::is_control, " ")
         });

@@ -4,6 +4,7 @@ mod access;
 pub mod actor;
 pub mod agent;
 mod attempt;
+mod bucket;
 mod budgets;
 mod calls;
 pub mod config;

@@ -72,6 +72,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     let _ssh = crate::ssh::start(&daemon).await?;
     // If it takes longer, it goes on in the background.
     let _ = timeout(RECOVERY_WAIT * daemon.slowness(), recovery).await;
+    crate::bucket::start(&daemon);
     life::start(&daemon);
     tokio::spawn(crate::e2b::enforce_timeouts(daemon.clone()));
 

@@ -2,8 +2,8 @@
 //!
 //! An emulated host takes long to start, so each test checks several things on one.
 
-mod monitoring;
 mod cpu_models;
+mod monitoring;
 mod network;
 mod power_cuts;
 mod tls;

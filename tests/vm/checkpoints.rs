@@ -24,7 +24,8 @@ fn the_example_agent_finishes_and_never_goes_back_past_its_last_checkpoint() {
 
     let time = |event: &Event| humantime::parse_rfc3339(&event.time).unwrap();
     let step = |event: &Event| event.message.as_ref()?.strip_prefix("step ")?.parse::<u32>().ok();
-    let recoveries: Vec<_> = (0..history.len()).filter(|at| history[*at].kind == EventKind::Recovered).collect();
+    let recoveries: Vec<_> =
+        (0..history.len()).filter(|at| history[*at].kind == EventKind::Recovered).collect();
     assert_eq!(recoveries.len(), 3);
     let mut furthest = 0;
     for (before, after) in recoveries.into_iter().map(|at| history.split_at(at)) {
@@ -56,7 +57,9 @@ fn a_crash_goes_back_to_the_last_checkpoint_and_keeps_the_newer_disk() {
     host::kill(vm.inspect().pid.unwrap());
     assert_eq!(vm.count(), count.plus(1));
     assert_eq!(vm.notes(), ["saved", "saved"]);
-    let [disk] = &home.json::<Vec<Snapshot>>(&["snapshot", "list"])[..] else { panic!("not one disk is kept") };
+    let [disk] = &home.json::<Vec<Snapshot>>(&["snapshot", "list"])[..] else {
+        panic!("not one disk is kept")
+    };
     assert_eq!(disk.labels["ramet/crashed"], vm.id());
     let old = home.create(&["--snapshot", disk.id.as_str(), "--recover=false"]);
     assert_eq!(old.sh("xargs </root/notes"), "saved flushed");
@@ -69,7 +72,9 @@ fn a_crash_goes_back_to_the_last_checkpoint_and_keeps_the_newer_disk() {
     let vmm = vm.inspect().pid.unwrap();
     host::kill(home.daemon_pid());
     host::kill(vmm);
-    wait_until("it is back unasked", || home.status().vms.running_count == 1 && home.count_events(vm.id(), "recovered") == 2);
+    wait_until("it is back unasked", || {
+        home.status().vms.running_count == 1 && home.count_events(vm.id(), "recovered") == 2
+    });
     assert_eq!(vm.notes(), ["saved slept", "saved slept"]);
 
     // So is a signal that the daemon did not send; but a kill that a user asks for is no crash.

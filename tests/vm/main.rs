@@ -3,9 +3,9 @@
 mod admission;
 mod bad_input;
 mod boot;
+mod budgets;
 mod calls;
 mod checkpoints;
-mod budgets;
 mod crashes;
 mod daemon;
 mod disk;

@@ -13,7 +13,8 @@ fn a_guarded_command_is_undone_if_it_fails_and_each_try_finds_the_vm_as_the_firs
     let count = vm.start_counter();
     vm.note("a");
     let failing = format!("WORD=bad; {NOTE}; xargs </run/notes; exit 7");
-    let ended = vm.attempt("exec", &["--rollback-on-failure", "--retries", "1", "--backoff", "0.1", &failing]);
+    let ended =
+        vm.attempt("exec", &["--rollback-on-failure", "--retries", "1", "--backoff", "0.1", &failing]);
     assert_eq!(ended.exits(7), "a bad\na bad");
     assert!(ended.stderr.contains("try 1 ended with status 7") && ended.stderr.contains("went back to"));
     assert_eq!(vm.notes(), ["a", "a"]);
@@ -41,16 +42,21 @@ fn a_vm_takes_over_the_state_of_the_first_command_to_succeed_and_no_fork_is_left
     let home = Home::fresh().without_seal_checks();
     let vm = home.boot(&["--name", "racing"]);
     let count = vm.start_counter();
-    let commands =
-        ["fails; exit 3", "slow; sleep 600", "wins; echo mine"].map(|rest| format!("WORD={}", rest.replacen(';', &format!("; {NOTE};"), 1)));
+    let commands = ["fails; exit 3", "slow; sleep 600", "wins; echo mine"]
+        .map(|rest| format!("WORD={}", rest.replacen(';', &format!("; {NOTE};"), 1)));
     let won = vm.attempt("race", &commands.each_ref().map(String::as_str));
     assert_eq!(won.ok(), "mine");
-    assert!(won.stderr.contains("command 3 won") && won.stderr.contains("command 2 was outrun"), "{}", won.stderr);
+    assert!(
+        won.stderr.contains("command 3 won") && won.stderr.contains("command 2 was outrun"),
+        "{}",
+        won.stderr
+    );
     assert_eq!((vm.notes(), vm.count()), (["wins", "wins"].map(String::from), count.plus(1)));
     assert_eq!(vm.sh("echo $(ramet-guest id) $(hostname)"), format!("{} racing", vm.id()));
     assert_eq!(home.list().len(), 1);
 
-    let lost: RaceResult = serde_json::from_str(&vm.attempt("race", &["--json", &commands[0]]).exits(1)).unwrap();
+    let lost: RaceResult =
+        serde_json::from_str(&vm.attempt("race", &["--json", &commands[0]]).exits(1)).unwrap();
     assert_eq!((lost.winner, lost.results[0].exit_code), (None, Some(3)));
     assert_eq!(vm.notes(), ["wins", "wins"]);
 

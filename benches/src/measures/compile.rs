@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use ramet_protocol::api::{EventKind, History, VmId};
 use serde_json::{Value, json};
 
-use super::steps::millis;
 use super::LEVEL;
+use super::steps::millis;
 use crate::files;
 use crate::lab::Lab;
 use crate::products::daemon::Daemon;
@@ -56,8 +56,14 @@ fn times(lab: &Lab) -> Result<[Vec<Series>; 3]> {
 
     let trial = |(vm, every): &mut (&VmId, Value)| {
         let route = format!("/v1/vms/{vm}/history");
-        let seen = daemon.get::<History>(&format!("{route}?order=newest&limit=1"))?.events.first().map_or(0, |last| last.id);
-        let rule = |every: &Value| daemon.change(vm, &json!({"checkpoints": {"everySeconds": every, "recover": false}}));
+        let seen = daemon
+            .get::<History>(&format!("{route}?order=newest&limit=1"))?
+            .events
+            .first()
+            .map_or(0, |last| last.id);
+        let rule = |every: &Value| {
+            daemon.change(vm, &json!({"checkpoints": {"everySeconds": every, "recover": false}}))
+        };
         let start = Instant::now();
         rule(every)?;
         compile(&daemon, vm, count)?;
@@ -88,7 +94,8 @@ fn compile(daemon: &Daemon, vm: &VmId, count: usize) -> Result<Duration> {
 
 /// The host's own compiler and assembler, with their libraries, and sources that need no headers.
 fn stage(root: &Path) -> Result<()> {
-    let programs = ["/usr/bin/gcc".to_owned(), "/usr/bin/as".to_owned(), output("gcc", "-print-prog-name=cc1")?];
+    let programs =
+        ["/usr/bin/gcc".to_owned(), "/usr/bin/as".to_owned(), output("gcc", "-print-prog-name=cc1")?];
     for program in &programs {
         let libraries = output("ldd", program)?;
         let libraries = libraries.split_whitespace().filter(|word| word.starts_with('/'));
@@ -103,7 +110,8 @@ fn stage(root: &Path) -> Result<()> {
 }
 
 fn output(program: &str, argument: &str) -> Result<String> {
-    let output = Command::new(program).arg(argument).output().with_context(|| format!("cannot run {program}"))?;
+    let output =
+        Command::new(program).arg(argument).output().with_context(|| format!("cannot run {program}"))?;
     ensure!(output.status.success(), "{program} {argument} failed");
     Ok(String::from_utf8(output.stdout)?.trim().to_owned())
 }

@@ -68,7 +68,11 @@ impl Daemon {
     pub fn copy_in(&self, from: &Path, vm: &VmId, to: &str) -> Result<()> {
         let mut copy = Command::new(env::current_exe()?);
         copy.args(["vm", "cp"]).arg(from).arg(format!("{vm}:{to}"));
-        let ended = copy.env("RAMET_HOME", self.home()).env_remove("RAMET_URL").env_remove("RAMET_API_KEY").output()?;
+        let ended = copy
+            .env("RAMET_HOME", self.home())
+            .env_remove("RAMET_URL")
+            .env_remove("RAMET_API_KEY")
+            .output()?;
         ensure!(ended.status.success(), "{}", String::from_utf8_lossy(&ended.stderr).trim());
         Ok(())
     }

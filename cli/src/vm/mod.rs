@@ -12,11 +12,12 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
 use ramet_protocol::api::{
     AwaitVm, ChangeLife, ChangePolicy, ChangeVm, DeletedVm, Empty, ExitedVm, ForkVm, Forks, Policy, Port,
-    PortList, Publish, Refusals, ResizeVm, RollbackVm, Snapshot, SnapshotVm, StartVm, StoppedVm, SuspendedVm,
-    Vm, VmList, VmLogs,
+    PortList, Publish, PushVm, Pushed, Refusals, ResizeVm, RollbackVm, Snapshot, SnapshotVm, StartVm,
+    StoppedVm, SuspendedVm, Vm, VmList, VmLogs,
 };
 use ramet_protocol::size::Size;
 
+use crate::bucket;
 use crate::client::{Client, escape};
 use crate::life::{KeepOptions, LabelFilter, LifeOptions};
 use crate::network::{self, ChangeOptions};
@@ -144,13 +145,32 @@ pub enum Command {
     Signal(signal::Options),
     /// Save a VM to disk and end its process; an ephemeral VM is deleted
     Suspend(Target),
-    /// Resume a suspended VM, or boot a stopped one
+    /// Suspend a VM, save it in the daemon's bucket, and give up its lease for any daemon there to take
+    Push {
+        #[command(flatten)]
+        vm: Target,
+        /// Send even what the bucket has, to mend objects that were damaged there
+        #[arg(long)]
+        resend: bool,
+    },
+    /// Take a VM over from the daemon's bucket, by its id, without starting it
+    Pull {
+        #[command(flatten)]
+        vm: Target,
+        /// Take it as it was last saved, even from a daemon that holds its lease
+        #[arg(long)]
+        force: bool,
+    },
+    /// Resume a suspended VM, or boot a stopped one; one that is in the daemon's bucket is taken over
     Start {
         #[command(flatten)]
         vm: Target,
         /// Boot a suspended VM from its disk, for when its memory cannot be restored on this host
         #[arg(long)]
         discard_memory: bool,
+        /// Start it even if its lease is held by another daemon, or its bucket does not answer
+        #[arg(long)]
+        force: bool,
         /// Return only once the guest has finished starting up
         #[arg(long)]
         wait_ready: bool,
@@ -299,14 +319,26 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
             warn(&suspended.vm);
             output.result(&suspended, String::new)?;
         }
-        Command::Start { vm, discard_memory, wait_ready, ready_timeout } => {
+        Command::Push { vm, resend } => {
+            let pushed: Pushed = client?.post(&vm.route("/push"), &PushVm { resend })?;
+            bucket::tell(&pushed, &pushed.id, output)?;
+        }
+        Command::Pull { vm, force } => {
+            let pulled = bucket::pull_vm(&client?, &vm.route("/pull"), force)?;
+            output.result(&pulled, || format!("{}\n", pulled.vm.id))?;
+        }
+        Command::Start { vm, discard_memory, force, wait_ready, ready_timeout } => {
+            let client = client?;
+            if force {
+                bucket::pull_vm(&client, &vm.route("/pull"), force)?;
+            }
             let request = StartVm {
                 discard_memory,
                 wait_for_ready_signal: wait_ready,
                 ready_signal_timeout_seconds: ready_timeout,
                 ..StartVm::default()
             };
-            quietly(client?.post(&vm.route("/start"), &request)?)?;
+            quietly(client.post(&vm.route("/start"), &request)?)?;
         }
         Command::Stop(vm) => {
             let stopped: StoppedVm = client?.post(&vm.route("/stop"), &Empty {})?;

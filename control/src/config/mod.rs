@@ -1,5 +1,6 @@
 //! The daemon's settings, from `config.toml` in the data directory.
 
+pub mod bucket;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -41,6 +42,7 @@ pub struct Config {
     pub log_format: crate::logging::Format,
     /// Of a VM that names none.
     pub cpu_baseline: CpuBaseline,
+    pub bucket: bucket::BucketConfig,
     #[serde(deserialize_with = "values::budget")]
     pub storage_budget: Budget,
     #[serde(deserialize_with = "values::size")]
@@ -87,6 +89,7 @@ impl Default for Config {
             emulate: false,
             log_format: Default::default(),
             cpu_baseline: CpuBaseline::Host,
+            bucket: bucket::BucketConfig::default(),
             storage_budget: Budget::Percent(90),
             memory_budget: None,
             memory_reserve: None,

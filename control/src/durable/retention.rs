@@ -27,6 +27,7 @@ pub fn apply(turn: &Turn) -> Result<()> {
 
 /// Removes the files of checkpoints that are hidden, each once nothing uses it.
 pub async fn clear(daemon: Arc<Daemon>, ids: Vec<SnapshotId>) {
+    ids.iter().for_each(|id| crate::bucket::replicate::withdraw(&daemon, id));
     // Or a power cut could leave one listed that has no files.
     if let Err(error) = daemon.database.sync().await {
         return log(error);

@@ -1,6 +1,7 @@
 //! The HTTP API: its routes, and the OpenAPI description that is made from them.
 
 pub(crate) mod auth;
+mod bucket;
 mod budgets;
 mod create;
 mod description;
@@ -50,6 +51,7 @@ pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(15);
 fn routes() -> Routes {
     let without_queries = vms::routes()
         .merge(budgets::routes())
+        .merge(bucket::routes())
         .merge(create::routes())
         .merge(durable::routes())
         .merge(export::routes())

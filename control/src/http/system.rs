@@ -51,6 +51,7 @@ async fn status(State(daemon): State<Arc<Daemon>>) -> Result<Json<DaemonStatus>>
         emulated: daemon.emulated,
         data_bytes: stored.await?,
         webhooks: crate::webhooks::status(&daemon)?,
+        bucket: crate::bucket::watch::status(&daemon)?,
         vms: daemon.database.vm_counts()?,
     }))
 }

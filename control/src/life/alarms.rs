@@ -115,8 +115,11 @@ async fn wake(daemon: Arc<Daemon>, id: VmId) -> Result<()> {
     }
     let woken = power::wake(&mut turn).await;
     if let Err(error) = &woken {
-        turn.vm.alarms =
-            if matches!(error.code, Code::NoMemory | Code::NoSpace) { alarms } else { alarms.ahead() };
+        turn.vm.alarms = if matches!(error.code, Code::NoMemory | Code::NoSpace | Code::BucketFailed) {
+            alarms
+        } else {
+            alarms.ahead()
+        };
         turn.save()?;
         if error.code == Code::BudgetExceeded {
             // It wakes when the budget is raised.

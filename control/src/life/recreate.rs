@@ -43,6 +43,7 @@ impl Daemon {
                     .context(format!("cannot recreate {snapshot}"))?;
                 self.announce(EventKind::Recreated, id.as_str(), None);
             }
+            crate::bucket::snapshots::pull_if_missing(self, snapshot).await?;
             let (record, held) = self.look_at_snapshot(snapshot).await?;
             // A full disk is no reason to refuse it.
             let _ = self.database.touch_snapshot(&record.id);

@@ -2,13 +2,14 @@
 //! each start empties.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::IMPORT_DISK_RESERVE;
 use ramet_protocol::net;
 use ramet_protocol::size::{MIB, Size};
-use ramet_snapshot::{Folder, Outline, PAGE_SIZE, Staging};
+use ramet_snapshot::{Folder, Layer, Outline, PAGE_SIZE, Staging};
 
 use super::clean::{Trust, check, clean};
 use super::{damaged, piece};
@@ -66,15 +67,27 @@ impl Incoming {
 
     /// `layer` is an index into [`Outline::layers`]. Pieces may come in any order, from any thread.
     pub fn write(&self, layer: usize, piece: &[u8]) -> Result<()> {
-        // Others may be filling the disk too.
-        check_room(&self.scratch.0, 0)?;
         piece::unpack(piece, self.staging.length(layer)?, |offset, bytes| {
-            let taken = (bytes.len() as u64).next_multiple_of(PAGE_SIZE);
-            let left =
-                self.left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(taken));
-            left.map_err(|_| damaged("it unpacks to more than it says"))?;
-            Ok(self.staging.write(layer, offset, bytes)?)
+            self.write_pages(layer, offset, bytes)
         })
+    }
+
+    /// As [`Self::write`], for pages that are unpacked already.
+    pub fn write_pages(&self, layer: usize, offset: u64, bytes: &[u8]) -> Result<()> {
+        let taken = (bytes.len() as u64).next_multiple_of(PAGE_SIZE);
+        let left =
+            self.left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(taken));
+        let left = left.map_err(|_| damaged("it unpacks to more than it says"))?;
+        // Others may be filling the disk too.
+        if left / MIB != (left - taken) / MIB {
+            check_room(&self.scratch.0, 0)?;
+        }
+        Ok(self.staging.write(layer, offset, bytes)?)
+    }
+
+    /// Takes a layer of this host that has the same content, instead of any pieces.
+    pub fn share(&mut self, layer: usize, own: &Arc<Layer>) -> Result<()> {
+        Ok(self.staging.share(layer, own)?)
     }
 
     /// Reads every layer back, and compares it with its hash.

@@ -96,6 +96,9 @@ pub async fn remove_snapshot(
     eviction: Option<String>,
 ) -> Result<()> {
     daemon.database.delete_snapshot(record, eviction.clone())?;
+    if record.checkpoint.is_some() {
+        crate::bucket::replicate::withdraw(daemon, &record.id);
+    }
     if !record.is_layer {
         announce(daemon, record.id.as_str(), eviction);
     }

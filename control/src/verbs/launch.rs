@@ -39,6 +39,7 @@ impl Source {
 
 /// Returns when the vCPUs have started. A failure leaves no process.
 pub async fn launch(daemon: &Daemon, vm: &VmRecord, source: Source) -> Result<Arc<Vmm>> {
+    crate::bucket::lease::claim(daemon, vm).await?;
     let place = daemon.home.place(&vm.folder);
     if let Source::Copy { dir, has_memory: false } = &source {
         let (from, to) = (dir.clone(), place.dir.clone());

@@ -34,6 +34,7 @@ pub async fn start(daemon: &Arc<Daemon>, vm: String, request: StartVm, is_freest
         activity_threshold_bytes: request.activity_threshold_bytes,
         ..ChangeLife::default()
     };
+    crate::bucket::take_over::bring_if_away(daemon, &vm).await?;
     let started = daemon.carry_out(|daemon| async move {
         let mut turn = daemon.turn_for_use(&vm).await?;
         let what = format!("cannot start {}", turn.vm.label());
@@ -85,6 +86,9 @@ pub async fn end(daemon: Arc<Daemon>, vm: String, verb: Verb) -> Result<Outcome>
     }
     if verb == Verb::Suspend && !deleted {
         e2b::note_suspend(&mut turn).await?;
+    }
+    if !deleted {
+        crate::bucket::replicate::hand_over(&daemon, &turn.vm.id).await;
     }
     Ok(Outcome { vm: turn.describe(), forced, deleted })
 }

@@ -18,6 +18,7 @@ pub async fn shutdown(daemon: Arc<Daemon>) -> Result<Vec<VmId>> {
     let running = daemon.database.running_vms()?;
     let outcomes = join_all(running.iter().map(|vm| suspend(&daemon, &vm.id))).await;
     let suspended = outcomes.into_iter().filter_map(Result::transpose).collect::<Result<_>>()?;
+    crate::bucket::replicate::drain(&daemon).await;
     daemon.database.sync().await?;
     daemon.finished.send_replace(true);
     Ok(suspended)
@@ -33,5 +34,6 @@ async fn suspend(daemon: &Arc<Daemon>, id: &VmId) -> Result<Option<VmId>> {
     turn.vm.alarms.at_once = wishes.keep_awake || turn.vm.settings.life.idle_timeout_seconds.is_none();
     let suspended = power::put_to_sleep(&mut turn, Some("the daemon shut down")).await;
     suspended.context(format!("cannot suspend {}", turn.vm.label()))?;
+    crate::bucket::replicate::hand_over(daemon, id).await;
     Ok((turn.vm.state == VmState::Suspended).then_some(turn.vm.id))
 }

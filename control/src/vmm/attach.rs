@@ -25,6 +25,9 @@ impl Vmm {
             let program = parts::vmm()?;
             let mut command = Command::new(&program);
             command.arg("--socket").arg(&place.socket).arg("--dir").arg(&place.dir).arg("--pool").arg(pool);
+            for name in crate::config::bucket::SECRET_VARIABLES {
+                command.env_remove(name);
+            }
             detach(&mut command).stdout(Stdio::piped()).stderr(open_log(&log)?);
             let mut child = command.spawn().context(format!("cannot run {}", program.display()))?;
             let said = child.stdout.take().map(|stdout| BufReader::new(stdout).read_line(&mut String::new()));

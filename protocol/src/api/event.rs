@@ -103,6 +103,8 @@ pub enum EventKind {
     Forked,
     /// A snapshot was taken of it.
     Snapshotted,
+    /// The VM was handed to its bucket, or taken over from it by this daemon or another.
+    Moved,
     CommandStarted,
     CommandExited,
     Checkpointed,

@@ -4,6 +4,7 @@
 //! accepts them, so that an older client can read a newer daemon.
 
 mod access;
+mod bucket;
 mod budget;
 mod checkpoint;
 mod create;
@@ -28,6 +29,7 @@ mod webhook;
 use serde::{Deserialize, Serialize};
 
 pub use access::*;
+pub use bucket::*;
 pub use budget::*;
 pub use checkpoint::*;
 pub use create::*;
@@ -85,6 +87,8 @@ pub enum Code {
     GuestFailed,
     /// An image or a repository could not be fetched.
     FetchFailed,
+    /// A bucket does not answer, or refuses.
+    BucketFailed,
     /// A step of a spec failed.
     BuildFailed,
     /// The `Idempotency-Key` belongs to another request, or what came of that request is not known.
@@ -113,6 +117,7 @@ impl Code {
             Self::Evicted => 410,
             Self::TooLarge => 413,
             Self::Damaged | Self::GuestFailed | Self::FetchFailed | Self::BuildFailed => 422,
+            Self::BucketFailed => 424,
             Self::NoMemory => 429,
             Self::Internal => 500,
             Self::ShuttingDown => 503,
@@ -157,6 +162,8 @@ pub struct DaemonStatus {
     pub data_bytes: u64,
     #[serde(default)]
     pub webhooks: Vec<Webhook>,
+    /// Null when the daemon has no bucket of its own.
+    pub bucket: Option<BucketStatus>,
     #[serde(flatten)]
     pub vms: VmCounts,
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod api;
+mod bucket;
 mod budgets;
 mod builds;
 mod calls;
@@ -17,6 +18,7 @@ mod transfer;
 
 pub use access::*;
 pub use api::*;
+pub use bucket::*;
 pub use budgets::*;
 pub use builds::*;
 pub use calls::*;

@@ -43,6 +43,7 @@ export class VmGoneError extends withCode("VM_GONE") {}
 export class TooLargeError extends withCode("TOO_LARGE") {}
 export class DamagedError extends withCode("DAMAGED") {}
 export class GuestFailedError extends withCode("GUEST_FAILED") {}
+export class BucketFailedError extends withCode("BUCKET_FAILED") {}
 export class FetchFailedError extends withCode("FETCH_FAILED") {}
 export class BuildFailedError extends withCode("BUILD_FAILED") {}
 export class KeyConflictError extends withCode("KEY_CONFLICT") {}

@@ -58,6 +58,15 @@ impl Staging {
         layer.file().write_all_at(bytes, offset).doing("write a layer")
     }
 
+    /// Links a layer of this host in the place of one whose hash, length and pages it has.
+    pub fn share(&mut self, layer: usize, own: &Arc<Layer>) -> Result<()> {
+        let (blank, held) = (self.layer(layer)?.id(), self.folder.hold(own)?);
+        self.capture =
+            self.capture.try_map(&mut |old| Ok(if old.id() == blank { &held } else { old }.clone()))?;
+        self.layers[layer] = held;
+        fs::remove_file(super::layer_path(self.folder.path(), blank)).doing("remove an empty layer")
+    }
+
     /// Compares every layer with its hash, and commits the folder. Of the foreign network settings
     /// there remains only whether the VM has a network; `network` gives the rest.
     pub fn finish(self, mut network: Settings) -> Result<Folder> {

@@ -147,6 +147,12 @@ class GuestFailedError(RametError):
     code = "GUEST_FAILED"
 
 
+class BucketFailedError(RametError):
+    """A bucket does not answer, or refuses."""
+
+    code = "BUCKET_FAILED"
+
+
 class FetchFailedError(RametError):
     """An image or a repository could not be fetched."""
 

@@ -1,0 +1,175 @@
+//! `ramet bucket`, and the push and pull of snapshots and VMs.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use ramet_control::config::bucket::read_key;
+use ramet_protocol::api::{
+    BucketAccess, BucketContents, BucketStatus, DeleteFromBucket, Empty, Name, Pruned, PullSnapshot, PullVm,
+    PulledSnapshot, PulledVm, PushSnapshot, Pushed, UseBucket,
+};
+use ramet_protocol::size::MIB;
+
+use crate::client::Client;
+use crate::output::{Output, notice, or_dash, printable, table};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the snapshots and VMs in a bucket
+    List(Target),
+    /// Remove a snapshot or a VM from a bucket; its data stays until a prune
+    Delete {
+        /// The id of a snapshot or a VM
+        id: String,
+        #[command(flatten)]
+        bucket: Target,
+    },
+    /// Delete the data that no snapshot or VM in a bucket needs
+    Prune(Target),
+}
+
+#[derive(Args)]
+#[group(id = "bucket")]
+pub struct Target {
+    /// s3://BUCKET/PREFIX [default: the daemon's bucket]
+    url: Option<String>,
+    #[command(flatten)]
+    key: KeyOptions,
+}
+
+#[derive(Args)]
+struct KeyOptions {
+    /// The file with the key that encrypts it [default: the daemon's key, if it has one]
+    #[arg(long, value_name = "FILE", env = "RAMET_BUCKET_KEY_FILE")]
+    key_file: Option<PathBuf>,
+    /// Use no key, even if the daemon has one
+    #[arg(long)]
+    no_key: bool,
+}
+
+#[derive(Args)]
+pub struct PushOptions {
+    #[command(flatten)]
+    bucket: Target,
+    /// Send even what the bucket has, to mend objects that were damaged there
+    #[arg(long)]
+    resend: bool,
+}
+
+#[derive(Args)]
+pub struct PullOptions {
+    /// What a push printed; s3://BUCKET/PREFIX if that holds one snapshot; or an id in the daemon's bucket
+    url: String,
+    /// Its name here [default: the one that it has, if that is free]
+    #[arg(long)]
+    name: Option<Name>,
+    #[command(flatten)]
+    key: KeyOptions,
+}
+
+impl KeyOptions {
+    /// This command's credentials go only with a URL that it names.
+    fn access(&self, url: Option<&str>) -> Result<BucketAccess> {
+        let key = if self.no_key {
+            Some(String::new())
+        } else {
+            self.key_file.as_deref().map(read_key).transpose()?
+        };
+        let is_named = url.is_some_and(|url| url.contains("://"));
+        Ok(BucketAccess { key, ..if is_named { BucketAccess::from_env() } else { BucketAccess::default() } })
+    }
+}
+
+impl Target {
+    fn request(self) -> Result<UseBucket> {
+        Ok(UseBucket { access: self.key.access(self.url.as_deref())?, url: self.url })
+    }
+}
+
+pub fn run(command: Command, output: Output) -> Result<()> {
+    let client = Client::from_env()?;
+    match command {
+        Command::List(bucket) => {
+            let contents: BucketContents = client.post("/v1/bucket/list", &bucket.request()?)?;
+            contents.errors.iter().for_each(|error| notice(printable(error)));
+            output.result(&contents, || list(&contents))
+        }
+        Command::Delete { id, bucket } => {
+            let UseBucket { url, access } = bucket.request()?;
+            output.result(
+                &client.post::<Empty>("/v1/bucket/delete", &DeleteFromBucket { id, url, access })?,
+                String::new,
+            )
+        }
+        Command::Prune(bucket) => {
+            let pruned: Pruned = client.post("/v1/bucket/prune", &bucket.request()?)?;
+            let (deleted, kept) = (mebibytes(pruned.deleted_bytes), mebibytes(pruned.kept_bytes));
+            output.result(&pruned, || {
+                format!("deleted {} objects of {deleted}, and kept {kept}\n", pruned.deleted_objects)
+            })
+        }
+    }
+}
+
+pub fn push_snapshot(client: &Client, route: &str, options: PushOptions, output: Output) -> Result<()> {
+    let UseBucket { url, access } = options.bucket.request()?;
+    let pushed: Pushed = client.post(route, &PushSnapshot { url, access, resend: options.resend })?;
+    tell(&pushed, &pushed.url, output)
+}
+
+/// Prints `result`, which is what a pull takes.
+pub fn tell(pushed: &Pushed, result: &str, output: Output) -> Result<()> {
+    if !output.json {
+        let (sent, skipped) = (mebibytes(pushed.sent_bytes), mebibytes(pushed.skipped_bytes));
+        let how = if pushed.encrypted { "encrypted" } else { "not encrypted" };
+        notice(format_args!("sent {sent}, {how}; the bucket had {skipped} already"));
+    }
+    output.result(pushed, || format!("{result}\n"))
+}
+
+pub fn pull_snapshot(client: &Client, options: PullOptions, output: Output) -> Result<()> {
+    let access = options.key.access(Some(&options.url))?;
+    let request = PullSnapshot { url: Some(options.url), access, name: options.name };
+    let pulled: PulledSnapshot = client.post("/v1/bucket/pull", &request)?;
+    pulled.notices.iter().for_each(|text| notice(printable(text)));
+    output.result(&pulled, || format!("{}\n", pulled.snapshot.id))
+}
+
+pub fn pull_vm(client: &Client, route: &str, force: bool) -> Result<PulledVm> {
+    let pulled: PulledVm = client.post(route, &PullVm { force })?;
+    pulled.notices.iter().for_each(|text| notice(printable(text)));
+    Ok(pulled)
+}
+
+/// For `ramet status`.
+pub fn describe(status: &BucketStatus) -> String {
+    let health = match status.reachable {
+        Some(true) => "reachable",
+        Some(false) => "NOT REACHABLE",
+        None => "not tried yet",
+    };
+    let waiting = match status.pending {
+        0 => "nothing to send".to_owned(),
+        count => format!("{count} to send, the oldest for {} s", status.oldest_pending_seconds),
+    };
+    let error = status.error.as_ref().map(|error| format!(": {}", printable(error))).unwrap_or_default();
+    format!("{}, {health}, {waiting}{error}", status.url)
+}
+
+fn list(contents: &BucketContents) -> String {
+    let head = ["ID", "NAME", "SAVED", "VM OR LEASE"].map(String::from);
+    let snapshots = contents.snapshots.iter().map(|snapshot| {
+        let name = or_dash(snapshot.name.as_ref());
+        [snapshot.id.to_string(), name, snapshot.created_at.clone(), snapshot.source_vm_id.to_string()]
+    });
+    let vms = contents.vms.iter().map(|vm| {
+        let lease = format!("{} by {}", if vm.released { "given up" } else { "held" }, printable(&vm.holder));
+        [vm.id.to_string(), or_dash(vm.name.as_ref()), printable(&or_dash(vm.saved_at.as_ref())), lease]
+    });
+    table([head].into_iter().chain(snapshots).chain(vms))
+}
+
+fn mebibytes(bytes: u64) -> String {
+    format!("{:.1} MiB", bytes as f64 / MIB as f64)
+}

@@ -1,0 +1,73 @@
+//! Which bucket a request means, and whose credentials it goes with.
+
+use futures_util::future::BoxFuture;
+use ramet_bucket::object_store::client::{HttpClient, HttpError, HttpRequest, HttpResponse, HttpService};
+use ramet_bucket::{Bucket, Key, Location, s3};
+use ramet_protocol::api::BucketAccess;
+
+use crate::Daemon;
+use crate::error::{Error, Result};
+use crate::outbound::Client;
+use crate::transfer::Trust;
+
+#[derive(Debug)]
+struct Routed(Client);
+
+impl HttpService for Routed {
+    fn call<'a: 'b, 'b>(
+        &'a self,
+        mut request: HttpRequest,
+    ) -> BoxFuture<'b, Result<HttpResponse, HttpError>> {
+        HttpService::call(self.0.route(&mut request), request)
+    }
+}
+
+impl Daemon {
+    /// The one in `config.toml`, which alone keeps leases: a later wake has no client to ask for credentials.
+    pub(super) async fn own_bucket(&self) -> Result<Bucket> {
+        let open = async || self.open_bucket(self.own_location()?.clone(), BucketAccess::default()).await;
+        self.buckets.own.get_or_try_init(open).await.cloned()
+    }
+
+    pub(super) fn own_location(&self) -> Result<&Location> {
+        let none =
+            || Error::bad_request("the daemon has no bucket of its own; set bucket.url in its config.toml");
+        self.config.bucket.url.as_ref().ok_or_else(none)
+    }
+
+    pub(super) async fn bucket_at(&self, url: Option<&str>, given: BucketAccess) -> Result<Bucket> {
+        self.bucket(url.map(str::parse).transpose()?, given).await
+    }
+
+    pub(super) async fn bucket(&self, location: Option<Location>, given: BucketAccess) -> Result<Bucket> {
+        let location = location.map_or_else(|| self.own_location().cloned(), Ok)?;
+        if Some(&location) == self.config.bucket.url.as_ref() && given == BucketAccess::default() {
+            return self.own_bucket().await;
+        }
+        self.open_bucket(location, given).await
+    }
+
+    async fn open_bucket(&self, location: Location, given: BucketAccess) -> Result<Bucket> {
+        let config = &self.config.bucket;
+        let is_described = config.url.as_ref().is_none_or(|own| own.bucket() == location.bucket());
+        let described = if is_described { config.access() } else { BucketAccess::default() };
+        let access = described.or(given).or(BucketAccess::from_env());
+        let key = access.key.as_ref().or(config.key.as_ref()).filter(|key| !key.is_empty());
+        let key = key.map(|key| Key::new(key)).transpose()?;
+        let http = HttpClient::new(Routed(self.outbound.client().await?));
+        let store = s3::connect(&location, &access, config.instance_role, http)?;
+        Ok(Bucket::new(store, location, key, self.buckets.counters.clone()))
+    }
+
+    /// Only the daemon's own key proves anything: a client's may have come with the snapshot.
+    pub(super) fn trust_in(&self, bucket: &Bucket, given: &BucketAccess) -> Trust {
+        let config = &self.config.bucket;
+        let has_own_key = bucket.is_encrypted() && (given.key.is_none() || given.key == config.key);
+        let is_own = config.url.as_ref() == Some(bucket.location());
+        if config.trusted.map_or(has_own_key, |trusted| trusted && (is_own || has_own_key)) {
+            Trust::Trusted
+        } else {
+            Trust::Untrusted
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! What this daemon knows of its VMs' leases, and of what it has pushed.
+
+use ramet_protocol::api::{SnapshotId, VmId};
+
+use super::{Database, from_json, parsed, to_json, unreadable};
+use crate::error::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// The VM may run.
+    Held,
+    /// The bucket may say that anyone can take it. This is on disk before the bucket is told.
+    Released,
+    /// Another daemon has had it since, so the copy here is out of date.
+    Lost,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LeaseRecord {
+    pub bucket: String,
+    pub standing: Standing,
+    pub epoch: u64,
+    pub starts: u64,
+}
+
+impl Database {
+    pub fn holder_id(&self) -> Result<String> {
+        Ok(self.rows("SELECT id FROM holder", [], |row| row.get(0))?.pop().unwrap_or_default())
+    }
+
+    pub fn lease(&self, vm: &VmId) -> Result<Option<LeaseRecord>> {
+        let found = self.rows("SELECT * FROM leases WHERE vm = ?", [vm.as_str()], |row| {
+            let standing = match row.get_ref("standing")?.as_str()? {
+                "held" => Standing::Held,
+                "released" => Standing::Released,
+                "lost" => Standing::Lost,
+                _ => return Err(unreadable("standing")),
+            };
+            Ok(LeaseRecord {
+                bucket: row.get("bucket")?,
+                standing,
+                epoch: row.get("epoch")?,
+                starts: row.get("starts")?,
+            })
+        });
+        Ok(found?.pop())
+    }
+
+    /// Counts as a start.
+    pub fn hold_lease(&self, vm: &VmId, bucket: &str, epoch: u64) -> Result<()> {
+        let upsert = "INSERT INTO leases (vm, bucket, standing, epoch) VALUES (?1, ?2, 'held', ?3)
+                      ON CONFLICT DO UPDATE SET bucket = ?2, standing = 'held', epoch = ?3, starts = starts + 1";
+        self.changes(upsert, (vm.as_str(), bucket, epoch)).map(drop)
+    }
+
+    /// For a record that was just begun, of a lease that was not.
+    pub fn carry_on_lease(&self, vm: &VmId, epoch: u64) -> Result<()> {
+        self.changes("UPDATE leases SET epoch = ? WHERE vm = ? AND epoch = 0", (epoch, vm.as_str())).map(drop)
+    }
+
+    /// False if the lease is not held. Of this and [`Self::release_lease`], the first wins.
+    pub fn start_under_lease(&self, vm: &VmId) -> Result<bool> {
+        self.changes(
+            "UPDATE leases SET starts = starts + 1 WHERE vm = ? AND standing = 'held'",
+            [vm.as_str()],
+        )
+    }
+
+    /// False if the VM has started since `seen` was read.
+    pub fn release_lease(&self, vm: &VmId, seen: &LeaseRecord) -> Result<bool> {
+        let update =
+            "UPDATE leases SET standing = 'released' WHERE vm = ? AND starts = ? AND standing = 'held'";
+        self.changes(update, (vm.as_str(), seen.starts))
+    }
+
+    /// False if that is no news, or if the VM has been taken back since `seen` was read.
+    pub fn lose_lease(&self, vm: &VmId, seen: &LeaseRecord) -> Result<bool> {
+        let update = "UPDATE leases SET standing = 'lost' WHERE vm = ? AND epoch = ? AND standing != 'lost'";
+        self.changes(update, (vm.as_str(), seen.epoch))
+    }
+
+    pub fn forget_lease(&self, vm: &VmId, seen: &LeaseRecord) -> Result<()> {
+        self.changes("DELETE FROM leases WHERE vm = ? AND epoch = ?", (vm.as_str(), seen.epoch)).map(drop)
+    }
+
+    /// Those of the VM's last push, or else of its parent's.
+    pub fn pushed_layers(&self, vm: &VmId, bucket: &str) -> Result<Vec<String>> {
+        let query = "SELECT layers FROM pushed_layers
+                     WHERE bucket = ?2 AND vm IN (?1, (SELECT parent_id FROM vms WHERE id = ?1)) ORDER BY vm = ?1";
+        Ok(self.rows(query, [vm.as_str(), bucket], |row| from_json(row, "layers"))?.pop().unwrap_or_default())
+    }
+
+    /// Nothing is kept for a VM that is not here.
+    pub fn set_pushed_layers(&self, vm: &VmId, bucket: &str, layers: &[String]) -> Result<()> {
+        let upsert = "INSERT OR REPLACE INTO pushed_layers SELECT id, ?, ? FROM vms WHERE id = ?";
+        self.changes(upsert, (bucket, to_json(&layers)?, vm.as_str())).map(drop)
+    }
+
+    /// The few that are likeliest to share layers with a state of this VM.
+    pub fn kindred_snapshots(&self, vm: &VmId) -> Result<Vec<SnapshotId>> {
+        let query =
+            "SELECT id FROM snapshots WHERE whole ORDER BY source_vm_id = ? DESC, position DESC LIMIT 4";
+        self.rows(query, [vm.as_str()], |row| parsed(row, "id"))
+    }
+
+    /// Whether the statement changed any row.
+    pub(super) fn changes(&self, statement: &str, params: impl rusqlite::Params) -> Result<bool> {
+        self.write(|connection| Ok(connection.prepare_cached(statement)?.execute(params)? > 0))
+    }
+}
