@@ -116,6 +116,7 @@ test-api: all
 
 test-tools:
 	@scripts/install-packages.sh docker-registry skopeo zstd openssh-client rsync $$(command -v chromium >/dev/null || echo chromium)
+	@scripts/seaweedfs.sh >/dev/null
 
 bench: all
 	$(RAMET) bench

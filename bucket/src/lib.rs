@@ -18,8 +18,6 @@ mod pull;
 mod push;
 pub mod s3;
 mod tasks;
-#[cfg(test)]
-mod tests;
 mod tree;
 
 pub use bucket::{Bucket, Counters};

@@ -3,6 +3,7 @@
 
 mod apt;
 mod bad_specs;
+mod buckets;
 mod docker;
 mod files;
 mod host_settings;

@@ -263,6 +263,7 @@ fn install(
                 turn.vm = VmRecord { name, folder: turn.vm.folder.clone(), ..new };
                 add(&turn, checked).await?;
             }
+            record.budget.iter().try_for_each(|budget| crate::budgets::take_in(&daemon, &id, budget))?;
             daemon.database.hold_lease(&id, &bucket.location().to_string(), epoch)
         };
         if let Err(error) = placed.await {

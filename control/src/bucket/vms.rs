@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::lease::{TRIES, contested, elsewhere, read_own};
 use super::{promptly, replicate, state};
+use crate::budgets::Statement;
 use crate::database::leases::{LeaseRecord, Standing};
 use crate::database::replicas::Wish;
 use crate::database::{Kind, Settings, VmRecord};
@@ -30,6 +31,7 @@ pub(super) struct Portable {
     pub ports: Vec<Published>,
     pub alarms: Alarms,
     pub data_bytes: u64,
+    pub budget: Option<Statement>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -117,8 +119,8 @@ pub(super) async fn save(daemon: &Arc<Daemon>, id: &VmId, wish: Save) -> Result<
         let push = Push::begin(&bucket, wish.resend).await?;
         let state = state::send(daemon, &push, id, &content).await?;
         let VmRecord { created_at, parent_id, ports, alarms, .. } = vm.clone();
-        let record =
-            Portable { settings, created_at, parent_id, ports, alarms, data_bytes: content.data_bytes };
+        let (data_bytes, budget) = (content.data_bytes, daemon.budget_statement(id)?);
+        let record = Portable { settings, created_at, parent_id, ports, alarms, data_bytes, budget };
         let saved = Saved { state, at, record: serde_json::to_string(&record).map_err(Error::internal)? };
         let news = News { saved: Some(saved), is_at_rest, hand_over: wish.hand_over };
         promptly(daemon, publish(daemon, push.bucket(), &vm, &seen, news)).await?;

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use ramet_protocol::amount::{Money, Span};
 use ramet_protocol::api::{Budget, BudgetAmounts, BudgetKind, ChangeBudget, VmId};
-use ramet_protocol::limits::DEFAULT_GRACE_SECONDS;
+use ramet_protocol::limits::{DEFAULT_GRACE_SECONDS, MAX_GRACE_SECONDS};
 use ramet_protocol::size::GIB;
 use serde::{Deserialize, Serialize};
 
@@ -53,6 +53,17 @@ pub struct Book {
     pub(super) told: HashSet<VmId>,
     /// By folder. They are stored with the use, so that the next daemon charges exactly the rest.
     pub(super) marks: BTreeMap<String, Mark>,
+}
+
+/// What goes with a VM to another host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Statement {
+    pub id: VmId,
+    limits: BTreeMap<BudgetKind, u64>,
+    grace_millis: Option<u64>,
+    used: BTreeMap<BudgetKind, u64>,
+    reported: u64,
 }
 
 /// How far a running process has been charged.
@@ -112,6 +123,23 @@ impl Book {
             };
         }
         self.grace_millis = change.grace.map(|grace| grace.0).or(self.grace_millis);
+    }
+
+    pub fn statement(&self, id: &VmId) -> Statement {
+        let Self { limits, grace_millis, used, reported, .. } = self.clone();
+        Statement { id: id.clone(), limits, grace_millis, used, reported }
+    }
+
+    /// Use never goes down. The limits that are here stay, unless `with_limits`.
+    pub fn take_in(&mut self, theirs: &Statement, with_limits: bool) {
+        for (kind, used) in &theirs.used {
+            self.used.insert(*kind, self.used(*kind).max(*used));
+        }
+        self.reported = self.reported.max(theirs.reported);
+        if with_limits {
+            self.limits = theirs.limits.clone();
+            self.grace_millis = theirs.grace_millis.map(|grace| grace.min(MAX_GRACE_SECONDS * 1000));
+        }
     }
 
     pub fn limit(&self, kind: BudgetKind) -> Option<u64> {

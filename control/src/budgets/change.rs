@@ -5,8 +5,8 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use ramet_protocol::api::{Budget, BudgetKind, ChangeBudget, Code, EventKind, VmId};
 
-use super::Book;
 use super::account::Save;
+use super::{Book, Statement};
 use crate::database::unix_millis;
 use crate::error::{Context, Error, Result};
 use crate::life::admission::has_room;
@@ -30,6 +30,17 @@ pub fn give(daemon: &Arc<Daemon>, vm: &VmId, limits: &ChangeBudget) -> Result<()
         {
             super::open_tab(daemon, &member, &vmm, true)?;
         }
+    }
+    Ok(())
+}
+
+/// For a VM at rest that has come from another host. Where others here share its budget, their
+/// limits hold for it too.
+pub fn take_in(daemon: &Arc<Daemon>, vm: &VmId, theirs: &Statement) -> Result<()> {
+    let is_alone = daemon.database.join_budget(vm, &theirs.id)? == 1;
+    if let Some(account) = daemon.account(vm)? {
+        account.write(Save::Now, |state| state.book.take_in(theirs, is_alone));
+        account.changed.send_replace(());
     }
     Ok(())
 }

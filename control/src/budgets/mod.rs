@@ -18,8 +18,8 @@ use ramet_protocol::api::{Budget, BudgetKind, VmId};
 use ramet_protocol::vmm::Allowance;
 
 pub use account::{Budgets, Reservation};
-pub use book::{Book, Rates};
-pub use change::{change, give};
+pub use book::{Book, Rates, Statement};
+pub use change::{change, give, take_in};
 pub use tab::{Tab, close_unseen};
 
 use crate::database::VmRecord;
@@ -30,6 +30,10 @@ use crate::{Daemon, log};
 impl Daemon {
     pub(crate) fn describe_budget(&self, vm: &VmId) -> Option<Budget> {
         self.read_book(vm, |id, book| book.describe(id)).inspect_err(|error| log(error)).ok()?
+    }
+
+    pub(crate) fn budget_statement(&self, vm: &VmId) -> Result<Option<Statement>> {
+        self.read_book(vm, |id, book| book.statement(id))
     }
 }
 

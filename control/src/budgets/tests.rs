@@ -200,7 +200,7 @@ async fn requests_at_once_never_pass_a_count_and_only_one_beyond_it_uses_the_bud
     assert!(fork(1).is_err() && tab.reserve_command().is_err());
     assert_eq!(set(&daemon, &vm, "commands=26").await.reached, Some(Forks));
     assert_eq!(set(&daemon, &vm, "forks=4").await.reached, None);
-    let events = daemon.database.events(Some(vm.id.as_str()), 0, 100).unwrap().events;
+    let events = daemon.database.events(Some(vm.id.as_str()), 0, 100, true).unwrap().events;
     assert_eq!(events.iter().filter(|event| event.kind == EventKind::BudgetReached).count(), 1);
 }
 

@@ -87,7 +87,7 @@ impl Guest {
     }
 
     fn events(&self, kind: EventKind) -> Vec<Option<String>> {
-        let events = self.daemon.database.events(None, 0, 1000).unwrap().events;
+        let events = self.daemon.database.events(None, 0, 1000, true).unwrap().events;
         events.into_iter().filter(|event| event.kind == kind).map(|event| event.message).collect()
     }
 

@@ -38,6 +38,20 @@ impl Database {
         })
     }
 
+    /// Makes a VM that has no budget share this one, which is begun if need be. Returns how many share
+    /// the VM's budget.
+    pub fn join_budget(&self, vm: &VmId, budget: &VmId) -> Result<u64> {
+        let count = "SELECT count(*) FROM budget_members
+                     WHERE budget = (SELECT budget FROM budget_members WHERE vm = ?)";
+        self.write(|connection| {
+            let join = "INSERT OR IGNORE INTO budget_members (vm, budget) VALUES (?, ?)";
+            if connection.execute(join, [vm.as_str(), budget.as_str()])? > 0 {
+                connection.execute("INSERT OR IGNORE INTO budgets VALUES (?, '{}')", [budget.as_str()])?;
+            }
+            Ok(connection.query_row(count, [vm.as_str()], |row| row.get(0))?)
+        })
+    }
+
     pub fn save_book(&self, budget: &VmId, book: &Book) -> Result<()> {
         let (update, book) = ("UPDATE budgets SET book = ? WHERE id = ?", to_json(book)?);
         self.write(|connection| {

@@ -11,6 +11,8 @@ pub mod file;
 mod incoming;
 mod outgoing;
 pub mod piece;
+#[cfg(test)]
+pub(crate) mod sample;
 pub(crate) mod stream;
 #[cfg(test)]
 mod tests;

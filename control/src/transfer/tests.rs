@@ -7,42 +7,23 @@ use std::sync::Arc;
 use axum::body::{Body, to_bytes};
 use axum::http::Request;
 use ramet_protocol::api::VmId;
-use ramet_protocol::net::{self, Backend};
+use ramet_protocol::net::Backend;
 use ramet_protocol::size::MIB;
-use ramet_snapshot::{
-    Capture, Change, Draft, Folder, Machine, Manifest, PAGE_SIZE, Pages, Runs, SavedMemory, Stack, cbor,
-};
+use ramet_snapshot::{Folder, Manifest, PAGE_SIZE, Pages, Stack, cbor};
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
 use super::file::{Chain, Kind, Whole};
+use super::sample::{PAGES, on_top, runs, seeded, store};
 use super::*;
 use crate::Daemon;
 use crate::database::{SnapshotRecord, VmRecord};
 
 const ID: &str = "snap-0123456789ab";
-const PAGES: u64 = 64 * MIB / PAGE_SIZE;
 
 struct Host {
     daemon: Arc<Daemon>,
     home: tempfile::TempDir,
-}
-
-fn seeded(seed: &str, count: usize) -> Vec<u8> {
-    let mut bytes = vec![0; count];
-    blake3::Hasher::new().update(seed.as_bytes()).finalize_xof().fill(&mut bytes);
-    bytes
-}
-
-fn runs(pages: Pages) -> Runs {
-    [pages].into_iter().collect()
-}
-
-fn on_top(stack: Stack, page: u64, bytes: &[u8]) -> Stack {
-    let (draft, data) =
-        (Draft::in_ram(PAGES).unwrap(), runs(Pages::covering(page * PAGE_SIZE, bytes.len() as u64)));
-    draft.file.write_all_at(bytes, page * PAGE_SIZE).unwrap();
-    stack.with_layer(draft.seal(data.count()).unwrap(), &Change { data, ..Change::default() })
 }
 
 impl Host {
@@ -68,26 +49,7 @@ impl Host {
             recipe: Some("{}".into()),
             ..SnapshotRecord::new(ID.parse().unwrap(), &vm)
         };
-        let folder = Folder::create(&host.daemon.home.snapshot(&record.id)).unwrap();
-        // It ends inside a page.
-        fs::write(host.home.path().join("kernel"), b"kernel".repeat(1000)).unwrap();
-        let dns = vec!["127.0.0.1:1".parse().unwrap()];
-        let machine = Machine {
-            cpus: 1,
-            cpu_baseline: Default::default(),
-            memory_pages: PAGES,
-            kernel: folder.import(&host.home.path().join("kernel")).unwrap(),
-            initrd: None,
-            args: String::new(),
-            network: net::Settings { backend: Backend::Tap("tap0".into()), dns, ..Default::default() },
-        };
-        let disk = on_top(on_top(Stack::zeros(PAGES), 0, &[1; 9000]), PAGES - 1, b"the last page");
-        let stack = on_top(Stack::zeros(PAGES), 7, memory);
-        let saved =
-            SavedMemory { stack, state: vec![7; 9].into(), working_set: Runs::default(), untrusted: false };
-        folder
-            .save(&folder.hold_all(&Capture { machine, disk: Some(disk), memory: Some(saved) }).unwrap())
-            .unwrap();
+        store(&host.daemon.home.snapshot(&record.id), on_top(Stack::zeros(PAGES), 7, memory));
         host.daemon.database.begin_snapshot(&record).unwrap();
         host.daemon.database.finish_snapshot(&record.id).unwrap();
         host
@@ -126,7 +88,7 @@ impl Host {
         }
         let database = &self.daemon.database;
         assert!(database.snapshot(ID).unwrap().is_none() && database.partial_snapshots().unwrap().is_empty());
-        assert_eq!(database.events(None, 0, 1).unwrap().events, []);
+        assert_eq!(database.events(None, 0, 1, true).unwrap().events, []);
     }
 }
 
@@ -231,7 +193,7 @@ async fn a_second_import_changes_nothing_and_a_taken_id_or_name_is_refused() {
     for (host, archive) in [(&to, &archive), (&from, &archive), (&from, &to.export().await)] {
         assert!(host.import("", archive).await["notices"][0].as_str().unwrap().contains("here already"));
     }
-    assert_eq!(to.daemon.database.events(None, 0, 9).unwrap().events.len(), 1);
+    assert_eq!(to.daemon.database.events(None, 0, 9, true).unwrap().events.len(), 1);
     assert_eq!(to.import("", &archive[..archive.len() - 1]).await["code"], "DAMAGED");
 
     let reply = to.import("", &Host::holding(b"other").export().await).await;

@@ -46,7 +46,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-pub use calls::{Answer, Call, CallId, Instance, Notices, Origin, Wait, check_signal_name};
+pub use calls::{Answer, BUDGET_NOTICE, Call, CallId, Instance, Notices, Origin, Wait, check_signal_name};
 pub use files::{ChangeKind, DirectoryEntry, Entry, FileChange, FileKind, FileStatus};
 
 pub const VERSION: u32 = 5;

@@ -3,6 +3,7 @@
 pub mod build;
 pub mod image;
 pub mod registry;
+pub mod s3;
 pub mod server;
 
 use std::env;

@@ -1,0 +1,112 @@
+use futures_util::future::join_all;
+use ramet_protocol::api::{PullVm, PulledVm, PushVm};
+
+use super::*;
+use crate::bucket::{lease, replicate, take_over, vms};
+use crate::budgets;
+
+impl Host {
+    pub(super) async fn hand_over(&self, id: &VmId) -> Result<()> {
+        vms::push(&self.daemon, id.as_str(), PushVm::default()).await.map(drop)
+    }
+
+    async fn take(&self, id: &VmId, force: bool) -> Result<PulledVm> {
+        take_over::pull(&self.daemon, id.as_str(), PullVm { force }).await
+    }
+
+    /// What every start of a process asks first.
+    pub(super) async fn may_start(&self, id: &VmId) -> Result<()> {
+        lease::claim(&self.daemon, &self.vm(id)).await
+    }
+
+    fn fingerprint(&self, id: &VmId) -> String {
+        fingerprint(&self.daemon.home.place(&self.vm(id).folder).dir)
+    }
+
+    async fn replicate(&self) {
+        while replicate::step(&self.daemon).await.unwrap() {}
+    }
+}
+
+fn hosts<const N: usize>(more: &str) -> [Host; N] {
+    let objects = Arc::new(InMemory::new());
+    std::array::from_fn(|at| Host::on(&objects, KEY, &format!("hostName = \"host-{at}\"\n{more}")))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn of_daemons_that_race_for_a_vm_one_wins() {
+    for _ in 0..5 {
+        let [first, others @ ..] = hosts::<4>("");
+        let id = first.add_vm();
+        first.hand_over(&id).await.unwrap();
+        let ends = join_all(others.iter().map(|host| host.take(&id, false))).await;
+        assert_eq!(ends.iter().filter(|end| end.is_ok()).count(), 1);
+        for (host, end) in others.iter().zip(ends) {
+            if end.is_ok() {
+                assert_eq!(host.fingerprint(&id), first.fingerprint(&id));
+                assert_eq!(host.vm(&id).settings, first.vm(&id).settings);
+                host.may_start(&id).await.unwrap();
+            } else {
+                assert_refused(end, Code::WrongState, "holds its lease");
+                host.assert_nothing_stored();
+            }
+        }
+        assert_refused(first.may_start(&id).await, Code::WrongState, "has moved to host-");
+    }
+}
+
+#[tokio::test]
+async fn a_start_takes_back_a_lease_that_nobody_wanted() {
+    let [first, second] = hosts("");
+    let id = first.add_vm();
+    first.hand_over(&id).await.unwrap();
+    first.may_start(&id).await.unwrap();
+    assert_refused(second.take(&id, false).await, Code::WrongState, "host-0");
+}
+
+#[tokio::test]
+async fn force_takes_a_held_lease_and_its_holder_finds_out() {
+    let [first, second] = hosts("");
+    let id = first.add_vm();
+    first.hand_over(&id).await.unwrap();
+    first.may_start(&id).await.unwrap();
+    assert!(second.take(&id, true).await.unwrap().notices[0].contains("by force from host-0"));
+    assert_refused(first.may_start(&id).await, Code::WrongState, "has moved to host-1");
+    assert_refused(first.hand_over(&id).await, Code::WrongState, "has moved to host-1");
+}
+
+#[tokio::test]
+async fn replication_hands_over_what_was_suspended_and_withdraws_what_was_deleted() {
+    let [first, second] = hosts("replicate = true");
+    let id = first.add_vm();
+    replicate::hand_over(&first.daemon, &id).await;
+    first.replicate().await;
+    second.take(&id, false).await.unwrap();
+
+    let turn = second.daemon.turn(id.as_str()).await.unwrap();
+    crate::verbs::delete::remove_vm(&turn, None).await.unwrap();
+    drop(turn);
+    second.replicate().await;
+    assert_refused(first.may_start(&id).await, Code::WrongState, "deleted there");
+}
+
+#[tokio::test]
+async fn a_budget_and_its_use_go_with_a_vm_and_come_back() {
+    let [first, second] = hosts("");
+    let id = first.add_vm();
+    let set = async |host: &Host, limits: &str| {
+        budgets::change(host.daemon.clone(), id.to_string(), limits.parse().unwrap()).await.unwrap()
+    };
+    let fork = |host: &Host, count| budgets::reserve_forks(&host.daemon, &host.vm(&id), count);
+    set(&first, "forks=3").await;
+    fork(&first, 2).unwrap().unwrap().keep();
+    first.hand_over(&id).await.unwrap();
+    second.take(&id, false).await.unwrap();
+    assert_refused(fork(&second, 2), Code::BudgetExceeded, "of 3 has 1 left");
+
+    set(&second, "forks=9").await;
+    fork(&second, 3).unwrap().unwrap().keep();
+    second.hand_over(&id).await.unwrap();
+    first.take(&id, false).await.unwrap();
+    assert_refused(fork(&first, 5), Code::BudgetExceeded, "of 9 has 4 left");
+}
