@@ -84,3 +84,16 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Events for {{ $labels.webhook }} were dropped"
+
+      - alert: RametBucketDown
+        expr: ramet_bucket_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use its bucket, so VMs whose leases it gave up cannot wake"
+
+      - alert: RametReplicationBehind
+        expr: ramet_bucket_oldest_pending_seconds > 600
+        labels: {severity: warning}
+        annotations:
+          summary: "State at {{ $labels.instance }} has waited over 10 minutes for the bucket; `ramet status` says why"
