@@ -83,8 +83,8 @@ impl Bucket {
         self.list(FOLDER).try_filter_map(async |(name, _)| Ok(name.parse().ok())).try_collect().await
     }
 
-    /// No conditional write can replace one that cannot be read.
-    pub async fn delete_damaged_lease(&self, vm: &VmId) -> Result<()> {
+    /// For one that guards nothing, or that cannot be read and so takes no conditional write.
+    pub async fn delete_lease(&self, vm: &VmId) -> Result<()> {
         self.delete(&path(vm)).await
     }
 

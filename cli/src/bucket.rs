@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use ramet_control::config::bucket::read_key;
 use ramet_protocol::api::{
-    BucketAccess, BucketContents, BucketStatus, DeleteFromBucket, Empty, Name, Pruned, PullSnapshot, PullVm,
-    PulledSnapshot, PulledVm, PushSnapshot, Pushed, UseBucket,
+    BucketAccess, BucketContents, BucketStatus, DeleteFromBucket, Empty, Name, Pruned, PullSnapshot,
+    PulledSnapshot, PushSnapshot, Pushed, UseBucket,
 };
 use ramet_protocol::size::MIB;
 
@@ -134,12 +134,6 @@ pub fn pull_snapshot(client: &Client, options: PullOptions, output: Output) -> R
     let pulled: PulledSnapshot = client.post("/v1/bucket/pull", &request)?;
     pulled.notices.iter().for_each(|text| notice(printable(text)));
     output.result(&pulled, || format!("{}\n", pulled.snapshot.id))
-}
-
-pub fn pull_vm(client: &Client, route: &str, force: bool) -> Result<PulledVm> {
-    let pulled: PulledVm = client.post(route, &PullVm { force })?;
-    pulled.notices.iter().for_each(|text| notice(printable(text)));
-    Ok(pulled)
 }
 
 /// For `ramet status`.

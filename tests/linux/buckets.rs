@@ -90,6 +90,7 @@ fn a_bucket_that_is_down_delays_no_vm_and_a_lost_host_s_vm_goes_on_from_its_chec
     taken.attempt("start", &[]).fails(1, "holds its lease");
     taken.attempt("start", &["--force"]).ok();
     assert_eq!(taken.count(), count.plus(1));
+    assert!(taken.sh("ramet-guest status").contains("restored"));
     assert_eq!(taken.inspect().budget.unwrap().limits.commands, Some(1000));
     vm.wait_for(VmState::Suspended);
     vm.attempt("start", &[]).fails(1, "holds its lease");

@@ -24,7 +24,7 @@ use signal_hook::consts::SIGPIPE;
 
 use crate::client::{Client, escape};
 use crate::output::{self, Output, or_dash, printable, table};
-use crate::stream::{self, Received, Receiver, Sender, out_of_turn};
+use crate::stream::{self, Received, Sender, out_of_turn};
 use crate::tty;
 use crate::vm::parse_variable;
 

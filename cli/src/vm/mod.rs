@@ -12,7 +12,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
 use ramet_protocol::api::{
     AwaitVm, ChangeLife, ChangePolicy, ChangeVm, DeletedVm, Empty, ExitedVm, ForkVm, Forks, Policy, Port,
-    PortList, Publish, PushVm, Pushed, Refusals, ResizeVm, RollbackVm, Snapshot, SnapshotVm, StartVm,
+    PortList, Publish, PullVm, PushVm, Pushed, Refusals, ResizeVm, RollbackVm, Snapshot, SnapshotVm, StartVm,
     StoppedVm, SuspendedVm, Vm, VmList, VmLogs,
 };
 use ramet_protocol::size::Size;
@@ -324,13 +324,14 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
             bucket::tell(&pushed, &pushed.id, output)?;
         }
         Command::Pull { vm, force } => {
-            let pulled = bucket::pull_vm(&client?, &vm.route("/pull"), force)?;
-            output.result(&pulled, || format!("{}\n", pulled.vm.id))?;
+            let pulled: Vm = client?.post(&vm.route("/pull"), &PullVm { force })?;
+            warn(&pulled);
+            output.result(&pulled, || format!("{}\n", pulled.id))?;
         }
         Command::Start { vm, discard_memory, force, wait_ready, ready_timeout } => {
             let client = client?;
             if force {
-                bucket::pull_vm(&client, &vm.route("/pull"), force)?;
+                warn(&client.post(&vm.route("/pull"), &PullVm { force })?);
             }
             let request = StartVm {
                 discard_memory,

@@ -5,8 +5,9 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use axum::extract::ws::Message;
+use ramet_protocol::agent::frame::Kind;
 use ramet_protocol::agent::{Exec, Exited, Input, Reply, Request, Started};
-use ramet_protocol::api::{SnapshotId, StreamEvent, VmId};
+use ramet_protocol::api::{Code, SnapshotId, StreamEvent, VmId};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
@@ -21,6 +22,10 @@ use crate::actor::Actor;
 use crate::attempt::Attempt;
 use crate::durable::step::{Rules, Step};
 use crate::error::{Error, Result};
+use crate::guest::{Gone, Guest};
+
+/// The status of a try that ended its guest or its agent.
+const GUEST_WENT_DOWN: i32 = 125;
 
 /// The last try of a guarded command.
 pub struct Outcome {
@@ -44,13 +49,40 @@ pub async fn run_in(
     Ok((running.started, exited))
 }
 
+/// A command that takes its guest down has failed, and is what a guard is for. Returns a line for its
+/// standard error. An end that somebody asked for stays an error.
+async fn as_failure(guest: &Guest, error: Error) -> Result<(Exited, Vec<u8>)> {
+    if error.code != Code::GuestFailed && !matches!(guest.why_dropped().await, Some(Gone::Crashed(_))) {
+        return Err(error);
+    }
+    Ok((Exited { exit_code: GUEST_WENT_DOWN, timed_out: false }, format!("ramet: {error}\n").into()))
+}
+
+async fn collect_one_try(
+    daemon: &Arc<Daemon>,
+    vm: &VmId,
+    exec: Exec,
+    output: &mut CollectedOutput,
+) -> Result<(Started, Exited)> {
+    let guest = daemon.guest(vm.as_str(), RUN).await?;
+    let mut running = Commands::new(&guest, Attempt::fresh()?).start(with_defaults(&guest, exec)).await?;
+    match running.finish_in_time(|kind, bytes| output.push(kind, bytes)).await {
+        Ok(exited) => Ok((running.started, exited)),
+        Err(error) => {
+            let (exited, line) = as_failure(&guest, error).await?;
+            output.push(Kind::ErrorData, &line);
+            Ok((running.started, exited))
+        }
+    }
+}
+
 pub async fn collect(daemon: Arc<Daemon>, vm: VmId, exec: Exec, rules: Rules) -> Result<Outcome> {
     let (_here, mut left) = oneshot::channel::<()>();
     let tries = async move {
         let mut step = Step::begin(&daemon, &vm, rules).await?;
         loop {
             let mut output = CollectedOutput::default();
-            let (started, exited) = run_in(&daemon, &vm, exec.clone(), &mut output).await?;
+            let (started, exited) = collect_one_try(&daemon, &vm, exec.clone(), &mut output).await?;
             match step.delay_after(exited) {
                 Some(delay) if timeout(delay, &mut left).await.is_err() => {
                     step = step.prepare_next_try().await?
@@ -120,12 +152,17 @@ async fn stream_one_try(
     let output = async {
         let mut is_heard = to.event(&StreamEvent::Started(started)).await.is_ok();
         loop {
-            match receiver.next().await? {
-                Received::Data(kind, bytes) => {
+            match receiver.next().await {
+                Ok(Received::Data(kind, bytes)) => {
                     is_heard = is_heard && to.data(tagged(kind, bytes)).await.is_ok()
                 }
-                Received::Reply(Reply::Exited(exited)) => return Ok(exited),
-                Received::Reply(_) => return Err(out_of_turn()),
+                Ok(Received::Reply(Reply::Exited(exited))) => return Ok(exited),
+                Ok(Received::Reply(_)) => return Err(out_of_turn()),
+                Err(error) => {
+                    let (exited, line) = as_failure(&guest, error).await?;
+                    let _ = to.data(tagged(Kind::ErrorData, line)).await;
+                    return Ok(exited);
+                }
             }
         }
     };

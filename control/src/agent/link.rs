@@ -17,7 +17,7 @@ use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
 use crate::error::{Error, Result};
-use crate::guest::Guest;
+use crate::guest::{Gone, Guest};
 use crate::history::Watch;
 
 /// How long a guest has for what it should do at once. It may be rebooting, or short of memory.
@@ -202,8 +202,12 @@ impl Receiver {
         match self.receive().await? {
             Received::Reply(Reply::Failed(failure)) => Err(refusal(failure)),
             Received::Reply(Reply::Exited(exited)) => {
-                if let Some(watch) = self.watch.take() {
-                    watch.exited(exited).await;
+                // A recovery undoes the command, so its status would mislead.
+                if let Some(watch) = self.watch.take()
+                    && !watch.exited(exited).await
+                    && let Some(why @ Gone::Crashed(_)) = self.guest.why_dropped().await
+                {
+                    return Err(self.guest.gone_error(&why));
                 }
                 Ok(Received::Reply(Reply::Exited(exited)))
             }

@@ -49,21 +49,39 @@ impl Daemon {
 
     async fn open_bucket(&self, location: Location, given: BucketAccess) -> Result<Bucket> {
         let config = &self.config.bucket;
-        let is_described = config.url.as_ref().is_none_or(|own| own.bucket() == location.bucket());
-        let described = if is_described { config.access() } else { BucketAccess::default() };
-        let access = described.or(given).or(BucketAccess::from_env());
+        let is_elsewhere = self.is_elsewhere(&location, &given);
+        let access = if is_elsewhere {
+            given
+        } else {
+            self.described(&location).or(given).or(BucketAccess::from_env())
+        };
         let key = access.key.as_ref().or(config.key.as_ref()).filter(|key| !key.is_empty());
         let key = key.map(|key| Key::new(key)).transpose()?;
         let http = HttpClient::new(Routed(self.outbound.client().await?));
-        let store = s3::connect(&location, &access, config.instance_role, http)?;
+        let store = s3::connect(&location, &access, config.instance_role && !is_elsewhere, http)?;
         Ok(Bucket::new(store, location, key, self.buckets.counters.clone()))
+    }
+
+    /// What `config.toml` says, if it is of this bucket.
+    fn described(&self, location: &Location) -> BucketAccess {
+        let config = &self.config.bucket;
+        let is_described = config.url.as_ref().is_none_or(|own| own.bucket() == location.bucket());
+        if is_described { config.access() } else { BucketAccess::default() }
+    }
+
+    /// Whether a client has chosen another service, which gets none of the daemon's credentials or trust.
+    fn is_elsewhere(&self, location: &Location, given: &BucketAccess) -> bool {
+        self.described(location).endpoint.is_none()
+            && given.endpoint.is_some()
+            && given.endpoint != BucketAccess::from_env().endpoint
     }
 
     /// Only the daemon's own key proves anything: a client's may have come with the snapshot.
     pub(super) fn trust_in(&self, bucket: &Bucket, given: &BucketAccess) -> Trust {
         let config = &self.config.bucket;
         let has_own_key = bucket.is_encrypted() && (given.key.is_none() || given.key == config.key);
-        let is_own = config.url.as_ref() == Some(bucket.location());
+        let is_own =
+            config.url.as_ref() == Some(bucket.location()) && !self.is_elsewhere(bucket.location(), given);
         if config.trusted.map_or(has_own_key, |trusted| trusted && (is_own || has_own_key)) {
             Trust::Trusted
         } else {

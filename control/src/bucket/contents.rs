@@ -98,7 +98,7 @@ async fn delete_vm(bucket: &Bucket, id: &VmId) -> Result<bool> {
             Ok(None) => return Ok(false),
             // It would stop every prune, and keeps nobody's place.
             Err(ramet_bucket::Error::Damaged(why)) if !why.contains("upgrade Ramet") => {
-                return Ok(bucket.delete_damaged_lease(id).await.map(|()| true)?);
+                return Ok(bucket.delete_lease(id).await.map(|()| true)?);
             }
             Err(error) => return Err(error.into()),
         };

@@ -36,6 +36,9 @@ pub struct Offer<'a> {
 
 /// A layer that is on this host already is shared, and not fetched.
 pub async fn fetch(daemon: &Daemon, bucket: &Bucket, offer: Offer<'_>, trust: Trust) -> Result<Checked> {
+    if trust == Trust::Untrusted {
+        crate::life::eviction::check_fits(daemon, offer.data_bytes).await?;
+    }
     let (home, folders) = (daemon.home.clone(), kindred_folders(daemon, offer.vm)?);
     let (outline, settings, data_bytes) = (offer.outline.clone(), offer.settings.clone(), offer.data_bytes);
     let (incoming, missing) = blocking(move || {

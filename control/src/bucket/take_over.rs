@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use ramet_bucket::{Bucket, Lease, Saved, Version};
-use ramet_protocol::api::{BucketAccess, Code, EventKind, Publish, PullVm, PulledVm, SnapshotId, VmId};
+use ramet_protocol::api::{BucketAccess, Code, EventKind, Publish, PullVm, SnapshotId, Vm, VmId};
 use ramet_snapshot::Outline;
 
 use super::lease::{self, TRIES, contested, elsewhere, is_own, lose, shown, unconfirmed};
@@ -17,7 +17,7 @@ use super::vms::Portable;
 use super::{promptly, replicate};
 use crate::database::leases::Standing;
 use crate::database::replicas::Wish;
-use crate::database::{Kind, SnapshotRecord, VmRecord, now, unix_millis};
+use crate::database::{Kind, Settings, SnapshotRecord, VmRecord, now, unix_millis};
 use crate::error::{Context, Error, Result};
 use crate::guest::Gone;
 use crate::life::Alarms;
@@ -42,7 +42,7 @@ struct Fetched {
 }
 
 /// `vm pull`: the VM is then here, at rest or as it was, and this daemon holds its lease.
-pub async fn pull(daemon: &Arc<Daemon>, vm: &str, request: PullVm) -> Result<PulledVm> {
+pub async fn pull(daemon: &Arc<Daemon>, vm: &str, request: PullVm) -> Result<Vm> {
     let id = match daemon.vm(vm) {
         Err(error) if daemon.config.bucket.url.is_none() => return Err(error),
         Err(error) => vm
@@ -57,13 +57,14 @@ pub async fn pull(daemon: &Arc<Daemon>, vm: &str, request: PullVm) -> Result<Pul
             let turn = daemon.turn(target.as_str()).await?;
             lease::claim(&daemon, &turn.vm).await.map(|()| turn.describe())
         });
-        Ok::<_, Error>(PulledVm { vm: claimed.await?, notices })
+        Ok::<_, Error>(Vm { notices, ..claimed.await? })
     };
     pulled.await.context(format!("cannot pull {vm}"))
 }
 
 /// Before a start that names a VM. One that is in no bucket either is left for the caller to miss.
-pub async fn bring_if_away(daemon: &Arc<Daemon>, vm: &str) -> Result<()> {
+/// Returns notices for the user.
+pub async fn bring_if_away(daemon: &Arc<Daemon>, vm: &str) -> Result<Vec<String>> {
     let database = &daemon.database;
     let id = match database.vm(vm)? {
         Some(here) => {
@@ -77,10 +78,8 @@ pub async fn bring_if_away(daemon: &Arc<Daemon>, vm: &str) -> Result<()> {
             (id, _) => id.ok(),
         },
     };
-    let Some(id) = id else { return Ok(()) };
-    let notices = bring(daemon, &id, false).await.context(format!("cannot start {vm}"))?;
-    notices.iter().for_each(|notice| log(format_args!("taking over {id}: {notice}")));
-    Ok(())
+    let Some(id) = id else { return Ok(Vec::new()) };
+    bring(daemon, &id, false).await.context(format!("cannot start {vm}"))
 }
 
 fn is_held(daemon: &Daemon, id: &VmId) -> Result<bool> {
@@ -190,6 +189,7 @@ async fn fetch(
         Error::new(Code::Damaged, format!("its settings in the bucket are not valid: {error}"))
     })?;
     ports::check_count(record.ports.len())?;
+    record.signals.iter().try_for_each(|(name, data)| crate::calls::signals::check(name, data))?;
     let (outline, trust) =
         (bucket.outline(saved.state).await?, daemon.trust_in(bucket, &BucketAccess::default()));
     let offer =
@@ -231,7 +231,9 @@ fn install(
     Box::pin(async move {
         let Fetched { lease, version, record, outline, checked, trust } = fetched;
         let is_here = daemon.database.vm(id.as_str())?.is_some();
-        let blank = VmRecord::new(id.clone(), None, checked.settings.clone());
+        // A new instance id tells the guest that another copy of it may have got further.
+        let folder = format!("{id}.{:08x}", u32::from_le_bytes(random()?));
+        let blank = VmRecord { folder, ..VmRecord::new(id.clone(), None, checked.settings.clone()) };
         let mut turn =
             if is_here { daemon.turn(id.as_str()).await? } else { daemon.first_turn(blank.clone()).await };
         power::put_to_sleep(&mut turn, Some(super::watch::TAKEN)).await?;
@@ -240,7 +242,7 @@ fn install(
 
         let mut notices = checked.notices.clone();
         let created_at = humantime::parse_rfc3339(&record.created_at).map(humantime::format_rfc3339_seconds);
-        let new = VmRecord {
+        let mut new = VmRecord {
             state: lifecycle::at_rest(checked.has_memory),
             created_at: created_at.map_or_else(|_| now(), |time| time.to_string()),
             parent_id: record.parent_id,
@@ -248,7 +250,14 @@ fn install(
             ..blank
         };
         let placed = async {
+            // So that a copy which is only half in place never starts.
+            daemon.database.bar_lease(&id, &bucket.location().to_string(), epoch)?;
             if is_here {
+                if trust == Trust::Untrusted {
+                    // These were set on this host, and need no stranger's word.
+                    let Settings { policy, secrets, .. } = turn.vm.settings.clone();
+                    (new.settings.policy, new.settings.secrets, notices) = (policy, secrets, Vec::new());
+                }
                 notices.push(format!(
                     "the copy that was here is now the snapshot {}",
                     keep_old_copy(&turn).await?
@@ -260,10 +269,17 @@ fn install(
                 if let Some(name) = lease.name.as_ref().filter(|_| name.is_none()) {
                     notices.push(format!("dropped its name, since a VM here is already named {name}"));
                 }
-                turn.vm = VmRecord { name, folder: turn.vm.folder.clone(), ..new };
+                turn.vm = VmRecord { name, ..new };
                 add(&turn, checked).await?;
             }
-            record.budget.iter().try_for_each(|budget| crate::budgets::take_in(&daemon, &id, budget))?;
+            if let Some(mut budget) = record.budget {
+                if trust == Trust::Untrusted {
+                    // A stranger could name a budget of this host, and use it up.
+                    budget.id = id.clone();
+                }
+                crate::budgets::take_in(&daemon, &id, &budget)?;
+            }
+            daemon.database.replace_signals(&id, &record.signals)?;
             daemon.database.hold_lease(&id, &bucket.location().to_string(), epoch)
         };
         if let Err(error) = placed.await {
@@ -301,8 +317,7 @@ async fn keep_old_copy(turn: &Turn) -> Result<SnapshotId> {
 
 async fn replace(turn: &mut Turn, new: VmRecord, checked: Checked) -> Result<()> {
     let daemon = turn.daemon.clone();
-    let VmRecord { state, settings, alarms, .. } = new;
-    let folder = format!("{}.{:08x}", turn.vm.id, u32::from_le_bytes(random()?));
+    let VmRecord { folder, state, settings, alarms, .. } = new;
     let new = VmRecord {
         folder,
         state,

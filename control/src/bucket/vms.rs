@@ -32,6 +32,8 @@ pub(super) struct Portable {
     pub alarms: Alarms,
     pub data_bytes: u64,
     pub budget: Option<Statement>,
+    /// The name and the data of each that no wait has taken.
+    pub signals: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -57,8 +59,8 @@ pub async fn push(daemon: &Arc<Daemon>, vm: &str, request: PushVm) -> Result<Pus
         rested.await?;
         let saved =
             save(&daemon, &id, Save { snapshot: None, hand_over: true, resend: request.resend }).await;
-        let is_released =
-            daemon.database.lease(&id)?.is_some_and(|lease| lease.standing == Standing::Released);
+        let is_released = daemon.database.mark_pushed(&id)?;
+        daemon.database.sync().await?;
         match saved {
             Ok(_) if !is_released => {
                 Err(Error::new(Code::WrongState, "it was woken meanwhile, so its lease stays here"))
@@ -120,7 +122,8 @@ pub(super) async fn save(daemon: &Arc<Daemon>, id: &VmId, wish: Save) -> Result<
         let state = state::send(daemon, &push, id, &content).await?;
         let VmRecord { created_at, parent_id, ports, alarms, .. } = vm.clone();
         let (data_bytes, budget) = (content.data_bytes, daemon.budget_statement(id)?);
-        let record = Portable { settings, created_at, parent_id, ports, alarms, data_bytes, budget };
+        let signals = daemon.database.untaken_signals(id)?;
+        let record = Portable { settings, created_at, parent_id, ports, alarms, data_bytes, budget, signals };
         let saved = Saved { state, at, record: serde_json::to_string(&record).map_err(Error::internal)? };
         let news = News { saved: Some(saved), is_at_rest, hand_over: wish.hand_over };
         promptly(daemon, publish(daemon, push.bucket(), &vm, &seen, news)).await?;
@@ -205,7 +208,8 @@ async fn publish(
     Err(contested())
 }
 
-/// For a VM that is no longer here. It leaves the bucket only if it was deleted under its lease.
+/// For a VM that is no longer here. It leaves the bucket if it was deleted, unless it was pushed there
+/// or another daemon has taken it.
 pub(super) async fn forget(daemon: &Daemon, id: &VmId) -> Result<()> {
     let _right = daemon.right_to_lease(id).await;
     let (Some(record), None) = (daemon.database.lease(id)?, daemon.database.vm(id.as_str())?) else {
@@ -218,7 +222,11 @@ pub(super) async fn forget(daemon: &Daemon, id: &VmId) -> Result<()> {
         // What is rebuilt under its id needs the lease too.
         return Ok(());
     }
-    if record.standing == Standing::Held && !was_evicted && daemon.is_in_own_bucket(&record) {
+    if record.standing != Standing::Lost
+        && !record.is_pushed
+        && !was_evicted
+        && daemon.is_in_own_bucket(&record)
+    {
         let bucket = daemon.own_bucket().await?;
         match promptly(daemon, read_own(daemon, &bucket, id, &record)).await {
             Ok((lease, Some(version))) => {
@@ -227,6 +235,10 @@ pub(super) async fn forget(daemon: &Daemon, id: &VmId) -> Result<()> {
                     .await?
                 {
                     return Err(contested());
+                }
+                if gone.epoch == 0 {
+                    // No other host ever had a copy that could come back to life.
+                    promptly(daemon, async { Ok(bucket.delete_lease(id).await?) }).await?;
                 }
             }
             Err(error) if error.code != Code::WrongState => return Err(error),

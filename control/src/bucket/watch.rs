@@ -147,7 +147,7 @@ impl EncodeMetric for Reading {
     }
 }
 
-pub(super) fn add_metrics(daemon: &Arc<Daemon>) {
+pub fn add_metrics(daemon: &Arc<Daemon>) {
     use MetricType::{Counter, Gauge};
     let add = |name, help, kind, read| {
         daemon.metrics.add(name, help, Reading { daemon: Arc::downgrade(daemon), kind, read })

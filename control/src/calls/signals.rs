@@ -16,11 +16,7 @@ use crate::{Daemon, log};
 pub async fn send(daemon: Arc<Daemon>, vm: String, signal: SignalVm, attempt: Attempt) -> Result<SignaledVm> {
     let SignalVm { name, data } = signal;
     let data = data.unwrap_or_default();
-    check_signal_name(&name).map_err(Error::bad_request)?;
-    if data.len() > MAX_SIGNAL_DATA_BYTES {
-        let message = format!("a signal's data is at most {MAX_SIGNAL_DATA_BYTES} bytes, not {}", data.len());
-        return Err(Error::bad_request(message));
-    }
+    check(&name, &data)?;
     let mut turn = daemon.turn_for_use(&vm).await?;
     let awaited = turn.describe().waiting_for.contains(&name);
     let what = format!("cannot signal {}", turn.vm.label());
@@ -34,7 +30,20 @@ pub async fn send(daemon: Arc<Daemon>, vm: String, signal: SignalVm, attempt: At
     Ok(SignaledVm { vm_id: turn.vm.id, name, state: turn.vm.state, awaited, wake_error })
 }
 
+pub fn check(name: &str, data: &str) -> Result<()> {
+    check_signal_name(name).map_err(Error::bad_request)?;
+    if data.len() > MAX_SIGNAL_DATA_BYTES {
+        let message = format!("a signal's data is at most {MAX_SIGNAL_DATA_BYTES} bytes, not {}", data.len());
+        return Err(Error::bad_request(message));
+    }
+    Ok(())
+}
+
 async fn store(turn: &mut Turn, name: &str, data: &str, attempt: &Attempt) -> Result<()> {
+    if turn.process().is_none() {
+        // A copy whose VM has moved to another host would keep it in vain.
+        crate::bucket::lease::claim(&turn.daemon, &turn.vm).await?;
+    }
     if turn.daemon.database.add_signal(&turn.vm.id, name, data, &attempt.id("signal"))? {
         let details = EventDetails { name: Some(name.into()), ..EventDetails::default() };
         turn.daemon.announce_with(EventKind::Signaled, turn.vm.id.as_str(), None, details);

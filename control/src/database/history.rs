@@ -4,6 +4,7 @@ use ramet_protocol::api::{Event, EventKind, History, VmId};
 use ramet_protocol::limits::{
     DELETED_HISTORY_SECONDS, MAX_DELETED_HISTORIES, MAX_HISTORY_CHECKPOINTS, MAX_HISTORY_COMMAND_EVENTS,
     MAX_HISTORY_LIFE_EVENTS, MAX_HISTORY_PROGRESS_EVENTS, MAX_HISTORY_SIGNAL_EVENTS,
+    MAX_HISTORY_SPENDING_EVENTS,
 };
 use rusqlite::{Connection, OptionalExtension, Row};
 
@@ -36,6 +37,7 @@ fn shelf(kind: EventKind) -> (u8, u32) {
         EventKind::Checkpointed | EventKind::CheckpointFailed => (2, MAX_HISTORY_CHECKPOINTS),
         EventKind::Progress => (3, MAX_HISTORY_PROGRESS_EVENTS),
         EventKind::Waiting | EventKind::Signaled => (4, MAX_HISTORY_SIGNAL_EVENTS),
+        EventKind::Spent => (5, MAX_HISTORY_SPENDING_EVENTS),
         _ => (0, MAX_HISTORY_LIFE_EVENTS),
     }
 }

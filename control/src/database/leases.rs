@@ -21,6 +21,8 @@ pub struct LeaseRecord {
     pub standing: Standing,
     pub epoch: u64,
     pub starts: u64,
+    /// Whether `vm push` gave it up, and not replication.
+    pub is_pushed: bool,
 }
 
 impl Database {
@@ -41,6 +43,7 @@ impl Database {
                 standing,
                 epoch: row.get("epoch")?,
                 starts: row.get("starts")?,
+                is_pushed: row.get("is_pushed")?,
             })
         });
         Ok(found?.pop())
@@ -49,8 +52,21 @@ impl Database {
     /// Counts as a start.
     pub fn hold_lease(&self, vm: &VmId, bucket: &str, epoch: u64) -> Result<()> {
         let upsert = "INSERT INTO leases (vm, bucket, standing, epoch) VALUES (?1, ?2, 'held', ?3)
-                      ON CONFLICT DO UPDATE SET bucket = ?2, standing = 'held', epoch = ?3, starts = starts + 1";
+                      ON CONFLICT DO UPDATE SET bucket = ?2, standing = 'held', epoch = ?3, starts = starts + 1,
+                                                is_pushed = 0";
         self.changes(upsert, (vm.as_str(), bucket, epoch)).map(drop)
+    }
+
+    /// No copy of the VM starts until [`Self::hold_lease`].
+    pub fn bar_lease(&self, vm: &VmId, bucket: &str, epoch: u64) -> Result<()> {
+        let upsert = "INSERT INTO leases (vm, bucket, standing, epoch) VALUES (?1, ?2, 'lost', ?3)
+                      ON CONFLICT DO UPDATE SET bucket = ?2, standing = 'lost', epoch = ?3";
+        self.changes(upsert, (vm.as_str(), bucket, epoch)).map(drop)
+    }
+
+    /// False if the lease has not been given up.
+    pub fn mark_pushed(&self, vm: &VmId) -> Result<bool> {
+        self.changes("UPDATE leases SET is_pushed = 1 WHERE vm = ? AND standing = 'released'", [vm.as_str()])
     }
 
     /// For a record that was just begun, of a lease that was not.

@@ -145,6 +145,7 @@ impl VmRecord {
             pid,
             progress: None,
             waiting_for: Vec::new(),
+            notices: Vec::new(),
             last_exit: self.last_exit,
         }
     }

@@ -9,7 +9,9 @@ CREATE TABLE leases (
     standing TEXT NOT NULL,
     epoch    INTEGER NOT NULL,
     -- Rises with each start, so that no lease is given up on a state that the VM has left.
-    starts   INTEGER NOT NULL DEFAULT 0
+    starts   INTEGER NOT NULL DEFAULT 0,
+    -- Whether `vm push` gave it up, after which a delete here leaves the VM in the bucket.
+    is_pushed INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 
 -- The VMs and snapshots of which the bucket is yet to hear.

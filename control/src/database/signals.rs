@@ -90,6 +90,25 @@ impl Database {
         self.write(|connection| Ok(connection.execute(untake, (vm.as_str(), unix_millis)).map(drop)?))
     }
 
+    /// The name and the data of each, oldest first.
+    pub fn untaken_signals(&self, vm: &VmId) -> Result<Vec<(String, String)>> {
+        let query = "SELECT name, data FROM signals WHERE vm = ? AND taken_at IS NULL ORDER BY position";
+        self.rows(query, [vm.as_str()], |row| Ok((row.get(0)?, row.get(1)?)))
+    }
+
+    /// For a VM that has come from another host. Those that it had here are out of date.
+    pub fn replace_signals(&self, vm: &VmId, signals: &[(String, String)]) -> Result<()> {
+        let add = "INSERT INTO signals (vm, name, request, data) VALUES (?, ?, '', ?)";
+        self.write(|connection| {
+            connection.execute("DELETE FROM signals WHERE vm = ?", [vm.as_str()])?;
+            connection.execute("DELETE FROM waits WHERE vm = ?", [vm.as_str()])?;
+            for (name, data) in signals.iter().take(MAX_SIGNALS) {
+                connection.execute(add, (vm.as_str(), name, data))?;
+            }
+            Ok(())
+        })
+    }
+
     pub fn awaited_signals(&self, vm: &VmId) -> Result<Vec<String>> {
         self.rows("SELECT DISTINCT name FROM waits WHERE vm = ? ORDER BY name", [vm.as_str()], |row| {
             row.get(0)

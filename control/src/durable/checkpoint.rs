@@ -7,7 +7,7 @@ use ramet_protocol::api::{
 };
 use tokio::time::Instant;
 
-use super::retention;
+use super::{recover, retention};
 use crate::database::{CheckpointRecord, SnapshotRecord, unix_millis};
 use crate::error::{Context, Error, Result};
 use crate::queue::Shared;
@@ -28,24 +28,19 @@ impl Held {
 }
 
 /// For a client or a guest.
-pub async fn asked(
-    daemon: Arc<Daemon>,
-    vm: String,
-    id: SnapshotId,
-    label: Option<String>,
-) -> Result<Snapshot> {
+pub async fn asked(daemon: Arc<Daemon>, vm: String, id: SnapshotId, shown: Checkpoint) -> Result<Snapshot> {
     if let Some(taken) = daemon.database.snapshot(id.as_str())? {
         return Ok(taken.into_api());
     }
     let mut turn = daemon.turn_for_use(&vm).await?;
     turn.mark_used()?;
     let taken = async {
-        label.as_deref().map_or(Ok(()), check_checkpoint_label).map_err(Error::bad_request)?;
+        shown.label.as_deref().map_or(Ok(()), check_checkpoint_label).map_err(Error::bad_request)?;
         if turn.vm.settings.life.checkpoints.keep == 0 {
             let message = "it keeps none; `ramet vm set --checkpoint-keep` allows them";
             return Err(Error::new(Code::WrongState, message));
         }
-        take_as(&turn, id, Checkpoint { label, reason: CheckpointReason::Asked }).await
+        take_as(&turn, id, shown).await
     };
     Ok(taken.await.context(format!("cannot checkpoint {}", turn.vm.label()))?.record.into_api())
 }
@@ -64,6 +59,7 @@ pub async fn try_to_take(turn: &Turn, reason: CheckpointReason) {
 
 /// Returns once it is safe on disk, and is the one that a crash goes back to.
 async fn take_as(turn: &Turn, id: SnapshotId, shown: Checkpoint) -> Result<Held> {
+    recover::refuse_if_due(turn)?;
     let (daemon, vm, begun) = (&turn.daemon, &turn.vm, Instant::now());
     let checkpoint =
         CheckpointRecord { shown: shown.clone(), instance: vm.folder.clone(), taken_at: unix_millis() };
@@ -90,6 +86,8 @@ fn why(reason: CheckpointReason) -> &'static str {
         CheckpointReason::Suspend => "it was suspended",
         CheckpointReason::Guard => "a guarded command was to run",
         CheckpointReason::Race => "a race was won",
+        CheckpointReason::Resize => "its disk had grown",
+        CheckpointReason::Guest => "the guest asked for it",
         CheckpointReason::Asked => "it was asked for",
     }
 }

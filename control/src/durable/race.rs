@@ -12,10 +12,11 @@ use ramet_protocol::api::{
 };
 use ramet_protocol::limits::{MAX_RACE_OUTPUT_BYTES, MAX_RACERS};
 
-use super::{checkpoint, retention, step};
+use super::{checkpoint, recover, retention, step};
 use crate::agent::{CollectedOutput, run_in};
 use crate::attempt::Attempt;
-use crate::database::Settings;
+use crate::calls::signals;
+use crate::database::{Settings, unix_millis};
 use crate::error::{Context, Error, Result};
 use crate::verbs::{delete, fork, rollback};
 use crate::{Daemon, log};
@@ -38,7 +39,9 @@ pub async fn race(
         return Err(Error::bad_request(format!("a race has 1 to {MAX_RACERS} commands, not {count}")));
     }
     let _only = step::sole_right(&daemon, &vm)?;
-    let attempt = Attempt::fresh()?;
+    // The VM is as much in use as its forks are.
+    let _in_use = daemon.process(&vm).map(|vmm| vmm.activity.hold());
+    let (attempt, began, mut spared) = (Attempt::fresh()?, unix_millis(), None);
     let ids: Vec<_> = (0..count as u32).map(|index| attempt.vm_id(index)).collect();
     // The fork makes this durable before it makes anything.
     daemon.database.add_racers(&ids)?;
@@ -59,15 +62,19 @@ pub async fn race(
         let Some(winner) = winner else { return Ok(None) };
         // The losers go first: they may still be acting on the world, and their memory is needed.
         dismiss(&daemon, ids.iter().filter(|id| **id != ids[winner])).await;
-        let taken_over =
-            daemon.carry_out(|daemon| take_over(daemon, vm.clone(), ids[winner].clone(), winner));
-        taken_over
-            .await
-            .context(format!("command {} won, but its state cannot be taken over", winner + 1))?;
+        let id = &ids[winner];
+        let taken = daemon.carry_out(|daemon| take_over(daemon, vm.clone(), id.clone(), winner, began));
+        if let Err(error) = taken.await {
+            // Its state is the only copy of the result.
+            spared = daemon.database.forget_racer(id).ok().map(|()| id);
+            let what =
+                format!("command {} won, but the state of its fork {id} cannot be taken over", winner + 1);
+            return Err(error).context(what);
+        }
         Ok(Some(winner))
     };
     let won = won.await;
-    dismiss(&daemon, ids.iter()).await;
+    dismiss(&daemon, ids.iter().filter(|id| Some(*id) != spared)).await;
 
     let results = racers.into_iter().map(|Racer { output, end, .. }| {
         let (exited, truncated) =
@@ -113,11 +120,14 @@ async fn first_to_succeed(daemon: &Arc<Daemon>, racers: &mut [Racer], request: &
     }
 }
 
-async fn take_over(daemon: Arc<Daemon>, vm: VmId, winner: VmId, index: usize) -> Result<()> {
+async fn take_over(daemon: Arc<Daemon>, vm: VmId, winner: VmId, index: usize, began: u64) -> Result<()> {
     let state = checkpoint::take(&daemon.turn(winner.as_str()).await?, CheckpointReason::Race).await?;
     let mut turn = daemon.turn(vm.as_str()).await?;
     // The VM has run on beside its forks, and what it did meanwhile is not lost.
-    checkpoint::take(&turn, CheckpointReason::Race).await?;
+    if !recover::is_due(&turn.vm) {
+        checkpoint::take(&turn, CheckpointReason::Race).await?;
+    }
+    signals::untake_since(&daemon, &vm, began);
     rollback::replace(&mut turn, &state.record).await?;
     let message = format!("command {} won a race in its fork {winner}", index + 1);
     rollback::note(&turn, &state.record, &message).await;

@@ -6,13 +6,13 @@
 use std::time::{Duration, SystemTime};
 
 use ramet_protocol::api::{Code, EventDetails, EventKind, SnapshotId};
-use ramet_protocol::limits::MAX_RECOVERIES_PER_HOUR;
+use ramet_protocol::limits::{MAX_KEPT_DISKS, MAX_RECOVERIES_PER_HOUR};
 use tokio::time::Instant;
 
 use crate::actor::Actor;
 use crate::calls::signals;
-use crate::database::SnapshotRecord;
-use crate::error::{Context, Result};
+use crate::database::{SnapshotRecord, VmRecord};
+use crate::error::{Context, Error, Result};
 use crate::log;
 use crate::turn::Turn;
 use crate::verbs::{rollback, snapshot};
@@ -42,15 +42,34 @@ fn obstacle(turn: &Turn) -> Result<Option<String>> {
         Some("it has no checkpoint to go back to".to_owned())
     } else if database.count_kept_disks(&turn.vm.id, KEPT_DISK_LABEL, &since)? >= MAX_RECOVERIES_PER_HOUR {
         Some(format!("it has done so {MAX_RECOVERIES_PER_HOUR} times in the last hour"))
+    } else if database.count_kept_disks(&turn.vm.id, KEPT_DISK_LABEL, "")? >= MAX_KEPT_DISKS {
+        Some(format!(
+            "{MAX_KEPT_DISKS} of its disks are kept already, as snapshots labelled {KEPT_DISK_LABEL}"
+        ))
     } else {
         None
     })
 }
 
+/// Whether the VM has crashed, and its next start is to go back to its last checkpoint.
+pub fn is_due(vm: &VmRecord) -> bool {
+    vm.interrupted && vm.settings.life.checkpoints.recover
+}
+
+/// For a verb whose work the recovery would undo, or that would take its checkpoint away.
+pub fn refuse_if_due(turn: &Turn) -> Result<()> {
+    if is_due(&turn.vm)
+        && turn.process().is_none()
+        && turn.daemon.database.last_checkpoint(&turn.vm)?.is_some()
+    {
+        return Err(Error::new(Code::WrongState, "it has crashed, and has yet to recover; start it first"));
+    }
+    Ok(())
+}
+
 /// For a stopped VM that is to start. False if it should boot from its disk after all.
 pub async fn instead_of_boot(turn: &mut Turn) -> Result<bool> {
-    let is_wanted = turn.vm.interrupted && turn.vm.settings.life.checkpoints.recover;
-    let Some(last) = turn.daemon.database.last_checkpoint(&turn.vm)?.filter(|_| is_wanted) else {
+    let Some(last) = turn.daemon.database.last_checkpoint(&turn.vm)?.filter(|_| is_due(&turn.vm)) else {
         return Ok(false);
     };
     match Actor::Ramet.does(go_back(turn, &last.id)).await {

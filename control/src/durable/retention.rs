@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ramet_protocol::api::{Checkpoints, SnapshotId};
+use ramet_protocol::api::{Checkpoint, CheckpointReason, Checkpoints, SnapshotId};
 
 use crate::database::{CheckpointRecord, Wanted, unix_millis};
 use crate::error::Result;
@@ -38,16 +38,19 @@ pub async fn clear(daemon: Arc<Daemon>, ids: Vec<SnapshotId>) {
     }
 }
 
-/// Those with a label are counted apart, so that a timer does not push them out. `all` is oldest first.
+/// Those with a label are counted apart, so that a timer does not push them out; and so are the
+/// guest's of those, so that it does not push out the operator's. `all` is oldest first.
 fn surplus<'a, T>(
     all: &'a [(T, CheckpointRecord)],
     rules: &Checkpoints,
     now: u64,
 ) -> impl Iterator<Item = &'a T> {
-    let (mut counts, keep) = ([0; 2], rules.keep);
+    let (mut counts, keep) = ([0; 3], rules.keep);
     let oldest = rules.max_age_seconds.map_or(0, |age| now.saturating_sub(age.saturating_mul(1000)));
     all.iter().rev().enumerate().filter_map(move |(index, (id, checkpoint))| {
-        let count = &mut counts[usize::from(checkpoint.shown.label.is_some())];
+        let Checkpoint { label, reason } = &checkpoint.shown;
+        let sort = if label.is_none() { 0 } else { 1 + usize::from(*reason == CheckpointReason::Guest) };
+        let count = &mut counts[sort];
         *count += 1;
         (*count > keep || index > 0 && checkpoint.taken_at < oldest).then_some(id)
     })
@@ -55,15 +58,14 @@ fn surplus<'a, T>(
 
 #[cfg(test)]
 mod tests {
-    use ramet_protocol::api::{Checkpoint, CheckpointReason};
-
     use super::*;
 
-    /// One is taken each second, and those in capitals have a label.
+    /// One is taken each second, and those in capitals have a label. G is the guest's.
     fn going(names: &str, keep: u32, max_age_seconds: Option<u64>) -> String {
         let record = |(name, second): (char, u64)| {
             let label = name.is_uppercase().then(|| name.to_string());
-            let shown = Checkpoint { label, reason: CheckpointReason::Asked };
+            let reason = if name == 'G' { CheckpointReason::Guest } else { CheckpointReason::Asked };
+            let shown = Checkpoint { label, reason };
             (name, CheckpointRecord { shown, instance: String::new(), taken_at: second * 1000 })
         };
         let all: Vec<_> = names.chars().zip(0..).map(record).collect();
@@ -73,6 +75,7 @@ mod tests {
     #[test]
     fn the_newest_stay_and_a_timer_pushes_out_none_with_a_label() {
         assert_eq!(going("ABCdefg", 2, None), "edA");
+        assert_eq!(going("AGGG", 1, None), "GG");
         assert_eq!(going("Ab", 0, None), "bA");
     }
 

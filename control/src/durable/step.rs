@@ -10,7 +10,9 @@ use ramet_protocol::limits::{DEFAULT_BACKOFF_MS, MAX_BACKOFF_MS, MAX_RETRIES};
 use super::checkpoint::{self, Held};
 use super::retention;
 use crate::Daemon;
+use crate::calls::signals;
 use crate::error::{Context, Error, Result};
+use crate::life::Hold;
 use crate::queue::Alone;
 use crate::verbs::rollback;
 
@@ -28,6 +30,8 @@ pub struct Step {
     checkpoint: Held,
     /// With the one that is under way.
     pub tries: u32,
+    /// So that it does not idle between two tries.
+    in_use: Option<Hold>,
     _only: Alone,
 }
 
@@ -68,7 +72,8 @@ impl Step {
             checkpoint::take(&daemon.turn(id.as_str()).await?, CheckpointReason::Guard).await
         });
         let checkpoint = taken.await.context("cannot take a checkpoint first")?;
-        Ok(Self { daemon: daemon.clone(), vm: vm.clone(), rules, checkpoint, tries: 1, _only })
+        let in_use = daemon.process(vm).map(|vmm| vmm.activity.hold());
+        Ok(Self { daemon: daemon.clone(), vm: vm.clone(), rules, checkpoint, tries: 1, in_use, _only })
     }
 
     /// How long to wait for the next try, if one is due.
@@ -93,12 +98,14 @@ impl Step {
         Ok(undoes.then_some(id))
     }
 
-    async fn go_back(self) -> Result<Self> {
+    async fn go_back(mut self) -> Result<Self> {
         let what = format!("it failed, and the VM cannot go back to {}", self.checkpoint.record.id);
         let daemon = self.daemon.clone();
         let gone_back = daemon.carry_out(|daemon| async move {
             let (mut turn, checkpoint) = (daemon.turn(self.vm.as_str()).await?, &self.checkpoint.record);
+            checkpoint.checkpoint.iter().for_each(|it| signals::untake_since(&daemon, &self.vm, it.taken_at));
             rollback::replace(&mut turn, checkpoint).await?;
+            self.in_use = turn.process().map(|vmm| vmm.activity.hold());
             rollback::note(&turn, checkpoint, "a guarded command had failed").await;
             Ok(self)
         });

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use ramet_protocol::api::{CheckpointReason, SnapshotId, VmId, VmState};
+use ramet_protocol::api::{Checkpoint, CheckpointReason, SnapshotId, VmId, VmState};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -66,15 +66,17 @@ pub fn keep_time(daemon: Arc<Daemon>, id: VmId, vmm: Arc<Vmm>) -> BoxFuture<'sta
     })
 }
 
-/// Commands that end together share one checkpoint.
-pub async fn after_command(daemon: &Arc<Daemon>, id: &VmId) {
-    let is_wanted =
-        || matches!(daemon.database.vm(id.as_str()), Ok(Some(vm)) if vm.settings.life.checkpoints.after_exec);
-    let Some(vmm) = daemon.process(id).filter(|_| is_wanted()) else { return };
+/// Commands that end together share one checkpoint. False if the VM is to have one, and has not.
+pub async fn after_command(daemon: &Arc<Daemon>, id: &VmId) -> bool {
+    if !matches!(daemon.database.vm(id.as_str()), Ok(Some(vm)) if vm.settings.life.checkpoints.after_exec) {
+        return true;
+    }
+    let Some(vmm) = daemon.process(id) else { return false };
     let ended = Instant::now();
     let is_lacking = move |clock: &Clock| locked(&clock.covered).is_none_or(|covered| covered < ended);
     // Without a turn, the VM is being suspended or is gone.
     let _ = take_if(daemon, id, &vmm, CheckpointReason::Exec, is_lacking).await;
+    !is_lacking(&vmm.checkpoints)
 }
 
 async fn take_if(
@@ -101,7 +103,8 @@ pub async fn checkpoint_for_guest(
     label: Option<String>,
 ) -> Result<SnapshotId> {
     let (vm, id) = (vm.to_string(), SnapshotId::from_random(random()?));
-    Ok(daemon.carry_out(|daemon| checkpoint::asked(daemon, vm, id, label)).await?.id)
+    let shown = Checkpoint { label, reason: CheckpointReason::Guest };
+    Ok(daemon.carry_out(|daemon| checkpoint::asked(daemon, vm, id, shown)).await?.id)
 }
 
 /// Gives a running VM that recovers from crashes something to go back to.
@@ -116,6 +119,13 @@ pub async fn anchor(turn: &Turn) {
 pub async fn after_suspend(turn: &Turn) {
     if turn.vm.settings.life.checkpoints.recover && turn.vm.state == VmState::Suspended {
         Actor::Ramet.does(checkpoint::try_to_take(turn, CheckpointReason::Suspend)).await;
+    }
+}
+
+/// So that no crash brings the smaller disk back.
+pub async fn after_resize(turn: &Turn) {
+    if turn.vm.settings.life.checkpoints.recover && turn.process().is_some() {
+        Actor::Ramet.does(checkpoint::try_to_take(turn, CheckpointReason::Resize)).await;
     }
 }
 

@@ -39,10 +39,18 @@ enum Ending<'a> {
 
 impl Daemon {
     /// Returns once the exit is recorded, and what follows a command is done, by this caller or another.
-    async fn command_exited(self: &Arc<Self>, vm: &VmId, id: &str, exited: Exited, took_ms: Option<u64>) {
+    /// False if its checkpoint is lacking.
+    async fn command_exited(
+        self: &Arc<Self>,
+        vm: &VmId,
+        id: &str,
+        exited: Exited,
+        took_ms: Option<u64>,
+    ) -> bool {
         let _alone = self.queues.alone(&format!("command {vm} {id}")).await;
-        if let Some(actor) = self.end_command(vm.as_str(), id, Ending::Exited(exited, took_ms)) {
-            actor.does(crate::durable::after_command(self, vm)).await;
+        match self.end_command(vm.as_str(), id, Ending::Exited(exited, took_ms)) {
+            Some(actor) => actor.does(crate::durable::after_command(self, vm)).await,
+            None => true,
         }
     }
 
@@ -83,7 +91,7 @@ impl Daemon {
         let may_go_on = match kind {
             EventKind::Suspended => true,
             EventKind::Crashed | EventKind::Killed => {
-                matches!(self.database.vm(vm), Ok(Some(vm)) if vm.interrupted && vm.settings.life.checkpoints.recover)
+                matches!(self.database.vm(vm), Ok(Some(vm)) if crate::durable::recover::is_due(&vm))
             }
             _ => false,
         };

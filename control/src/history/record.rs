@@ -131,11 +131,12 @@ impl Entry {
 }
 
 impl Watch {
-    /// Await it before the client is told.
-    pub async fn exited(mut self, exited: Exited) {
+    /// Await it before the client is told. False if the checkpoint that is to follow it is lacking.
+    pub async fn exited(mut self, exited: Exited) -> bool {
         let Recorder { daemon, vm, .. } = &*self.recorder;
-        daemon.command_exited(vm, &self.id, exited, None).await;
+        let is_safe = daemon.command_exited(vm, &self.id, exited, None).await;
         self.is_over = true;
+        is_safe
     }
 }
 

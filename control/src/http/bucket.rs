@@ -5,8 +5,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use ramet_protocol::api::{
-    BucketContents, DeleteFromBucket, Empty, Pruned, PullSnapshot, PullVm, PulledSnapshot, PulledVm,
-    PushSnapshot, PushVm, Pushed, UseBucket,
+    BucketContents, DeleteFromBucket, Empty, Pruned, PullSnapshot, PullVm, PulledSnapshot, PushSnapshot,
+    PushVm, Pushed, UseBucket, Vm,
 };
 use utoipa_axum::routes;
 
@@ -59,12 +59,12 @@ async fn push_vm(
 }
 
 /// Take a VM over from the daemon's bucket, without starting it.
-#[utoipa::path(post, path = "/v1/vms/{id}/pull", request_body = PullVm, responses((status = OK, body = PulledVm)))]
+#[utoipa::path(post, path = "/v1/vms/{id}/pull", request_body = PullVm, responses((status = OK, body = Vm)))]
 async fn pull_vm(
     State(daemon): Shared,
     Params(id): Params<String>,
     Body(request): Body<PullVm>,
-) -> Result<Json<PulledVm>> {
+) -> Result<Json<Vm>> {
     take_over::pull(&daemon, &id, request).await.map(Json)
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use ramet_protocol::api::{CheckpointVm, RaceResult, RaceVm, Snapshot};
+use ramet_protocol::api::{Checkpoint, CheckpointReason, CheckpointVm, RaceResult, RaceVm, Snapshot};
 use tokio::sync::oneshot;
 use utoipa_axum::routes;
 
@@ -30,7 +30,8 @@ async fn checkpoint_vm(
     attempt: Attempt,
     Body(CheckpointVm { label }): Body<CheckpointVm>,
 ) -> Result<Json<Snapshot>> {
-    daemon.carry_out(|daemon| checkpoint::asked(daemon, id, attempt.snapshot_id(), label)).await.map(Json)
+    let shown = Checkpoint { label, reason: CheckpointReason::Asked };
+    daemon.carry_out(|daemon| checkpoint::asked(daemon, id, attempt.snapshot_id(), shown)).await.map(Json)
 }
 
 /// Run each command in a fork of its own, and give the VM the state of the first that succeeds

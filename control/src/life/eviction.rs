@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ramet_protocol::api::{Code, VmState};
+use ramet_protocol::size::{MIB, Size};
 use ramet_snapshot::{Pool, stored_bytes};
 
 use crate::config::Budget;
 use crate::database::{Kind, LAYER_RANK, Victim, now};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::verbs::delete;
 use crate::{Daemon, blocking, images, log};
 
@@ -48,7 +49,7 @@ pub(super) async fn keep_within_budget(daemon: Arc<Daemon>) {
 async fn evict_until_within(daemon: &Arc<Daemon>) -> Result<Usage> {
     let mut busy = Vec::new();
     loop {
-        let usage = measure(daemon).await?;
+        let usage = measure(daemon, 0).await?;
         if usage != Usage::Over {
             return Ok(usage);
         }
@@ -66,20 +67,34 @@ async fn evict_until_within(daemon: &Arc<Daemon>) -> Result<Usage> {
     }
 }
 
-async fn measure(daemon: &Daemon) -> Result<Usage> {
+/// For what a stranger sends, which must not be able to push the operator's VMs out.
+pub async fn check_fits(daemon: &Daemon, bytes: u64) -> Result<()> {
+    if measure(daemon, bytes).await? != Usage::Over {
+        return Ok(());
+    }
+    let size = Size(bytes.div_ceil(MIB).saturating_mul(MIB));
+    let message =
+        format!("its {size} would pass the storage budget; free disk space, or raise storageBudget");
+    Err(Error::new(Code::NoSpace, message))
+}
+
+/// As it would be with `more` bytes stored.
+async fn measure(daemon: &Daemon, more: u64) -> Result<Usage> {
     let (home, budget) = (daemon.home.clone(), daemon.config.storage_budget);
     blocking(move || {
         // Nothing is evicted for files that are only passing through.
         let passing = || stored_bytes(&home.scratch());
-        let own = || Ok::<_, io::Error>(stored_bytes(home.path())?.saturating_sub(passing()?));
+        let own =
+            || Ok::<_, io::Error>(stored_bytes(home.path())?.saturating_sub(passing()?).saturating_add(more));
         let usage = || -> Result<Usage> {
             Ok(match budget {
                 Budget::Bytes(limit) if own()? > limit.0 => Usage::Over,
                 Budget::Bytes(_) => Usage::Within,
                 Budget::Percent(percent) => {
                     let disk = rustix::fs::statvfs(home.path())?;
-                    let used = disk.f_blocks.saturating_sub(disk.f_bfree);
-                    let bytes = excess(used, disk.f_bavail, percent).saturating_mul(disk.f_frsize);
+                    let taken = (more / disk.f_frsize.max(1)).min(disk.f_bavail);
+                    let used = disk.f_blocks.saturating_sub(disk.f_bfree) + taken;
+                    let bytes = excess(used, disk.f_bavail - taken, percent).saturating_mul(disk.f_frsize);
                     match bytes.saturating_sub(passing()?) {
                         0 => Usage::Within,
                         excess if excess > own()? => Usage::Hopeless,

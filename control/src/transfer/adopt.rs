@@ -3,7 +3,7 @@
 use ramet_protocol::api::{Code, EventKind, Name, SnapshotId};
 use ramet_snapshot::Outline;
 
-use super::{Checked, Description, Outgoing, damaged};
+use super::{Checked, Description, Outgoing, Trust, damaged};
 use crate::database::{Kind, SnapshotRecord};
 use crate::error::{Error, Result};
 use crate::verbs::delete::clear_snapshot;
@@ -68,6 +68,11 @@ pub async fn adopt(
     }
     clear_if_partial(daemon, id).await?;
     let (mut settings, mut notices) = (checked.settings.clone(), checked.notices.clone());
+    if checked.trust == Trust::Untrusted && settings.life != daemon.default_life() {
+        // They could keep its VMs awake, and their checkpoints filling the disk, for ever.
+        settings.life = daemon.default_life();
+        notices.push("gave it this host's idle timeout, persistence and checkpoint rules".into());
+    }
     settings.life.persistence = settings.life.persistence.checked_for_snapshot().map_err(damaged)?;
     let source = crate::database::VmRecord::new(description.source_vm_id.clone(), None, settings.clone());
     let record = SnapshotRecord {

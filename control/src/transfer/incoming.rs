@@ -25,6 +25,7 @@ pub struct Incoming {
     scratch: Scratch,
     settings: Settings,
     notices: Vec<String>,
+    trust: Trust,
     /// Of the bytes that were announced.
     left: AtomicU64,
 }
@@ -39,6 +40,7 @@ pub struct Checked {
     /// What was dropped, for the user.
     pub notices: Vec<String>,
     pub(super) fingerprint: String,
+    pub(super) trust: Trust,
 }
 
 struct Scratch(PathBuf);
@@ -62,7 +64,7 @@ impl Incoming {
         if trust == Trust::Untrusted {
             staging.distrust();
         }
-        Ok(Self { staging, scratch, settings, notices, left: data_bytes.into() })
+        Ok(Self { staging, scratch, settings, notices, trust, left: data_bytes.into() })
     }
 
     /// `layer` is an index into [`Outline::layers`]. Pieces may come in any order, from any thread.
@@ -92,13 +94,13 @@ impl Incoming {
 
     /// Reads every layer back, and compares it with its hash.
     pub fn finish(self) -> Result<Checked> {
-        let Self { staging, scratch, settings, notices, .. } = self;
+        let Self { staging, scratch, settings, notices, trust, .. } = self;
         // No TAP device and no DNS server: those are the other host's.
         let (egress, rate_limits) = (settings.policy.egress.clone(), settings.policy.rate_limits);
         let folder = staging.finish(net::Settings { egress, rate_limits, ..net::Settings::default() })?;
         let outline = Outline::of(&folder.load()?)?;
         let (has_memory, fingerprint) = (outline.manifest().has_memory(), outline.fingerprint()?);
-        Ok(Checked { folder, _scratch: scratch, has_memory, settings, notices, fingerprint })
+        Ok(Checked { folder, _scratch: scratch, has_memory, settings, notices, fingerprint, trust })
     }
 }
 

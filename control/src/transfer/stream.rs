@@ -64,7 +64,9 @@ pub async fn import(daemon: &Arc<Daemon>, archive: Body, naming: Naming) -> Resu
     })
     .await?;
     // One that is here already is read all the same, so that success always means a sound archive.
-    check_ahead(daemon, &description, &outline, &naming).await?;
+    if check_ahead(daemon, &description, &outline, &naming).await?.is_none() {
+        crate::life::eviction::check_fits(daemon, description.data_bytes).await?;
+    }
     let (home, settings, data_bytes) =
         (daemon.home.clone(), description.settings.clone(), description.data_bytes);
     let receive =

@@ -17,7 +17,10 @@ use super::file::{Chain, Kind, Whole};
 use super::sample::{PAGES, on_top, runs, seeded, store};
 use super::*;
 use crate::Daemon;
+use crate::config::Config;
 use crate::database::{SnapshotRecord, VmRecord};
+use crate::home::Home;
+use crate::listen::Access;
 
 const ID: &str = "snap-0123456789ab";
 
@@ -37,6 +40,7 @@ impl Host {
         let host = Self::new();
         let settings = json!({
             "cpus": 1, "memoryBytes": 64 * MIB, "diskBytes": 64 * MIB, "image": "default", "secrets": ["TOKEN"],
+            "life": {"idleTimeoutSeconds": null, "persistence": {"type": "persistent"}},
             "env": {"A": "b"}, "labels": {"team": "x"},
             "policy": {"egress": {
                 "base": "none", "allow": ["host.ramet.internal", "10.0.0.0/8", "*.a.test:443"], "deny": [":25"],
@@ -164,6 +168,7 @@ async fn an_import_has_every_byte_and_nothing_of_this_host() {
     let record = to.daemon.snapshot(ID).unwrap();
     let egress = json!({"base": "none", "allow": ["*.a.test:443"], "deny": [":25"]});
     assert!(record.settings.secrets.is_empty() && record.recipe.is_none() && record.settings.env["A"] == "b");
+    assert_eq!(record.settings.life, to.daemon.default_life());
     assert!(is_foreign(&record) && to.daemon.database.snapshot_by_key("key").unwrap().is_none());
     let network = &new.machine.network;
     assert_eq!([json!(record.settings.policy.egress), json!(network.egress)], [egress.clone(), egress]);
@@ -275,7 +280,7 @@ async fn a_forged_archive_with_right_checksums_is_refused_by_its_cause() {
     host.refuses(
         &parts.with(|parts| parts.description["dataBytes"] = json!(u64::MAX)),
         "NO_SPACE",
-        "free disk space",
+        "disk space",
     )
     .await;
     assert_eq!(host.import("", &parts.with(|_| ())).await["id"], ID);
@@ -289,4 +294,13 @@ async fn the_export_of_a_damaged_snapshot_breaks_off() {
     file.unwrap().write_all_at(b"!", 5).unwrap();
     let error = host.call("GET", "/v1/vms/snapshots/base/export", b"").await.unwrap_err();
     assert!(error.to_string().contains("altered"), "{error}");
+}
+
+#[tokio::test]
+async fn an_import_evicts_nothing() {
+    let archive = Host::holding(&seeded("memory", 9 << 20)).export().await;
+    let (home, config) = (tempfile::tempdir().unwrap(), Config::parse("storageBudget = '8M'").unwrap());
+    let access = Access { url: "http://127.0.0.1:1".into(), api_key: "key".into() };
+    let daemon = Daemon::open(Home::at(home.path()).unwrap(), access, false, config).unwrap();
+    Host { daemon, home }.refuses(&archive, "NO_SPACE", "storage budget").await;
 }

@@ -8,7 +8,7 @@ use ramet_protocol::limits::{check_disk, check_machine};
 use ramet_protocol::size::Size;
 
 use super::power;
-use crate::durable::triggers;
+use crate::durable::{recover, triggers};
 use crate::error::{Context, Error, Result};
 use crate::life::parse_alarm;
 use crate::turn::Turn;
@@ -61,6 +61,7 @@ pub async fn resize(daemon: Arc<Daemon>, vm: String, request: ResizeVm) -> Resul
 }
 
 async fn apply_sizes(turn: &mut Turn, request: &ResizeVm) -> Result<()> {
+    recover::refuse_if_due(turn)?;
     let old = turn.vm.settings.clone();
     let (cpus, memory, disk) = ramet_spec::sizes(request)?;
     let cpus = cpus.unwrap_or(old.cpus);
@@ -93,6 +94,7 @@ async fn apply_sizes(turn: &mut Turn, request: &ResizeVm) -> Result<()> {
             agent::ask(&guest, Request::GrowDisk { bytes: new_disk.0 }).await
         };
         grown.await.context("its disk will have the new size after its next boot, but not now")?;
+        triggers::after_resize(turn).await;
     }
     Ok(())
 }

@@ -37,6 +37,10 @@ pub async fn fork_adapted(
     if let Some(forks) = made_before(&daemon, count, &attempt)? {
         return Ok(forks);
     }
+    if let Some(from) = &request.from {
+        // The parent's other verbs do not wait for a bucket.
+        crate::bucket::snapshots::pull_if_missing(&daemon, from).await?;
+    }
     let mut parent = daemon.turn_for_use(&vm).await?;
     let began = std::time::Instant::now();
     parent.mark_used()?;

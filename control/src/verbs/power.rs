@@ -34,7 +34,7 @@ pub async fn start(daemon: &Arc<Daemon>, vm: String, request: StartVm, is_freest
         activity_threshold_bytes: request.activity_threshold_bytes,
         ..ChangeLife::default()
     };
-    crate::bucket::take_over::bring_if_away(daemon, &vm).await?;
+    let notices = crate::bucket::take_over::bring_if_away(daemon, &vm).await?;
     let started = daemon.carry_out(|daemon| async move {
         let mut turn = daemon.turn_for_use(&vm).await?;
         let what = format!("cannot start {}", turn.vm.label());
@@ -45,7 +45,7 @@ pub async fn start(daemon: &Arc<Daemon>, vm: String, request: StartVm, is_freest
         turn.process().iter().for_each(|vmm| vmm.activity.touch());
         Ok(turn.describe())
     });
-    let vm = started.await?;
+    let vm = Vm { notices, ..started.await? };
     if request.wait_for_ready_signal {
         let (_, guest) = daemon.reach(vm.id.as_str(), "wait for").await?;
         // The guests of Freestyle's clients know no `ramet-guest ready`.

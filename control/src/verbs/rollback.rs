@@ -8,6 +8,7 @@ use ramet_protocol::api::{EventDetails, EventKind, RollbackVm, Vm, VmState};
 
 use super::delete::clear_scrap;
 use super::launch::{Source, launch};
+use crate::bucket::snapshots::pull_if_missing;
 use crate::database::{Settings, SnapshotRecord, VmRecord};
 use crate::durable::triggers;
 use crate::error::{Context, Result};
@@ -19,6 +20,8 @@ use crate::vmm::{Identity, Vmm, traffic_of};
 use crate::{Daemon, random};
 
 pub async fn rollback(daemon: Arc<Daemon>, vm: String, request: RollbackVm) -> Result<Vm> {
+    // The VM's other verbs do not wait for a bucket.
+    pull_if_missing(&daemon, &request.snapshot_id).await?;
     let mut turn = daemon.turn_for_use(&vm).await?;
     let (snapshot, _held) = daemon.hold_snapshot(&request.snapshot_id).await?;
     let what = format!("cannot roll {} back to {}", turn.vm.label(), snapshot.label());

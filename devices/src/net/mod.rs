@@ -40,6 +40,8 @@ pub struct Net {
     received: Direction,
     /// The most bytes of both directions together, but for the frame that passes it.
     allowance: Option<u64>,
+    /// No later allowance opens it again.
+    is_closed: bool,
     timer: Timer,
     dropped: u64,
     is_streaming: bool,
@@ -86,6 +88,7 @@ impl Net {
             sent,
             received,
             allowance: None,
+            is_closed: false,
             timer: Timer::new()?,
             dropped: 0,
             is_streaming: false,
@@ -109,10 +112,16 @@ impl Net {
         self.allowance = bytes;
     }
 
+    /// Stops all traffic for good if there is an allowance, and says whether there is.
+    pub fn close_if_metered(&mut self) -> bool {
+        self.is_closed |= self.allowance.is_some();
+        self.is_closed
+    }
+
     /// How long the next frame of a direction is held back, if it is.
     fn wait(&self, direction: &Direction, now: Instant) -> Option<Duration> {
         let is_spent = self.allowance.is_some_and(|bytes| self.sent.bytes + self.received.bytes >= bytes);
-        is_spent.then_some(SPENT_WAIT).or_else(|| direction.bucket.wait(now))
+        (is_spent || self.is_closed).then_some(SPENT_WAIT).or_else(|| direction.bucket.wait(now))
     }
 
     /// Whether the guest's last frames came in bulk.

@@ -34,7 +34,7 @@ impl Agent {
         }
     }
 
-    fn ask<T: Send + 'static>(&self, ask: fn(Caller) -> io::Result<T>) -> JoinHandle<T> {
+    fn call_with<T: Send + 'static>(&self, ask: fn(Caller) -> io::Result<T>) -> JoinHandle<T> {
         let caller = Caller::within(&self.1);
         thread::spawn(move || ask(caller).unwrap())
     }
@@ -83,11 +83,11 @@ fn the_generation_changes_with_a_fork_or_a_restore_and_not_with_a_resume() {
 #[test]
 fn a_call_is_sent_again_after_a_resume_and_holds_up_no_other() {
     let agent = Agent::start();
-    let checkpoint = agent.ask(|caller| caller.checkpoint(Some("x")));
+    let checkpoint = agent.call_with(|caller| caller.checkpoint(Some("x")));
     let first = agent.attend("a", "a", None).hear();
     let mut daemon = agent.attend("a", "a", None);
     assert_eq!(daemon.hear(), first);
-    let progress = agent.ask(|caller| caller.progress(&["5%"]));
+    let progress = agent.call_with(|caller| caller.progress(&["5%"]));
     let (id, call) = daemon.hear();
     assert_eq!(call, Call::Progress { percent: Some(5), message: None });
     daemon.answer(id, Answer::Done);
@@ -100,9 +100,9 @@ fn a_call_is_sent_again_after_a_resume_and_holds_up_no_other() {
 fn a_fork_repeats_no_call_of_its_parent_and_waits_anew() {
     let agent = Agent::start();
     let mut parent = agent.attend("a", "a", None);
-    let checkpoint = agent.ask(|caller| caller.checkpoint(None));
+    let checkpoint = agent.call_with(|caller| caller.checkpoint(None));
     parent.hear();
-    let wait = agent.ask(|caller| caller.wait("x", None));
+    let wait = agent.call_with(|caller| caller.wait("x", None));
     let (old, call) = parent.hear();
 
     let mut fork = agent.attend("b", "b", Some("a"));

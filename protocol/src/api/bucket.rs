@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Name, Snapshot, SnapshotId, Vm, VmId};
+use super::{Name, Snapshot, SnapshotId, VmId};
 
 /// What is left out comes from the daemon's configuration or environment.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,16 +136,6 @@ pub struct PulledSnapshot {
     #[serde(flatten)]
     pub snapshot: Snapshot,
     pub received_bytes: u64,
-    /// What was dropped or kept on the way in.
-    pub notices: Vec<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(rename_all = "camelCase")]
-pub struct PulledVm {
-    #[serde(flatten)]
-    pub vm: Vm,
     /// What was dropped or kept on the way in.
     pub notices: Vec<String>,
 }

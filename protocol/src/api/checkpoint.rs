@@ -67,7 +67,11 @@ pub enum CheckpointReason {
     Guard,
     /// The VM was about to take over the state of a race's winner.
     Race,
-    /// A client or the guest asked. Also stands for any reason of a later release.
+    /// The VM recovers from crashes, and its disk had grown.
+    Resize,
+    /// A program in the guest asked.
+    Guest,
+    /// A client asked. Also stands for any reason of a later release.
     #[serde(other)]
     Asked,
 }

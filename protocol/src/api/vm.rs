@@ -86,6 +86,9 @@ pub struct Vm {
     /// The names of the signals that the guest waits for.
     #[serde(default)]
     pub waiting_for: Vec<String>,
+    /// Only in the reply that took it over from a bucket: from whom, and what was dropped on the way in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<String>,
     /// The VM's `ramet-vmm` process, on the host that runs it.
     pub pid: Option<u32>,
     /// Why the VM is not running.

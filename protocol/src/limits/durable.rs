@@ -7,6 +7,8 @@ pub const MAX_KEPT_CHECKPOINTS: u32 = 1000;
 pub const MAX_CHECKPOINT_SECONDS: u64 = 365 * 24 * 3600;
 /// How often a VM comes back by itself in one hour. Each time keeps a disk.
 pub const MAX_RECOVERIES_PER_HOUR: u64 = 10;
+/// With this many disks kept from its crashes, a VM no longer comes back by itself.
+pub const MAX_KEPT_DISKS: u64 = 100;
 pub const MAX_RETRIES: u32 = 100;
 /// The wait before the first retry, unless the request says.
 pub const DEFAULT_BACKOFF_MS: u64 = 1000;

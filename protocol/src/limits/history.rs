@@ -8,6 +8,8 @@ pub const MAX_HISTORY_CHECKPOINTS: u32 = 10_000;
 pub const MAX_HISTORY_PROGRESS_EVENTS: u32 = 1000;
 /// How many of its waits and signals are.
 pub const MAX_HISTORY_SIGNAL_EVENTS: u32 = 2000;
+/// How many of its guest's reports of spending are.
+pub const MAX_HISTORY_SPENDING_EVENTS: u32 = 10_000;
 /// How many of all its other events are.
 pub const MAX_HISTORY_LIFE_EVENTS: u32 = 10_000;
 /// How long the history of a deleted VM is kept, and of how many such VMs.

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use kvm_ioctls::{IoEventAddress, VmFd};
 use ramet_devices::GuestRam;
@@ -15,6 +16,7 @@ use ramet_devices::net::Net;
 use ramet_devices::serial::Serial;
 use ramet_devices::virtio::{Device, Mmio, MmioState, QUEUE_NOTIFY, Registers};
 use ramet_devices::vsock::Vsock;
+use ramet_protocol::limits::BUDGET_LOOK_MILLIS;
 use ramet_protocol::net::RateLimits;
 use ramet_snapshot::disk::Disk;
 use ramet_snapshot::memory::Handle;
@@ -167,6 +169,15 @@ impl Board {
         if let Some(net) = &self.net {
             net.with(|net| net.allow(network_bytes));
             net.kick();
+        }
+    }
+
+    /// The counters end with this process, so a guest could hide its traffic by rebooting between two
+    /// readings. Where they are charged, this leaves time for one more.
+    pub fn await_last_reading(&self) {
+        if self.net.as_ref().is_some_and(|net| net.with(|net| net.close_if_metered())) {
+            // The filter allows a futex, and no sleep. Nothing unparks a vCPU's thread.
+            std::thread::park_timeout(Duration::from_millis(2 * BUDGET_LOOK_MILLIS));
         }
     }
 

@@ -63,16 +63,13 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_exit_group,
 ];
 
-/// What making a VM takes besides: threads, events, and the filter that follows. Still no file is
-/// opened, no program started and no other process signalled.
+/// What making a VM takes besides threads: events, and the filter that follows. Still no file is
+/// opened, no process started and no other process signalled.
 const TO_START: &[libc::c_long] = &[
-    libc::SYS_clone,
-    libc::SYS_clone3,
     libc::SYS_rt_sigaction,
     libc::SYS_eventfd2,
     libc::SYS_epoll_create1,
     libc::SYS_timerfd_create,
-    libc::SYS_fcntl,
     libc::SYS_statx,
     libc::SYS_prctl,
     libc::SYS_seccomp,
@@ -86,24 +83,23 @@ const KVM_IOCTL: u64 = 0xae00;
 
 /// Puts every thread of this process under the filter. Any other call ends the process.
 pub fn confine() -> Result<()> {
-    apply(&[], SeccompAction::KillProcess)
+    apply(false, SeccompAction::KillProcess)
 }
 
 /// As [`confine`], for a runner that has yet to read a stranger's data and make its VM of it. Any other
-/// call fails, since the C library tries some that it can do without.
+/// call is said not to exist, since the C library tries some that it can do without. One is `clone3`,
+/// whose flags no filter can see.
 pub fn confine_early() -> Result<()> {
-    apply(TO_START, SeccompAction::Errno(libc::EPERM as u32))
+    apply(true, SeccompAction::Errno(libc::ENOSYS as u32))
 }
 
-fn apply(more: &[libc::c_long], otherwise: SeccompAction) -> Result<()> {
-    let result = filter(more, otherwise).and_then(|program| seccompiler::apply_filter_all_threads(&program));
+fn apply(is_early: bool, otherwise: SeccompAction) -> Result<()> {
+    let result =
+        filter(is_early, otherwise).and_then(|program| seccompiler::apply_filter_all_threads(&program));
     result.map_err(|error| Error::internal(error).during("confine the VM's process"))
 }
 
-fn filter(
-    more: &[libc::c_long],
-    otherwise: SeccompAction,
-) -> std::result::Result<BpfProgram, seccompiler::Error> {
+fn filter(is_early: bool, otherwise: SeccompAction) -> std::result::Result<BpfProgram, seccompiler::Error> {
     let argument = |index, compare, value| {
         SeccompRule::new(vec![SeccompCondition::new(index, SeccompCmpArgLen::Dword, compare, value)?])
     };
@@ -132,7 +128,15 @@ fn filter(
         (libc::SYS_tgkill, vec![equals(0, std::process::id() as i32)?]),
         (libc::SYS_prctl, vec![equals(0, libc::PR_SET_NAME)?, equals(0, libc::PR_SET_THP_DISABLE)?]),
     ]);
-    rules.extend(more.iter().map(|call| (*call, Vec::new())));
+    if is_early {
+        let thread = libc::CLONE_THREAD as u64;
+        rules.extend(TO_START.iter().map(|call| (*call, Vec::new())));
+        rules.insert(libc::SYS_clone, vec![argument(0, SeccompCmpOp::MaskedEq(thread), thread)?]);
+        rules
+            .entry(libc::SYS_fcntl)
+            .or_default()
+            .extend([equals(1, libc::F_GETFL)?, equals(1, libc::F_SETFL)?]);
+    }
     Ok(SeccompFilter::new(rules, otherwise, SeccompAction::Allow, TargetArch::x86_64)?.try_into()?)
 }
 
@@ -192,7 +196,11 @@ mod tests {
         if std::env::var_os("CONFINE").is_some() {
             super::confine_early().unwrap();
             let opened = std::thread::spawn(|| std::fs::File::open("/dev/null")).join().unwrap();
-            assert_eq!(opened.unwrap_err().raw_os_error(), Some(libc::EPERM));
+            assert_eq!(opened.unwrap_err().raw_os_error(), Some(libc::ENOSYS));
+            // SAFETY: a child, which the filter must prevent, only fails the assertion.
+            #[allow(unsafe_code)]
+            let forked = unsafe { libc::fork() };
+            assert_eq!(forked, -1);
             super::confine().unwrap();
             std::process::exit(REACHED);
         }

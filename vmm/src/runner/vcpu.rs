@@ -97,10 +97,14 @@ fn run_until_interrupted(vcpu: &mut VcpuFd, board: &Board) {
             Ok(VcpuExit::IoIn(port, data)) => board.read_port(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {
                 if let Some(ending) = board.write_port(port, data) {
+                    board.await_last_reading();
                     std::process::exit(ending as i32);
                 }
             }
-            Ok(VcpuExit::Shutdown) => die("the guest's CPU shut down on a triple fault"),
+            Ok(VcpuExit::Shutdown) => {
+                board.await_last_reading();
+                die("the guest's CPU shut down on a triple fault")
+            }
             Ok(other) => die(format_args!("KVM stopped the guest: {other:?}")),
             Err(error) if error.errno() == libc::EINTR => return,
             // A vCPU that the guest has just started.

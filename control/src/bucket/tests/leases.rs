@@ -1,16 +1,18 @@
 use futures_util::future::join_all;
-use ramet_protocol::api::{PullVm, PulledVm, PushVm};
+use ramet_protocol::api::{PullVm, PushVm, SignalVm, Vm};
 
 use super::*;
+use crate::attempt::Attempt;
 use crate::bucket::{lease, replicate, take_over, vms};
 use crate::budgets;
+use crate::calls::signals;
 
 impl Host {
     pub(super) async fn hand_over(&self, id: &VmId) -> Result<()> {
         vms::push(&self.daemon, id.as_str(), PushVm::default()).await.map(drop)
     }
 
-    async fn take(&self, id: &VmId, force: bool) -> Result<PulledVm> {
+    async fn take(&self, id: &VmId, force: bool) -> Result<Vm> {
         take_over::pull(&self.daemon, id.as_str(), PullVm { force }).await
     }
 
@@ -21,6 +23,11 @@ impl Host {
 
     fn fingerprint(&self, id: &VmId) -> String {
         fingerprint(&self.daemon.home.place(&self.vm(id).folder).dir)
+    }
+
+    async fn delete(&self, id: &VmId) {
+        crate::verbs::delete::vm(self.daemon.clone(), id.to_string(), false).await.unwrap();
+        self.replicate().await;
     }
 
     async fn replicate(&self) {
@@ -83,10 +90,7 @@ async fn replication_hands_over_what_was_suspended_and_withdraws_what_was_delete
     first.replicate().await;
     second.take(&id, false).await.unwrap();
 
-    let turn = second.daemon.turn(id.as_str()).await.unwrap();
-    crate::verbs::delete::remove_vm(&turn, None).await.unwrap();
-    drop(turn);
-    second.replicate().await;
+    second.delete(&id).await;
     assert_refused(first.may_start(&id).await, Code::WrongState, "deleted there");
 }
 
@@ -109,4 +113,34 @@ async fn a_budget_and_its_use_go_with_a_vm_and_come_back() {
     second.hand_over(&id).await.unwrap();
     first.take(&id, false).await.unwrap();
     assert_refused(fork(&first, 5), Code::BudgetExceeded, "of 9 has 4 left");
+}
+
+#[tokio::test]
+async fn signals_go_with_a_vm_and_its_guest_can_tell_that_it_has_moved() {
+    let [first, second] = hosts("");
+    let id = first.add_vm();
+    first.daemon.database.add_signal(&id, "approval", "yes", "request").unwrap();
+    first.hand_over(&id).await.unwrap();
+    second.take(&id, false).await.unwrap();
+    assert_eq!(second.daemon.database.untaken_signals(&id).unwrap(), [("approval".into(), "yes".into())]);
+    assert_ne!(second.vm(&id).folder, first.vm(&id).folder);
+    let signal = SignalVm { name: "late".into(), data: None };
+    let sent = signals::send(first.daemon.clone(), id.to_string(), signal, Attempt::fresh().unwrap()).await;
+    assert_refused(sent, Code::WrongState, "has moved to host-1");
+}
+
+#[tokio::test]
+async fn a_delete_leaves_a_vm_in_the_bucket_only_if_it_was_pushed() {
+    for is_pushed in [false, true] {
+        let [host] = hosts("replicate = true");
+        let id = host.add_vm();
+        replicate::hand_over(&host.daemon, &id).await;
+        host.replicate().await;
+        if is_pushed {
+            host.hand_over(&id).await.unwrap();
+        }
+        host.delete(&id).await;
+        let left = host.daemon.own_bucket().await.unwrap().lease(&id).await.unwrap();
+        assert_eq!(left.map(|(lease, _)| lease.saved.is_some()), is_pushed.then_some(true));
+    }
 }

@@ -1,5 +1,6 @@
 use axum::Router;
 use axum::http::{Method, StatusCode};
+use ramet_protocol::api::BucketAccess;
 use tokio::net::TcpListener;
 
 use super::*;
@@ -44,4 +45,11 @@ async fn a_service_that_ignores_conditions_keeps_no_lease() {
     };
     let host = behind(Router::new().fallback(careless)).await;
     assert_refused(host.hand_over(&host.add_vm()).await, Code::BadRequest, "cannot keep leases");
+}
+
+#[tokio::test]
+async fn the_daemons_credentials_go_to_no_endpoint_that_a_client_chose() {
+    let host = Host::configured("accessKeyId = \"a\"\nsecretAccessKey = \"b\"");
+    let given = BucketAccess { endpoint: Some("http://127.0.0.1:1".into()), ..BucketAccess::default() };
+    assert_refused(host.daemon.bucket(None, given).await, Code::BadRequest, "no credentials");
 }

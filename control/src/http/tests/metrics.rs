@@ -46,7 +46,10 @@ fn names(text: &str) -> impl Iterator<Item = &str> {
 
 #[tokio::test]
 async fn the_example_alerts_name_only_what_is_served_and_the_manual_names_all_of_it() {
-    let page = Api::new().scrape().await;
+    let config = Config::parse("bucket.url = 's3://bucket'").unwrap();
+    let api = Api::configured(tempfile::tempdir().unwrap(), config);
+    crate::bucket::watch::add_metrics(&api.daemon);
+    let page = api.scrape().await;
     let served: Vec<_> = page.lines().filter(|line| line.starts_with("# TYPE")).flat_map(names).collect();
     let alerts = include_str!("../../../../examples/prometheus/alerts.yml");
     assert!(names(alerts).count() > 10);
