@@ -257,3 +257,18 @@ fn every_door_counts_its_command_and_joining_a_terminal_is_free() {
     assert_eq!((used.commands, reached), (Some(4), None));
     assert!(vm.attempt("ssh", &["true"]).text().contains("commands budget"));
 }
+
+#[test]
+#[ignore = "reboots a guest"]
+fn what_a_guest_sends_just_before_it_reboots_is_charged() {
+    let (port, received) = sink();
+    let vm = from_base(&["--budget", "network=1G", "--allow", &format!("{HOST_NAME}:{port}")]);
+    let socket = vm.socket();
+    start_job(
+        &vm,
+        &format!("ramet-guest load upload 1T {HOST_ADDRESS}:{port} & sleep 3; echo b >/proc/sysrq-trigger"),
+    );
+    wait_until("it has rebooted", || socket.status().counters.get("boots") == Some(&1));
+    vm.sh("true");
+    assert!((MIB..=used(&vm, Network)).contains(&received.load(Relaxed)), "{received:?}");
+}

@@ -1,7 +1,7 @@
 //! Guarded commands and races.
 
 use ramet_protocol::api::{ExecResult, RaceResult};
-use ramet_tests::{Home, host, shared, wait_until};
+use ramet_tests::{Home, Vm, host, shared, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -71,4 +71,32 @@ fn a_vm_takes_over_the_state_of_the_first_command_to_succeed_and_no_fork_is_left
     drop(vm);
     home.assert_no_orphans();
     home.assert_nothing_stored();
+}
+
+#[test]
+fn a_try_that_crashes_its_guest_is_undone_and_its_signal_is_given_again() {
+    let vm = shared().vm();
+    let count = vm.start_counter();
+    vm.note("a");
+    vm.attempt("signal", &["go", "once"]).ok();
+    let fatal = format!("WORD=$(ramet-guest wait go); {NOTE}; echo c >/proc/sysrq-trigger");
+    let ended = vm.attempt("exec", &["--rollback-on-failure", &fatal]);
+    ended.exits(125);
+    assert!(ended.stderr.contains("crashed") && ended.stderr.contains("went back to"), "{}", ended.stderr);
+    assert_eq!((vm.notes(), vm.count()), (["a", "a"].map(String::from), count.plus(1)));
+    assert_eq!(vm.sh("ramet-guest wait go"), "once");
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_winner_whose_state_cannot_be_taken_over_is_kept() {
+    let (home, vm) = (shared(), shared().vm());
+    vm.attempt("budget", &["cost=1,grace=1h"]).ok();
+    let ended = vm.attempt("race", &[&format!("WORD=won; {NOTE}; ramet-guest spend 1")]);
+    ended.exits(1);
+    let fork =
+        home.list().into_iter().find(|fork| fork.parent_id.as_ref().is_some_and(|id| id.as_str() == vm.id()));
+    let fork = Vm::new(home, fork.unwrap().id.to_string());
+    assert!(ended.stderr.contains(fork.id()) && ended.stderr.contains("cost budget"), "{}", ended.stderr);
+    assert_eq!(fork.notes(), ["won", "won"]);
 }

@@ -4,6 +4,7 @@ import pytest
 from servers import RESULT, VM, refusal
 
 from ramet import VmSpec
+from ramet.errors import BudgetExceededError
 
 
 @pytest.mark.parametrize(
@@ -100,3 +101,22 @@ def test_a_signal_is_one_keyed_request(server, ramet):
     [request] = server.requests
     assert (request.target, request.body) == ("/v1/vms/a/signal", {"name": "go", "data": "yes\n"})
     assert request.headers["Idempotency-Key"]
+
+
+def test_guards_races_checkpoints_and_budgets_reach_their_routes(server, vm):
+    calls = [
+        lambda: vm.exec("make", rollback_on_failure=True, retries=2, backoff=0),
+        lambda: vm.user("me").race("a", ["b", "c"], timeout=1),
+        lambda: vm.checkpoint("good"),
+        lambda: vm.set_budget(cost="5.00", time=None),
+    ]
+    for call in calls:
+        server.replies += [refusal(402, "BUDGET_EXCEEDED")]
+        with pytest.raises(BudgetExceededError):
+            call()
+    assert [(each.target.rpartition("/")[2], each.body) for each in server.requests] == [
+        ("exec-await", {"command": "make", "rollbackOnFailure": True, "retries": 2, "backoffMs": 0}),
+        ("race", {"commands": ["a", ["b", "c"]], "user": "me", "timeoutMs": 1000}),
+        ("checkpoint", {"label": "good"}),
+        ("budget", {"cost": "5.00", "time": None}),
+    ]

@@ -179,3 +179,18 @@ test("a signal that is cut is sent again with its key", async (t) => {
   assert.deepEqual([requests.length, keys(requests).size], [2, 1]);
   assert.deepEqual([requests[1].url, requests[1].body], ["/v1/vms/vm-1/signal", { name: "go", data: "yes\n" }]);
 });
+
+test("races, checkpoints and budgets reach their routes", async (t) => {
+  const { vm, requests } = await serve(t, [json({ winner: 1 }), json({}), json({})]);
+  assert.equal((await vm.user("me").race(["a", ["b", "c"]], { timeoutMs: 5 })).winner, 1);
+  await vm.checkpoint("good");
+  await vm.setBudget({ cost: "5.00", time: null });
+  assert.deepEqual(
+    requests.map(({ url, body }) => [url, body]),
+    [
+      ["/v1/vms/vm-1/race", { user: "me", timeoutMs: 5, commands: ["a", ["b", "c"]] }],
+      ["/v1/vms/vm-1/checkpoint", { label: "good" }],
+      ["/v1/vms/vm-1/budget", { cost: "5.00", time: null }],
+    ],
+  );
+});

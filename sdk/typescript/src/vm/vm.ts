@@ -67,6 +67,24 @@ export class Vm {
     return this.#call("post", "/v1/vms/{id}/snapshot", { body });
   }
 
+  /** A snapshot that belongs to the VM, and that a crash goes back to. */
+  checkpoint(label?: string): Promise<Schemas["Snapshot"]> {
+    return this.#call("post", "/v1/vms/{id}/checkpoint", { body: { label } });
+  }
+
+  /** Runs each command in a fork. The VM takes over the state of the first that succeeds. */
+  race(
+    commands: Program[],
+    { signal, ...options }: Omit<Schemas["RaceVm"], "commands"> & CallOptions = {},
+  ): Promise<Schemas["RaceResult"]> {
+    return this.#call("post", "/v1/vms/{id}/race", { body: { user: this.#target.user, ...options, commands }, signal });
+  }
+
+  /** Changes the limits that it names. Null removes one. */
+  setBudget(body: Schemas["ChangeBudget"]): Promise<Schemas["Budget"]> {
+    return this.#call("patch", "/v1/vms/{id}/budget", { body });
+  }
+
   /** Goes back to any snapshot. The VM keeps its id and its ports. */
   rollback(snapshot: string | { snapshotId: string }): Promise<Schemas["Vm"]> {
     const snapshotId = typeof snapshot === "string" ? snapshot : snapshot.snapshotId;

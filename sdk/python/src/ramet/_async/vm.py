@@ -59,14 +59,25 @@ class AsyncVm:
         timeout: float | None = None,
         encoding: options.Encoding | None = None,
         check: bool = False,
+        rollback_on_failure: bool = False,
+        retries: int | None = None,
+        backoff: float | None = None,
         idempotency_key: str | None = None,
     ) -> replies.ExecResult:
         """Runs a shell command, or a list of a program and its arguments, to its end, and never twice.
 
         After `timeout` seconds it is killed, with status 124. With `check`, any status but 0 is raised.
+        Each of `retries` starts from the same checkpoint, the first after `backoff` seconds.
         """
         body = given(
-            command=command, workdir=workdir, env=env, timeout_ms=milliseconds(timeout), encoding=encoding
+            command=command,
+            workdir=workdir,
+            env=env,
+            timeout_ms=milliseconds(timeout),
+            encoding=encoding,
+            rollback_on_failure=rollback_on_failure or None,
+            retries=retries,
+            backoff_ms=0 if backoff == 0 else milliseconds(backoff),
         )
         result = await self._scope.call(replies.ExecResult, "POST", "/exec-await", body, idempotency_key)
         if check and result.exit_code != 0:
@@ -93,6 +104,30 @@ class AsyncVm:
         self, *, idempotency_key: str | None = None, **fields: Unpack[options.SnapshotVm]
     ) -> replies.Snapshot:
         return await self._scope.call(replies.Snapshot, "POST", "/snapshot", fields, idempotency_key)
+
+    async def checkpoint(
+        self, label: str | None = None, *, idempotency_key: str | None = None
+    ) -> replies.Snapshot:
+        """A snapshot that belongs to the VM, and that a crash goes back to."""
+        body = given(label=label)
+        return await self._scope.call(replies.Snapshot, "POST", "/checkpoint", body, idempotency_key)
+
+    async def race(
+        self,
+        *commands: options.Program,
+        workdir: str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> replies.RaceResult:
+        """Runs each command in a fork. The VM takes over the state of the first that succeeds."""
+        body = given(
+            commands=commands, user=self._user, workdir=workdir, env=env, timeout_ms=milliseconds(timeout)
+        )
+        return await self._scope.call(replies.RaceResult, "POST", "/race", body)
+
+    async def set_budget(self, **limits: Unpack[options.ChangeBudget]) -> replies.Budget:
+        """Changes the limits that it names. `None` removes one."""
+        return await self._scope.call(replies.Budget, "PATCH", "/budget", limits)
 
     async def rollback(self, snapshot: str | replies.Snapshot) -> replies.Vm:
         body = {"snapshot_id": snapshot.id if isinstance(snapshot, replies.Snapshot) else snapshot}
