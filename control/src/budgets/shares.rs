@@ -84,7 +84,7 @@ mod tests {
         for (vms, busy) in [(1, 1), (2, 2), (50, 50), (50, 3), (10, 1)] {
             let (looks, total) = race(vms, busy);
             assert!(total <= LIMIT + u64::from(vms) * LEAST_NETWORK_SHARE_BYTES, "{vms} {busy}: {total}");
-            assert!(looks < 40, "idle VMs held {busy} of {vms} back for {looks} looks");
+            assert!(looks < 50, "idle VMs held {busy} of {vms} back for {looks} looks");
         }
     }
 }

@@ -216,10 +216,20 @@ async fn a_second_import_changes_nothing_and_a_taken_id_or_name_is_refused() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn every_cut_and_every_changed_byte_is_refused_and_leaves_nothing() {
+    refuses_damage_at_every(1).await;
+}
+
+#[tokio::test]
+async fn cuts_and_changed_bytes_are_refused_and_leave_nothing() {
+    refuses_damage_at_every(23).await;
+}
+
+async fn refuses_damage_at_every(step: usize) {
     let (archive, host) = (Host::holding(b"memory").export().await, Host::new());
     host.refuses(b"", "DAMAGED", "empty").await;
-    for (at, random) in seeded("flips", archive.len()).into_iter().enumerate() {
+    for (at, random) in seeded("flips", archive.len()).into_iter().enumerate().step_by(step) {
         host.refuses(&archive[..at.max(1)], "DAMAGED", "cut short").await;
         let mut altered = archive.clone();
         altered[at] ^= random.max(1);

@@ -181,10 +181,11 @@ impl Calls {
             if self.has_caller(id) {
                 continue;
             }
-            queued += 1;
+            let is_dropped = matches!(call, Call::Ping | Call::Budget | Call::Checkpoint { .. });
+            queued += usize::from(!is_dropped);
             match call {
                 Call::Wait(_) => self.pending[index] = Pending::new(Call::EndWait { wait: id, took: false }),
-                Call::Ping | Call::Budget | Call::Checkpoint { .. } => _ = self.pending.remove(index),
+                _ if is_dropped => _ = self.pending.remove(index),
                 // Without it, the signal would be given again.
                 Call::EndWait { took: true, .. } => {}
                 _ if queued > MAX_QUEUED_CALLS => _ = self.pending.remove(index),

@@ -49,6 +49,8 @@ async fn the_example_alerts_name_only_what_is_served_and_the_manual_names_all_of
     let config = Config::parse("bucket.url = 's3://bucket'").unwrap();
     let api = Api::configured(tempfile::tempdir().unwrap(), config);
     crate::bucket::watch::add_metrics(&api.daemon);
+    // Requests are served only once there has been one.
+    api.scrape().await;
     let page = api.scrape().await;
     let served: Vec<_> = page.lines().filter(|line| line.starts_with("# TYPE")).flat_map(names).collect();
     let alerts = include_str!("../../../../examples/prometheus/alerts.yml");
