@@ -17,15 +17,19 @@ pub struct OnKvm {
     /// A directory that the command may change from an emulated host; may be repeated
     #[arg(long, value_name = "DIR")]
     write: Vec<PathBuf>,
+    /// Use an emulated host even if guests run natively
+    #[arg(long)]
+    emulate: bool,
     /// The program and its arguments
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
 
-pub fn run(OnKvm { write, mut command }: OnKvm) -> ExitCode {
+pub fn run(OnKvm { write, emulate, mut command }: OnKvm) -> ExitCode {
     let command =
         Command { program: command.remove(0), args: command, writable: write, throttled_disk: None };
-    ExitCode::from(command.run_on_kvm().unwrap_or_else(|error| {
+    let status = if emulate { command.run_emulated() } else { command.run_on_kvm() };
+    ExitCode::from(status.unwrap_or_else(|error| {
         output::notice(error);
         HOST_FAILED
     }))

@@ -1,6 +1,7 @@
 //! The state that all requests share.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ramet_protocol::api::{Code, Gateway, Life, Port, Vm, VmId};
@@ -51,6 +52,8 @@ pub struct Daemon {
     pub(crate) vm_ended: Notify,
     pub(crate) ports: Ports,
     pub(crate) gateway: OnceLock<Gateway>,
+    /// Where each VM gets a cgroup of its own.
+    pub(crate) cgroup: OnceLock<PathBuf>,
     pub(crate) ssh: OnceLock<crate::ssh::Description>,
     /// Each verb shares it, and a shutdown takes it alone.
     pub(crate) gate: Arc<RwLock<()>>,
@@ -87,6 +90,7 @@ impl Daemon {
             processes: Mutex::default(),
             ports: Ports::default(),
             gateway: OnceLock::new(),
+            cgroup: OnceLock::new(),
             ssh: OnceLock::new(),
             gate: Arc::default(),
             finished: watch::Sender::new(false),

@@ -7,6 +7,7 @@ mod attempt;
 mod bucket;
 mod budgets;
 mod calls;
+pub mod cgroup;
 pub mod config;
 mod daemon;
 mod database;

@@ -58,6 +58,9 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     std::mem::forget(lock);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let daemon = Daemon::open(home, access, options.emulated, options.config)?;
+    if let Some(cgroup) = crate::cgroup::claim() {
+        daemon.cgroup.get_or_init(|| cgroup);
+    }
     if options.has_outer {
         daemon.fetcher.use_outer(&daemon.home)?;
         daemon.outbound.use_outer()?;

@@ -3,6 +3,7 @@
 //! An emulated host takes long to start, so each test checks several things on one.
 
 mod cpu_models;
+mod delegation;
 mod monitoring;
 mod network;
 mod power_cuts;

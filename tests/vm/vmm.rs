@@ -81,37 +81,12 @@ fn a_fork_makes_all_of_its_children_or_none() {
 }
 
 #[test]
-fn every_thread_that_runs_a_guest_is_under_seccomp_in_a_fork_too() {
+fn a_runner_ends_with_its_launcher() {
     let scratch = host::scratch();
-    let (parent, child) = (Vmm::start(scratch.path(), "parent"), Vmm::planned(scratch.path(), "child"));
-    parent.boot_counter();
-    parent.socket.post::<Forked>("/fork", &json!({ "children": [child.as_child()] }));
-    // A container's own filter is inherited, so it is the number of them that tells.
-    let filters = |pid| host::process_field(pid, "Seccomp_filters").unwrap().parse::<u32>().unwrap();
-    for vmm in [child, parent] {
-        let status = vmm.socket.status();
-        let runner = status.runner_pid.unwrap();
-        let mut checked = 0;
-        for task in fs::read_dir(format!("/proc/{runner}/task")).unwrap() {
-            let thread = task.unwrap().file_name().to_str().unwrap().parse().unwrap();
-            // The thread that warms a fork up may end meanwhile.
-            let [Some(name), Some(mode), Some(no_new_privileges), Some(count)] =
-                ["Name", "Seccomp", "NoNewPrivs", "Seccomp_filters"]
-                    .map(|field| host::process_field(thread, field))
-            else {
-                continue;
-            };
-            // KVM's own workers are listed among the threads, and run no code of the process.
-            if !name.starts_with("kvm-") {
-                assert_eq!((mode.as_str(), no_new_privileges.as_str()), ("2", "1"), "{name}");
-                assert!(count.parse::<u32>().unwrap() > filters(status.pid), "{name}");
-                checked += 1;
-            }
-        }
-        assert!(checked >= 3, "its main thread, a vCPU and the devices");
-        drop(vmm);
-        wait_until("the runner is gone", || !host::is_alive(runner));
-    }
+    let vmm = Vmm::start(scratch.path(), "vm");
+    let runner = vmm.socket.post::<Status>("/boot", &Vmm::machine("sleep 1000")).runner_pid.unwrap();
+    drop(vmm);
+    wait_until("the runner is gone", || !host::is_alive(runner));
 }
 
 #[test]

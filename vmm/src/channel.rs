@@ -43,17 +43,21 @@ impl Descriptors {
     }
 }
 
+/// A command for this very program, even if its file has been replaced.
+pub fn own_program(input: OwnedFd) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("ramet-vmm").stdin(input);
+    command
+}
+
 impl Channel {
-    /// A command for this very program, even if its file has been replaced, whose standard input is
-    /// the other end of the channel.
-    pub fn to_new_process() -> Result<(Self, Command)> {
+    /// With the other end, which is for the standard input of a new process.
+    pub fn pair() -> Result<(Self, OwnedFd)> {
         let (ours, theirs) = UnixStream::pair().doing("create a socket pair")?;
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("ramet-vmm").stdin(OwnedFd::from(theirs));
-        Ok((Self(ours), command))
+        Ok((Self(ours), theirs.into()))
     }
 
-    /// The other end of [`Channel::to_new_process`].
+    /// The other end of [`Channel::pair`].
     pub fn from_stdin() -> Result<Self> {
         // Started through /proc/self/exe, the process would be listed as "exe".
         let _ = rustix::thread::set_name(c"ramet-vmm");

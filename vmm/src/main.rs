@@ -10,12 +10,13 @@ use ramet_vmm::runner;
 const USAGE: &str = "\
 Runs one VM.
 
-Usage: ramet-vmm [--socket PATH] [--config FILE] [--dir DIR] [--pool DIR]
+Usage: ramet-vmm [--socket PATH] [--config FILE] [--dir DIR] [--pool DIR] [--cgroup DIR]
 
   --socket PATH  serve the HTTP API on this Unix socket, and vsock on PATH.vsock
   --config FILE  boot at once, with the console on the terminal; FILE is the JSON of POST /boot
   --dir DIR      keep the VM's disk and saved memory here (default: a temporary directory)
   --pool DIR     share written layers with other VMs through this directory
+  --cgroup DIR   limit the VM, and each of its forks, in a new cgroup inside this one
 
 One of --socket and --config is needed.";
 
@@ -56,6 +57,7 @@ fn parse(arguments: Vec<OsString>) -> Result<Options, String> {
             Some("--config") => &mut options.config,
             Some("--dir") => &mut options.dir,
             Some("--pool") => &mut options.pool,
+            Some("--cgroup") => &mut options.cgroup,
             Some(launcher::CHILD_FLAG) => {
                 options.child = true;
                 continue;

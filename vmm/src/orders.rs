@@ -40,6 +40,8 @@ pub struct Wiring {
 pub struct Started {
     /// Where the guest's memory is in the runner's address space.
     pub memory_address: u64,
+    /// The version of Landlock that is in force.
+    pub landlock: Option<u32>,
     pub phases: Vec<Phase>,
 }
 

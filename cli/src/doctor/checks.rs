@@ -29,7 +29,8 @@ pub fn examine() -> Report {
         Ok(home) => data_directory(home, emulated),
         Err(error) => Check::failed("data directory", Status::Error, error, "set RAMET_HOME"),
     });
-    checks.extend([map_count(), open_files(), seccomp(emulated)]);
+    checks.extend([map_count(), open_files()]);
+    checks.extend(super::confinement::examine(home.as_ref().ok(), emulated));
     checks.extend(super::images::examine());
     let already_inside = std::env::var_os(emulator::EMULATED_VARIABLE).is_some();
     Report::new(emulated || already_inside, checks)
@@ -121,15 +122,6 @@ fn open_files() -> Check {
     let fix =
         format!("raise the hard limit to {WANTED_OPEN_FILES} or more, in limits.conf or by LimitNOFILE");
     at_least("open files", most, WANTED_OPEN_FILES, format!("up to {most} for each process"), fix)
-}
-
-fn seccomp(emulated: bool) -> Check {
-    let name = "seccomp";
-    match Path::new("/proc/sys/kernel/seccomp/actions_avail").exists() {
-        true => Check::passed(name, "confines the process of each guest"),
-        false if emulated => Check::passed(name, "missing here, but the emulated host has its own"),
-        false => Check::failed(name, Status::Error, "missing", "use a kernel with CONFIG_SECCOMP_FILTER"),
-    }
 }
 
 fn at_least(name: &'static str, value: u64, wanted: u64, detail: impl ToString, fix: impl ToString) -> Check {

@@ -1,6 +1,7 @@
 //! `ramet doctor`: what this host can do, and how to fix what it cannot. It starts no daemon.
 
 mod checks;
+mod confinement;
 mod images;
 
 use std::process::ExitCode;
@@ -14,7 +15,7 @@ use crate::output::{Output, table};
 #[serde(rename_all = "camelCase")]
 enum Status {
     Ok,
-    /// VMs run, but slower, fewer or from fewer images than they could.
+    /// VMs run, but slower, fewer, less confined or from fewer images than they could.
     Warning,
     /// No VM runs until this is fixed.
     Error,

@@ -45,7 +45,7 @@ pub async fn launch(daemon: &Daemon, vm: &VmRecord, source: Source) -> Result<Ar
         let (from, to) = (dir.clone(), place.dir.clone());
         blocking(move || Ok(Folder::open(&from)?.clone_to(&to)?)).await?;
     }
-    let vmm = Vmm::spawn(&daemon.home, place, daemon.slowness()).await?;
+    let vmm = Vmm::spawn(&daemon.home, daemon.cgroup.get().cloned(), place, daemon.slowness()).await?;
     let started = async {
         crate::budgets::prepare(daemon, &vm.id, &vmm).await?;
         start(daemon, &vmm, source, &vm.settings).await

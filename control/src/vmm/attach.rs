@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
@@ -19,12 +20,20 @@ use crate::process::detach;
 
 impl Vmm {
     /// Starts a process that holds no VM yet.
-    pub async fn spawn(home: &Home, place: Place, slowness: u32) -> Result<Arc<Self>> {
+    pub async fn spawn(
+        home: &Home,
+        cgroup: Option<PathBuf>,
+        place: Place,
+        slowness: u32,
+    ) -> Result<Arc<Self>> {
         let (pool, log) = (home.pool(), home.vmm_log());
         blocking(move || {
             let program = parts::vmm()?;
             let mut command = Command::new(&program);
             command.arg("--socket").arg(&place.socket).arg("--dir").arg(&place.dir).arg("--pool").arg(pool);
+            if let Some(cgroup) = cgroup {
+                command.arg("--cgroup").arg(cgroup);
+            }
             for name in crate::config::bucket::SECRET_VARIABLES {
                 command.env_remove(name);
             }

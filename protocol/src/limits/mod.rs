@@ -42,6 +42,15 @@ pub const MIN_MEMORY: Size = Size(64 * MIB);
 pub const MAX_MEMORY: Size = Size(128 * GIB);
 /// The largest disk of a VM.
 pub const MAX_DISK: Size = Size(1024 * GIB);
+/// In a cgroup, a runner may use this many times its guest's memory: the guest's own pages, the layer
+/// that a seal copies them to, and the holes that it fills in the layers below.
+pub const RUNNER_MEMORY_FACTOR: u64 = 3;
+/// And this much more, for itself and its sockets.
+pub const RUNNER_SPARE_MEMORY: Size = Size(256 * MIB);
+/// The CPUs that its devices may use beside its vCPUs.
+pub const RUNNER_SPARE_CPUS: u32 = 1;
+/// The threads that it and KVM may have beside its vCPUs.
+pub const RUNNER_SPARE_THREADS: u32 = 16;
 /// The most children of one fork.
 pub const MAX_FORK_COUNT: u32 = 256;
 /// The longest kernel command line that a caller may give; the VMM adds its own part.
@@ -95,6 +104,12 @@ pub const HALF_CLOSED_PORT_SECONDS: u64 = 120;
 pub const MAX_GATEWAY_CONNECTIONS: usize = 4096;
 /// How long the gateway waits for the head of a client's next request.
 pub const GATEWAY_IDLE_SECONDS: u64 = 120;
+/// The most that an agent may send in answer to a greeting, a shutdown or the question of its wishes.
+pub const MAX_SHORT_EXCHANGE_BYTES: usize = 64 << 10;
+/// The most JSON values in an agent's reply. Each takes far more memory than the bytes that it came in.
+pub const MAX_AGENT_REPLY_VALUES: usize = 250_000;
+/// The most units of systemd in one answer.
+pub const MAX_LISTED_UNITS: usize = 20_000;
 /// The most commands that run in a VM at once.
 pub const MAX_RUNNING_COMMANDS: usize = 1024;
 /// How much of a command's newest output is kept for a client that attaches later.

@@ -184,6 +184,10 @@ pub struct Status {
     pub pid: u32,
     /// The confined process that runs the guest.
     pub runner_pid: Option<u32>,
+    /// The version of Landlock that confines the runner, if the host has it.
+    pub landlock: Option<u32>,
+    /// The cgroup that limits the runner, if `--cgroup` was given.
+    pub cgroup: Option<PathBuf>,
     pub cpus: u32,
     pub memory_bytes: u64,
     pub disk_bytes: u64,

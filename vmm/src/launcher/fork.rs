@@ -10,7 +10,7 @@ use ramet_snapshot::{Capture, Context, Manifest};
 use super::signals::Signals;
 use super::vm::{Vm, descriptors};
 use super::{Launcher, Options, network};
-use crate::channel::Channel;
+use crate::channel::{Channel, own_program};
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Result, lock};
 
@@ -73,12 +73,14 @@ impl Launcher {
     }
 
     fn spawn_child(&self, child: &Child) -> Result<(Channel, u32)> {
-        let (channel, mut command) = Channel::to_new_process()?;
+        let (channel, input) = Channel::pair()?;
+        let mut command = own_program(input);
         command.arg(CHILD_FLAG).stdout(Stdio::null());
-        let paths: [(_, Option<&Path>); 3] = [
+        let paths: [(_, Option<&Path>); 4] = [
             ("--socket", Some(&child.socket)),
             ("--dir", child.dir.as_deref()),
             ("--pool", self.home.pool.as_ref().map(|pool| pool.path())),
+            ("--cgroup", self.cgroup.as_ref().map(|cgroup| cgroup.parent())),
         ];
         for (flag, path) in paths.into_iter().filter_map(|(flag, path)| Some((flag, path?))) {
             command.arg(flag).arg(path);

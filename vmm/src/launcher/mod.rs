@@ -1,6 +1,7 @@
 //! The process that serves a VM's socket. It owns the VM's files and starts its runner.
 
 mod api;
+mod cgroup;
 mod config;
 mod console;
 mod disk;
@@ -26,6 +27,7 @@ use ramet_protocol::vmm::{Exit, State, Status};
 use ramet_snapshot::Context;
 
 use crate::{Error, Result, lock};
+use cgroup::Cgroup;
 use console::Console;
 pub use fork::CHILD_FLAG;
 use home::Home;
@@ -38,6 +40,7 @@ pub struct Options {
     pub config: Option<PathBuf>,
     pub dir: Option<PathBuf>,
     pub pool: Option<PathBuf>,
+    pub cgroup: Option<PathBuf>,
     /// Whether a parent's launcher sends the VM on standard input.
     pub child: bool,
 }
@@ -45,6 +48,7 @@ pub struct Options {
 struct Launcher {
     home: Home,
     console: Console,
+    cgroup: Option<Cgroup>,
     upkeep: Upkeep,
     /// Requests that change the VM take turns on this lock.
     vm: Mutex<Option<Vm>>,
@@ -85,10 +89,12 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
 impl Launcher {
     fn new(options: &Options) -> Result<Arc<Self>> {
         let upkeep = Upkeep::new()?;
+        let cgroup = options.cgroup.as_deref().map(Cgroup::create).transpose()?;
         let home = Home::claim(options)?;
         let console = Console::new(home.folder.path()).inspect_err(|_| home.leave(None))?;
-        let status = Status { pid: std::process::id(), ..Status::default() };
-        Ok(Arc::new(Self { home, console, upkeep, vm: Mutex::new(None), status: Mutex::new(status) }))
+        let path = cgroup.as_ref().map(|cgroup| cgroup.path().to_owned());
+        let status = Status { pid: std::process::id(), cgroup: path, ..Status::default() };
+        Ok(Arc::new(Self { home, console, cgroup, upkeep, vm: Mutex::new(None), status: Mutex::new(status) }))
     }
 
     fn serve(self: &Arc<Self>, signals: signals::Signals) -> Result<()> {
@@ -137,6 +143,7 @@ impl Launcher {
         self.console.close();
         self.upkeep.refusals.write(self.home.folder.path());
         self.home.leave((lock(&self.status).state != State::Empty).then_some(exit));
+        self.cgroup.iter().for_each(Cgroup::sweep);
     }
 
     fn end_process(&self, vm: &mut Option<Vm>, exit: &Exit) -> ! {
@@ -155,6 +162,7 @@ impl Launcher {
         self.vm().take();
         self.console.close();
         self.home.leave(None);
+        self.cgroup.iter().for_each(Cgroup::sweep);
     }
 }
 

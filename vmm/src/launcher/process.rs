@@ -1,8 +1,8 @@
 //! The runner's process, as its launcher sees it.
 
-use std::io::Read;
-use std::os::fd::BorrowedFd;
-use std::process::{ChildStderr, Stdio};
+use std::fs::File;
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use ramet_protocol::vmm::Exit;
 use ramet_snapshot::Context;
@@ -11,7 +11,8 @@ use rustix::process::{Pid, Resource, Signal, WaitStatus, getrlimit, kill_process
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::channel::Channel;
+use super::cgroup::Cgroup;
+use crate::channel::{Channel, own_program};
 use crate::orders::Ending;
 use crate::{Result, runner};
 
@@ -28,17 +29,29 @@ pub fn prepare_self() {
 pub struct Runner {
     channel: Channel,
     pid: Pid,
-    errors: Option<ChildStderr>,
+    errors: Option<PipeReader>,
     reaped: bool,
 }
 
 impl Runner {
-    pub fn spawn() -> Result<Self> {
-        let (channel, mut command) = Channel::to_new_process()?;
-        command.arg(runner::FLAG).env_clear().envs([runner::ONE_HEAP]);
-        let child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
-        let mut child = child.doing("start the VM's process")?;
-        Ok(Self { channel, pid: Pid::from_child(&child), errors: child.stderr.take(), reaped: false })
+    pub fn spawn(cgroup: Option<&Cgroup>) -> Result<Self> {
+        let (channel, input) = Channel::pair()?;
+        let start = || -> io::Result<_> {
+            let ((errors, error_end), output) = (io::pipe()?, File::options().write(true).open("/dev/null")?);
+            if let Some(cgroup) = cgroup {
+                let streams = [input.as_fd(), output.as_fd(), error_end.as_fd()];
+                let variable = format!("{}={}", runner::ONE_HEAP.0, runner::ONE_HEAP.1);
+                if let Some(pid) = cgroup.spawn(&["ramet-vmm", runner::FLAG], &variable, streams)? {
+                    return Ok((pid, errors, None));
+                }
+            }
+            let mut command = own_program(input);
+            command.arg(runner::FLAG).env_clear().envs([runner::ONE_HEAP]).stdout(output).stderr(error_end);
+            Ok((Pid::from_child(&command.spawn()?), errors, cgroup))
+        };
+        let (pid, errors, to_enter) = start().doing("start the VM's process")?;
+        let runner = Self { channel, pid, errors: Some(errors), reaped: false };
+        to_enter.map_or(Ok(()), |cgroup| cgroup.admit(pid)).map(|()| runner)
     }
 
     pub fn pid(&self) -> u32 {

@@ -72,7 +72,7 @@ impl Launcher {
         }
         let mut watch = Stopwatch::start();
         // First, so that its start overlaps the rest.
-        let runner = Runner::spawn()?;
+        let runner = Runner::spawn(self.cgroup.as_ref())?;
         watch.lap("spawn");
         let started = prepare().and_then(|capture| self.launch(runner, capture, paused, &mut watch));
         let vm = started.inspect_err(|_| self.home.folder.prune([]).unwrap_or_else(warn))?;
@@ -96,6 +96,7 @@ impl Launcher {
 
     fn launch(&self, runner: Runner, capture: Capture, paused: bool, watch: &mut Stopwatch) -> Result<Vm> {
         check_limits(&capture)?;
+        self.cgroup.iter().try_for_each(|cgroup| cgroup.limit(&capture.machine))?;
         let kvm = File::options().read(true).write(true).open("/dev/kvm");
         let kvm = kvm.map_err(|error| {
             Error::internal(format_args!("cannot open /dev/kvm: {error}; run `ramet doctor`"))
@@ -127,12 +128,14 @@ impl Launcher {
         let files: Vec<_> = fixed.into_iter().chain(descriptors(capture.layers())).chain(drafts).collect();
         let started: Started = runner.ask(&order, &files)?;
         watch.lap_around("handOver", started.phases);
+        lock(&self.status).landlock = started.landlock;
 
         let schedule =
             if capture.memory.is_some() { Schedule::after_restore() } else { Schedule::after_boot() };
         let (memory, working_set) = capture.memory.map(|saved| (saved.stack, saved.working_set)).unzip();
         Ok(Vm {
             runner,
+            cgroup: self.cgroup.clone(),
             machine: capture.machine,
             disk: capture.disk,
             top,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ramet_protocol::vmm::{Exit, SealReport};
 use ramet_snapshot::{Capture, Change, Draft, Folder, Layer, LayerId, Machine, Runs, SavedMemory, Stack};
 
+use super::cgroup::Cgroup;
 use super::home::Home;
 use super::process::Runner;
 use super::upkeep::Schedule;
@@ -16,6 +17,7 @@ use crate::stopwatch::Stopwatch;
 
 pub struct Vm {
     pub runner: Runner,
+    pub cgroup: Option<Cgroup>,
     pub machine: Machine,
     pub disk: Option<Stack>,
     /// Present with the disk.
@@ -57,6 +59,7 @@ impl Vm {
         watch: &mut Stopwatch,
     ) -> Result<(Capture, SealReport)> {
         self.merge_if_deepest(folder)?;
+        self.cgroup.iter().try_for_each(|cgroup| cgroup.limit_memory(&self.machine))?;
         let layer = self.memory.as_ref().map(|stack| Draft::in_ram(stack.all().count())).transpose()?;
         let next_top = self.disk.as_ref().map(|stack| folder.top(stack.all().count())).transpose()?;
 

@@ -1,8 +1,8 @@
 //! A thread that runs devices.
 
 use event_manager::{EventManager, EventOps, Events, MutEventSubscriber, SubscriberOps};
-use ramet_snapshot::Context;
 
+use super::confine::{Role, Spawner};
 use super::gate::{Closed, Gate};
 use crate::{Error, Result};
 
@@ -12,7 +12,12 @@ pub struct IoThread(Gate);
 
 impl IoThread {
     /// Starts the thread, held until the returned value is dropped.
-    pub fn spawn(name: &str, subscribers: Vec<Subscriber>) -> Result<(Self, Closed)> {
+    pub fn spawn(
+        spawner: &Spawner,
+        role: Role,
+        name: &str,
+        subscribers: Vec<Subscriber>,
+    ) -> Result<(Self, Closed)> {
         let thread = Self(Gate::default());
         let held = thread.hold();
         if subscribers.is_empty() {
@@ -30,7 +35,7 @@ impl IoThread {
                 }
             }
         };
-        std::thread::Builder::new().name(name.to_owned()).spawn(run).doing("start a device thread")?;
+        spawner.spawn(role, name, run)?;
         Ok((thread, held))
     }
 

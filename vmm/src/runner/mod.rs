@@ -2,12 +2,12 @@
 
 mod batching;
 mod board;
+mod confine;
 mod gate;
 mod io_thread;
 mod network;
 mod ram;
 mod seal;
-mod seccomp;
 mod start;
 mod state;
 mod storage;
@@ -23,7 +23,7 @@ use ramet_snapshot::{Draft, LayerId, Stack, StackRecord};
 use crate::channel::{Channel, Descriptors};
 use crate::orders::{Order, Started};
 use crate::{Error, Result};
-pub(crate) use seccomp::ONE_HEAP;
+pub(crate) use confine::ONE_HEAP;
 use vm::Vm;
 
 /// The argument that makes `ramet-vmm` a runner.
@@ -34,9 +34,11 @@ const REBASE_GAP: Duration = Duration::from_millis(2);
 
 /// Serves the launcher on standard input, until that closes.
 pub fn run() -> Result<()> {
+    // First, since the kernel or the saved state that it is sent may be a stranger's.
+    let landlock = confine::confine_process();
     let channel = Channel::from_stdin()?;
     let Ok((start, descriptors)) = channel.receive() else { return Ok(()) };
-    let (mut vm, started) = match start::start(&start, descriptors) {
+    let (mut vm, started) = match landlock.and_then(|landlock| start::start(&start, descriptors, landlock)) {
         Ok(started) => started,
         Err(error) => return channel.send(&Err::<Started, _>(error), &[]),
     };

@@ -12,13 +12,14 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::Bytes;
 
 use super::board::{Attention, Backends, Board};
+use super::confine::{Role, Spawner};
 use super::io_thread::IoThread;
 use super::ram::Ram;
 use super::state::{VcpuState, VmState};
 use super::vcpu::{Prepared, Vcpus};
 use super::vm::{Pause, Threads, Vm};
 use super::warm_up::{self, WarmUp};
-use super::{draft, network, seccomp};
+use super::{draft, network};
 use crate::channel::Descriptors;
 use crate::orders::{Start, Started};
 use crate::stopwatch::Stopwatch;
@@ -28,7 +29,7 @@ use crate::{Error, Result};
 const NEEDED: [Cap; 7] =
     [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::ImmediateExit, Cap::AdjustClock, Cap::Xsave, Cap::Xcrs];
 
-pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started)> {
+pub fn start(order: &Start, mut descriptors: Descriptors, landlock: Option<u32>) -> Result<(Vm, Started)> {
     let mut watch = Stopwatch::start();
     let kvm = open_kvm(descriptors.take()?)?;
     let (console, vsock) = (descriptors.take()?, descriptors.take()?);
@@ -41,10 +42,6 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
     let warm_up = saved.as_ref().map(|saved| WarmUp::plan(saved, generation[0].into()));
     let (memory, state) = match (saved, draft(order.fresh_memory, &mut descriptors)?) {
         (Some(saved), _) => {
-            // Only then, since a second filter adds to the time of a resume.
-            if saved.untrusted {
-                seccomp::confine_early()?;
-            }
             let state = cbor::decode::<VmState>(&saved.state);
             let mut state = state.map_err(|error| {
                 Error::bad_request(format_args!("its saved state is not usable: {error}"))
@@ -55,8 +52,6 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
             (Memory::on_stack(saved.stack)?, Some(state))
         }
         (None, Some(fresh)) => {
-            // The kernel may be a stranger's.
-            seccomp::confine_early()?;
             let memory = Memory::fresh(fresh, machine.memory_pages)?;
             // Saves most of a boot's page faults. Where it fails, the guest just takes them.
             let _ = boot::filled_at_boot(machine.memory_pages)
@@ -101,13 +96,14 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
     let msr_list = cpu::msr_list(&kvm, machine.cpu_baseline)?;
     watch.lap(if state.is_some() { "restoreVcpus" } else { "loadKernel" });
 
-    warm_up.map_or(Ok(()), |warm_up| warm_up.start(&memory, spare))?;
-    let (disk, _disk) = IoThread::spawn("disk", board.disk_subscribers())?;
-    let (devices, _devices) = IoThread::spawn("devices", board.other_subscribers())?;
-    let (vcpus, held_vcpus) = Vcpus::spawn(vcpus, &board)?;
+    drop(kvm);
+    let spawner = Spawner::new();
+    warm_up.map_or(Ok(()), |warm_up| warm_up.start(&spawner, &memory, spare))?;
+    let (disk, _disk) = IoThread::spawn(&spawner, Role::Disk, "disk", board.disk_subscribers())?;
+    let (devices, _devices) = IoThread::spawn(&spawner, Role::Devices, "devices", board.other_subscribers())?;
+    let (vcpus, held_vcpus) = Vcpus::spawn(&spawner, vcpus, &board)?;
     let pause = Pause { vcpus: held_vcpus, _devices, _disk };
-    // Returning the error would drop the pause, and let the guest run unconfined.
-    seccomp::confine().unwrap_or_else(|error| super::die(error));
+    spawner.finish();
     watch.lap("confine");
 
     let memory_address = memory.mapping().address(memory.mapping().all()) as u64;
@@ -124,7 +120,7 @@ pub fn start(order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started
         held,
         rebase: None,
     };
-    Ok((vm, Started { memory_address, phases: watch.finish() }))
+    Ok((vm, Started { memory_address, landlock, phases: watch.finish() }))
 }
 
 #[allow(unsafe_code)]

@@ -11,6 +11,7 @@ use ramet_snapshot::Context;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::board::Board;
+use super::confine::{Role, Spawner};
 use super::die;
 use super::gate::{Closed, Gate};
 use super::state::VcpuState;
@@ -37,7 +38,7 @@ struct Vcpu {
 
 impl Vcpus {
     /// Starts the threads, held until the returned value is dropped.
-    pub fn spawn(prepared: Vec<Prepared>, board: &Arc<Board>) -> Result<(Self, Closed)> {
+    pub fn spawn(spawner: &Spawner, prepared: Vec<Prepared>, board: &Arc<Board>) -> Result<(Self, Closed)> {
         extern "C" fn only_interrupt(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
         register_signal_handler(SIGRTMIN(), only_interrupt).doing("set the vCPUs' signal up")?;
         let gate = Gate::default();
@@ -49,13 +50,15 @@ impl Vcpus {
             let immediate_exit = unsafe { AtomicU8::from_ptr(&raw mut fd.get_kvm_run().immediate_exit) };
             let fd = &*Box::leak(Box::new(Mutex::new(fd)));
             let (gate, board) = (gate.clone(), board.clone());
-            let thread = std::thread::Builder::new().name(format!("vcpu{id}")).spawn(move || {
+            let thread = spawner.spawn(Role::Vcpu, &format!("vcpu{id}"), move || {
                 loop {
                     let _inside = gate.enter();
                     run_until_interrupted(&mut lock(fd), &board);
                 }
             });
-            vcpus.push(Vcpu { fd, cpuid, immediate_exit, thread: thread.doing("start a vCPU's thread")? });
+            // Returning the error would open the gate to the vCPUs that have started.
+            let thread = thread.unwrap_or_else(|error| die(error));
+            vcpus.push(Vcpu { fd, cpuid, immediate_exit, thread });
         }
         Ok((Self { gate, vcpus }, held))
     }

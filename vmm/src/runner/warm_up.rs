@@ -9,10 +9,11 @@ use std::os::fd::AsRawFd;
 use kvm_bindings::{KVM_CAP_PRE_FAULT_MEMORY, KVMIO, kvm_pre_fault_memory};
 use kvm_ioctls::{VcpuFd, VmFd};
 use ramet_snapshot::memory::{Mapping, Memory};
-use ramet_snapshot::{Context, PAGE_SIZE, Pages, SavedMemory};
+use ramet_snapshot::{PAGE_SIZE, Pages, SavedMemory};
 use rustix::mm::Advice;
 use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr};
 
+use super::confine::{Role, Spawner};
 use crate::Result;
 use crate::x86::layout;
 
@@ -65,7 +66,7 @@ impl WarmUp {
     }
 
     /// None of this changes a byte, so it needs no pause, and what fails is left to the guest.
-    pub fn start(self, memory: &Memory, spare: Option<VcpuFd>) -> Result<()> {
+    pub fn start(self, spawner: &Spawner, memory: &Memory, spare: Option<VcpuFd>) -> Result<()> {
         let handle = memory.handle();
         let warm = move || {
             let mapping = handle.mapping();
@@ -79,8 +80,7 @@ impl WarmUp {
                 }
             }
         };
-        std::thread::Builder::new().name("warm-up".to_owned()).spawn(warm).doing("start a thread")?;
-        Ok(())
+        spawner.spawn(Role::WarmUp, "warm-up", warm).map(drop)
     }
 }
 

@@ -1,0 +1,66 @@
+//! For a guest's root: stops the agent, takes its socket, and misbehaves in its place.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::thread;
+use std::time::Duration;
+
+use ramet_protocol::agent::PORT;
+use ramet_protocol::limits::MAX_AGENT_FRAME_BYTES;
+use rustix::net::{AddressFamily, Shutdown, SocketType, accept, shutdown, socket, sockopt};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+fn main() -> io::Result<()> {
+    let floods = std::env::args().nth(1).is_some_and(|mode| mode == "flood");
+    let listener = take_over()?;
+    File::create("/dev/console")?.write_all(b"the agent is replaced\n")?;
+    if floods {
+        thread::spawn(call_the_host);
+    }
+    loop {
+        let connection = File::from(accept(&listener)?);
+        thread::spawn(move || answer(connection, floods));
+    }
+}
+
+fn take_over() -> io::Result<OwnedFd> {
+    // SAFETY: this request takes no pointer. Only a tracer can stop the first process.
+    if unsafe { libc::ptrace(libc::PTRACE_ATTACH, 1, 0usize, 0usize) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let agent = pidfd_open(Pid::INIT, PidfdFlags::empty())?;
+    let files = (0..256).filter_map(|number| pidfd_getfd(&agent, number, PidfdGetfdFlags::empty()).ok());
+    let sockets = files.filter(|file| sockopt::socket_domain(file) == Ok(AddressFamily::VSOCK));
+    let (mut listeners, connections): (Vec<_>, Vec<_>) =
+        sockets.partition(|socket| sockopt::socket_acceptconn(socket) == Ok(true));
+    connections.iter().try_for_each(|connection| shutdown(connection, Shutdown::Both))?;
+    let listener = listeners.pop().ok_or_else(|| io::Error::other("the agent has no listener"))?;
+    rustix::io::ioctl_fionbio(&listener, false)?;
+    Ok(listener)
+}
+
+/// The largest message that there can be, of lists in lists: at full speed, or a byte at a time.
+fn answer(mut connection: File, floods: bool) -> io::Result<()> {
+    let (start, end) = (&br#"{"type":"done","x":["#[..], &b"0]}"[..]);
+    let lists = b"[[[0]]],".repeat((MAX_AGENT_FRAME_BYTES - start.len() - end.len()) / 8);
+    let length = (start.len() + lists.len() + end.len()) as u32;
+    let frame = [&[0], &length.to_le_bytes()[..], start, &lists, end].concat();
+    loop {
+        for piece in frame.chunks(if floods { frame.len() } else { 1 }) {
+            connection.write_all(piece)?;
+            thread::sleep(Duration::from_millis(100));
+        }
+    }
+}
+
+fn call_the_host() -> io::Result<()> {
+    let (svm_family, svm_cid) = (libc::AF_VSOCK as _, libc::VMADDR_CID_HOST);
+    let host = libc::sockaddr_vm { svm_family, svm_reserved1: 0, svm_port: PORT, svm_cid, svm_zero: [0; 4] };
+    loop {
+        let socket = socket(AddressFamily::VSOCK, SocketType::STREAM, None)?;
+        // SAFETY: the address is of the length given.
+        unsafe { libc::connect(socket.as_raw_fd(), (&raw const host).cast(), size_of_val(&host) as u32) };
+    }
+}
