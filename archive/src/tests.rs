@@ -113,6 +113,20 @@ fn no_entry_reaches_outside_the_destination() {
 }
 
 #[test]
+fn a_link_from_a_guest_never_becomes_the_destination_of_the_next_copy() {
+    let root = tempdir().unwrap();
+    let (secret, trust) = (root.path().join("secret"), Trust::OnlyCopyOf("top".as_ref()));
+    fs::write(&secret, "kept").unwrap();
+    let (link, file) =
+        (forged(&[(EntryType::Symlink, "top", "secret")]), forged(&[(EntryType::Regular, "top", "")]));
+    for (destination, takes_links) in [(root.path().join("copy"), false), (root.path().to_owned(), true)] {
+        assert_eq!(unpack(link.as_slice(), &destination, trust).is_ok(), takes_links);
+        unpack(file.as_slice(), &destination, trust).unwrap();
+        assert_eq!(fs::read(&secret).unwrap(), b"kept");
+    }
+}
+
+#[test]
 fn a_file_from_a_guest_is_never_set_user_id() {
     let root = tempdir().unwrap();
     let archive = forged(&[(EntryType::Regular, "top", "")]);

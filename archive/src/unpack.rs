@@ -41,9 +41,8 @@ pub fn unpack(input: impl Read, destination: &Path, trust: Trust) -> io::Result<
         let unpacker = match &mut unpacker {
             Some(unpacker) => unpacker,
             None => {
-                let is_directory = entry.header().entry_type().is_dir();
-                unpacker
-                    .insert(Unpacker::new(&path, is_directory, destination, trust).map_err(at(destination))?)
+                let kind = entry.header().entry_type();
+                unpacker.insert(Unpacker::new(&path, kind, destination, trust).map_err(at(destination))?)
             }
         };
         let place = unpacker.place(&path)?;
@@ -94,7 +93,7 @@ impl Stamp {
 }
 
 impl Unpacker {
-    fn new(top: &Path, is_directory: bool, destination: &Path, trust: Trust) -> io::Result<Self> {
+    fn new(top: &Path, kind: EntryType, destination: &Path, trust: Trust) -> io::Result<Self> {
         let mode_mask = match trust {
             Trust::Full => 0o7777,
             Trust::OnlyCopyOf(source) if top == parts(top_name(source).as_ref())? => 0o1777,
@@ -105,8 +104,11 @@ impl Unpacker {
         let resolved = destination.canonicalize().unwrap_or_else(|_| destination.to_owned());
         let (base_path, name) = if resolved.is_dir() {
             (resolved.as_path(), top.file_name().unwrap_or_default())
-        } else if !is_directory && must_be_directory(destination) {
+        } else if !kind.is_dir() && must_be_directory(destination) {
             return Err(io::Error::new(io::ErrorKind::NotFound, "no such directory"));
+        } else if kind.is_symlink() && matches!(trust, Trust::OnlyCopyOf(_)) {
+            // The same command, run again, would write to wherever the link leads.
+            return Err(invalid("the source is a symbolic link; give a directory to put it in"));
         } else {
             replace::split(&resolved)?
         };

@@ -7,6 +7,9 @@ use anyhow::{Context, Result};
 use ramet_control::logging::{self, Format, Level};
 use serde::Serialize;
 
+/// A longer cell, which a guest can supply, is printed whole but widens no other row.
+const MAX_COLUMN_WIDTH: usize = 256;
+
 #[derive(Clone, Copy)]
 pub struct Output {
     pub json: bool,
@@ -48,7 +51,8 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        let padded = |(cell, width): (&String, usize)| format!("{cell:0$}  ", width.min(MAX_COLUMN_WIDTH));
+        let cells: String = row.iter().zip(widths).map(padded).collect();
         format!("{}\n", cells.trim_end())
     };
     rows.iter().map(line).collect()
@@ -78,5 +82,12 @@ mod tests {
     fn columns_line_up_and_no_line_ends_in_a_space() {
         let rows = [["ID", "STATE"], ["vm-1", "up"]].map(|row| row.map(String::from));
         assert_eq!(super::table(rows), "ID    STATE\nvm-1  up\n");
+    }
+
+    #[test]
+    fn a_cell_of_any_length_is_printed() {
+        let rows = [["x".repeat(70_000), "a".into()], ["y".into(), "b".into()]];
+        let lengths: Vec<_> = super::table(rows).lines().map(str::len).collect();
+        assert_eq!(lengths, [70_003, super::MAX_COLUMN_WIDTH + 3]);
     }
 }

@@ -100,3 +100,11 @@ fn a_winner_whose_state_cannot_be_taken_over_is_kept() {
     assert!(ended.stderr.contains(fork.id()) && ended.stderr.contains("cost budget"), "{}", ended.stderr);
     assert_eq!(fork.notes(), ["won", "won"]);
 }
+
+#[test]
+fn a_race_says_when_its_output_reached_the_limit() {
+    let vm = shared().vm();
+    let race: RaceResult =
+        serde_json::from_str(&vm.attempt("race", &["--json", "yes | head -c 2000000"]).ok()).unwrap();
+    assert_eq!((race.results[0].truncated, race.results[0].stdout.len()), (true, 1 << 20));
+}

@@ -79,7 +79,7 @@ pub(super) async fn run(
     let mut running =
         Commands::new(guest, attempt).start(exec).await.context(format!("cannot {RUN} {}", guest.label))?;
     let mut output = CollectedOutput::default();
-    let exited = running.finish(|kind, bytes| output.push(kind, bytes)).await;
+    let exited = running.finish_in_time(|kind, bytes| output.push(kind, bytes)).await;
     let exited = exited.context(format!("cannot follow command {:.32}", running.started.id))?;
     let holds_secret = find_secret(guest, &output, secrets);
     Ok((output.into_result(running.started, exited, encoding), holds_secret))

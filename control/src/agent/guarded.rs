@@ -3,6 +3,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::ws::Message;
 use ramet_protocol::agent::frame::Kind;
@@ -145,6 +146,9 @@ async fn stream_one_try(
     from: &mut FromClient,
 ) -> Result<(Exited, bool)> {
     let (guest, has_input) = (daemon.guest(vm.as_str(), RUN).await?, exec.stdin);
+    // Only its silence is bounded, since a slow client holds the output up too.
+    let allowed = exec.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
+    let silence = allowed.saturating_add(link::PATIENCE * guest.slowness);
     let request = Request::Exec(with_defaults(&guest, exec));
     let (Reply::Started(started), mut receiver, mut sender) = link::request(&guest, &request).await? else {
         return Err(out_of_turn());
@@ -152,7 +156,7 @@ async fn stream_one_try(
     let output = async {
         let mut is_heard = to.event(&StreamEvent::Started(started)).await.is_ok();
         loop {
-            match receiver.next().await {
+            match link::within(silence, receiver.next()).await {
                 Ok(Received::Data(kind, bytes)) => {
                     is_heard = is_heard && to.data(tagged(kind, bytes)).await.is_ok()
                 }

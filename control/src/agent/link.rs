@@ -11,6 +11,7 @@ use ramet_protocol::agent::{
     FULL_VERSION, Failure, FailureCode, Input, PORT, Reply, Request, TERMINAL_VERSION,
 };
 use ramet_protocol::api::Code;
+use ramet_protocol::limits::{MAX_AGENT_REPLY_VALUES, MAX_ENDED_COMMANDS, MAX_RUNNING_COMMANDS};
 use ramet_protocol::unix;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -239,10 +240,38 @@ impl Receiver {
         let mut payload = vec![0; length];
         self.stream.read_exact(&mut payload).await?;
         match kind {
-            Kind::Message => Frame { kind, payload }.message().map(Received::Reply),
+            Kind::Message => reply(Frame { kind, payload }).map(Received::Reply),
             _ => Ok(Received::Data(kind, payload)),
         }
     }
+}
+
+fn reply(frame: Frame) -> io::Result<Reply> {
+    let too_many = |what| io::Error::new(io::ErrorKind::InvalidData, format!("it sent too many {what}"));
+    if count_values(&frame.payload) > MAX_AGENT_REPLY_VALUES {
+        return Err(too_many("values"));
+    }
+    match frame.message()? {
+        // Well over what the real agent holds.
+        Reply::Commands { commands } if commands.len() > 2 * (MAX_RUNNING_COMMANDS + MAX_ENDED_COMMANDS) => {
+            Err(too_many("commands"))
+        }
+        reply => Ok(reply),
+    }
+}
+
+/// Each value in a list or an object follows a bracket or a comma.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut in_text, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_text = !in_text,
+            b'\\' if in_text => _ = bytes.next(),
+            b'[' | b'{' | b',' if !in_text => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 pub fn refusal(failure: Failure) -> Error {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ramet_protocol::agent::{Exec, GUEST_PROGRAM, Request};
 use ramet_protocol::api::{Code, Encoding, ExecResult, ServiceStatus};
-use ramet_protocol::limits::{MAX_EXEC_AWAIT_OUTPUT_BYTES, SYSTEMCTL_SECONDS};
+use ramet_protocol::limits::{MAX_EXEC_AWAIT_OUTPUT_BYTES, MAX_LISTED_UNITS, SYSTEMCTL_SECONDS};
 
 use super::CollectedOutput;
 use super::link::{ask, require_full, short};
@@ -59,7 +59,11 @@ impl<'a> Systemd<'a> {
 
     /// Those of these units, or patterns, that exist, in the order of their names.
     pub async fn statuses(&mut self, units: &[String]) -> Result<Vec<ServiceStatus>> {
-        Ok(parse_statuses(&self.read(systemctl(&["show", "--all", PROPERTIES], units)).await?))
+        let shown = self.read(systemctl(&["show", "--all", PROPERTIES], units)).await?;
+        if shown.matches("\n\n").count() >= MAX_LISTED_UNITS {
+            return Err(Error::new(Code::TooLarge, format!("it has over {MAX_LISTED_UNITS} such units")));
+        }
+        Ok(parse_statuses(&shown))
     }
 
     pub async fn status(&mut self, unit: &str) -> Result<ServiceStatus> {

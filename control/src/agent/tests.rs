@@ -6,10 +6,14 @@ use std::thread;
 
 use ramet_protocol::agent::frame::{self, Frame};
 use ramet_protocol::agent::{
-    ChangeKind, Exec, Exited, FULL_VERSION, Failure, FailureCode, FileChange, Reply, Request, Started,
+    ChangeKind, DirectoryEntry, Exec, Exited, FULL_VERSION, Failure, FailureCode, FileChange, FileKind,
+    Reply, Request, Started,
 };
 use ramet_protocol::api::{Code, Encoding, ExecResult, FileOrDirectory, WatchLine};
-use ramet_protocol::limits::{MAX_EXEC_AWAIT_OUTPUT_BYTES, MAX_JSON_FILE};
+use ramet_protocol::limits::{
+    MAX_AGENT_REPLY_VALUES, MAX_DIRECTORY_ENTRIES, MAX_EXEC_AWAIT_OUTPUT_BYTES, MAX_JSON_FILE,
+    MAX_LISTED_UNITS,
+};
 use ramet_protocol::unix;
 use tokio::sync::watch;
 
@@ -117,6 +121,28 @@ async fn a_broken_agent_is_an_error_and_never_an_exit_status() {
     for frames in [vec![started()], vec![vec![1, 255, 255, 255, 255]], vec![started(), reply(Reply::Done)]] {
         let error = run(&guest(frames, Presence::Here)).await.unwrap_err();
         assert_eq!(error.code, Code::GuestFailed);
+    }
+}
+
+#[tokio::test]
+async fn a_reply_of_too_many_values_is_not_parsed_but_the_largest_directory_is() {
+    let lists = serde_json::json!({ "type": "done", "more": vec![[0]; MAX_AGENT_REPLY_VALUES / 2] });
+    let error = run(&guest(vec![frame::message(&lists).unwrap()], Presence::Here)).await.unwrap_err();
+    assert!(error.message.ends_with("too many values"), "{error}");
+
+    let entry = DirectoryEntry { name: r#"",[{,"#.into(), kind: FileKind::File };
+    let listing = reply(Reply::Directory { entries: vec![entry; MAX_DIRECTORY_ENTRIES] });
+    let read = files::read(&guest(vec![listing], Presence::Here), "d".into(), AsUser(None)).await;
+    assert!(matches!(read, Ok(FileOrDirectory::Directory { .. })));
+}
+
+#[tokio::test]
+async fn an_answer_of_systemd_over_a_limit_is_refused_and_not_cut() {
+    for output in [vec![b'a'; MAX_EXEC_AWAIT_OUTPUT_BYTES + 1], b"Id=a\n\n".repeat(MAX_LISTED_UNITS)] {
+        let answers = vec![vec![reply(Reply::Done)], vec![started(), frame::data(&output), exited(0)]];
+        let (guest, _) = scripted(answers, Presence::Here);
+        let mut systemd = Systemd::reach(&guest, None, Attempt::fresh().unwrap()).await.unwrap();
+        assert_eq!(systemd.statuses(&["*".into()]).await.unwrap_err().code, Code::TooLarge);
     }
 }
 

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::{recover, retention};
 use crate::database::{CheckpointRecord, SnapshotRecord, unix_millis};
 use crate::error::{Context, Error, Result};
+use crate::life::{admission, eviction};
 use crate::queue::Shared;
 use crate::turn::Turn;
 use crate::verbs::snapshot;
@@ -32,13 +33,20 @@ pub async fn asked(daemon: Arc<Daemon>, vm: String, id: SnapshotId, shown: Check
     if let Some(taken) = daemon.database.snapshot(id.as_str())? {
         return Ok(taken.into_api());
     }
-    let mut turn = daemon.turn_for_use(&vm).await?;
+    let is_guest = shown.reason == CheckpointReason::Guest;
+    // A guest that is being deleted must not have its VM made again.
+    let mut turn = if is_guest { daemon.turn(&vm).await? } else { daemon.turn_for_use(&vm).await? };
     turn.mark_used()?;
     let taken = async {
         shown.label.as_deref().map_or(Ok(()), check_checkpoint_label).map_err(Error::bad_request)?;
         if turn.vm.settings.life.checkpoints.keep == 0 {
             let message = "it keeps none; `ramet vm set --checkpoint-keep` allows them";
             return Err(Error::new(Code::WrongState, message));
+        }
+        if is_guest {
+            // It must not be able to push its neighbours out of memory or off the disk.
+            admission::check_reserve(&daemon)?;
+            eviction::check_fits(&daemon, turn.vm.settings.memory_bytes).await?;
         }
         take_as(&turn, id, shown).await
     };

@@ -112,6 +112,15 @@ impl Room {
     }
 }
 
+/// For work that takes memory, and that nobody but a guest has asked for.
+pub fn check_reserve(daemon: &Daemon) -> Result<()> {
+    let room = Room::of(daemon);
+    if room.available < room.reserve {
+        return Err(Error::new(Code::NoMemory, "the host is short of memory; try again later"));
+    }
+    Ok(())
+}
+
 /// Makes room for all of these VMs by suspending idle ones, or refuses.
 pub async fn admit<'a>(daemon: &'a Arc<Daemon>, vms: &[VmRecord]) -> Result<Ticket<'a>> {
     vms.iter().try_for_each(|vm| crate::budgets::check(daemon, vm))?;

@@ -274,3 +274,33 @@ async fn the_outer_process_takes_and_frees_ports_for_an_emulated_daemon() {
     unpublish(daemon.clone(), "a".into(), 80).await.unwrap();
     assert!(is_free(host_port));
 }
+
+#[tokio::test]
+async fn a_half_closed_connection_is_freed_even_if_the_other_side_never_closes() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let limit = Duration::from_secs(ramet_protocol::limits::HALF_CLOSED_PORT_SECONDS + 1);
+    for is_server_first in [false, true] {
+        let home = tempfile::tempdir().unwrap();
+        let (daemon, (server, port)) = (daemon(&home), server());
+        add_running_vm(&daemon, "web", VERSION).await;
+        let tunnel = Tunnel::open(&daemon, "web", port.try_into().unwrap()).await.unwrap();
+        let (mut client, far) = tokio::io::duplex(64);
+        let (carried, mut guest) = (tokio::spawn(tunnel.carry(far)), server.accept().unwrap().0);
+        guest.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        if is_server_first {
+            guest.shutdown(Shutdown::Write).unwrap();
+            assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
+        }
+        client.write_all(b"data").await.unwrap();
+        if !is_server_first {
+            client.shutdown().await.unwrap();
+        }
+        tokio::time::pause();
+        let ended = tokio::time::timeout(limit, carried).await;
+        tokio::time::resume();
+        assert_eq!(ended.unwrap().unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
+        let mut got = [0; 4];
+        guest.read_exact(&mut got).unwrap();
+        assert_eq!(&got, b"data");
+    }
+}

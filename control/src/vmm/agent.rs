@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::client::{self, Client};
 use ramet_protocol::agent::{
-    CALLS_VERSION, CONNECT_VERSION, Entrypoint, FULL_VERSION, Instance, Reply, Request, Wishes,
+    CALLS_VERSION, CONNECT_VERSION, Entrypoint, FULL_VERSION, Instance, Rationed, Reply, Request, Wishes,
 };
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::{GUEST_START_SECONDS, GUEST_STOP_SECONDS};
@@ -143,7 +143,7 @@ impl Vmm {
                     break;
                 }
             }
-            Ok((version, agent.stream().try_clone()?))
+            Ok((version, agent.stream().get_ref().try_clone()?))
         });
         let error = match said.await? {
             Ok((version, connection)) => {
@@ -174,14 +174,19 @@ impl Vmm {
         in_time
     }
 
+    /// The guest has `limit` to accept the connection, and as long again for all that `talk` asks.
     async fn with_agent<T: Send + 'static>(
         self: &Arc<Self>,
         limit: Duration,
-        talk: impl FnOnce(Client) -> Result<T, client::Error> + Send + 'static,
+        talk: impl FnOnce(Client<Rationed>) -> Result<T, client::Error> + Send + 'static,
     ) -> Result<Result<T, client::Error>> {
         let vmm = self.clone();
         let vsock = vsock_path(&self.place.socket);
-        blocking(move || Ok(Client::connect_while(&vsock, limit, || !vmm.has_ended()).and_then(talk))).await
+        let exchange = move || {
+            let stream = Client::connect_while(&vsock, limit, || !vmm.has_ended())?.stream().try_clone()?;
+            talk(Client::new(Rationed::new(stream, limit)))
+        };
+        blocking(move || Ok(exchange())).await
     }
 
     fn silent(&self, limit: Duration) -> Error {

@@ -133,3 +133,16 @@ fn two_hundred_connections_get_through_a_backlog_of_one() {
     thread::spawn(move || listener.incoming().for_each(|server| drop(server.unwrap().write_all(b"served"))));
     assert!(hosts.into_iter().all(|host| read_frames(&ready(host)).unwrap() == b"served"));
 }
+
+#[test]
+fn a_server_that_closes_its_half_first_still_gets_everything() {
+    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let ((host, mut server), data) = (agent.tunnel(&listener), vec![7; 3_000_000]);
+    server.write_all(b"greeting").and_then(|()| server.shutdown(Shutdown::Write)).unwrap();
+    assert_eq!(read_frames(&host).unwrap(), b"greeting");
+    let frames = [&frame::data(&data)[..], &frame::data_header(0)].concat();
+    thread::scope(|scope| {
+        scope.spawn(|| (&host).write_all(&frames).unwrap());
+        assert!(read_all(&server) == data);
+    });
+}

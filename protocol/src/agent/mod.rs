@@ -40,6 +40,7 @@ mod calls;
 pub mod client;
 mod files;
 pub mod frame;
+mod rationed;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -48,6 +49,7 @@ use serde::{Deserialize, Serialize};
 
 pub use calls::{Answer, BUDGET_NOTICE, Call, CallId, Instance, Notices, Origin, Wait, check_signal_name};
 pub use files::{ChangeKind, DirectoryEntry, Entry, FileChange, FileKind, FileStatus};
+pub use rationed::Rationed;
 
 pub const VERSION: u32 = 5;
 /// The first version that knows [`Request::Connect`].
