@@ -41,7 +41,7 @@ kill_vmm() {
 }
 
 serve
-if "$ramet" status --json | grep -q '"emulated": *true'; then
+if [ -d "$RAMET_HOME/emulated" ]; then
     echo "no guest runs natively here; use: ramet on-kvm -- $0" >&2
     exit 1
 fi

@@ -87,7 +87,7 @@ fn a_bucket_that_is_down_delays_no_vm_and_a_lost_host_s_vm_goes_on_from_its_chec
     await_replication(&lost);
 
     let taken = Vm::new(&other, vm.id().to_owned());
-    taken.attempt("start", &[]).fails(1, "holds its lease");
+    taken.attempt("start", &[]).fails_at_last(1, "holds its lease");
     taken.attempt("start", &["--force"]).ok();
     assert_eq!(taken.count(), count.plus(1));
     assert!(taken.sh("ramet-guest status").contains("restored"));

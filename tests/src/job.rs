@@ -139,6 +139,14 @@ impl Ended {
         self.exits(0)
     }
 
+    /// As [`Self::fails`], for a command that may print notices or its progress first.
+    #[track_caller]
+    pub fn fails_at_last(&self, code: i32, cause: &str) {
+        self.exits(code);
+        let Self { name, stderr, .. } = self;
+        assert!(stderr.lines().last().is_some_and(|line| line.contains(cause)), "{name}: {stderr}");
+    }
+
     /// Asserts the exit status, and an error of one line that has `cause` in it.
     #[track_caller]
     pub fn fails(&self, code: i32, cause: &str) {

@@ -207,7 +207,8 @@ fn what_a_guest_uses_while_no_daemon_runs_is_charged_and_its_network_stops_by_it
 fn a_crash_or_a_recreate_refunds_nothing_and_a_recovery_waits_for_the_raise() {
     let vm = from_base(&["--budget", "cost=1,grace=1h", "--recreate", "--recover"]);
     let count = vm.start_counter();
-    vm.sh("ramet-guest checkpoint; ramet-guest spend 1");
+    vm.sh("ramet-guest checkpoint");
+    vm.sh("ramet-guest spend 1");
     host::kill(vm.inspect().pid.unwrap());
     vm.wait_for(VmState::Stopped);
     vm.attempt("exec", &["true"]).fails(125, "cost budget");
@@ -255,7 +256,7 @@ fn every_door_counts_its_command_and_joining_a_terminal_is_free() {
     }
     let Budget { used, reached, .. } = budget(&vm, &[]);
     assert_eq!((used.commands, reached), (Some(4), None));
-    assert!(vm.attempt("ssh", &["true"]).text().contains("commands budget"));
+    assert!(vm.attempt("ssh", &["true"]).stderr.contains("commands budget"));
 }
 
 #[test]

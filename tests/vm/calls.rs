@@ -89,7 +89,8 @@ fn a_waiting_vm_sleeps_until_its_own_signal_or_its_timeout() {
         assert!(!json!(home.events(sleeper.id())).to_string().contains("hidden"));
     }
 
-    leave(&vm, "late", "ramet-guest wait never --timeout 8");
+    leave(&vm, "late", "ramet-guest wait never --timeout 15");
+    waits_for(&vm, &["never"]);
     vm.go_through(&["suspend"]);
     vm.wait_for(VmState::Running);
     assert_eq!(result(&vm, "late"), " 124");

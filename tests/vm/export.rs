@@ -44,7 +44,7 @@ fn a_vm_at_a_baseline_moves_to_another_data_directory_with_its_processes() {
     to.start(&["snapshot", "import", "-"])
         .feed(fs::read(&path).unwrap()[..100_000].to_vec())
         .finish()
-        .fails(1, "cut short");
+        .fails_at_last(1, "cut short");
     to.assert_nothing_stored();
     let imported: ImportedSnapshot = to.json(&["snapshot", "import", file, "--name", "moved"]);
     assert!(imported.snapshot.id.as_str() == id && imported.notices[0].contains("host.ramet.internal"));
@@ -90,7 +90,7 @@ fn an_import_onto_a_full_disk_is_a_clear_error_and_leaves_nothing() {
     from.ramet(&["snapshot", "export", &id, text(&path)]).ok();
     from.ramet(&["snapshot", "delete", &id]).ok();
     disk.fill(70 * MIB);
-    disk.home.ramet(&["snapshot", "import", text(&path)]).fails(1, "free disk space");
+    disk.home.ramet(&["snapshot", "import", text(&path)]).fails_at_last(1, "free disk space");
     disk.home.assert_nothing_stored();
     disk.make_room();
     disk.home.ramet(&["snapshot", "import", text(&path)]).ok();

@@ -135,7 +135,7 @@ fn an_exit_is_recorded_once_whatever_happens_to_the_client_the_vm_and_the_daemon
     vm.sh("true");
     let last = home.history(vm.id(), "commandExited,checkpointed").pop().unwrap();
     assert_eq!(pick(&last, &["kind", "snapshotExists"]), json!(["checkpointed", true]));
-    vm.set(&["--checkpoint-after-exec=false"]);
+    vm.set(&["--checkpoint-after-exec=false", "--recover"]);
     detach(&vm, "sleep 1005");
     host::kill(vm.inspect().pid.unwrap());
     assert_eq!(outcome("sleep 1005"), json!([null, "the VM crashed, and went back to a checkpoint"]));

@@ -20,6 +20,7 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use crate::error::{Error, Result};
 use crate::guest::{Gone, Guest};
 use crate::history::Watch;
+use crate::http::extract::count_values;
 
 /// How long a guest has for what it should do at once. It may be rebooting, or short of memory.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -258,20 +259,6 @@ fn reply(frame: Frame) -> io::Result<Reply> {
         }
         reply => Ok(reply),
     }
-}
-
-/// Each value in a list or an object follows a bracket or a comma.
-fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut in_text, mut bytes) = (0, false, json.iter());
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => in_text = !in_text,
-            b'\\' if in_text => _ = bytes.next(),
-            b'[' | b'{' | b',' if !in_text => count += 1,
-            _ => {}
-        }
-    }
-    count
 }
 
 pub fn refusal(failure: Failure) -> Error {

@@ -8,7 +8,7 @@ use ramet_protocol::api::{Budget, ChangeBudget};
 use utoipa_axum::routes;
 
 use super::Routes;
-use super::extract::{Body, Params};
+use super::extract::{BodyWithNulls, Params};
 use crate::error::Result;
 use crate::{Daemon, budgets};
 
@@ -31,7 +31,7 @@ async fn show_budget(State(daemon): Shared, Params(id): Params<String>) -> Resul
 async fn change_budget(
     State(daemon): Shared,
     Params(id): Params<String>,
-    Body(change): Body<ChangeBudget>,
+    BodyWithNulls(change): BodyWithNulls<ChangeBudget>,
 ) -> Result<Json<Budget>> {
     daemon.carry_out(|daemon| budgets::change(daemon, id, change)).await.map(Json)
 }

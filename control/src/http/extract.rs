@@ -13,13 +13,18 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 
-/// The one field whose null means something.
-const NULL_IS_NEVER: &str = "idleTimeoutSeconds";
+/// The fields whose null means never.
+const NULL_IS_NEVER: [&str; 3] = ["idleTimeoutSeconds", "everySeconds", "maxAgeSeconds"];
+/// The field in which every null takes a limit away.
+const BUDGET: &str = "budget";
 /// How much of a request an error repeats.
 const MAX_QUOTED_CHARS: usize = 500;
 
 /// A JSON object, whatever the content type says. No body reads as `{}`, and a null field as absent.
 pub struct Body<T>(pub T);
+
+/// As [`Body`], for a type that gives each null a meaning.
+pub struct BodyWithNulls<T>(pub T);
 
 /// The parameters in a route's path.
 pub struct Params<T>(pub T);
@@ -35,6 +40,14 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     }
 }
 
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for BodyWithNulls<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        deserialize(object(&read_body(request.into_body(), MAX_API_BODY_BYTES).await?)?).map(Self)
+    }
+}
+
 pub async fn read_body(body: axum::body::Body, limit: usize) -> Result<Bytes> {
     to_bytes(body, limit).await.map_err(|error| {
         Error::new(Code::TooLarge, format!("cannot read a body of at most {limit} bytes: {error}"))
@@ -43,22 +56,27 @@ pub async fn read_body(body: axum::body::Body, limit: usize) -> Result<Bytes> {
 
 /// Reads bytes as [`Body`] does.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let mut value = object(bytes)?;
+    drop_nulls(&mut value);
+    deserialize(value)
+}
+
+fn object(bytes: &[u8]) -> Result<Value> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let bytes = if bytes.trim_ascii().is_empty() { b"{}" } else { bytes };
     if count_values(bytes) > MAX_JSON_VALUES {
         return Err(Error::new(Code::TooLarge, format!("a body holds at most {MAX_JSON_VALUES} values")));
     }
-    let mut value: Value = serde_json::from_slice(bytes)
+    let value: Value = serde_json::from_slice(bytes)
         .map_err(|error| Error::bad_request(format!("the body is not valid JSON: {error}")))?;
     if !value.is_object() {
         return Err(Error::bad_request("the body must be a JSON object"));
     }
-    drop_nulls(&mut value);
-    deserialize(value)
+    Ok(value)
 }
 
 /// About how many a parser would make. A small one takes a hundred times its text's size in memory.
-fn count_values(json: &[u8]) -> usize {
+pub(crate) fn count_values(json: &[u8]) -> usize {
     let (mut count, mut is_quoted, mut bytes) = (0, false, json.iter());
     while let Some(byte) = bytes.next() {
         match byte {
@@ -74,8 +92,8 @@ fn count_values(json: &[u8]) -> usize {
 fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
-            fields.retain(|name, value| !value.is_null() || name == NULL_IS_NEVER);
-            fields.values_mut().for_each(drop_nulls);
+            fields.retain(|name, value| !value.is_null() || NULL_IS_NEVER.contains(&name.as_str()));
+            fields.iter_mut().filter(|(name, _)| *name != BUDGET).for_each(|(_, value)| drop_nulls(value));
         }
         Value::Array(items) => items.iter_mut().for_each(drop_nulls),
         _ => {}

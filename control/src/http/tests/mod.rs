@@ -6,6 +6,7 @@ mod events;
 mod history;
 mod idempotency;
 mod metrics;
+mod nulls;
 mod usage;
 mod webhooks;
 
