@@ -46,7 +46,8 @@ fn writable_files(runner: u32) -> Vec<PathBuf> {
             let written = File::options().write(true).open(&link).and_then(|mut file| file.write(b"x"));
             assert_eq!(written.unwrap_err().kind(), ErrorKind::PermissionDenied, "a layer in RAM is sealed");
         } else if name.starts_with('/') && name != "/dev/null" {
-            assert!(name.contains(".layer"), "{name} is open");
+            // An imported layer shows the name that it was opened by.
+            assert!(name.contains(".layer") || name.contains("/parts/"), "{name} is open");
             // The link's mode shows how the file was opened.
             files.extend((!metadata.permissions().readonly()).then_some(target));
         }

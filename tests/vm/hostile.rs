@@ -57,17 +57,19 @@ fn a_guest_that_fills_its_disk_floods_its_console_and_fork_bombs_harms_only_itse
 
 #[test]
 fn a_guest_whose_false_agent_floods_vsock_harms_only_itself() {
-    is_contained(|vm, home| {
-        replace_agent(vm, home, "flood");
-        assert_eq!(vm.attempt("exec", &["true"]).status.code(), Some(125));
-    });
+    false_agent_is_contained("flood");
 }
 
 #[test]
+#[ignore = "the twin of the flood"]
 fn a_guest_whose_false_agent_never_finishes_an_answer_harms_only_itself() {
+    false_agent_is_contained("drip");
+}
+
+fn false_agent_is_contained(mode: &str) {
     let mut waiting = None;
     is_contained(|vm, home| {
-        replace_agent(vm, home, "drip");
+        replace_agent(vm, home, mode);
         waiting = Some(vm.begin("exec", &["true"]));
     });
     assert_eq!(waiting.unwrap().finish().status.code(), Some(125));

@@ -1,7 +1,7 @@
-//! For a guest's root: stops the agent, takes its socket, and misbehaves in its place.
+//! For a guest's root: kills the agent, takes its socket, and misbehaves in its place.
 #![allow(unsafe_code)]
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::thread;
@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use ramet_protocol::agent::PORT;
 use ramet_protocol::limits::MAX_AGENT_FRAME_BYTES;
-use rustix::net::{AddressFamily, Shutdown, SocketType, accept, shutdown, socket, sockopt};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::net::{AddressFamily, SocketType, accept, socket, sockopt};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, kill_process, pidfd_getfd, pidfd_open};
 
 fn main() -> io::Result<()> {
     let floods = std::env::args().nth(1).is_some_and(|mode| mode == "flood");
@@ -30,13 +30,15 @@ fn take_over() -> io::Result<OwnedFd> {
     if unsafe { libc::ptrace(libc::PTRACE_ATTACH, 1, 0usize, 0usize) } != 0 {
         return Err(io::Error::last_os_error());
     }
-    let agent = pidfd_open(Pid::INIT, PidfdFlags::empty())?;
-    let files = (0..256).filter_map(|number| pidfd_getfd(&agent, number, PidfdGetfdFlags::empty()).ok());
-    let sockets = files.filter(|file| sockopt::socket_domain(file) == Ok(AddressFamily::VSOCK));
-    let (mut listeners, connections): (Vec<_>, Vec<_>) =
-        sockets.partition(|socket| sockopt::socket_acceptconn(socket) == Ok(true));
-    connections.iter().try_for_each(|connection| shutdown(connection, Shutdown::Both))?;
-    let listener = listeners.pop().ok_or_else(|| io::Error::other("the agent has no listener"))?;
+    let init = pidfd_open(Pid::INIT, PidfdFlags::empty())?;
+    let listener = (0..256)
+        .filter_map(|number| pidfd_getfd(&init, number, PidfdGetfdFlags::empty()).ok())
+        .find(|file| sockopt::socket_domain(file) == Ok(AddressFamily::VSOCK))
+        .ok_or_else(|| io::Error::other("init has no listener"))?;
+    // The agent is a copy of init, which would start another.
+    let command = |pid: i32| fs::read(format!("/proc/{pid}/cmdline")).ok();
+    let agent = (2..1000).find(|pid| command(*pid) == command(1)).and_then(Pid::from_raw);
+    kill_process(agent.ok_or_else(|| io::Error::other("no agent runs"))?, Signal::KILL)?;
     rustix::io::ioctl_fionbio(&listener, false)?;
     Ok(listener)
 }
