@@ -15,6 +15,7 @@ mod exec;
 mod export;
 mod image;
 mod life;
+mod manual;
 mod network;
 mod on_kvm;
 mod output;
@@ -38,7 +39,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::output::Output;
 
@@ -98,6 +99,11 @@ enum Command {
     Bench(bench::Bench),
     /// Run a command where KVM works: here if it does, or else in an emulated host
     OnKvm(on_kvm::OnKvm),
+    /// Print the script with which a shell completes these commands
+    Completions(manual::Completions),
+    /// Write a man page for each command
+    #[command(hide = true)]
+    ManPages(manual::ManPages),
     #[command(name = ramet_emulator::INIT_SUBCOMMAND, hide = true)]
     EmulatedInit,
 }
@@ -140,6 +146,8 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
             ramet_control::imports::map_images();
             return Ok(on_kvm::run(options));
         }
+        Command::Completions(options) => manual::completions(options, Cli::command(), output)?,
+        Command::ManPages(options) => manual::man_pages(options, Cli::command())?,
         Command::EmulatedInit => return Err(ramet_emulator::init().into()),
     }
     Ok(ExitCode::SUCCESS)

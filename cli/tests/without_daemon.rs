@@ -45,3 +45,17 @@ fn a_daemon_elsewhere_is_never_replaced_by_a_local_one() {
     assert!(error.contains("the daemon did not answer"), "{error}");
     assert!(!home.exists());
 }
+
+#[test]
+fn completions_and_man_pages_have_the_commands_and_not_the_hidden_ones() {
+    let root = tempfile::tempdir().unwrap();
+    for shell in ["bash", "zsh", "fish"] {
+        let output = Command::new(env!("CARGO_BIN_EXE_ramet")).args(["completions", shell]).output().unwrap();
+        let script = String::from_utf8(output.stdout).unwrap();
+        assert!(script.contains("idle-timeout") && !script.contains("man-pages"), "{shell}");
+    }
+    let (home, pages) = (root.path().join("home"), root.path().join("man1"));
+    assert_eq!(ramet(&home, &[], &["man-pages", pages.to_str().unwrap()]), (0, String::new()));
+    assert!(fs::read_to_string(pages.join("ramet-vm-fork.1")).unwrap().contains("count"));
+    assert!(!pages.join("ramet-man-pages.1").exists() && !home.exists());
+}
