@@ -1,5 +1,6 @@
 # make           installs and builds what is lacking, and leaves target/release/ramet ready to use
 # make demo      boots, suspends, resumes and forks a VM
+# make deb       a Debian package, in target/deb
 # make lint      rustfmt, clippy, shellcheck, ruff, mypy, eslint and tsc
 # make test      the unit tests, then the tests with real guests; test-all adds the slow ones, and schemathesis
 # make bench     the benchmarks
@@ -33,6 +34,7 @@ LATE_MODULES := policy ports recreate resume scale store vmm
 ON_KVM := --config 'target.$(TRIPLE).runner = ["$(RAMET)", "on-kvm", "--"]'
 
 .PHONY: all tools programs demo lint test test-all test-unit test-guests test-vm test-vm-early test-vm-late
+.PHONY: deb test-deb
 .PHONY: test-emulated test-linux test-clients test-tools test-api bench clean
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
@@ -70,6 +72,9 @@ $(PAGE)/index.html: ui/build.sh ui/package-lock.json ui/tsconfig.json $(wildcard
 demo: all
 	@scripts/demo.sh
 
+deb: all
+	@packaging/deb/build.sh $(BUILT) target/deb
+
 lint: tools
 	@command -v shellcheck >/dev/null || scripts/install-packages.sh shellcheck
 	cargo fmt --all --check
@@ -95,7 +100,7 @@ test-unit: all
 # Each suite keeps about one core busy.
 test-guests: all test-tools
 	$(GUEST_TESTS) --no-run
-	$(MAKE) --jobs=2 SIDE_BY_SIDE=1 TEST_ARGS='$(TEST_ARGS)' test-clients test-vm-early test-linux test-vm-late test-emulated
+	$(MAKE) --jobs=2 SIDE_BY_SIDE=1 TEST_ARGS='$(TEST_ARGS)' test-clients test-vm-early test-linux test-vm-late test-emulated test-deb
 
 test-vm-early: SKIPPED := $(LATE_MODULES)
 test-vm-late: SKIPPED := $(filter-out $(LATE_MODULES),$(VM_MODULES))
@@ -110,6 +115,9 @@ test-linux: all test-tools
 
 test-clients: all test-tools
 	tests/clients/run.sh $(SUITES)
+
+test-deb: all
+	package=$$(packaging/deb/build.sh $(BUILT) target/deb) && tests/packages/deb.sh "$$package"
 
 test-api: all
 	scripts/check-api.sh

@@ -19,6 +19,7 @@ mod manual;
 mod network;
 mod on_kvm;
 mod output;
+mod packed;
 mod progress;
 mod race;
 mod scrollback;
@@ -126,6 +127,9 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, output: Output) -> Result<ExitCode> {
+    if matches!(command, Command::Serve(_) | Command::Doctor | Command::Bench(_) | Command::OnKvm(_)) {
+        packed::restart_unpacked()?;
+    }
     match command {
         Command::Vm(command) => return vm::run(command, output),
         Command::Snapshot(command) => snapshot::run(command, output)?,

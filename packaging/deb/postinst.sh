@@ -1,0 +1,22 @@
+#!/bin/sh
+# Makes the service's user. Neither enables the service nor starts one that is not running.
+set -e
+
+[ "$1" = configure ] || exit 0
+
+getent group kvm >/dev/null || groupadd --system kvm
+if ! getent passwd ramet >/dev/null; then
+    getent group ramet >/dev/null || groupadd --system ramet
+    # The debian image is made in a user namespace, which needs these ids. An older useradd lacks the flag.
+    subordinate=$(useradd --help | grep -o -e --add-subids-for-system) || true
+    useradd --system ${subordinate:+"$subordinate"} --gid ramet --groups kvm --shell /usr/sbin/nologin \
+        --home-dir /var/lib/ramet --no-create-home --comment 'Ramet daemon' ramet
+fi
+
+if [ -d /run/systemd/system ]; then
+    systemctl daemon-reload || true
+    # The old daemon suspends the VMs, and the new one resumes them.
+    if [ -n "$2" ] && systemctl --quiet is-active ramet.service; then
+        deb-systemd-invoke restart ramet.service || true
+    fi
+fi
