@@ -1,7 +1,7 @@
 # make           installs and builds what is lacking, and leaves target/release/ramet ready to use
 # make demo      boots, suspends, resumes and forks a VM
 # make deb       a Debian package, in target/deb
-# make lint      rustfmt, clippy, cargo-deny, shellcheck, ruff, mypy, eslint and tsc
+# make lint      rustfmt, clippy, cargo-deny, Kubernetes' schemas, shellcheck, ruff, mypy, eslint and tsc
 # make test      the unit tests, then the tests with real guests; test-all adds the slow ones, and schemathesis
 # make bench     the benchmarks
 #
@@ -81,6 +81,7 @@ lint: tools
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	find . \( -path ./target -o -name node_modules \) -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
 	scripts/lint-crates.sh
+	scripts/lint-kubernetes.sh
 	scripts/lint-python.sh
 	scripts/lint-js.sh
 	sdk/typescript/lint.sh
