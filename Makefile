@@ -12,6 +12,7 @@ BUILT := target/$(TRIPLE)/release
 GUEST := $(BUILT)/guest
 PAGE := $(BUILT)/ui
 RAMET := target/release/ramet
+INSTALLER := packaging/cargo/Cargo.toml
 LINKS := $(RAMET) $(RAMET)-vmm $(RAMET)-guest $(RAMET)-fetch
 
 # Where rustup puts cargo, for a shell that was opened before it did.
@@ -34,7 +35,7 @@ LATE_MODULES := policy ports recreate resume scale store vmm
 ON_KVM := --config 'target.$(TRIPLE).runner = ["$(RAMET)", "on-kvm", "--"]'
 
 .PHONY: all tools programs demo lint test test-all test-unit test-guests test-vm test-vm-early test-vm-late
-.PHONY: deb test-deb
+.PHONY: deb test-deb test-install
 .PHONY: test-emulated test-linux test-clients test-tools test-api bench clean
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
@@ -80,6 +81,8 @@ lint: tools
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	find . \( -path ./target -o -name node_modules \) -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
+	cargo fmt --manifest-path $(INSTALLER) --check
+	cargo clippy --manifest-path $(INSTALLER) --locked --target-dir target/installer -- -D warnings
 	scripts/lint-crates.sh
 	scripts/lint-kubernetes.sh
 	scripts/lint-python.sh
@@ -91,7 +94,7 @@ test: test-unit test-guests
 
 test-all: override TEST_ARGS += --include-ignored
 test-all: export RAMET_TEST_ALL := 1
-test-all: test test-api
+test-all: test test-api test-install
 
 test-unit: all
 	cargo test --locked --workspace --exclude ramet-tests -- $(TEST_ARGS)
@@ -120,6 +123,10 @@ test-clients: all test-tools
 
 test-deb: all
 	package=$$(packaging/deb/build.sh $(BUILT) target/deb) && tests/packages/deb.sh "$$package"
+
+# It builds the last commit anew, as a user's cargo install does.
+test-install: all
+	tests/packages/cargo.sh
 
 test-api: all
 	scripts/check-api.sh
