@@ -4,6 +4,7 @@
 # make lint      rustfmt, clippy, cargo-deny, Kubernetes' schemas, shellcheck, ruff, mypy, eslint and tsc
 # make test      the unit tests, then the tests with real guests; test-all adds the slow ones, and schemathesis
 # make bench     the benchmarks
+# make fuzz      each fuzzer, or those in FUZZ_TARGETS, for FUZZ_SECONDS (600)
 #
 # Every path here is relative, so the checkout's own may hold spaces.
 
@@ -35,8 +36,7 @@ LATE_MODULES := policy ports recreate resume scale store vmm
 ON_KVM := --config 'target.$(TRIPLE).runner = ["$(RAMET)", "on-kvm", "--"]'
 
 .PHONY: all tools programs demo lint test test-all test-unit test-guests test-vm test-vm-early test-vm-late
-.PHONY: deb test-deb test-install
-.PHONY: test-emulated test-linux test-clients test-tools test-api bench clean
+.PHONY: test-emulated test-linux test-clients test-tools test-api test-deb test-install deb bench fuzz clean
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -79,6 +79,7 @@ deb: all
 lint: tools
 	@command -v shellcheck >/dev/null || scripts/install-packages.sh shellcheck
 	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	find . \( -path ./target -o -name node_modules \) -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
 	cargo fmt --manifest-path $(INSTALLER) --check
@@ -137,6 +138,10 @@ test-tools:
 
 bench: all
 	$(RAMET) bench
+
+fuzz: tools
+	@command -v c++ >/dev/null || scripts/install-packages.sh g++
+	fuzz/run.sh $(FUZZ_TARGETS)
 
 clean:
 	cargo clean

@@ -5,6 +5,8 @@
 //! otherwise becomes the destination. Modes, times, links and named pipes are kept; the copy
 //! belongs to whoever unpacks it. Devices and sockets inside a tree are left out.
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod pack;
 mod replace;
 #[cfg(test)]

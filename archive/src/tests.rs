@@ -135,6 +135,25 @@ fn a_file_from_a_guest_is_never_set_user_id() {
 }
 
 #[test]
+fn a_guest_cannot_make_one_header_into_a_large_file() {
+    let (root, mut header) = (tempdir().unwrap(), Header::new_gnu());
+    header.set_path("top").unwrap();
+    header.set_entry_type(EntryType::GNUSparse);
+    header.set_mode(0o644);
+    header.set_size(0);
+    let gnu = header.as_gnu_mut().unwrap();
+    gnu.sparse[0].set_offset(1 << 20);
+    gnu.sparse[0].set_length(0);
+    gnu.set_real_size(1 << 20);
+    header.set_cksum();
+    let archive = &header.as_bytes()[..];
+    let error = unpack(archive, root.path(), Trust::OnlyCopyOf("top".as_ref())).unwrap_err();
+    assert!(error.to_string().contains("sparse") && !root.path().join("top").exists(), "{error}");
+    unpack(archive, root.path(), Trust::Full).unwrap();
+    assert_eq!(root.path().join("top").metadata().unwrap().len(), 1 << 20);
+}
+
+#[test]
 fn an_endless_name_is_refused() {
     let mut header = Header::new_gnu();
     header.set_entry_type(EntryType::GNULongName);

@@ -25,7 +25,8 @@ const MAX_HEADER_BYTES: u64 = 64 << 10;
 pub enum Trust<'a> {
     /// The archive comes from the owner of the destination.
     Full,
-    /// It may only hold a copy of this path, and loses its set-user and set-group bits.
+    /// It may only hold a copy of this path, with no sparse entry, and loses its set-user and
+    /// set-group bits.
     OnlyCopyOf(&'a Path),
 }
 
@@ -68,6 +69,8 @@ struct Unpacker {
     /// The top entry's path in the archive, and its place. The place is empty if it is `base`.
     top: (PathBuf, PathBuf),
     mode_mask: u32,
+    /// A sparse entry's one header can stand for enough zeros to fill any disk. Ramet packs none.
+    takes_sparse: bool,
     /// The directories around the last entry. Each gets its mode and time when it is left.
     open: Vec<OpenDirectory>,
 }
@@ -117,6 +120,7 @@ impl Unpacker {
             base_path: base_path.to_owned(),
             top: (top.to_owned(), name.into()),
             mode_mask,
+            takes_sparse: matches!(trust, Trust::Full),
             open: Vec::new(),
         })
     }
@@ -152,6 +156,7 @@ impl Unpacker {
                 self.open.push(OpenDirectory { place: place.to_owned(), file, stamp });
                 Ok(())
             }
+            EntryType::GNUSparse if !self.takes_sparse => Err(invalid("a sparse entry is not unpacked")),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 replace::file(directory, &name, |file| {
                     let mut writer = io::BufWriter::with_capacity(64 << 10, &*file);

@@ -17,6 +17,8 @@
 pub mod balloon;
 pub mod block;
 pub mod entropy;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 pub mod net;
 pub mod serial;
 mod throttle;

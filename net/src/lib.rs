@@ -7,7 +7,11 @@
 //! kernel, and moves data straight between the guest's buffers and the host's sockets.
 
 pub mod dns;
+#[cfg(any(test, feature = "fuzzing"))]
+mod fake;
 mod frame;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod nat;
 mod policy;
 mod tap;

@@ -22,6 +22,8 @@ pub use error::{Context, Error, Result};
 pub use layer::{Draft, Layer, LayerId, LayerRecord};
 pub use pages::{PAGE_SIZE, PageSet, Pages, Runs};
 pub use stack::{Change, Stack, StackRecord};
+#[cfg(any(test, feature = "fuzzing"))]
+pub use store::fuzzing;
 pub use store::{
     Folder, Footprint, LayerReport, Outline, Pool, Report, Staging, lock_within, open_regular, stored_bytes,
 };

@@ -81,9 +81,14 @@ impl<D: Device> Driver<D> {
         let mut cbor = Vec::new();
         ciborium::into_writer(state, &mut cbor).unwrap();
         let state = ciborium::from_reader(&cbor[..]).unwrap();
-        let (ram, interrupt) = (new_ram(), new_event().unwrap());
+        let ram = new_ram();
         ram.write_slice(&self.peek(0, RAM_BYTES as usize), GuestAddress(0)).unwrap();
-        let mmio = Mmio::restore(device, ram.clone(), interrupt.try_clone().unwrap(), &state)?;
+        self.restore_on(ram, device, &state)
+    }
+
+    pub fn restore_on(&self, ram: GuestRam, device: D, state: &MmioState<D::State>) -> Result<Self, Error> {
+        let interrupt = new_event().unwrap();
+        let mmio = Mmio::restore(device, ram.clone(), interrupt.try_clone().unwrap(), state)?;
         let Self { event_idx, heap, .. } = *self;
         Ok(Self { rings: self.rings.clone(), event_idx, heap, ..Self::attach(mmio, ram, interrupt) })
     }
@@ -230,10 +235,15 @@ impl<D: Device> Driver<D> {
     /// Runs the event loop until it is idle. Every test thereby checks that the device does not spin,
     /// and that it marks each page that it changes.
     pub fn run(&mut self) {
-        let before = self.peek(0, RAM_BYTES as usize);
+        self.run_watching(RAM_BYTES as usize);
+    }
+
+    /// The same, with a look at only the first `bytes` of RAM.
+    pub fn run_watching(&mut self, bytes: usize) {
+        let before = self.peek(0, bytes);
         clear_dirty(&self.ram);
         assert!((0..2000).any(|_| !self.step()), "the device never goes idle");
-        let after = self.peek(0, RAM_BYTES as usize);
+        let after = self.peek(0, bytes);
         for (page, (old, new)) in before.chunks(PAGE).zip(after.chunks(PAGE)).enumerate() {
             assert!(old == new || is_dirty(&self.ram, (page * PAGE) as u64), "page {page} is not marked");
         }

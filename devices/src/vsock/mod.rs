@@ -7,7 +7,7 @@
 
 mod client;
 mod connection;
-mod packet;
+pub(crate) mod packet;
 mod reset;
 #[cfg(test)]
 mod tests;

@@ -5,6 +5,8 @@
 //! take file names for UTF-8.
 
 mod attributes;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod requests;
 mod wire;
 

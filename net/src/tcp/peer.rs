@@ -124,8 +124,8 @@ fn or_nothing(result: Result<usize>) -> Result<usize> {
 }
 
 fn set_peek_offset(socket: &OwnedFd, offset: usize) -> Result<()> {
-    #[cfg(test)]
-    if crate::tests::LACKS_PEEK_OFFSET.get() {
+    #[cfg(any(test, feature = "fuzzing"))]
+    if crate::fake::LACKS_PEEK_OFFSET.get() {
         return Err(Errno::OPNOTSUPP);
     }
     let offset = libc::c_int::try_from(offset).map_err(|_| Errno::RANGE)?;

@@ -6,42 +6,19 @@ mod garbage;
 mod policy;
 mod tcp;
 
-use std::cell::Cell;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use ramet_protocol::net::{Base, Egress, GATEWAY_ADDRESS, GUEST_ADDRESS, HOST_NAME, Refusal};
+use ramet_protocol::net::{Base, GATEWAY_ADDRESS, GUEST_ADDRESS, HOST_NAME, Refusal};
 use ramet_tests::world::encode_name;
 use rustix::event::{PollFd, PollFlags, poll};
 
+use crate::fake::*;
 use crate::frame::LINK_BYTES;
 use crate::wire::{self, ACK, Ip, RST, SYN, TCP, Tcp, UDP};
 use crate::{Config, Ends, Link, Nat, Offloads};
-
-const DNS_SERVER: SocketAddrV4 = SocketAddrV4::new(GATEWAY_ADDRESS, 53);
-
-thread_local! {
-    /// Makes this thread's NAT work as it must before Linux 6.9.
-    pub static LACKS_PEEK_OFFSET: Cell<bool> = const { Cell::new(false) };
-}
-
-/// It has no resolver, so a test outside a namespace can reach nothing but loopback.
-fn config(base: Base, allow: &[&str], deny: &[&str]) -> Config {
-    let rules = |texts: &[&str]| texts.iter().map(|text| text.parse().unwrap()).collect();
-    let egress = Egress { base, allow: rules(allow), deny: rules(deny) };
-    Config { egress, host: Ipv4Addr::LOCALHOST, servers: Vec::new(), hosts: Default::default() }
-}
-
-fn frame(destination: Ipv4Addr, protocol: u8, payload: &[u8]) -> Vec<u8> {
-    let ip = wire::ip_header(GUEST_ADDRESS, destination, protocol, 1, payload.len());
-    [&[0; LINK_BYTES - 2][..], &[8, 0], &ip, payload].concat()
-}
-
-fn udp(port: u16, data: &[u8]) -> Vec<u8> {
-    [[7000, port, 8 + data.len() as u16, 0].map(u16::to_be_bytes).as_flattened(), data].concat()
-}
 
 fn query(name: &str, kind: u16) -> Vec<u8> {
     [&[0x12, 0x34, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0][..], &encode_name(name), &kind.to_be_bytes(), &[0, 1]]

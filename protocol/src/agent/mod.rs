@@ -40,6 +40,8 @@ mod calls;
 pub mod client;
 mod files;
 pub mod frame;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod rationed;
 
 use std::collections::BTreeMap;

@@ -94,6 +94,9 @@ impl Folder {
 
     fn open_layers(&self, manifest: &Manifest) -> Result<Capture> {
         let mut open = |record: &LayerRecord| {
+            if record.pages > record.length.div_ceil(PAGE_SIZE) {
+                return Err(Error::Invalid(format!("layer {} has more pages than fit in it", record.id)));
+            }
             let layer = Layer::from_file(record, self.open_layer(record.id)?)?;
             layer.note_synced();
             Ok(layer)

@@ -13,7 +13,11 @@ pub fn encode(manifest: &Manifest) -> Result<Vec<u8>> {
     if (HEADER_BYTES + body.len()) as u64 > MAX_BYTES {
         return Err(Error::Invalid("the VM's disk is in too many pieces for a manifest".to_owned()));
     }
-    Ok([&MAGIC[..], &VERSION.to_le_bytes(), blake3::hash(&body).as_bytes(), &body].concat())
+    Ok(with_header(&body))
+}
+
+pub fn with_header(body: &[u8]) -> Vec<u8> {
+    [&MAGIC[..], &VERSION.to_le_bytes(), blake3::hash(body).as_bytes(), body].concat()
 }
 
 pub fn decode(bytes: &[u8]) -> Result<Manifest> {

@@ -5,6 +5,8 @@
 
 mod files;
 mod folder;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod manifest_file;
 mod outline;
 mod pool;

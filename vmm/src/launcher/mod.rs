@@ -6,6 +6,8 @@ mod config;
 mod console;
 mod disk;
 mod fork;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod home;
 mod http;
 mod merging;
