@@ -33,10 +33,10 @@ GUEST_TESTS := cargo test --locked -p ramet-tests
 # test-guests runs these modules of tests/vm apart from the others, so that both of its jobs end together.
 VM_MODULES := $(basename $(notdir $(wildcard tests/vm/*.rs)))
 LATE_MODULES := policy ports recreate resume scale store vmm
-ON_KVM := --config 'target.$(TRIPLE).runner = ["$(RAMET)", "on-kvm", "--"]'
+ON_KVM := --config 'target.$(TRIPLE).runner = ["tests/on-kvm.sh"]'
 
 .PHONY: all tools programs demo lint test test-all test-unit test-guests test-vm test-vm-early test-vm-late
-.PHONY: test-emulated test-linux test-clients test-tools test-api test-deb test-install deb bench fuzz clean
+.PHONY: test-emulated test-linux test-clients test-tools test-api test-deb test-install releases deb bench fuzz clean
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -95,7 +95,7 @@ test: test-unit test-guests
 
 test-all: override TEST_ARGS += --include-ignored
 test-all: export RAMET_TEST_ALL := 1
-test-all: test test-api test-install
+test-all: releases test test-api test-install
 
 test-unit: all
 	cargo test --locked --workspace --exclude ramet-tests -- $(TEST_ARGS)
@@ -128,6 +128,9 @@ test-deb: all
 # It builds the last commit anew, as a user's cargo install does.
 test-install: all
 	tests/packages/cargo.sh
+
+releases: tools
+	tests/releases/build.sh target/releases
 
 test-api: all
 	scripts/check-api.sh

@@ -1,7 +1,8 @@
-//! A daemon that is not root, in a cgroup that was delegated to it. Setting that up takes root, which
-//! these tests have on an emulated host of their own.
+//! A daemon that is not root, in a cgroup that was delegated to it. It takes root to set that up, and to
+//! see a runner's descriptors. These tests are root on an emulated host of their own.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -59,14 +60,43 @@ fn groups_of_vms() -> usize {
         .count()
 }
 
+/// The files with a name that the runner can write to.
+fn writable_files(runner: u32) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(format!("/proc/{runner}/fd")).unwrap() {
+        let link = entry.unwrap().path();
+        // A connection may end meanwhile.
+        let (Ok(target), Ok(metadata)) = (fs::read_link(&link), fs::symlink_metadata(&link)) else {
+            continue;
+        };
+        let name = target.to_str().unwrap();
+        if name.starts_with("/memfd:") {
+            let written = File::options().write(true).open(&link).and_then(|mut file| file.write(b"x"));
+            assert_eq!(written.unwrap_err().kind(), ErrorKind::PermissionDenied, "a layer in RAM is sealed");
+        } else if name.starts_with('/') && name != "/dev/null" {
+            // An imported layer shows the name that it was opened by.
+            assert!(name.contains(".layer") || name.contains("/parts/"), "{name} is open");
+            // The link's mode shows how the file was opened.
+            files.extend((!metadata.permissions().readonly()).then_some(target));
+        }
+    }
+    files
+}
+
 #[test]
-fn each_vm_of_a_daemon_without_root_has_landlock_and_limits_of_its_own() {
+fn each_vm_of_a_daemon_without_root_has_landlock_and_limits_and_can_write_to_nothing_shared() {
     as_root(|| {
         let home = Home::fresh();
         let _daemon = serve_as_nobody(&home);
         let parent = home.boot(&[]);
         let count = parent.start_counter();
+        parent.note("shared");
         let child = parent.fork();
+        for vm in [&parent, &child] {
+            let writable = writable_files(vm.socket().settled().runner_pid.unwrap());
+            let [top] = &writable[..] else { panic!("more than its top: {writable:?}") };
+            assert!(top.parent().unwrap().ends_with(vm.inspect().vm_instance_id), "{}", top.display());
+        }
         child.go_through(&["suspend", "start"]);
         assert_eq!(child.count(), count.plus(1));
 

@@ -48,7 +48,12 @@ pub fn process_field(pid: u32, name: &str) -> Option<String> {
 }
 
 pub fn peak_memory_bytes(pid: u32) -> u64 {
-    process_field(pid, "VmHWM").unwrap().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
+    memory_bytes(pid, "VmHWM")
+}
+
+/// One of the sizes in `/proc/PID/status`.
+pub fn memory_bytes(pid: u32, name: &str) -> u64 {
+    process_field(pid, name).unwrap().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
 }
 
 fn processes() -> impl Iterator<Item = u32> {

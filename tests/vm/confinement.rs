@@ -1,8 +1,6 @@
-//! What the process that runs a guest holds, as the host's kernel shows it.
+//! The confinement of the process that runs a guest, as the host's kernel shows it.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::path::PathBuf;
+use std::fs;
 
 use ramet_protocol::vmm::Status;
 use ramet_tests::{host, shared};
@@ -32,38 +30,11 @@ fn check_threads(status: &Status) {
     assert_eq!(names, ["devices", "disk", "ramet-vmm", "vcpu0"]);
 }
 
-/// The files with a name that the runner can write to.
-fn writable_files(runner: u32) -> Vec<PathBuf> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(format!("/proc/{runner}/fd")).unwrap() {
-        let link = entry.unwrap().path();
-        // A connection may end meanwhile.
-        let (Ok(target), Ok(metadata)) = (fs::read_link(&link), fs::symlink_metadata(&link)) else {
-            continue;
-        };
-        let name = target.to_str().unwrap();
-        if name.starts_with("/memfd:") {
-            let written = File::options().write(true).open(&link).and_then(|mut file| file.write(b"x"));
-            assert_eq!(written.unwrap_err().kind(), ErrorKind::PermissionDenied, "a layer in RAM is sealed");
-        } else if name.starts_with('/') && name != "/dev/null" {
-            // An imported layer shows the name that it was opened by.
-            assert!(name.contains(".layer") || name.contains("/parts/"), "{name} is open");
-            // The link's mode shows how the file was opened.
-            files.extend((!metadata.permissions().readonly()).then_some(target));
-        }
-    }
-    files
-}
-
 #[test]
-fn a_parent_and_its_fork_are_confined_and_can_write_to_nothing_that_they_share() {
+fn each_thread_of_a_parent_and_of_its_fork_is_confined() {
     let parent = shared().boot(&[]);
-    parent.note("shared");
     let child = parent.fork();
     for vm in [&parent, &child] {
-        let status = vm.socket().settled();
-        check_threads(&status);
-        let [top] = &writable_files(status.runner_pid.unwrap())[..] else { panic!("more than its top") };
-        assert!(top.parent().unwrap().ends_with(vm.inspect().vm_instance_id), "{}", top.display());
+        check_threads(&vm.socket().settled());
     }
 }

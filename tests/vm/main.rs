@@ -1,4 +1,4 @@
-//! Tests that need a working `/dev/kvm`. `make test-vm` runs them under `ramet on-kvm`.
+//! Tests that need a working `/dev/kvm`. `make test-vm` runs them by `tests/on-kvm.sh`.
 
 mod admission;
 mod bad_input;
@@ -28,8 +28,10 @@ mod persistence;
 mod policy;
 mod ports;
 mod recreate;
+mod releases;
 mod resume;
 mod scale;
+mod soak;
 mod steps;
 mod store;
 mod terminals;

@@ -43,3 +43,27 @@ pub struct DevicesState {
     #[serde(default)]
     pub net: Option<MmioState<NetState>>,
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    use ramet_snapshot::{Folder, cbor};
+
+    use super::*;
+
+    #[test]
+    fn the_state_that_each_release_has_saved_decodes() {
+        let entries =
+            |path: &Path| fs::read_dir(path).into_iter().flatten().map(|entry| entry.unwrap().path());
+        let releases = entries(&Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("tests/releases"));
+        let kinds =
+            releases.flat_map(|release| ["home/vms", "home/snapshots"].map(|kind| release.join(kind)));
+        let folders = kinds.flat_map(|kind| Vec::from_iter(entries(&kind)));
+        let saved = folders.filter_map(|folder| Folder::open(&folder).unwrap().manifest().unwrap().memory);
+        let states = Vec::from_iter(saved.map(|saved| cbor::decode::<VmState>(&saved.state).unwrap()));
+        assert!(states.len() >= 3);
+        assert!(states.iter().all(|state| state.vcpus.len() == 1 && state.devices.net.is_some()));
+    }
+}
