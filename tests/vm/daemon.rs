@@ -73,6 +73,27 @@ fn ctrl_c_during_a_create_or_a_fork_leaves_no_orphan() {
 }
 
 #[test]
+fn ctrl_c_while_a_fork_waits_for_its_parent_leaves_all_or_none_and_the_parent_free() {
+    let home = Home::fresh();
+    let parent = home.boot(&[]);
+    let launcher = parent.inspect().pid.unwrap();
+    host::signal(launcher, Signal::STOP);
+    let fork = parent.begin("fork", &["--count", "3"]);
+    wait_until("the forks are recorded", || home.status().vms.starting_count == 3);
+    fork.signal(Signal::INT);
+    fork.finish();
+    host::signal(launcher, Signal::CONT);
+
+    parent.fork().sh("true");
+    home.assert_no_orphans();
+    let others: Vec<_> = home.list().into_iter().filter(|vm| vm.id.as_str() != parent.id()).collect();
+    assert!([0, 3].contains(&others.len()), "the fork made {} VMs", others.len());
+    for vm in others {
+        Vm::new(&home, vm.id.to_string()).sh("true");
+    }
+}
+
+#[test]
 fn a_daemon_killed_during_a_create_or_a_fork_leaves_all_or_none_and_no_orphan() {
     interrupt_create_and_fork(|home, _| host::kill(home.daemon_pid()));
 }

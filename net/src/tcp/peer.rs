@@ -145,6 +145,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_hosts_socket_looks_for_a_peer_that_is_gone() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let _peer = Peer::socket(stream.try_clone().unwrap().into()).unwrap();
+        assert_eq!(
+            (sockopt::socket_keepalive(&stream), sockopt::tcp_keepidle(&stream)),
+            (Ok(true), Ok(KEEPALIVE))
+        );
+    }
+
+    #[test]
     fn peeking_works_whether_or_not_the_kernel_keeps_an_offset() {
         let kinds: [fn(OwnedFd) -> Peer; 2] =
             [|socket| Peer::socket(socket).unwrap(), |socket| Peer::Socket { socket, peek_offset: None }];

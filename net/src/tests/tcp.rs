@@ -85,6 +85,17 @@ fn a_peer_that_closes_its_half_first_still_gets_everything() {
 }
 
 #[test]
+fn a_flow_that_the_peer_has_closed_is_freed_once_the_peer_is_gone() {
+    let (mut guest, mut stream, mut peer) = joined();
+    peer.write_all(b"bye").and_then(|()| peer.shutdown(Shutdown::Write)).unwrap();
+    assert_eq!((guest.read_to_end(&mut stream), guest.counter("flows")), ((b"bye".to_vec(), FIN), 1));
+    // The reset that a keep-alive would draw.
+    sockopt::set_socket_linger(peer, Some(Duration::ZERO)).unwrap();
+    while !guest.next_segment().0.has(RST) {}
+    assert_eq!(guest.counter("flows"), 0);
+}
+
+#[test]
 fn a_flow_that_the_guest_has_closed_is_freed_even_if_the_peer_never_closes() {
     let (mut guest, mut stream, peer) = joined();
     guest.write(&mut stream, FIN, b"bye");
