@@ -127,6 +127,17 @@ fn a_link_from_a_guest_never_becomes_the_destination_of_the_next_copy() {
 }
 
 #[test]
+fn a_guest_cannot_replace_its_top_entry_with_a_link() {
+    for again in ["top", "./top"] {
+        let root = tempdir().unwrap();
+        let archive = forged(&[(EntryType::Regular, "top", ""), (EntryType::Symlink, again, "secret")]);
+        let copy = root.path().join("copy");
+        assert!(unpack(archive.as_slice(), &copy, Trust::OnlyCopyOf("top".as_ref())).is_err());
+        assert!(copy.symlink_metadata().unwrap().is_file());
+    }
+}
+
+#[test]
 fn a_file_from_a_guest_is_never_set_user_id() {
     let root = tempdir().unwrap();
     let archive = forged(&[(EntryType::Regular, "top", "")]);

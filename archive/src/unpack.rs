@@ -40,6 +40,10 @@ pub fn unpack(input: impl Read, destination: &Path, trust: Trust) -> io::Result<
         budget.set(u64::MAX);
         let path = parts(&entry.path()?)?;
         let unpacker = match &mut unpacker {
+            // What the top entry may be is judged once.
+            Some(Unpacker { top, .. }) if top.0 == path && matches!(trust, Trust::OnlyCopyOf(_)) => {
+                return Err(at(&path)(invalid("the archive has more than one top entry")));
+            }
             Some(unpacker) => unpacker,
             None => {
                 let kind = entry.header().entry_type();
