@@ -3,7 +3,8 @@
 use std::fs;
 
 use ramet_protocol::vmm::Status;
-use ramet_tests::{host, shared};
+use ramet_tests::{Home, host, shared, wait_until};
+use rustix::process::Signal;
 
 fn check_threads(status: &Status) {
     // A container's own filter is inherited, so it is the number of them that tells.
@@ -37,4 +38,16 @@ fn each_thread_of_a_parent_and_of_its_fork_is_confined() {
     for vm in [&parent, &child] {
         check_threads(&vm.socket().settled());
     }
+}
+
+#[test]
+fn a_runner_that_obeys_no_order_is_killed_with_its_vm() {
+    let home = Home::fresh();
+    let vm = home.boot(&[]);
+    let status = vm.socket().settled();
+    let runner = status.runner_pid.unwrap();
+    // A launcher that waits for its runner's answer is as deaf as one that is stopped.
+    [runner, status.pid].into_iter().for_each(|pid| host::signal(pid, Signal::STOP));
+    vm.go_through(&["kill"]);
+    wait_until("the runner is gone", || !host::is_alive(runner));
 }

@@ -15,7 +15,7 @@ use ramet_protocol::size::Size;
 use ramet_protocol::vmm::{EXIT_FILE, Exit, ResizeDisk, client, vsock_path};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open, pidfd_send_signal, waitid,
 };
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -184,6 +184,10 @@ impl Vmm {
                 Ok::<_, Error>(self.gone().await)
             };
             if !matches!(timeout(self.patience(), obeyed).await, Ok(Ok(_))) {
+                // Its runner is in its process group, and may be the one that does not obey.
+                if let Some(group) = Pid::from_raw(self.pid.cast_signed()).filter(|_| !self.has_ended()) {
+                    let _ = kill_process_group(group, Signal::KILL);
+                }
                 // This fails if it has ended after all.
                 let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
             }
