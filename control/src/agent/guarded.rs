@@ -182,7 +182,11 @@ async fn stream_one_try(
     let mut output = pin!(output);
     tokio::select! {
         biased;
-        () = input => output.await.map(|exited| (exited, true)),
+        // From here on, no client holds it up.
+        () = input => match link::within(silence, output).await {
+            Ok(exited) => Ok((exited, true)),
+            Err(error) => Ok((as_failure(&guest, error).await?.0, true)),
+        },
         exited = &mut output => exited.map(|exited| (exited, false)),
     }
 }
