@@ -20,8 +20,18 @@ pub fn confine_process() -> Result<Option<u32>> {
     set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
         .doing("drop the capabilities of the VM's process")?;
     let landlock = deny_paths().map_err(|error| Error::internal(error).during("apply Landlock"))?;
+    die_of_bad_accesses();
     filters::apply(Role::Starting)?;
     Ok(landlock)
+}
+
+/// Rust's handler of these signals makes a call that the filters forbid, which would hide the cause.
+#[allow(unsafe_code)]
+fn die_of_bad_accesses() {
+    for signal in [libc::SIGBUS, libc::SIGSEGV] {
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
 }
 
 /// Whoever started the launcher may have left some open.

@@ -108,6 +108,18 @@ fn no_thread_makes_another_vm() {
 }
 
 #[test]
+fn a_bad_access_is_not_mistaken_for_a_forbidden_call() {
+    let signals = [libc::SIGBUS, libc::SIGSEGV];
+    let statuses = statuses(&signals, |signal| {
+        confine_process().unwrap();
+        Spawner::new().finish();
+        // SAFETY: it takes no pointer.
+        unsafe { libc::raise(signal) };
+    });
+    assert_eq!(Vec::from_iter(statuses.iter().map(ExitStatus::signal)), signals.map(Some));
+}
+
+#[test]
 fn a_starting_runner_has_threads_but_no_file_process_or_inherited_descriptor() {
     let [status] = statuses(&[()], |()| {
         let inherited = std::os::fd::IntoRawFd::into_raw_fd(File::open("/dev/null").unwrap());
