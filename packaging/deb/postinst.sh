@@ -12,6 +12,10 @@ if ! getent passwd ramet >/dev/null; then
     useradd --system ${subordinate:+"$subordinate"} --gid ramet --groups kvm --shell /usr/sbin/nologin \
         --home-dir /var/lib/ramet --no-create-home --comment 'Ramet daemon' ramet
 fi
+# The service would make them, but `ramet doctor` may come first.
+for directory in /var/lib/ramet /var/cache/ramet; do
+    [ -e "$directory" ] || install --directory --owner ramet --group ramet --mode 700 "$directory"
+done
 
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || true

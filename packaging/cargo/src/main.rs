@@ -64,6 +64,7 @@ fn unpack(root: &Path) -> io::Result<()> {
     // If this fails, tar has failed or will, and says why.
     let _ = tar.stdin.take().map(|mut input| input.write_all(PAYLOAD));
     succeed(tar.wait())?;
+    succeed(Command::new("sync").arg("--file-system").arg(&draft).status())?;
     fs::rename(draft, root)
 }
 
