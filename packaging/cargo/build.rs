@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("Ramet is built on x86-64 Linux, and runs only there");
+
 const TRIPLE: &str = "x86_64-unknown-linux-gnu";
 const PROGRAMS: [&str; 4] = ["ramet", "ramet-vmm", "ramet-guest", "ramet-fetch"];
 /// What `parts.sh` needs of the checkout.
@@ -19,10 +22,6 @@ const SOURCES: [&str; 7] = [
 ];
 
 fn main() {
-    assert!(
-        cfg!(all(target_os = "linux", target_arch = "x86_64")),
-        "Ramet is built on x86-64 Linux, and runs only there"
-    );
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo names a directory"));
     let payload = out.join("payload.tar");
     if env::var_os("CLIPPY_ARGS").is_some() {

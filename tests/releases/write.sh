@@ -30,7 +30,7 @@ ramet webhook create http://127.0.0.1:9/unused --vm "$stopped" --event progress
 for question in 'vm list' 'vm budget sleeper' 'vm checkpoints sleeper' 'vm history sleeper' \
     'snapshot list' 'secret list' 'token list' 'webhook list'; do
     read -ra words <<<"$question"
-    answer=$(ramet --json "${words[@]}")
-    printf '["%s", %s]\n' "$question" "$(sed 's/^ *//' <<<"$answer" | tr -d '\n')"
+    answer=$(ramet --json "${words[@]}" | sed 's/^ *//' | tr -d '\n')
+    printf '["%s", %s]\n' "$question" "$answer"
 done >"$out/answers.jsonl"
 ramet shutdown

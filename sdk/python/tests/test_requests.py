@@ -97,7 +97,7 @@ def test_a_block_deletes_its_vm_and_keeps_its_own_error(server, vm):
 
 def test_a_signal_is_one_keyed_request(server, ramet):
     server.replies += [{"vmId": "vm-1", "name": "go", "state": "running", "awaited": True}]
-    assert ramet.vms.ref("a").signal("go", "yes\n").awaited
+    assert ramet.vms.ref("a").signal("go", "yes\n").awaited is True
     [request] = server.requests
     assert (request.target, request.body) == ("/v1/vms/a/signal", {"name": "go", "data": "yes\n"})
     assert request.headers["Idempotency-Key"]
