@@ -49,7 +49,11 @@ async fn the_example_alerts_name_only_what_is_served_and_the_manual_names_all_of
     let config = Config::parse("bucket.url = 's3://bucket'").unwrap();
     let api = Api::configured(tempfile::tempdir().unwrap(), config);
     crate::bucket::watch::add_metrics(&api.daemon);
-    // Requests are served only once there has been one.
+    // Webhooks and requests are served only once there has been one. This one gets no event.
+    let receiver = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let webhook = format!(r#"{{"url": "http://{}/"}}"#, receiver.local_addr().unwrap());
+    let (status, reply) = api.call("POST", "/v1/webhooks", &webhook).await;
+    assert!(status < 300, "{reply}");
     api.scrape().await;
     let page = api.scrape().await;
     let served: Vec<_> = page.lines().filter(|line| line.starts_with("# TYPE")).flat_map(names).collect();
