@@ -86,7 +86,7 @@ fn times(lab: &Lab) -> Result<[Vec<Series>; 3]> {
 
 fn compile(daemon: &Daemon, vm: &VmId, count: usize) -> Result<Duration> {
     let script = format!(
-        "for n in $(seq {count}); do chroot /build /usr/bin/gcc -O2 -g -c /$((n % {SOURCES})).c -o /$n.o || exit; done"
+        "for n in $(seq {count}); do chroot /build /usr/bin/gcc -nostdinc -O2 -g -c /$((n % {SOURCES})).c -o /$n.o || exit; done"
     );
     let start = Instant::now();
     daemon.exec(vm, &["sh", "-c", &script]).map(|_| start.elapsed())
