@@ -127,3 +127,23 @@ fn memory_that_the_guest_frees_is_left_out_of_the_next_snapshot() {
     write_random(&vm, "/dev/shm/data", 16);
     assert_eq!(vm.fork().sh("md5sum /dev/shm/data"), vm.sh("md5sum /dev/shm/data"));
 }
+
+#[test]
+fn the_remapping_after_a_snapshot_waits_until_the_guest_is_quiet() {
+    let vm = shared().vm();
+    let socket = vm.socket();
+    write_random(&vm, "/dev/shm/data", 4);
+    let sum = vm.sh("md5sum /dev/shm/data");
+    vm.sh("setsid sh -c 'while [ ! -e /run/stop ]; do :; done' >/dev/null 2>&1 &");
+    // On a crowded host, even this guest can seem quiet for a moment.
+    wait_until("it is put off", || {
+        vm.snapshot();
+        socket.settled().counters["memory.rebasePutOff"] == 1
+    });
+    let child = vm.fork();
+    assert_eq!(child.sh("touch /run/stop; md5sum /dev/shm/data"), sum);
+    vm.snapshot();
+    vm.sh("touch /run/stop");
+    wait_until("it is done", || socket.settled().counters["memory.rebasePutOff"] == 0);
+    assert_eq!(vm.sh("md5sum /dev/shm/data"), sum);
+}

@@ -31,6 +31,8 @@ pub struct Memory {
     shared: Arc<Shared>,
     backing: Backing,
     max_mappings: usize,
+    /// Set from a rebase's first step to its last. Until then, `mapped` does not name all that is mapped.
+    partly_rebased: bool,
 }
 
 enum Backing {
@@ -68,7 +70,7 @@ impl Memory {
         // Only a hint, which most hosts ignore for a file in RAM.
         let _ = mapping.advise(mapping.all(), Advice::LinuxHugepage);
         let shared = Arc::new(Shared { mapping, changes: Mutex::default() });
-        Ok(Self { shared, backing: Backing::Fresh(draft), max_mappings: MAX_MAPPINGS })
+        Ok(Self { shared, backing: Backing::Fresh(draft), max_mappings: MAX_MAPPINGS, partly_rebased: false })
     }
 
     /// Maps `stack`. It reads pages only if the stack has more than [`MAX_MAPPINGS`] pieces.
@@ -85,6 +87,7 @@ impl Memory {
             shared: Arc::new(Shared { mapping, changes }),
             backing: Backing::Stacked { stack, mapped },
             max_mappings,
+            partly_rebased: false,
         })
     }
 

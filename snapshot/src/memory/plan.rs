@@ -97,6 +97,11 @@ impl Plan {
         runs
     }
 
+    /// Whether `stack` still has every layer that this plan holds open.
+    pub fn is_within(&self, stack: &Stack) -> bool {
+        self.stack.layers().iter().all(|held| stack.layers().iter().any(|layer| layer.is(held)))
+    }
+
     fn copy_in(&self, mapping: &Mapping, pages: Pages) -> io::Result<()> {
         within(&self.copied, pages).try_for_each(|(piece, layer)| mapping.load(piece, self.file(layer)))
     }

@@ -16,6 +16,15 @@ const STEP_PIECES: usize = 128;
 pub struct Rebase {
     plan: Plan,
     pending: VecDeque<Pages>,
+    can_wait: bool,
+}
+
+impl Rebase {
+    /// Whether all that it frees is private pages whose copies are on disk. Without it, the VM then
+    /// holds no layer longer, and no more RAM than one that was never sealed.
+    pub fn can_wait(&self) -> bool {
+        self.can_wait
+    }
 }
 
 impl Memory {
@@ -26,6 +35,8 @@ impl Memory {
             return Err(Error::Invalid("memory that was never sealed has no layers to leave".to_owned()));
         };
         *stack = new.clone();
+        let on_disk = new.layers().iter().all(|layer| !layer.is_in_ram());
+        let can_wait = on_disk && mapped.is_within(&new) && !self.partly_rebased;
         let plan = Plan::new(new, self.max_mappings);
         let pending: VecDeque<_> =
             plan.differences(mapped).iter().flat_map(|run| run.split(STEP_PAGES)).collect();
@@ -33,7 +44,7 @@ impl Memory {
             *mapped = plan;
             return Ok(None);
         }
-        Ok(Some(Rebase { plan, pending }))
+        Ok(Some(Rebase { plan, pending, can_wait }))
     }
 
     /// Remaps a bounded part, and returns what is left to do. Nothing may write to the memory
@@ -43,11 +54,13 @@ impl Memory {
         log.drain(&mut changes.written).doing("read the log of written pages")?;
         let mapping = &self.shared.mapping;
         let (mut pages, mut pieces) = (0, 0);
+        self.partly_rebased = true;
         while pages < STEP_PAGES && pieces < STEP_PIECES {
             let Some(next) = rebase.pending.pop_front() else {
                 if let Backing::Stacked { mapped, .. } = &mut self.backing {
                     *mapped = rebase.plan;
                 }
+                self.partly_rebased = false;
                 return Ok(None);
             };
             // Released pages are anonymous already, and must stay zeros.

@@ -155,6 +155,17 @@ struct Family {
 }
 
 impl Family {
+    fn of_one(root: &Path) -> Self {
+        let (root, pool) = (root.to_owned(), Pool::new(&root.join("pool")));
+        let mut family = Self { root, pool, names: 0, vms: Vec::new(), snapshots: Vec::new() };
+        let fresh = Draft::in_ram(PAGES).unwrap();
+        let memory = Memory::fresh(twin(&fresh), PAGES).unwrap();
+        let zeros = vec![0; (PAGES * PAGE_SIZE) as usize];
+        let first = Vm::new(family.folder(), memory, Some(fresh), Stack::zeros(PAGES), zeros);
+        family.vms.push(first);
+        family
+    }
+
     fn folder(&mut self) -> Folder {
         self.names += 1;
         Folder::create(&self.root.join(self.names.to_string())).unwrap().with_pool(Some(self.pool.clone()))
@@ -228,6 +239,25 @@ fn remove(path: &Path) {
     std::fs::remove_dir_all(path).unwrap();
 }
 
+#[test]
+fn a_rebase_can_wait_only_if_it_lets_go_of_no_layer_and_all_layers_are_on_disk() {
+    let (scratch, elsewhere) = (common::scratch(), common::scratch());
+    let kernel = common::kernel(&Folder::open(elsewhere.path()).unwrap());
+    let mut family = Family::of_one(scratch.path());
+    let write = |start, end, byte| Step::Touch(Touch::Write(Pages::new(start, end), byte));
+    // A folder in RAM stands for a disk here: only a sealed memfd counts as RAM.
+    for (what, steps, can_wait) in [
+        ("the first layer leaves RAM", vec![write(0, 100, 1), Step::Snapshot], false),
+        ("a later snapshot", vec![Step::ContinueRebase, write(0, 10, 2), Step::Snapshot], true),
+        ("the next, over a rebase that waited", vec![write(0, 10, 3), Step::Snapshot], true),
+        ("a mapped layer is dead", vec![Step::ContinueRebase, write(0, 10, 4), Step::Snapshot], false),
+        ("a fork", vec![Step::ContinueRebase, write(20, 30, 5), Step::Fork, Step::Trim], false),
+    ] {
+        steps.iter().for_each(|step| family.take(0, step, &kernel));
+        assert_eq!(family.vms[0].rebase.as_ref().map(Rebase::can_wait), Some(can_wait), "{what}");
+    }
+}
+
 proptest! {
     #![proptest_config(common::seeded(60))]
 
@@ -235,12 +265,7 @@ proptest! {
     fn every_memory_and_snapshot_agrees_with_its_model(steps in prop::collection::vec((any::<usize>(), step()), 1..70)) {
         let (scratch, elsewhere) = (common::scratch(), common::scratch());
         let kernel = common::kernel(&Folder::open(elsewhere.path()).unwrap());
-        let (root, pool) = (scratch.path().to_owned(), Pool::new(&scratch.path().join("pool")));
-        let mut family = Family { root, pool, names: 0, vms: Vec::new(), snapshots: Vec::new() };
-        let fresh = Draft::in_ram(PAGES).unwrap();
-        let memory = Memory::fresh(twin(&fresh), PAGES).unwrap();
-        let first = Vm::new(family.folder(), memory, Some(fresh), Stack::zeros(PAGES), vec![0; (PAGES * PAGE_SIZE) as usize]);
-        family.vms.push(first);
+        let mut family = Family::of_one(scratch.path());
 
         for (index, (which, step)) in steps.iter().enumerate() {
             // Mostly the first few, so that stacks grow deep.

@@ -7,6 +7,7 @@ mod gate;
 mod io_thread;
 mod network;
 mod ram;
+mod rebasing;
 mod seal;
 mod start;
 mod state;
@@ -16,7 +17,6 @@ mod vm;
 mod warm_up;
 
 use std::fmt::Display;
-use std::time::Duration;
 
 use ramet_snapshot::{Draft, LayerId, Stack, StackRecord};
 
@@ -28,9 +28,6 @@ use vm::Vm;
 
 /// The argument that makes `ramet-vmm` a runner.
 pub const FLAG: &str = "--runner";
-
-/// How long the guest runs between two pauses of a rebase.
-const REBASE_GAP: Duration = Duration::from_millis(2);
 
 /// Serves the launcher on standard input, until that closes.
 pub fn run() -> Result<()> {
@@ -45,7 +42,7 @@ pub fn run() -> Result<()> {
     drop(start);
     let mut result = channel.send(&Ok::<_, Error>(started), &[]);
     while result.is_ok() {
-        if vm.is_rebasing() && !channel.stirs_within(REBASE_GAP) {
+        if vm.rebase.as_ref().is_some_and(|rebase| !channel.stirs_within(rebase.gap())) {
             vm.continue_rebase();
         } else {
             result = channel

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use kvm_ioctls::VmFd;
-use ramet_snapshot::memory::{Memory, Rebase};
+use ramet_snapshot::memory::Memory;
 use ramet_snapshot::{PAGE_SIZE, Runs, Stack};
 
 use super::board::Board;
 use super::gate::Closed;
 use super::io_thread::IoThread;
 use super::ram::Ram;
+use super::rebasing::Rebasing;
 use super::vcpu::Vcpus;
 use crate::Result;
 use crate::orders::Counters;
@@ -25,7 +26,7 @@ pub struct Vm {
     pub check_seals: bool,
     /// The pause that a client asked for.
     pub held: Option<Pause>,
-    pub rebase: Option<Rebase>,
+    pub rebase: Option<Rebasing>,
 }
 
 pub struct Threads {
@@ -67,28 +68,27 @@ impl Vm {
         if let Some(stack) = disk {
             self.board.with_disk(|disk| disk.rebase(stack));
         }
-        self.rebase = memory.map(|stack| self.memory.begin_rebase(stack)).transpose()?.flatten();
+        let rebase = memory.map(|stack| self.memory.begin_rebase(stack)).transpose()?;
+        self.rebase = rebase.flatten().map(Rebasing::new);
         Ok(())
     }
 
-    pub fn is_rebasing(&self) -> bool {
-        self.rebase.is_some()
-    }
-
     pub fn continue_rebase(&mut self) {
-        if let Some(rebase) = self.rebase.take() {
+        if let Some(rebase) = self.rebase.take_if(Rebasing::may_step) {
             let _pause = self.threads.pause();
-            self.rebase =
-                self.memory.continue_rebase(rebase, &self.ram).unwrap_or_else(|error| super::die(error));
+            let rest = self.memory.continue_rebase(rebase.rest, &self.ram);
+            self.rebase = rest.unwrap_or_else(|error| super::die(error)).map(Rebasing::under_way);
         }
     }
 
     pub fn counters(&self) -> Counters {
         let (mappings, copied) = self.memory.layout();
+        let put_off = self.rebase.as_ref().map(Rebasing::is_put_off);
         let own = [
             ("memory.mappings", mappings as u64),
             ("memory.copiedInBytes", copied * PAGE_SIZE),
-            ("memory.rebasing", self.is_rebasing().into()),
+            ("memory.rebasing", (put_off == Some(false)).into()),
+            ("memory.rebasePutOff", (put_off == Some(true)).into()),
         ];
         self.board.counters().into_iter().chain(own.map(|(name, count)| (name.to_owned(), count))).collect()
     }
