@@ -4,11 +4,13 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
+use super::memory::ask_for_huge_pages;
 use super::random_below;
 
 const FILE: &str = "/tmp/ramet-load";
 const SMALL_BLOCK: usize = 4 << 10;
 const LARGE_BLOCK: usize = 1 << 20;
+const HUGE_PAGE: usize = 2 << 20;
 
 pub enum Direction {
     Read,
@@ -29,9 +31,13 @@ pub fn transfer(direction: Direction, pattern: Pattern, bytes: u64) -> io::Resul
         Pattern::Sequential => LARGE_BLOCK,
         Pattern::Random => SMALL_BLOCK,
     };
-    let mut buffer = vec![0xa5; block + SMALL_BLOCK];
-    let aligned = buffer.as_ptr().align_offset(SMALL_BLOCK);
-    let buffer = &mut buffer[aligned..][..block];
+    // In a huge page, a block is one piece of the guest's memory. Else it is as many as chance has
+    // it, and each is a request of its own to a device that takes only one piece at a time.
+    let mut room = vec![0; 2 * HUGE_PAGE];
+    let aligned = room.as_ptr().align_offset(HUGE_PAGE);
+    ask_for_huge_pages(&mut room[aligned..][..HUGE_PAGE]);
+    let buffer = &mut room[aligned..][..block];
+    buffer.fill(0xa5);
 
     let (mut state, block) = (1, block as u64);
     let blocks = file.metadata()?.len() / block;

@@ -14,6 +14,12 @@ const PAGE_BYTES: u64 = size_of::<Page>() as u64;
 #[repr(align(4096))]
 struct Page([u64; WORDS]);
 
+/// Has an effect only on memory that starts at a page, and was not touched yet.
+pub fn ask_for_huge_pages<T>(memory: &mut [T]) {
+    // SAFETY: the range is the slice's own, and this advice changes none of its bytes.
+    let _ = unsafe { madvise(memory.as_mut_ptr().cast(), size_of_val(memory), Advice::LinuxHugepage) };
+}
+
 #[derive(Default)]
 pub struct Memory {
     pages: Vec<Page>,
@@ -27,10 +33,7 @@ impl Memory {
         let count = bytes.div_ceil(PAGE_BYTES);
         self.pages.try_reserve_exact(count as usize).map_err(io::Error::other)?;
         // With huge pages, what is contiguous here is contiguous for the host too.
-        // SAFETY: the range is the vector's own, and this advice changes none of its bytes.
-        let _ = unsafe {
-            madvise(self.pages.as_mut_ptr().cast(), (count * PAGE_BYTES) as usize, Advice::LinuxHugepage)
-        };
+        ask_for_huge_pages(self.pages.spare_capacity_mut());
         let word = |page: u64, index: usize| (page << 32 | index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         self.pages.extend((1..=count).map(|page| Page(std::array::from_fn(|index| word(page, index)))));
         Ok(())
