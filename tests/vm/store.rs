@@ -132,18 +132,19 @@ fn memory_that_the_guest_frees_is_left_out_of_the_next_snapshot() {
 fn the_remapping_after_a_snapshot_waits_until_the_guest_is_quiet() {
     let vm = shared().vm();
     let socket = vm.socket();
-    write_random(&vm, "/dev/shm/data", 4);
-    let sum = vm.sh("md5sum /dev/shm/data");
+    let private_bytes = || host::memory_bytes(socket.status().runner_pid.unwrap(), "RssAnon");
     vm.sh("setsid sh -c 'while [ ! -e /run/stop ]; do :; done' >/dev/null 2>&1 &");
     // On a crowded host, even this guest can seem quiet for a moment.
+    let mut held = 0;
     wait_until("it is put off", || {
+        write_random(&vm, "/dev/shm/data", 8);
+        held = private_bytes();
         vm.snapshot();
         socket.settled().counters["memory.rebasePutOff"] == 1
     });
-    let child = vm.fork();
-    assert_eq!(child.sh("touch /run/stop; md5sum /dev/shm/data"), sum);
-    vm.snapshot();
-    vm.sh("touch /run/stop");
+    let sum = vm.sh("md5sum /dev/shm/data; touch /run/stop");
     wait_until("it is done", || socket.settled().counters["memory.rebasePutOff"] == 0);
+    let left = private_bytes();
+    assert!(left + 6 * MIB < held, "{held} private bytes before, and {left} after");
     assert_eq!(vm.sh("md5sum /dev/shm/data"), sum);
 }

@@ -70,6 +70,7 @@ fn times(lab: &Lab) -> Result<[Vec<Series>; 3]> {
         // This waits for a checkpoint that is under way.
         rule(&Value::Null)?;
         let took = millis(start.elapsed());
+        daemon.settle(vm)?;
         let events = daemon.get::<History>(&format!("{route}?after={seen}"))?.events;
         ensure!(events.iter().all(|event| event.kind != EventKind::CheckpointFailed), "a checkpoint failed");
         let taken = events.iter().filter(|event| event.kind == EventKind::Checkpointed);

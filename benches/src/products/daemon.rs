@@ -2,10 +2,12 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
 use ramet_protocol::api::{ExecResult, Vm, VmId};
+use ramet_protocol::vmm::Status;
 use rustix::process::Signal;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
@@ -63,6 +65,17 @@ impl Daemon {
 
     pub fn change(&self, vm: &VmId, change: &Value) -> Result<()> {
         self.api.call("PATCH", &format!("/v1/vms/{vm}"), change).map(|IgnoredAny| ())
+    }
+
+    /// Waits for the work that follows a seal. The guest must be idle.
+    pub fn settle(&self, vm: &VmId) -> Result<()> {
+        let instance = self.get::<Vm>(&format!("/v1/vms/{vm}"))?.vm_instance_id;
+        let vmm = Api(self.home().join(format!("run/{instance}.sock")));
+        wait::until("the VMM's upkeep to end", Duration::from_millis(100), || {
+            let counters = vmm.call::<Status>("GET", "/vm", ())?.counters;
+            let pending = ["upkeepPending", "memory.rebasing", "memory.rebasePutOff"];
+            Ok(pending.iter().all(|name| counters.get(*name) == Some(&0)))
+        })
     }
 
     pub fn copy_in(&self, from: &Path, vm: &VmId, to: &str) -> Result<()> {

@@ -36,7 +36,7 @@ impl HostMemory {
     }
 }
 
-/// The memory that only a suspend of this process's VM would free.
+/// The memory that the host cannot reclaim from this process, and that a suspend of its VM would free.
 pub fn unreclaimable_bytes(pid: u32) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     ["RssAnon:", "RssShmem:"].iter().filter_map(|name| field(&status, name)).sum::<u64>() << 10

@@ -11,6 +11,8 @@ use crate::{Context, Error, Pages, Result, Stack};
 /// The most that one pause remaps (8 MiB), and in how many pieces.
 const STEP_PAGES: u64 = 2048;
 const STEP_PIECES: usize = 128;
+/// The most that a rebase which waits may leave private (512 MiB). The host cannot reclaim it.
+const MAX_WAITING_PAGES: u64 = 1 << 17;
 
 /// A rebase under way. It may be given up between steps, at the cost of repeating them later.
 pub struct Rebase {
@@ -20,8 +22,7 @@ pub struct Rebase {
 }
 
 impl Rebase {
-    /// Whether all that it frees is private pages whose copies are on disk. Without it, the VM then
-    /// holds no layer longer, and no more RAM than one that was never sealed.
+    /// Whether all that it frees is a bounded number of private pages whose copies are on disk.
     pub fn can_wait(&self) -> bool {
         self.can_wait
     }
@@ -36,7 +37,7 @@ impl Memory {
         };
         *stack = new.clone();
         let on_disk = new.layers().iter().all(|layer| !layer.is_in_ram());
-        let can_wait = on_disk && mapped.is_within(&new) && !self.partly_rebased;
+        let only_private = on_disk && mapped.is_within(&new) && !self.partly_rebased;
         let plan = Plan::new(new, self.max_mappings);
         let pending: VecDeque<_> =
             plan.differences(mapped).iter().flat_map(|run| run.split(STEP_PAGES)).collect();
@@ -44,6 +45,8 @@ impl Memory {
             *mapped = plan;
             return Ok(None);
         }
+        let can_wait =
+            only_private && pending.iter().map(|run| run.count()).sum::<u64>() <= MAX_WAITING_PAGES;
         Ok(Some(Rebase { plan, pending, can_wait }))
     }
 

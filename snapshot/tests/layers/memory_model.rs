@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use ramet_snapshot::memory::{Memory, Rebase, WriteLog};
-use ramet_snapshot::{Draft, Folder, Layer, PAGE_SIZE, PageSet, Pages, Pool, Stack, merge, stored_bytes};
+use ramet_snapshot::{
+    Change, Draft, Folder, Layer, PAGE_SIZE, PageSet, Pages, Pool, Stack, merge, stored_bytes,
+};
 
 use crate::common::{self, twin};
 
@@ -255,6 +257,20 @@ fn a_rebase_can_wait_only_if_it_lets_go_of_no_layer_and_all_layers_are_on_disk()
     ] {
         steps.iter().for_each(|step| family.take(0, step, &kernel));
         assert_eq!(family.vms[0].rebase.as_ref().map(Rebase::can_wait), Some(can_wait), "{what}");
+    }
+}
+
+#[test]
+fn a_rebase_of_over_512_mib_cannot_wait() {
+    const LIMIT: u64 = (512 << 20) / PAGE_SIZE;
+    let scratch = common::scratch();
+    let folder = Folder::open(scratch.path()).unwrap();
+    for (count, can_wait) in [(LIMIT, true), (LIMIT + 1, false)] {
+        let zeros = Stack::zeros(2 * LIMIT);
+        let layer = folder.draft(2 * LIMIT).unwrap().seal(count).unwrap();
+        let change = Change { data: [Pages::new(0, count)].into_iter().collect(), ..Change::default() };
+        let rebase = Memory::on_stack(zeros.clone()).unwrap().begin_rebase(zeros.with_layer(layer, &change));
+        assert_eq!(rebase.unwrap().unwrap().can_wait(), can_wait);
     }
 }
 

@@ -1,6 +1,6 @@
 //! When the steps of a rebase are taken.
 //!
-//! A guest faults on each remapped page again, and copies it at its next write. A busy guest would
+//! A guest faults on each remapped page again, and copies it at its next write. A busy guest may
 //! soon take back what was freed, so a rebase that can wait does so until the guest is quiet.
 
 use std::time::{Duration, Instant};
