@@ -31,14 +31,27 @@ fn main() {
         let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
         let target = env::var_os("RAMET_BUILD_DIR").map_or_else(|| out.join("target"), PathBuf::from);
         assert!(target.is_absolute(), "RAMET_BUILD_DIR must be an absolute path");
+        if target.join(TRIPLE).exists() {
+            forget_own_crates(&checkout, &target);
+        }
         build(&checkout, &target);
         pack(&checkout, &target.join(TRIPLE).join("release"), &out, &payload);
     }
     let mut key = DefaultHasher::new();
     key.write(&fs::read(payload).expect("cannot read the payload"));
     println!("cargo::rustc-env=PAYLOAD_KEY={:016x}", key.finish());
-    // No such file exists, so this runs every time, and the other cargo decides what has changed.
+    // No such file exists, so this runs every time.
     println!("cargo::rerun-if-changed=always");
+}
+
+/// Cargo believes that no file under its own `git/` ever changes, and so would take the crates of an
+/// earlier version for this one's.
+fn forget_own_crates(checkout: &Path, target: &Path) {
+    let lock = fs::read_to_string(checkout.join("Cargo.lock")).expect("cannot read Cargo.lock");
+    let names = lock.lines().filter_map(|line| line.strip_prefix("name = \"ramet-")?.strip_suffix('"'));
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["clean", "--locked", "--release", "--target", TRIPLE, "--target-dir"]).arg(target);
+    run(cargo.args(names.map(|name| format!("--package=ramet-{name}"))).current_dir(checkout));
 }
 
 fn build(checkout: &Path, target: &Path) {

@@ -22,6 +22,10 @@ git -C "$clone" pull --quiet "$PWD" HEAD
 # A later run builds only Ramet's own crates again.
 export RAMET_BUILD_DIR=$PWD/target/install
 (cd "$work" && env -u CARGO_TARGET_DIR cargo install --quiet --git "file://$clone" --root "$work" ramet)
+for program in ramet ramet-vmm ramet-guest ramet-fetch; do
+    [ "$RAMET_BUILD_DIR/x86_64-unknown-linux-gnu/release/$program" -nt "$clone/.git/HEAD" ] ||
+        fail "$program is left from an earlier build"
+done
 delete_source
 
 mkdir "$work/cache"
