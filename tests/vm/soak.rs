@@ -138,28 +138,38 @@ fn work(subjects: &mut [Subject], length: Duration, mut random: Random) -> usize
     count
 }
 
+/// What each open descriptor leads to. Layers are left out, since their number rises and falls with merges.
+fn open_files(pid: u32) -> Vec<String> {
+    let targets = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+    let targets = targets.filter_map(|entry| Some(fs::read_link(entry.path()).ok()?.display().to_string()));
+    targets
+        .filter(|target| ![".layer", "/parts/", "/memfd:"].iter().any(|part| target.contains(part)))
+        .collect()
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Held {
-    /// Those of layers are left out, since their number rises and falls with merges.
     descriptors: usize,
     heap_bytes: u64,
 }
 
 impl Held {
     fn by(pid: u32) -> Self {
-        let targets = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
-        let targets =
-            targets.filter_map(|entry| Some(fs::read_link(entry.path()).ok()?.display().to_string()));
-        let is_layer = |target: &String| [".layer", "/parts/", "/memfd:"].iter().any(|p| target.contains(p));
-        let descriptors = targets.filter(|target| !is_layer(target)).count();
-        Self { descriptors, heap_bytes: host::memory_bytes(pid, "RssAnon") }
+        Self { descriptors: open_files(pid).len(), heap_bytes: host::memory_bytes(pid, "RssAnon") }
     }
 
     /// A request that has been answered may take a moment to be cleared away.
     #[track_caller]
     fn not_grown(self, name: &str, pid: u32) -> Self {
+        let mut shown = Vec::new();
         wait_until(&format!("the {name} has at most the descriptors of {self:?}"), || {
-            Self::by(pid).descriptors <= self.descriptors
+            let open = open_files(pid);
+            let has_grown = open.len() > self.descriptors;
+            if has_grown && open != shown {
+                eprintln!("  the {name} has {} open: {open:?}", open.len());
+                shown = open;
+            }
+            !has_grown
         });
         let now = Self::by(pid);
         assert!(now.heap_bytes <= self.heap_bytes + SLACK_BYTES, "the {name} went from {self:?} to {now:?}");
