@@ -39,14 +39,13 @@ impl Memory {
         let on_disk = new.layers().iter().all(|layer| !layer.is_in_ram());
         let only_private = on_disk && mapped.is_within(&new) && !self.partly_rebased;
         let plan = Plan::new(new, self.max_mappings);
-        let pending: VecDeque<_> =
-            plan.differences(mapped).iter().flat_map(|run| run.split(STEP_PAGES)).collect();
-        if pending.is_empty() {
+        let differences = plan.differences(mapped);
+        if differences.is_empty() {
             *mapped = plan;
             return Ok(None);
         }
-        let can_wait =
-            only_private && pending.iter().map(|run| run.count()).sum::<u64>() <= MAX_WAITING_PAGES;
+        let can_wait = only_private && differences.count() <= MAX_WAITING_PAGES;
+        let pending = differences.iter().flat_map(|run| run.split(STEP_PAGES)).collect();
         Ok(Some(Rebase { plan, pending, can_wait }))
     }
 
