@@ -69,9 +69,11 @@ impl Database {
         // A VM's environment may be secret. SQLite gives its log the same mode.
         File::options().append(true).create(true).mode(0o600).open(&path)?;
         let mut connection = Connection::open(path)?;
+        // Without `temp_store`, a large statement would copy pages, secrets included, to a file outside the
+        // data directory, which stays open for as long as the lock is held.
         connection.execute_batch(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
-             PRAGMA secure_delete = ON;",
+             PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY;",
         )?;
         connection.set_prepared_statement_cache_capacity(64);
         migrations::apply(&mut connection)?;

@@ -57,6 +57,19 @@ fn the_file_that_is_synced_is_the_one_that_writes_go_to() {
 }
 
 #[test]
+fn a_statement_that_changes_many_pages_opens_no_temporary_file() {
+    let (_directory, database) = open();
+    let mut vm = vm("a");
+    vm.settings.env.insert("SECRET".into(), "x".repeat(200_000));
+    database.add_vms(from_ref(&vm)).unwrap();
+    database.delete_vm(&vm, None).unwrap();
+    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let targets = descriptors.filter_map(|entry| std::fs::read_link(entry.path()).ok());
+    let sqlites: Vec<_> = targets.filter(|target| target.to_string_lossy().contains("/etilqs_")).collect();
+    assert!(sqlites.is_empty(), "{sqlites:?}");
+}
+
+#[test]
 fn vms_are_added_all_or_none() {
     let (_directory, database) = open();
     database.add_vms(&[vm("taken")]).unwrap();
