@@ -47,7 +47,9 @@ impl Kind {
 impl Database {
     /// Of several that had this name, the last.
     pub fn tombstone(&self, kind: Kind, id_or_name: &str) -> Result<Option<Tombstone>> {
-        let query = "SELECT * FROM deleted WHERE kind = ?1 AND (id = ?2 OR name = ?2) ORDER BY +position";
+        // Only one record is read, as each may be large. The `+` keeps SQLite from scanning by position.
+        let query = "SELECT * FROM deleted WHERE position =
+                         (SELECT max(+position) FROM deleted WHERE kind = ?1 AND (id = ?2 OR name = ?2))";
         let read = |row: &Row| {
             Ok(Tombstone { id: row.get("id")?, eviction: row.get("eviction")?, record: row.get("record")? })
         };

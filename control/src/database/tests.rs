@@ -91,6 +91,21 @@ fn a_deleted_vm_frees_its_name_and_leaves_its_folder_as_scrap() {
 }
 
 #[test]
+fn a_name_leads_to_the_last_vm_that_had_it_and_the_earlier_ones_are_not_read() {
+    let (_directory, database) = open();
+    let vms = [vm("a"), vm("a"), vm("b")];
+    for vm in &vms {
+        database.add_vms(from_ref(vm)).and_then(|()| database.delete_vm(vm, None)).unwrap();
+    }
+    let found = |target| database.tombstone(Kind::Vm, target).unwrap().unwrap().id;
+    assert_eq!(found(vms[0].id.as_str()), vms[0].id.as_str());
+    let spoil = "UPDATE deleted SET record = CAST(x'ff' AS TEXT) WHERE id = ?";
+    database.write(|connection| Ok(connection.execute(spoil, [vms[0].id.as_str()])?)).unwrap();
+    assert!(database.tombstone(Kind::Vm, vms[0].id.as_str()).is_err());
+    assert_eq!(found("a"), vms[1].id.as_str());
+}
+
+#[test]
 fn a_rollback_swaps_which_folder_is_scrap() {
     let (_directory, database) = open();
     let old = vm("a");
