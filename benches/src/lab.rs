@@ -82,6 +82,11 @@ impl Lab {
         EMULATED_LONG_RUNS
     }
 
+    /// For a measure with a default of its own.
+    pub fn runs_or(&self, default: usize) -> usize {
+        self.options.runs.unwrap_or(default)
+    }
+
     pub fn scratch(&self) -> &Path {
         self.scratch.path()
     }

@@ -22,6 +22,8 @@ const MEASURE: &str = "compile with a checkpoint every 30 s";
 const INTERVAL_SECONDS: u64 = 30;
 /// A run begins with a checkpoint, so it has no fewer than its share.
 const RUN: Duration = Duration::from_secs(2 * INTERVAL_SECONDS);
+/// On any host, since each takes two minutes.
+const DEFAULT_RUNS: usize = 5;
 const SOURCES: usize = 8;
 const FUNCTIONS: usize = 25;
 
@@ -82,7 +84,7 @@ fn times(lab: &Lab) -> Result<[Vec<Series>; 3]> {
         Entrant::new("Ramet", Ok((&durable, INTERVAL_SECONDS.into()))),
         Entrant::new("never checkpointed", Ok((&plain, Value::Null))),
     ];
-    Ok(race(lab.runs.min(5), &mut entrants, trial))
+    Ok(race(lab.runs_or(DEFAULT_RUNS), &mut entrants, trial))
 }
 
 fn compile(daemon: &Daemon, vm: &VmId, count: usize) -> Result<Duration> {
