@@ -35,11 +35,13 @@ impl Daemon {
     ) {
         self.lose_commands_at(kind, subject);
         crate::bucket::replicate::note(self, kind, subject, &details);
-        let message = message.map(|text| {
+        let message = message.map(str::to_owned);
+        let actor = Some(Actor::current().to_string());
+        let mut event = Event { id: 0, time: now(), kind, subject: subject.into(), message, actor, details };
+        self.mask_event(&mut event);
+        event.message = event.message.map(|text| {
             text.chars().take(MAX_EVENT_MESSAGE_CHARS).collect::<String>().replace(char::is_control, " ")
         });
-        let actor = Some(Actor::current().to_string());
-        let event = Event { id: 0, time: now(), kind, subject: subject.into(), message, actor, details };
         self.metrics.count(&event);
         crate::logging::event(&event);
         match self.database.add_event(&event) {

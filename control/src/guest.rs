@@ -14,6 +14,7 @@ use crate::database::VmRecord;
 use crate::error::Error;
 use crate::history::{Recorder, Watches};
 use crate::life::Hold;
+use crate::mask::Mask;
 use crate::meter::Meter;
 use crate::vmm::Vmm;
 
@@ -38,6 +39,8 @@ pub struct Guest {
     /// What to multiply a timeout by on this host.
     pub slowness: u32,
     pub(crate) presence: watch::Receiver<Presence>,
+    /// For the text that its agent sends.
+    pub(crate) mask: Mask,
     pub(crate) meter: Arc<Meter>,
     pub(crate) watches: Arc<Watches>,
     /// With it, each command is a user's, and goes into the VM's history.
@@ -77,6 +80,7 @@ impl Guest {
             agent_version: vmm.agent_version(),
             slowness,
             presence: vmm.presence(),
+            mask: vmm.place.mask.clone(),
             meter: vmm.meter.clone(),
             watches: vmm.watches.clone(),
             recorder: None,
@@ -98,6 +102,7 @@ impl Guest {
             agent_version: ramet_protocol::agent::VERSION,
             slowness: 1,
             presence,
+            mask: Mask::default(),
             meter: Arc::default(),
             watches: Arc::default(),
             recorder: None,
@@ -136,7 +141,7 @@ impl Guest {
     pub fn gone_error(&self, why: &Gone) -> Error {
         let overdue = self.meter.tab.get().filter(|_| *why == Gone::Suspended).and_then(|tab| tab.overdue());
         let cause = overdue.map(|refusal| format!(": {refusal}")).unwrap_or_default();
-        Error::new(Code::VmGone, format!("{} {why}{cause}", self.label))
+        Error::new(Code::VmGone, format!("{} {}{cause}", self.label, self.mask.apply(&why.to_string())))
     }
 }
 

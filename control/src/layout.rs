@@ -11,6 +11,7 @@ use ramet_protocol::vmm::{CONSOLE_FILE, REFUSALS_FILE, vsock_path};
 
 use crate::error::{Context, Result};
 use crate::home::{Home, private_directory};
+use crate::mask::Mask;
 
 /// How much of the console an error quotes.
 const QUOTED_LINES: usize = 3;
@@ -21,6 +22,8 @@ const QUOTED_LINE_CHARS: usize = 160;
 pub struct Place {
     pub dir: PathBuf,
     pub socket: PathBuf,
+    /// For what is quoted from its console.
+    pub mask: Mask,
 }
 
 impl Home {
@@ -36,6 +39,7 @@ impl Home {
         Place {
             dir: self.path().join("vms").join(folder),
             socket: self.path().join("run").join(format!("{folder}.sock")),
+            mask: Mask::default(),
         }
     }
 
@@ -94,11 +98,11 @@ impl Place {
 
     /// `message`, and then the console's last lines if it has any.
     pub fn with_console(&self, message: &str) -> String {
-        quote_console(message, &self.console().unwrap_or_default())
+        quote_console(message, &self.console().unwrap_or_default(), &self.mask)
     }
 }
 
-fn quote_console(message: &str, console: &str) -> String {
+fn quote_console(message: &str, console: &str, mask: &Mask) -> String {
     let lines: Vec<_> = console.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     // A panic's first line gives its cause, and a trace follows.
     let last =
@@ -106,8 +110,9 @@ fn quote_console(message: &str, console: &str) -> String {
             Some(panic) => &lines[(panic + 1).saturating_sub(QUOTED_LINES)..=panic],
             None => &lines[lines.len().saturating_sub(QUOTED_LINES)..],
         };
-    let tame =
-        |line: &&str| line.chars().filter(|c| !c.is_control()).take(QUOTED_LINE_CHARS).collect::<String>();
+    let tame = |line: &&str| {
+        mask.apply(line).chars().filter(|c| !c.is_control()).take(QUOTED_LINE_CHARS).collect::<String>()
+    };
     match last.iter().map(tame).collect::<Vec<_>>().join(" | ") {
         quoted if quoted.is_empty() => message.to_owned(),
         quoted => format!("{message} (console: {quoted})"),
@@ -126,7 +131,20 @@ pub fn unless_missing<T: Default>(result: io::Result<T>) -> io::Result<T> {
 
 #[cfg(test)]
 mod tests {
-    use super::quote_console;
+    use super::*;
+
+    fn quote_console(message: &str, console: &str) -> String {
+        super::quote_console(message, console, &Mask::new(["hunter2"], Vec::new()))
+    }
+
+    #[test]
+    fn a_secret_is_masked_before_its_line_is_cut() {
+        let start = "x".repeat(QUOTED_LINE_CHARS - 4);
+        assert_eq!(
+            quote_console("died", &format!("{start}hunter2\n")),
+            format!("died (console: {start}***)")
+        );
+    }
 
     #[test]
     fn an_error_quotes_the_consoles_last_lines_on_one_line() {

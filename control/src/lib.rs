@@ -28,6 +28,7 @@ mod life;
 mod lifecycle;
 pub mod listen;
 pub mod logging;
+mod mask;
 mod meter;
 pub mod metrics;
 pub mod outbound;

@@ -67,7 +67,7 @@ impl Daemon {
 
 impl Turn {
     pub fn place(&self) -> Place {
-        self.daemon.home.place(&self.vm.folder)
+        self.daemon.place_of(&self.vm)
     }
 
     pub fn process(&self) -> Option<Arc<Vmm>> {
@@ -203,8 +203,10 @@ impl Turn {
         Ok(())
     }
 
-    async fn come_to_rest(&mut self, why: Gone, reason: Option<&str>) -> Result<()> {
-        if let Gone::Crashed(_) = why {
+    async fn come_to_rest(&mut self, mut why: Gone, reason: Option<&str>) -> Result<()> {
+        if let Gone::Crashed(message) = &mut why {
+            // A secret may have been set since the process began.
+            *message = self.daemon.mask(&self.vm).apply(message);
             log(format_args!("{} {why}", self.vm.label()));
         }
         let is_unasked = !self.process().is_some_and(|vmm| vmm.was_killed());

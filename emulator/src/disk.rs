@@ -6,6 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use ramet_protocol::environment::{PROGRAM, restrict};
 use ramet_protocol::limits::MAX_EMULATED_DISK;
 use ramet_protocol::size::{GIB, MIB};
 
@@ -72,7 +73,7 @@ fn format(file: &File, options: &[&str]) -> Result<()> {
     let space = rustix::fs::fstatvfs(file).cannot(action)?;
     let size = space.f_blocks.saturating_mul(space.f_frsize).clamp(GIB, MAX_EMULATED_DISK.0);
     file.set_len(size / MIB * MIB).cannot(action)?;
-    let output = Command::new(find_mke2fs()?)
+    let output = restrict(&mut Command::new(find_mke2fs()?), &[PROGRAM, &["MKE2FS_CONFIG"]].concat())
         .args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-i", "65536"])
         // A new sparse file reads as zeros, so nothing needs clearing.
         .args(["-O", "sparse_super2,^resize_inode", "-E", "lazy_itable_init=1,lazy_journal_init=1"])

@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, io};
 
+use ramet_protocol::environment::{VMM, restrict};
 use ramet_protocol::parts;
 use ramet_protocol::size::{MIB, Size};
 use ramet_protocol::vmm::Boot;
@@ -90,7 +91,7 @@ fn run_guest(vmm: &Path, kernel: PathBuf, patience: Duration) -> io::Result<Resu
 
     let (console, far_console) = io::pipe()?;
     let mut command = Command::new(vmm);
-    command.arg("--config").arg(config).env("TMPDIR", directory.path());
+    restrict(&mut command, VMM).arg("--config").arg(config).env("TMPDIR", directory.path());
     command.stdin(Stdio::null()).stdout(far_console.try_clone()?).stderr(far_console);
     tie_to_this_thread(&mut command);
     let mut process = command.spawn()?;

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use ramet_protocol::environment::{PROGRAM, restrict};
 use ramet_protocol::size::{MIB, Size};
 use rustix::io::{FdFlags, fcntl_setfd};
 
@@ -41,6 +42,7 @@ impl Qemu<'_> {
     /// The console goes to the command's standard output. Start it before `self`'s files close.
     pub fn command(&self) -> Result<Command> {
         let mut command = Command::new(find_qemu()?);
+        restrict(&mut command, &[PROGRAM, &["QEMU_MODULE_DIR"]].concat());
         command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
         let mut option = |name: &str, value: &dyn AsRef<OsStr>| {
             command.arg(name).arg(value);

@@ -4,6 +4,7 @@ pub mod agent;
 pub mod amount;
 pub mod api;
 pub mod cpu;
+pub mod environment;
 pub mod fetch;
 pub mod limits;
 pub mod net;

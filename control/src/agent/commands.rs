@@ -49,9 +49,8 @@ async fn exec_await(
     asked.terminal.as_deref().map_or(Ok(()), terminals::check_name)?;
     let rules = guard(&rights, asked.rollback_on_failure, asked.retries, asked.backoff_ms)?;
     let guest = daemon.guest(&vm, RUN).await?;
-    let secrets = daemon.vm(guest.id.as_str())?.settings.secrets;
     let (result, holds_secret) = match rules {
-        None => run(&guest, attempt, asked, &secrets).await?,
+        None => run(&guest, attempt, asked).await?,
         Some(rules) => {
             let (encoding, exec) = (asked.encoding, order(&guest, asked)?);
             let outcome = async {
@@ -60,7 +59,7 @@ async fn exec_await(
             };
             let Outcome { output, started, exited, tries, rolled_back_to } =
                 outcome.await.context(format!("cannot {RUN} {}", guest.label))?;
-            let holds_secret = find_secret(&guest, &output, &secrets);
+            let holds_secret = output.holds_secret(&guest.mask).then_some(HoldsSecret);
             let result = output.into_result(started, exited, encoding);
             (ExecResult { tries: Some(tries), rolled_back_to, ..result }, holds_secret)
         }
@@ -68,12 +67,10 @@ async fn exec_await(
     Ok((holds_secret.map(Extension), Json(result)))
 }
 
-/// `secrets` are names in the guest's environment.
 pub(super) async fn run(
     guest: &Guest,
     attempt: Attempt,
     asked: ExecAwait,
-    secrets: &[String],
 ) -> Result<(ExecResult, Option<HoldsSecret>)> {
     let (encoding, exec) = (asked.encoding, with_defaults(guest, order(guest, asked)?));
     let mut running =
@@ -81,7 +78,7 @@ pub(super) async fn run(
     let mut output = CollectedOutput::default();
     let exited = running.finish_in_time(|kind, bytes| output.push(kind, bytes)).await;
     let exited = exited.context(format!("cannot follow command {:.32}", running.started.id))?;
-    let holds_secret = find_secret(guest, &output, secrets);
+    let holds_secret = output.holds_secret(&guest.mask).then_some(HoldsSecret);
     Ok((output.into_result(running.started, exited, encoding), holds_secret))
 }
 
@@ -91,11 +88,6 @@ fn order(guest: &Guest, asked: ExecAwait) -> Result<Exec> {
         require_terminals(guest).context(format!("cannot use a terminal in {}", guest.label))?;
     }
     Ok(Exec { command, user, workdir, env, timeout_ms, terminal, ..Exec::default() })
-}
-
-fn find_secret(guest: &Guest, output: &CollectedOutput, secrets: &[String]) -> Option<HoldsSecret> {
-    let mut values = secrets.iter().filter_map(|name| guest.env.get(name)).map(|value| value.trim());
-    values.any(|value| !value.is_empty() && output.contains(value)).then_some(HoldsSecret)
 }
 
 /// A rollback undoes the work of every user in the VM.

@@ -241,7 +241,9 @@ impl Receiver {
         let mut payload = vec![0; length];
         self.stream.read_exact(&mut payload).await?;
         match kind {
-            Kind::Message => reply(Frame { kind, payload }).map(Received::Reply),
+            Kind::Message => {
+                Ok(Received::Reply(self.guest.mask.apply_to_reply(reply(Frame { kind, payload })?)))
+            }
             _ => Ok(Received::Data(kind, payload)),
         }
     }

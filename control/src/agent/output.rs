@@ -36,8 +36,8 @@ impl CollectedOutput {
         stream.extend(&bytes[..bytes.len().min(room)]);
     }
 
-    pub fn contains(&self, text: &str) -> bool {
-        [&self.stdout, &self.stderr].iter().any(|stream| String::from_utf8_lossy(stream).contains(text))
+    pub(crate) fn holds_secret(&self, mask: &crate::mask::Mask) -> bool {
+        [&self.stdout, &self.stderr].iter().any(|stream| mask.finds_in(&String::from_utf8_lossy(stream)))
     }
 
     /// Standard output, then standard error.

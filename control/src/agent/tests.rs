@@ -80,7 +80,7 @@ fn failed(code: FailureCode) -> Vec<u8> {
 
 async fn run_as(guest: &Guest, attempt: Attempt) -> Result<ExecResult> {
     let command = serde_json::from_str(r#"{"command": "true"}"#).unwrap();
-    Ok(commands::run(guest, attempt, command, &[]).await?.0)
+    Ok(commands::run(guest, attempt, command).await?.0)
 }
 
 async fn run(guest: &Guest) -> Result<ExecResult> {
@@ -186,9 +186,9 @@ fn a_command_takes_from_its_vm_only_what_it_does_not_say() {
 async fn output_that_holds_a_secret_is_marked_in_any_encoding() {
     for (output, is_marked) in [("is hunter2!", true), ("plain", false)] {
         let mut guest = guest(vec![started(), frame::data(output.as_bytes()), exited(0)], Presence::Here);
-        guest.env = [("TOKEN".into(), "hunter2".into()), ("OTHER".into(), "plain".into())].into();
+        guest.mask = crate::mask::Mask::new(["hunter2"], Vec::new());
         let asked = serde_json::from_str(r#"{"command": "true", "encoding": "base64"}"#).unwrap();
-        let result = commands::run(&guest, Attempt::fresh().unwrap(), asked, &["TOKEN".into()]).await;
+        let result = commands::run(&guest, Attempt::fresh().unwrap(), asked).await;
         assert_eq!(result.unwrap().1.is_some(), is_marked);
     }
 }

@@ -85,7 +85,11 @@ impl Daemon {
     pub(crate) fn with_guests_word(&self, mut vm: Vm) -> Vm {
         vm.progress = self.database.progress(&vm.id).unwrap_or_default();
         if vm.state != VmState::Stopped {
-            vm.waiting_for = self.database.awaited_signals(&vm.id).unwrap_or_default();
+            let names = self.database.awaited_signals(&vm.id).unwrap_or_default();
+            if !names.is_empty() {
+                let mask = self.mask_by_id(vm.id.as_str());
+                vm.waiting_for = names.iter().map(|name| mask.apply(name)).collect();
+            }
         }
         vm
     }

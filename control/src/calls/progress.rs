@@ -16,6 +16,7 @@ pub fn report(caller: &Caller, id: CallId, percent: Option<u8>, message: Option<
     let Caller { daemon, vm, vmm, .. } = caller;
     if daemon.database.answer(vm, id)?.is_none() {
         let message = message.map(|text| {
+            let text = daemon.mask_by_id(vm.as_str()).apply(&text);
             text.chars().take(MAX_EVENT_MESSAGE_CHARS).collect::<String>().replace(char::is_control, " ")
         });
         let report = VmProgress { percent, message, time: now() };

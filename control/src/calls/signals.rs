@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ramet_protocol::agent::check_signal_name;
-use ramet_protocol::api::{EventDetails, EventKind, SignalVm, SignaledVm, VmId};
+use ramet_protocol::api::{EventDetails, EventKind, SignalVm, SignaledVm, VmId, VmState};
 use ramet_protocol::limits::MAX_SIGNAL_DATA_BYTES;
 
 use crate::attempt::Attempt;
@@ -18,7 +18,8 @@ pub async fn send(daemon: Arc<Daemon>, vm: String, signal: SignalVm, attempt: At
     let data = data.unwrap_or_default();
     check(&name, &data)?;
     let mut turn = daemon.turn_for_use(&vm).await?;
-    let awaited = turn.describe().waiting_for.contains(&name);
+    let awaited =
+        turn.vm.state != VmState::Stopped && daemon.database.awaited_signals(&turn.vm.id)?.contains(&name);
     let what = format!("cannot signal {}", turn.vm.label());
     store(&mut turn, &name, &data, &attempt).await.context(what)?;
     // An error would have the client send it again.
@@ -27,6 +28,7 @@ pub async fn send(daemon: Arc<Daemon>, vm: String, signal: SignalVm, attempt: At
         vmm.activity.touch();
         vmm.line.news.notify_one();
     }
+    let name = daemon.mask(&turn.vm).apply(&name);
     Ok(SignaledVm { vm_id: turn.vm.id, name, state: turn.vm.state, awaited, wake_error })
 }
 

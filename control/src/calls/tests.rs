@@ -196,3 +196,26 @@ async fn what_is_over_a_limit_is_refused_and_a_deleted_vm_leaves_nothing() {
     guest.stream.write_all(&[0, 0, 0, 1, 0]).await.unwrap();
     assert_eq!(guest.stream.read(&mut [0]).await.unwrap(), 0);
 }
+
+#[tokio::test]
+async fn no_secret_in_a_call_or_a_signals_name_is_shown_or_recorded() {
+    let mut guest = Guest::new().await;
+    crate::secrets::set(&guest.daemon, "KEY", "hunter2").await.unwrap();
+    guest.vm.settings.secrets.push("KEY".into());
+    guest.daemon.database.save_vm(&guest.vm).unwrap();
+    let at_the_cut = "x".repeat(ramet_protocol::limits::MAX_EVENT_MESSAGE_CHARS - 5) + "hunter2";
+    guest.call(1, Call::Progress { percent: None, message: Some(at_the_cut) }).await;
+    guest.call(2, Call::Spend { amount: "1".parse().unwrap(), note: Some("key hunter2".into()) }).await;
+    guest
+        .say(Reply::Call { id: 3, call: Call::Wait(Wait { name: "for-hunter2".into(), until: None }) })
+        .await;
+    guest.call(4, Call::Ping).await;
+    let described = guest.described();
+    assert_eq!(described.waiting_for, ["for-***"]);
+    assert!(guest.signal("for-hunter2", "data", None).await.unwrap().awaited);
+    assert_eq!(guest.answer_to(3).await, Answer::Signal { data: "data".into() });
+
+    let events = guest.daemon.database.events(None, 0, 1000, true).unwrap().events;
+    let all = serde_json::json!([described, events]).to_string();
+    assert_eq!((all.matches("***").count(), all.contains("hunt")), (6, false), "{all}");
+}

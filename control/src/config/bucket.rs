@@ -17,9 +17,6 @@ use crate::home::Home;
 /// With these the outer process tells a daemon in an emulated host what only the real host knows.
 const OUTER_KEY: &str = "RAMET_OUTER_BUCKET_KEY";
 const OUTER_HOST_NAME: &str = "RAMET_OUTER_HOST_NAME";
-/// No process that runs a guest inherits these.
-pub(crate) const SECRET_VARIABLES: [&str; 4] =
-    ["AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", OUTER_KEY, "RAMET_OUTER_CONFIG"];
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default, deny_unknown_fields)]

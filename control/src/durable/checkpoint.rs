@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ramet_protocol::api::{
     Checkpoint, CheckpointReason, Code, EventDetails, EventKind, Snapshot, SnapshotId, check_checkpoint_label,
 };
+use ramet_protocol::limits::MAX_LABEL_BYTES;
 use tokio::time::Instant;
 
 use super::{recover, retention};
@@ -48,9 +49,19 @@ pub async fn asked(daemon: Arc<Daemon>, vm: String, id: SnapshotId, shown: Check
             admission::check_reserve(&daemon)?;
             eviction::check_fits(&daemon, turn.vm.settings.memory_bytes).await?;
         }
-        take_as(&turn, id, shown).await
+        let label = shown.label.map(|label| masked_label(&turn, &label));
+        take_as(&turn, id, Checkpoint { label, ..shown }).await
     };
     Ok(taken.await.context(format!("cannot checkpoint {}", turn.vm.label()))?.record.into_api())
+}
+
+/// `***` is longer than the shortest secrets, and an export's label must stay within the limit.
+fn masked_label(turn: &Turn, label: &str) -> String {
+    let mut label = turn.daemon.mask(&turn.vm).apply(label);
+    while label.len() > MAX_LABEL_BYTES {
+        label.pop();
+    }
+    label
 }
 
 pub async fn take(turn: &Turn, reason: CheckpointReason) -> Result<Held> {

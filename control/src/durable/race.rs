@@ -27,13 +27,14 @@ struct Racer {
     end: Option<Result<(Started, Exited)>>,
 }
 
-/// Drive it to its end. It is called off if `left` completes before there is a winner.
+/// Drive it to its end. It is called off if `left` completes before there is a winner. Also returns
+/// whether a command printed a secret.
 pub async fn race(
     daemon: Arc<Daemon>,
     vm: VmId,
     request: RaceVm,
     left: impl Future<Output = ()>,
-) -> Result<RaceResult> {
+) -> Result<(RaceResult, bool)> {
     let count = request.commands.len();
     if !(1..=MAX_RACERS).contains(&count) {
         return Err(Error::bad_request(format!("a race has 1 to {MAX_RACERS} commands, not {count}")));
@@ -76,6 +77,8 @@ pub async fn race(
     let won = won.await;
     dismiss(&daemon, ids.iter().filter(|id| Some(*id) != spared)).await;
 
+    let mask = daemon.mask_by_id(vm.as_str());
+    let holds_secret = racers.iter().any(|racer| racer.output.holds_secret(&mask));
     let results = racers.into_iter().map(|Racer { output, end, .. }| {
         let (exited, truncated) =
             (end.as_ref().and_then(|end| Some(end.as_ref().ok()?.1)), output.is_truncated());
@@ -89,7 +92,9 @@ pub async fn race(
             truncated,
         }
     });
-    Ok(RaceResult { winner: won?, results: results.collect(), vm: daemon.describe(daemon.vm(vm.as_str())?) })
+    let result =
+        RaceResult { winner: won?, results: results.collect(), vm: daemon.describe(daemon.vm(vm.as_str())?) };
+    Ok((result, holds_secret))
 }
 
 /// It neither sleeps, takes checkpoints nor is evicted.

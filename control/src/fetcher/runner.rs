@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 
 use ramet_protocol::api::{Code, Failure};
+use ramet_protocol::environment::restrict_to_job;
 use ramet_protocol::fetch::{Job, Order, Report};
 use ramet_protocol::limits::{MAX_FETCHER_LINE_BYTES, MAX_IMPORTED_ARCHIVE};
 use ramet_protocol::parts::Missing;
@@ -44,18 +45,17 @@ fn carry_out(daemon: &UnixStream, program: Result<PathBuf, Missing>, directory: 
         *archive = directory.join("archive");
         receive(&mut input, archive).context("cannot store the archive")?;
     }
+    let mut command = Command::new(&program);
+    restrict_to_job(&mut command, &job);
     let order = serde_json::to_string(&Order { job, directory: work }).map_err(Error::internal)? + "\n";
 
     let (orders, mut to_fetcher) = io::pipe()?;
     let (mut reports, from_fetcher) = io::pipe()?;
     // In a group of its own, Ctrl-C at the daemon's terminal ends it by way of the daemon.
-    let mut fetcher = Command::new(&program)
-        .stdin(orders)
-        .stdout(from_fetcher)
-        .stderr(Stdio::inherit())
-        .process_group(0)
-        .spawn()
-        .context(format!("cannot run {}", program.display()))?;
+    command.stdin(orders).stdout(from_fetcher).stderr(Stdio::inherit()).process_group(0);
+    let mut fetcher = command.spawn().context(format!("cannot run {}", program.display()))?;
+    // It holds the fetcher's ends of the pipes.
+    drop(command);
     thread::scope(|scope| {
         scope.spawn(move || {
             // If it has ended already, its status says why.

@@ -59,3 +59,16 @@ async fn dropping_a_job_ends_its_fetcher() {
     drop(fetch);
     assert_nothing_is_left(runner, &root);
 }
+
+#[tokio::test]
+async fn a_fetcher_gets_only_the_variables_on_its_list() {
+    // Cargo gives each test this one.
+    assert!(std::env::var_os("CARGO_MANIFEST_DIR").is_some());
+    let script = r#"env >"$DIR/env"; echo "{\"type\":\"tree\",\"path\":\"$DIR/env\"}""#;
+    let (fetch, _runner, _root) = start(script, Job::HostSettings).await;
+    let (Report::Tree { path }, _fetch) = fetch.finish(&Progress::unwatched()).await.unwrap() else {
+        panic!()
+    };
+    let variables = fs::read_to_string(path).unwrap();
+    assert!(variables.lines().any(|line| line.starts_with("PATH=")) && !variables.contains("CARGO_MANIFEST"));
+}

@@ -12,6 +12,7 @@ use crate::actor::Actor;
 use crate::budgets::{Reservation, Tab};
 use crate::error::Result;
 use crate::guest::Guest;
+use crate::mask::Mask;
 use crate::meter::Meter;
 use crate::{Daemon, locked, ssh};
 
@@ -23,7 +24,7 @@ pub struct Recorder {
     daemon: Arc<Daemon>,
     vm: VmId,
     actor: Actor,
-    secrets: Vec<String>,
+    mask: Mask,
     watches: Arc<Watches>,
     meter: Arc<Meter>,
 }
@@ -56,16 +57,12 @@ pub struct Watch {
 }
 
 impl Recorder {
-    pub fn new<'a>(
-        daemon: &Arc<Daemon>,
-        guest: &Guest,
-        secrets: impl Iterator<Item = &'a String>,
-    ) -> Arc<Self> {
+    pub fn new(daemon: &Arc<Daemon>, guest: &Guest) -> Arc<Self> {
         Arc::new(Self {
             daemon: daemon.clone(),
             vm: guest.id.clone(),
             actor: Actor::current(),
-            secrets: secrets.cloned().collect(),
+            mask: guest.mask.clone(),
             watches: guest.watches.clone(),
             meter: guest.meter.clone(),
         })
@@ -97,8 +94,8 @@ impl Recorder {
         };
         let user = exec.user.as_deref().unwrap_or("root");
         let start = EventDetails {
-            command: Some(text::of(&exec.command, &self.secrets)),
-            user: Some(user.chars().take(USER_CHARS).collect()),
+            command: Some(text::of(&exec.command, &self.mask)),
+            user: Some(self.mask.apply(user).chars().take(USER_CHARS).collect()),
             mode: Some(mode),
             name: exec.terminal.clone(),
             ..EventDetails::default()

@@ -4,15 +4,15 @@ use ramet_protocol::agent::Program;
 use ramet_protocol::limits::MAX_RECORDED_COMMAND_CHARS;
 
 use crate::agent::TERMINAL_SHELL;
+use crate::mask::Mask;
 use crate::ssh::command::USERS_SHELL;
 
-const MASK: &str = "***";
 const CUT: char = '…';
 
-pub fn of(program: &Program, secrets: &[String]) -> String {
+pub fn of(program: &Program, mask: &Mask) -> String {
     let text = match program {
         Program::Shell(script) if [TERMINAL_SHELL, USERS_SHELL].contains(&script.as_str()) => "$SHELL".into(),
-        Program::Shell(script) => masked(script, secrets),
+        Program::Shell(script) => mask.apply(script),
         Program::Argv(words) => {
             let mut text = String::new();
             for word in words {
@@ -21,7 +21,7 @@ pub fn of(program: &Program, secrets: &[String]) -> String {
                 }
                 text.extend((!text.is_empty()).then_some(' '));
                 // Quotes would break a value up.
-                text += &quoted(masked(word, secrets));
+                text += &quoted(mask.apply(word));
             }
             text
         }
@@ -30,27 +30,6 @@ pub fn of(program: &Program, secrets: &[String]) -> String {
         Some(_) => text.chars().take(MAX_RECORDED_COMMAND_CHARS - 1).chain([CUT]).collect(),
         None => text,
     }
-}
-
-/// As much as can be shown. No part of a value is left, where two overlap or the cut falls in one.
-fn masked(text: &str, secrets: &[String]) -> String {
-    // A value that was read from a file ends in a newline, and is typed without it.
-    let values = || secrets.iter().map(|value| value.trim()).filter(|value| !value.is_empty());
-    let (mut shown, mut hidden_until) = (String::new(), 0);
-    for (count, (at, letter)) in text.char_indices().enumerate() {
-        if count > MAX_RECORDED_COMMAND_CHARS {
-            shown.push(CUT);
-            break;
-        }
-        let end = values().filter(|value| text[at..].starts_with(value)).map(|value| at + value.len()).max();
-        match end {
-            _ if at < hidden_until => {}
-            Some(_) => shown += MASK,
-            None => shown.push(letter),
-        }
-        hidden_until = hidden_until.max(end.unwrap_or(0));
-    }
-    shown
 }
 
 fn quoted(word: String) -> String {
@@ -69,7 +48,7 @@ mod tests {
     use super::*;
 
     fn text(exec: Exec) -> String {
-        of(&exec.command, &["it's-secret\n", "secret-too", " "].map(String::from))
+        of(&exec.command, &Mask::new(["it's-secret\n", "secret-too", " "], Vec::new()))
     }
 
     #[test]

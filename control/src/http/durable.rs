@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use ramet_protocol::api::{Checkpoint, CheckpointReason, CheckpointVm, RaceResult, RaceVm, Snapshot};
 use tokio::sync::oneshot;
 use utoipa_axum::routes;
 
 use super::Routes;
 use super::extract::{Body, Params};
+use super::idempotency::HoldsSecret;
 use crate::Daemon;
 use crate::actor::Actor;
 use crate::attempt::Attempt;
@@ -43,10 +44,11 @@ async fn race_vm(
     Params(id): Params<String>,
     attempt: Attempt,
     Body(request): Body<RaceVm>,
-) -> Result<Json<RaceResult>> {
+) -> Result<(Option<Extension<HoldsSecret>>, Json<RaceResult>)> {
     let what = format!("cannot race in {id}");
     let (vm, (_here, left)) = (daemon.vm_id(&id)?, oneshot::channel::<()>());
     attempt.only_once().await.context(&what)?;
     let race = Actor::current().does(race::race(daemon, vm, request, async { drop(left.await) }));
-    tokio::spawn(race).await.map_err(Error::internal)?.map(Json).context(what)
+    let (result, holds_secret) = tokio::spawn(race).await.map_err(Error::internal)?.context(what)?;
+    Ok((holds_secret.then_some(Extension(HoldsSecret)), Json(result)))
 }

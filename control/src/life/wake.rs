@@ -24,7 +24,8 @@ impl Daemon {
         let (record, mut guest) = self.reach(vm, action).await?;
         let values = secrets::values(self, &record.settings.secrets);
         let values = values.context(format!("cannot {action} {}", record.label()))?;
-        guest.recorder = Some(Recorder::new(self, &guest, values.values()));
+        guest.mask = self.mask(&record);
+        guest.recorder = Some(Recorder::new(self, &guest));
         guest.env.extend(values);
         Ok(guest)
     }

@@ -40,7 +40,7 @@ impl Source {
 /// Returns when the vCPUs have started. A failure leaves no process.
 pub async fn launch(daemon: &Daemon, vm: &VmRecord, source: Source) -> Result<Arc<Vmm>> {
     crate::bucket::lease::claim(daemon, vm).await?;
-    let place = daemon.home.place(&vm.folder);
+    let place = daemon.place_of(vm);
     if let Source::Copy { dir, has_memory: false } = &source {
         let (from, to) = (dir.clone(), place.dir.clone());
         blocking(move || Ok(Folder::open(&from)?.clone_to(&to)?)).await?;

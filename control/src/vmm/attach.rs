@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use ramet_protocol::vmm::{Status, client};
-use ramet_protocol::{parts, unix};
+use ramet_protocol::{environment, parts, unix};
 use tokio::time::timeout;
 
 use super::{PATIENCE, Vmm};
@@ -34,9 +34,7 @@ impl Vmm {
             if let Some(cgroup) = cgroup {
                 command.arg("--cgroup").arg(cgroup);
             }
-            for name in crate::config::bucket::SECRET_VARIABLES {
-                command.env_remove(name);
-            }
+            environment::restrict(&mut command, environment::VMM);
             detach(&mut command).stdout(Stdio::piped()).stderr(open_log(&log)?);
             let mut child = command.spawn().context(format!("cannot run {}", program.display()))?;
             let said = child.stdout.take().map(|stdout| BufReader::new(stdout).read_line(&mut String::new()));

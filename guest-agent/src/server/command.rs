@@ -16,7 +16,7 @@ use super::{Interest, readable};
 use crate::process::{self, Process, Spawned};
 
 /// How much of a command's text is listed.
-const SUMMARY_CHARS: usize = 200;
+const SUMMARY_CHARS: usize = ramet_protocol::limits::LISTED_COMMAND_CHARS;
 /// More than a terminal holds unread.
 const TERMINAL_BYTES: usize = 128 << 10;
 /// How long the report of a timeout waits for the killed descendants to be gone.

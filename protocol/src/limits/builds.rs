@@ -18,6 +18,13 @@ pub const MAX_QUOTED_COMMAND_CHARS: usize = 400;
 /// The most secrets of a daemon, and of one VM.
 pub const MAX_SECRETS: usize = 10_000;
 pub const MAX_VM_SECRETS: usize = 64;
+/// How many hashes of a secret's former values are kept for masking, the newest first. A value has one for
+/// each way to write it, such as each of its lines.
+pub const MAX_FORMER_SECRET_HASHES: usize = 100;
+/// A shorter line of a secret is masked only as part of the whole value.
+pub const MIN_MASKED_LINE_BYTES: usize = 8;
+/// Text is cut to this length before it is masked. No field that is masked shows more.
+pub const MAX_MASKED_TEXT_BYTES: usize = 8 << 10;
 pub const MAX_SECRET_NAME_BYTES: usize = 128;
 /// The longest value of a secret.
 pub const MAX_SECRET_BYTES: usize = 16 << 10;

@@ -20,3 +20,5 @@ pub const MAX_RECORDED_COMMAND_CHARS: usize = 1000;
 /// How many commands with no client each have a connection that waits for their exit. The daemon asks
 /// after the others from time to time.
 pub const MAX_AWAITED_COMMANDS: usize = 128;
+/// How much of each command's text an agent lists.
+pub const LISTED_COMMAND_CHARS: usize = 200;

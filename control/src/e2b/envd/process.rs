@@ -15,6 +15,7 @@ use super::rpc::Replies;
 use crate::agent::link::{self, Received, out_of_turn};
 use crate::e2b::fault::{Fault, Result};
 use crate::guest::Guest;
+use crate::mask::Mask;
 
 pub const KEEP_ALIVE: &str = r#"{"event":{"keepalive":{}}}"#;
 const BASH: &str = "/bin/bash";
@@ -67,6 +68,13 @@ impl Config {
             (BASH, ["-l", "-c", script]) => Program::Shell((*script).into()),
             (BASH, ["-i", "-l"]) => Program::Shell(r#"exec "$0" -i"#.into()),
             _ => Program::Argv([&self.cmd].into_iter().chain(&self.args).cloned().collect()),
+        }
+    }
+
+    fn mask(&mut self, mask: &Mask) {
+        for text in self.args.iter_mut().chain(self.envs.values_mut()).chain([&mut self.cmd]) {
+            let may_be_shortened = text.chars().count() == SHORTENED_CHARS;
+            *text = if may_be_shortened { mask.apply_to_start(text) } else { mask.apply(text) };
         }
     }
 
@@ -163,8 +171,9 @@ pub async fn list(call: Call, _: Empty) -> Result<Value> {
     for (Command { id, pid, .. }, _) in commands {
         if let Reply::Note { note: Some(note) } = link::ask(&guest, Request::Note { id }).await?
             && note.len() <= MAX_COMMAND_NOTE_BYTES
-            && let Ok(config) = serde_json::from_str::<Config>(&note)
+            && let Ok(mut config) = serde_json::from_str::<Config>(&note)
         {
+            config.mask(&guest.mask);
             processes.push(json!({ "pid": pid, "config": config }));
         }
     }
