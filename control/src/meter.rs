@@ -2,7 +2,7 @@
 //! passes published ports and the gateway goes by vsock, and is counted and limited here.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::budgets::Tab;
 use crate::database::unix_millis;
 use crate::locked;
+use crate::ports::awaiting::Conversations;
 
 /// A limited direction may run ahead by a tenth of a second's bytes, and moves that much at a time.
 const BURSTS_PER_SECOND: u32 = 10;
@@ -33,6 +34,8 @@ pub struct Meter {
     last_unix_millis: AtomicU64,
     /// What the VMM last reported.
     device: Mutex<Traffic>,
+    device_awaits_answer: AtomicBool,
+    pub conversations: Conversations,
 }
 
 #[derive(Default)]
@@ -56,6 +59,8 @@ impl Default for Meter {
             received: Direction::default(),
             last_unix_millis: AtomicU64::new(0),
             device: Mutex::default(),
+            device_awaits_answer: AtomicBool::new(false),
+            conversations: Conversations::default(),
         }
     }
 }
@@ -91,12 +96,18 @@ impl Meter {
 
     pub fn take_in(&self, counters: &BTreeMap<String, u64>) {
         let count = |key| counters.get(key).copied().unwrap_or(0);
+        self.device_awaits_answer.store(count(counter::AWAITING) > 0, Relaxed);
         *locked(&self.device) = Traffic {
             sent_bytes: count(counter::SENT_BYTES),
             received_bytes: count(counter::RECEIVED_BYTES),
             refusals: count(counter::REFUSED),
             last_traffic_unix_millis: Some(count(counter::LAST_TRAFFIC_UNIX_MILLIS)).filter(|time| *time > 0),
         };
+    }
+
+    /// Whether a request from the guest or to it may be unanswered.
+    pub fn awaits_answer(&self) -> bool {
+        self.device_awaits_answer.load(Relaxed) || self.conversations.any_awaits_answer()
     }
 
     pub fn traffic(&self) -> Traffic {

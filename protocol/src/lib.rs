@@ -5,6 +5,7 @@ pub mod amount;
 pub mod api;
 pub mod cpu;
 pub mod environment;
+pub mod exchange;
 pub mod fetch;
 pub mod limits;
 pub mod net;

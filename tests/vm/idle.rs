@@ -1,6 +1,8 @@
 //! Sleeping when idle, and waking on demand.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpListener;
 
 use ramet_protocol::api::VmState;
 use ramet_tests::web::{answer, ask, connect, get};
@@ -67,6 +69,23 @@ fn an_attached_command_keep_awake_and_traffic_hold_a_vm_awake_until_they_end() {
     drop(command);
     kept.sh("echo >/run/done");
     [&attached, &kept, &visited].into_iter().for_each(falls_asleep);
+}
+
+#[test]
+fn an_unanswered_request_holds_a_vm_awake_and_its_connection_does_not_once_it_is_answered() {
+    let (vm, server) = (shared().vm(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let port = server.local_addr().unwrap().port();
+    vm.attempt("network", &["--allow", &format!("host.ramet.internal:{port}")]).ok();
+    let request = r"printf 'GET / HTTP/1.1\r\n\r\n'; sleep 3000";
+    vm.attempt("exec", &["--detach", &format!("({request}) | nc host.ramet.internal {port} >/run/answer")])
+        .ok();
+    let mut model = server.accept().unwrap().0;
+    model.read_exact(&mut [0; 18]).unwrap();
+    model.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\nans").unwrap();
+    stay_awake(&[&vm], || ());
+    model.write_all(b"wer").unwrap();
+    falls_asleep(&vm);
+    assert_eq!(vm.sh("tail -n 1 /run/answer"), "answer");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ramet_protocol::api::Traffic;
-use ramet_protocol::limits::BUSY_CPU_PERCENT;
+use ramet_protocol::limits::{BUSY_CPU_PERCENT, MAX_ANSWER_WAIT};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -20,6 +20,8 @@ pub struct Activity {
 struct State {
     holds: usize,
     last: Instant,
+    /// As of the last idle check.
+    awaits_answer: bool,
 }
 
 /// The VM is in use for as long as this lives.
@@ -36,7 +38,8 @@ pub struct Sample {
 
 impl Default for Activity {
     fn default() -> Self {
-        Self { state: Mutex::new(State { holds: 0, last: Instant::now() }), rules_changed: Notify::new() }
+        let state = State { holds: 0, last: Instant::now(), awaits_answer: false };
+        Self { state: Mutex::new(state), rules_changed: Notify::new() }
     }
 }
 
@@ -50,17 +53,34 @@ impl Activity {
         locked(&self.state).last = Instant::now();
     }
 
-    /// Zero while it is held.
+    /// Records whether a request is unanswered. The end of a wait is activity, as the guest may act on it.
+    pub fn set_awaits_answer(&self, awaits_answer: bool) {
+        let mut state = locked(&self.state);
+        if state.is_waiting() && !awaits_answer {
+            state.last = Instant::now();
+        }
+        state.awaits_answer = awaits_answer;
+    }
+
+    /// Zero while it is held, or a request is unanswered.
     pub fn quiet_for(&self) -> Duration {
         let state = locked(&self.state);
-        if state.holds > 0 { Duration::ZERO } else { state.last.elapsed() }
+        if state.holds > 0 || state.is_waiting() { Duration::ZERO } else { state.last.elapsed() }
+    }
+}
+
+impl State {
+    /// The bound counts from the last activity, so heartbeats below the VM's threshold do not renew it.
+    fn is_waiting(&self) -> bool {
+        self.awaits_answer && self.last.elapsed() < MAX_ANSWER_WAIT
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
         let mut state = locked(&self.0.state);
-        *state = State { holds: state.holds - 1, last: Instant::now() };
+        state.holds -= 1;
+        state.last = Instant::now();
     }
 }
 
@@ -101,6 +121,21 @@ mod tests {
         drop(second);
         tokio::time::advance(Duration::from_secs(2)).await;
         assert_eq!(activity.quiet_for(), Duration::from_secs(2));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_unanswered_request_is_activity_up_to_its_bound() {
+        let (activity, second) = (Activity::default(), Duration::from_secs(1));
+        activity.set_awaits_answer(true);
+        tokio::time::advance(MAX_ANSWER_WAIT - second).await;
+        assert_eq!(activity.quiet_for(), Duration::ZERO);
+        activity.set_awaits_answer(false);
+        tokio::time::advance(second).await;
+        assert_eq!(activity.quiet_for(), second);
+
+        activity.set_awaits_answer(true);
+        tokio::time::advance(MAX_ANSWER_WAIT).await;
+        assert_eq!(activity.quiet_for(), MAX_ANSWER_WAIT + second);
     }
 
     #[test]

@@ -67,6 +67,7 @@ pub(super) async fn look(daemon: &Daemon, vmm: &Vmm, last: Option<Sample>, thres
     if now.zip(last).is_none_or(|(now, last)| now.shows_activity_since(&last, threshold, daemon.emulated)) {
         vmm.activity.touch();
     }
+    vmm.activity.set_awaits_answer(vmm.meter.awaits_answer());
     now
 }
 
@@ -93,6 +94,9 @@ pub(super) async fn claim(turn: &mut Turn, quiet: Duration) -> bool {
         vmm.activity.touch();
         return false;
     }
+    // The guest may have sent a request since the last look.
+    vmm.read_counters().await;
+    vmm.activity.set_awaits_answer(vmm.meter.awaits_answer());
     // A request takes its hold and then looks at this, so one of the two sees the other.
     vmm.prepare_to_sleep();
     let is_idle = vmm.activity.quiet_for() >= quiet;

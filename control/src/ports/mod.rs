@@ -1,6 +1,7 @@
 //! Published ports. The daemon holds each listener, whatever state its VM is in, and carries each
 //! connection to the guest's agent.
 
+pub(crate) mod awaiting;
 mod bind;
 pub(crate) mod listener;
 pub mod outer;

@@ -304,3 +304,18 @@ async fn a_half_closed_connection_is_freed_even_if_the_other_side_never_closes()
         assert_eq!(&got, b"data");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_request_through_a_port_awaits_its_answer_until_the_guest_has_given_it() {
+    let home = tempfile::tempdir().unwrap();
+    let (daemon, (server, port)) = (daemon(&home), server());
+    let vm = add_running_vm(&daemon, "web", VERSION).await;
+    let meter = daemon.process(&vm.id).unwrap().meter.clone();
+    let mut client = connect(try_publish(&daemon, "web", port).await.unwrap().host_port);
+    let mut guest = server.accept().unwrap().0;
+    assert!(!meter.awaits_answer());
+    client.write_all(b"GET / HTTP/1.1\r\n\r\n").and_then(|()| guest.read_exact(&mut [0; 18])).unwrap();
+    assert!(meter.awaits_answer());
+    guest.write_all(b"HTTP/1.1 204\r\n\r\n").and_then(|()| client.read_exact(&mut [0; 16])).unwrap();
+    assert!(!meter.awaits_answer());
+}

@@ -14,6 +14,7 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::{sleep, timeout};
 
+use super::awaiting::{Conversation, Side};
 use crate::Daemon;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
@@ -23,12 +24,13 @@ pub struct Tunnel {
     guest: Guest,
     reader: BufReader<OwnedReadHalf>,
     writer: OwnedWriteHalf,
+    conversation: Conversation,
     _place: OwnedSemaphorePermit,
 }
 
 impl Tunnel {
     /// Every connection from a published port or the gateway starts here, and wakes its VM. After
-    /// that only its traffic keeps the VM awake.
+    /// that only its traffic and its unanswered requests keep the VM awake.
     pub async fn open(daemon: &Arc<Daemon>, vm: &str, port: NonZeroU16) -> Result<Self> {
         let (_, guest) = daemon.reach(vm, "connect to").await?;
         let what = format!("cannot connect to {}", guest.label);
@@ -41,7 +43,9 @@ impl Tunnel {
         let (reader, writer) = crate::agent::link::tunnel(&guest, order).await?;
         guest.meter.touch();
         guest.let_idle();
-        Ok(Self { guest, reader, writer, _place: place })
+        let client = if matches!(order, Request::Take { .. }) { Side::Guest } else { Side::Outside };
+        let conversation = guest.meter.conversations.begin(client);
+        Ok(Self { guest, reader, writer, conversation, _place: place })
     }
 
     /// One of the guest's connections, if it is to be had soon.
@@ -59,8 +63,10 @@ impl Tunnel {
     pub async fn carry(mut self, client: impl AsyncRead + AsyncWrite) -> io::Result<()> {
         let (from_client, to_client) = tokio::io::split(client);
         let (meter, half_closed) = (&self.guest.meter, HalfClosed::default());
-        let inward = copy_in(from_client, &mut self.writer, meter.to_guest(), &half_closed);
-        let outward = copy_out(&mut self.reader, to_client, meter.to_client(), &half_closed);
+        let inward =
+            copy_in(from_client, &mut self.writer, meter.to_guest(), &half_closed, &self.conversation);
+        let outward =
+            copy_out(&mut self.reader, to_client, meter.to_client(), &half_closed, &self.conversation);
         tokio::select! {
             biased;
             copied = async { tokio::try_join!(inward, outward) } => copied.map(drop),
@@ -77,6 +83,7 @@ async fn copy_in(
     agent: &mut OwnedWriteHalf,
     lane: Lane<'_>,
     half_closed: &HalfClosed,
+    conversation: &Conversation,
 ) -> io::Result<()> {
     let mut frame = Vec::with_capacity(CHUNK_BYTES);
     loop {
@@ -85,7 +92,10 @@ async fn copy_in(
         let count = half_closed.bound(portion.read_buf(&mut frame)).await?;
         frame[..HEADER_BYTES].copy_from_slice(&data_header(count));
         if count > 0 {
+            conversation.sent(Side::Outside, &frame[HEADER_BYTES..]);
             lane.pass(count).await;
+        } else {
+            conversation.ended(Side::Outside);
         }
         // A server that has stopped reading may still have an answer on its way.
         if agent.write_all(&frame).await.is_err() || count == 0 {
@@ -100,6 +110,7 @@ async fn copy_out(
     mut client: impl AsyncWrite + Unpin,
     lane: Lane<'_>,
     half_closed: &HalfClosed,
+    conversation: &Conversation,
 ) -> io::Result<()> {
     let mut buffer = Vec::with_capacity(CHUNK_BYTES);
     loop {
@@ -107,6 +118,7 @@ async fn copy_out(
         half_closed.bound(agent.read_exact(&mut header)).await?;
         let mut left = parse_data_header(header)?;
         if left == 0 {
+            conversation.ended(Side::Guest);
             half_closed.begin();
             return client.shutdown().await;
         }
@@ -117,6 +129,7 @@ async fn copy_out(
             if count == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
+            conversation.sent(Side::Guest, &buffer);
             lane.pass(count).await;
             client.write_all(&buffer).await?;
             left -= count;

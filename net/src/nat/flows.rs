@@ -54,6 +54,14 @@ impl Flow {
             Self::Query(query) => Some(query.deadline),
         }
     }
+
+    pub fn awaits_answer(&self, now: Instant) -> bool {
+        match self {
+            Self::Tcp(connection) => connection.awaits_answer(now),
+            Self::Datagrams(datagrams) => datagrams.awaits_answer(),
+            Self::Query(_) => true,
+        }
+    }
 }
 
 impl Flows {

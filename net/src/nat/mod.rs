@@ -220,8 +220,11 @@ impl Link for Nat {
     }
 
     fn counters(&self) -> Vec<(&'static str, u64)> {
+        // A silent guest has no turns, which would leave the clock behind.
+        let now = self.now.max(Instant::now());
         vec![
             ("flows", self.flows.count() as u64),
+            ("awaiting", self.flows.all().filter(|(.., flow)| flow.awaits_answer(now)).count() as u64),
             ("refused", self.refusals.count),
             ("backlogBytes", self.flows.held_bytes() as u64),
             ("undelivered", self.outbox.lost),

@@ -7,10 +7,13 @@ mod upload;
 use std::io::{IoSlice, IoSliceMut};
 use std::time::{Duration, Instant};
 
+use ramet_protocol::exchange::Exchange;
+use ramet_protocol::limits::MAX_ANSWER_WAIT;
 use rustix::event::epoll::EventFlags;
+use rustix::io::Result;
 
 use crate::dns::session::Session;
-use crate::frame::Room;
+use crate::frame::{self, Room};
 use crate::wire::{ACK, FIN, IP_BYTES, PSH, RST, SYN, TCP_BYTES, Tcp};
 use crate::{Ends, Reset, nat};
 use download::Download;
@@ -55,6 +58,9 @@ pub struct Connection {
     /// When the present wait for the guest began, and how many before it were in vain.
     since: Instant,
     unanswered: u32,
+    /// It is given each byte once, however often that is sent.
+    exchange: Exchange,
+    last_data: Instant,
 }
 
 impl Connection {
@@ -76,6 +82,8 @@ impl Connection {
             probe_due: false,
             since: now,
             unanswered: 0,
+            exchange: Exchange::default(),
+            last_data: now,
         }
     }
 
@@ -107,13 +115,28 @@ impl Connection {
         }
         if progress.is_err() {
             self.stage = Stage::Failed;
-        } else if self.broken || self.upload.take(&mut self.peer, tcp, data, may_hold).is_err() {
+        } else if self.broken || self.take_data(tcp, data, may_hold, now).is_err() {
             self.break_off();
             // A guest that writes and does not read would never get to the reset.
             if !data.is_empty() && self.download.window == 0 {
                 self.stage = Stage::Failed;
             }
         }
+    }
+
+    fn take_data(&mut self, tcp: &Tcp, data: &[IoSlice], may_hold: bool, now: Instant) -> Result<()> {
+        let new = self.upload.take(&mut self.peer, tcp, data, may_hold)?;
+        for piece in frame::slices(data, new) {
+            self.exchange.client_sent(&piece);
+            self.last_data = now;
+        }
+        Ok(())
+    }
+
+    /// Whether the guest has sent a request, and the peer may yet send some of its answer.
+    pub fn awaits_answer(&self, now: Instant) -> bool {
+        let can_answer = self.stage == Stage::Open && !self.broken && !self.peer_ended;
+        can_answer && self.exchange.may_await_answer() && now < self.last_data + MAX_ANSWER_WAIT
     }
 
     pub fn on_peer(&mut self, events: EventFlags, now: Instant) {
@@ -208,7 +231,7 @@ impl Connection {
                 ..tcp
             };
             (self.stage, self.since) = (Stage::Accepting { syn_due: false }, now);
-        } else if let Some((count, flag)) = self.may_download().then(|| self.fetch(room)).flatten() {
+        } else if let Some((count, flag)) = self.may_download().then(|| self.fetch(room, now)).flatten() {
             if self.download.ever_sent == 0 {
                 self.since = now;
             }
@@ -224,10 +247,15 @@ impl Connection {
     }
 
     /// Fills `room` with data, or finds the stream's end. Returns the length and the flag for that.
-    fn fetch(&mut self, room: &mut Room) -> Option<(usize, u8)> {
+    fn fetch(&mut self, room: &mut Room, now: Instant) -> Option<(usize, u8)> {
         let mut place = room.tcp_data(self.download.allowance(&self.peer), self.download.max_segment);
         let peeked = self.peer.peek(self.download.in_flight as usize, &mut place);
         if let Ok(count @ 1..) = peeked {
+            let repeated = self.download.ever_sent.saturating_sub(self.download.in_flight) as usize;
+            for piece in frame::slices(&place, repeated.min(count)..count) {
+                self.exchange.server_sent(&piece);
+                self.last_data = now;
+            }
             return Some((count, PSH));
         }
         (self.readable, self.broken) = (false, self.broken || peeked.is_err());

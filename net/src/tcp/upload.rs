@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::ops::Range;
 
 use rustix::io::Result;
 
@@ -45,8 +46,15 @@ impl Upload {
         self.backlog.capacity()
     }
 
-    /// `may_hold` says whether there is memory for more backlog.
-    pub fn take(&mut self, peer: &mut Peer, tcp: &Tcp, data: &[IoSlice], may_hold: bool) -> Result<()> {
+    /// `may_hold` says whether there is memory for more backlog. Returns the part of `data` that is
+    /// new, and was taken.
+    pub fn take(
+        &mut self,
+        peer: &mut Peer,
+        tcp: &Tcp,
+        data: &[IoSlice],
+        may_hold: bool,
+    ) -> Result<Range<usize>> {
         let length = frame::length(data);
         let seen = self.expected.wrapping_sub(tcp.sequence).cast_signed();
         // With neither data nor FIN, only a probe asks for an answer.
@@ -54,8 +62,9 @@ impl Upload {
             self.acknowledgements_due = self.acknowledgements_due.max(1);
         }
         let Some(mut done) = usize::try_from(seen).ok().filter(|seen| *seen <= length && !self.ended) else {
-            return Ok(());
+            return Ok(0..0);
         };
+        let start = done;
         if done < length && self.backlog.is_empty() {
             done += peer.write(&frame::slices(data, done..length))?;
         }
@@ -69,7 +78,7 @@ impl Upload {
         if done == length && tcp.has(FIN) {
             (self.expected, self.ended) = (self.expected.wrapping_add(1), true);
         }
-        self.end_if_drained(peer)
+        self.end_if_drained(peer).map(|()| start..done)
     }
 
     /// The peer may take more. Says whether it did.

@@ -1,5 +1,6 @@
 //! The NAT with a scripted guest on one side, and real sockets on the other.
 
+mod awaiting;
 mod datagrams;
 mod dns;
 mod garbage;

@@ -23,7 +23,7 @@ fn join(guest: &mut Guest) -> (Stream, TcpStream) {
     (stream, peer)
 }
 
-fn joined() -> (Guest, Stream, TcpStream) {
+pub fn joined() -> (Guest, Stream, TcpStream) {
     let mut guest = Guest::on_loopback();
     let (stream, peer) = join(&mut guest);
     (guest, stream, peer)

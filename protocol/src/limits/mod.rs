@@ -142,6 +142,8 @@ pub const MAX_REMEMBERED_DELETIONS: u32 = 10_000;
 pub const MAX_IDLE_TIMEOUT_SECONDS: u64 = 365 * 24 * 60 * 60;
 /// A VM whose vCPUs together want more of one CPU than this is not idle.
 pub const BUSY_CPU_PERCENT: u32 = 10;
+/// How long a silent connection keeps its VM awake while its client may be waiting for an answer.
+pub const MAX_ANSWER_WAIT: std::time::Duration = std::time::Duration::from_secs(60 * 60);
 /// The part of the host's memory that is kept free, unless `memoryReserve` says otherwise.
 pub const MEMORY_RESERVE_PERCENT: u64 = 10;
 /// What a VM needs above that reserve to be started.

@@ -172,6 +172,8 @@ pub mod counter {
     pub const REFUSED: &str = "net.refused";
     /// Flows that are open now.
     pub const FLOWS: &str = "net.flows";
+    /// Those of them on which the guest may be waiting for an answer.
+    pub const AWAITING: &str = "net.awaiting";
     /// When the last IPv4 packet passed, or zero. TCP that only keeps a connection alive does not count.
     pub const LAST_TRAFFIC_UNIX_MILLIS: &str = "net.lastTrafficUnixMillis";
 }
