@@ -108,7 +108,9 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
     };
     let gateway = gateway::Options { listen: config.gateway_listen, suffix: config.gateway_suffix.clone() };
     if !has_outer && gateway.listen.is_some_and(|address| !address.ip().is_loopback()) {
-        notice("the gateway asks for no key: whoever reaches it reaches every port of every VM");
+        notice(
+            "the gateway has no TLS, and whoever reaches it reaches every published port and public sandbox",
+        );
     }
     match outer_access {
         Some(access) => listeners.access = access,

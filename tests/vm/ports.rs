@@ -174,6 +174,8 @@ fn the_gateway_leads_to_pages_and_websockets() {
     let (vm, gateway) = (shared().vm(), shared().status().gateway.unwrap().port);
     let through = |port| answer(ask(connect(gateway), &format!("{port}-{}.localhost:{gateway}", vm.id())));
     vm.serve_page("127.0.0.1:3000", "preview");
+    assert!(matches!(through(3000), (401, page) if page.contains("not published")));
+    ["3000", "3001", "9000"].iter().for_each(|port| drop(vm.attempt("publish", &[port]).ok()));
     assert_eq!(through(3000), (200, "preview".to_owned()));
     assert!(matches!(through(3001), (502, page) if page.contains("nothing listens on port 3001")));
 

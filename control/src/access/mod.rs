@@ -71,12 +71,21 @@ fn hash(secret: &str) -> String {
 impl Daemon {
     /// `secret` is the API key or a token.
     pub(crate) async fn authenticate(&self, secret: &str) -> Result<Caller> {
-        if secret.as_bytes().ct_eq(self.access.api_key.as_bytes()).into() {
+        if self.is_api_key(secret) {
             return Ok(Caller::Operator);
         }
         let Some(token) = self.database.token(&hash(secret))? else { return Err(self.refuse().await) };
         let proof = Proof::Token { hash: token.hash, expires_at: token.expires_at };
         Ok(Caller::Scoped(Credential { identity: token.identity, proof }))
+    }
+
+    /// Whether [`Self::authenticate`] would accept it. A no is not counted as a refusal.
+    pub(crate) fn is_credential(&self, secret: &str) -> Result<bool> {
+        Ok(self.is_api_key(secret) || self.database.token(&hash(secret))?.is_some())
+    }
+
+    fn is_api_key(&self, secret: &str) -> bool {
+        secret.as_bytes().ct_eq(self.access.api_key.as_bytes()).into()
     }
 
     /// Counts a wrong credential, and holds its refusal back if there have been too many.

@@ -37,6 +37,8 @@ pub struct Terms {
     pub timeout_seconds: u64,
     pub on_timeout: OnTimeout,
     pub auto_resume: bool,
+    /// Whether its ports need its traffic token: `allowPublicTraffic` was false.
+    pub is_private: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

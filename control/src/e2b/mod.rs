@@ -23,6 +23,7 @@ use axum::{Router, middleware};
 use crate::Daemon;
 pub use sandbox::note_suspend;
 pub use timeouts::enforce_timeouts;
+pub use token::{TRAFFIC_TOKEN_HEADER, Tokens};
 
 /// The packages refuse by themselves what later versions add: metadata of files, entries in the
 /// events of a watch, and watches of network mounts.

@@ -1,4 +1,4 @@
-//! A sandbox's access token, and the signatures that are made with it.
+//! A sandbox's tokens, and the signatures that are made with its access token.
 //!
 //! Each connect must give out the same token, since a client may keep its first. So a token is
 //! derived from the API key and the sandbox's id, and nothing of it is stored.
@@ -10,6 +10,9 @@ use subtle::ConstantTimeEq;
 
 use crate::Daemon;
 use crate::database::unix_millis;
+
+/// Carries the token that opens the ports of a sandbox which allows no public traffic.
+pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
 
 pub struct Tokens([u8; 32]);
 
@@ -37,6 +40,15 @@ impl Tokens {
 
     pub fn is_right(&self, sandbox: &str, given: &str) -> bool {
         self.token(sandbox).as_bytes().ct_eq(given.as_bytes()).into()
+    }
+
+    /// It opens the sandbox's ports, and nothing else.
+    pub fn traffic_token(&self, sandbox: &str) -> String {
+        format!("ramet_p_{}", blake3::keyed_hash(&self.0, format!("traffic of {sandbox}").as_bytes()))
+    }
+
+    pub fn is_right_for_traffic(&self, sandbox: &str, given: &[u8]) -> bool {
+        self.traffic_token(sandbox).as_bytes().ct_eq(given).into()
     }
 
     /// A signed URL does not name its sandbox, so each is tried.

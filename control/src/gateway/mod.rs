@@ -1,5 +1,6 @@
-//! The HTTP gateway: one listener that leads to every port of every VM, by the request's host name.
+//! The HTTP gateway: one listener that leads to the ports of every VM, by the request's host name.
 
+mod access;
 mod page;
 mod pipe;
 mod proxy;
@@ -64,7 +65,7 @@ async fn serve(daemon: Arc<Daemon>, suffix: Suffix, client: Client) {
     reset_on_close(socket, served.is_err_and(|error| error.is_user()));
 }
 
-async fn answer(daemon: &Arc<Daemon>, suffix: &Suffix, request: Request<Incoming>) -> Response {
+async fn answer(daemon: &Arc<Daemon>, suffix: &Suffix, mut request: Request<Incoming>) -> Response {
     if request.method() == Method::CONNECT {
         return page(StatusCode::METHOD_NOT_ALLOWED, "the gateway is not a forward proxy");
     }
@@ -73,13 +74,23 @@ async fn answer(daemon: &Arc<Daemon>, suffix: &Suffix, request: Request<Incoming
         let message = format!("{host:?} names no VM's port; a host name here is PORT-VM.{suffix}");
         return page(StatusCode::NOT_FOUND, message);
     };
-    let tunnel = match Tunnel::open(daemon, &vm, port).await {
-        Ok(tunnel) => tunnel,
+    let opened = async {
+        let right = access::admit(daemon, &vm, port, request.headers_mut()).await?;
+        Ok((Tunnel::open(daemon, right.vm().as_str(), port).await?, right))
+    };
+    let (tunnel, right) = match opened.await {
+        Ok(opened) => opened,
         Err(error) => return page(status_of(&error), error),
     };
     let (near, far) = pipe::pipe();
-    // If this fails, so does the next read of `near`.
-    tokio::spawn(tunnel.carry(far));
+    let daemon = daemon.clone();
+    // If this fails or is cut, so does the next read of `near`.
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = tunnel.carry(far) => {}
+            () = right.ended(&daemon) => {}
+        }
+    });
     proxy::exchange(request.map(Body::new), &host, near).await.unwrap_or_else(|error| {
         page(StatusCode::BAD_GATEWAY, format!("port {port} of {vm} gave no HTTP answer: {error}"))
     })
@@ -87,6 +98,8 @@ async fn answer(daemon: &Arc<Daemon>, suffix: &Suffix, request: Request<Incoming
 
 fn status_of(error: &Error) -> StatusCode {
     match error.code {
+        Code::Unauthorized => StatusCode::UNAUTHORIZED,
+        Code::Forbidden => StatusCode::FORBIDDEN,
         Code::VmNotFound => StatusCode::NOT_FOUND,
         Code::Evicted => StatusCode::GONE,
         Code::WrongState | Code::VmGone | Code::NoMemory | Code::BudgetExceeded | Code::ShuttingDown => {

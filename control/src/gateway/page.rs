@@ -3,12 +3,15 @@
 use std::fmt::Display;
 
 use axum::http::StatusCode;
-use axum::http::header::{CACHE_CONTROL, X_CONTENT_TYPE_OPTIONS};
+use axum::http::header::{CACHE_CONTROL, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
 
 /// Plain text, since the message may quote a client or a guest.
 pub fn page(status: StatusCode, message: impl Display) -> Response {
     let message = message.to_string().replace(char::is_control, " ");
     let headers = [(X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")];
-    (status, headers, format!("{status}\n\nramet: {message}\n")).into_response()
+    // With this, a browser asks its user for a token.
+    let challenge =
+        (status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, r#"Basic realm="Ramet""#)]);
+    (status, headers, challenge, format!("{status}\n\nramet: {message}\n")).into_response()
 }

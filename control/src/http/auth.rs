@@ -23,9 +23,9 @@ use crate::actor::Actor;
 use crate::agent::{USER_HEADER, named_user};
 use crate::error::{Error, Result};
 
-const TOKEN_HEADER: &str = "X-Freestyle-Identity-Access-Token";
+pub const TOKEN_HEADER: &str = "X-Freestyle-Identity-Access-Token";
 /// A browser can give a WebSocket no header but its subprotocols.
-const PROTOCOL_PREFIX: &str = "ramet.bearer.";
+pub const PROTOCOL_PREFIX: &str = "ramet.bearer.";
 /// A larger reply goes in pieces, so that it can be cut between two.
 const PIECE_BYTES: usize = 64 << 10;
 /// What may follow `/v1/vms/{id}/` for a token. A new route is closed to tokens until it is here.

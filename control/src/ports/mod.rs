@@ -18,6 +18,7 @@ use std::time::Duration;
 use ramet_protocol::api::{Code, Port, Publish, VmId, listener_url};
 use ramet_protocol::limits::{MAX_PORT_CONNECTIONS, MAX_PUBLISHED_PORTS};
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use crate::error::{Error, Result};
 use crate::{Daemon, locked, log};
@@ -41,6 +42,8 @@ pub(crate) struct Ports {
     pub host: Host,
     /// A VM's entry is changed only by the holder of its turn.
     held: Mutex<HashMap<VmId, Vec<Held>>>,
+    /// Told when a port has been released.
+    released: watch::Sender<()>,
 }
 
 /// A port with its listener, or with why it has none. Dropping it ends its connections.
@@ -79,7 +82,17 @@ impl Ports {
                 held.remove(vm);
             }
         }
+        self.released.send_replace(());
         self.host.settle().await;
+    }
+
+    pub fn is_published(&self, vm: &VmId, port: NonZeroU16) -> bool {
+        locked(&self.held).get(vm).into_iter().flatten().any(|held| held.published.port == port)
+    }
+
+    pub async fn until_unpublished(&self, vm: &VmId, port: NonZeroU16) {
+        // The sender lives as long as `self`.
+        let _ = self.released.subscribe().wait_for(|()| !self.is_published(vm, port)).await;
     }
 
     pub fn describe(&self, vm: &VmId, published: &Published) -> Port {

@@ -168,7 +168,7 @@ pub struct DaemonStatus {
     pub vms: VmCounts,
 }
 
-/// The HTTP gateway, which leads to any port of any VM.
+/// The HTTP gateway, which leads to published ports, and with the API key or a token to any port.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 pub struct Gateway {

@@ -114,6 +114,7 @@ impl NewSandbox {
             return Err(Fault::invalid(format!("metadata is over {MAX_SANDBOX_METADATA_BYTES} bytes")));
         }
         let (base, template, alias) = template(daemon, self.template.as_deref().unwrap_or(BASE_TEMPLATE))?;
+        let is_private = self.network.allow_public_traffic == Some(false);
         // The template is a spec of its own, so that sandboxes with other variables share its layer.
         let spec = Spec {
             spec: Some(Box::new(base)),
@@ -128,7 +129,8 @@ impl NewSandbox {
             ..Spec::default()
         };
         let (metadata, timeout_seconds) = (self.metadata, timeout(self.timeout)?);
-        Ok((Box::new(spec), Terms { template, alias, metadata, timeout_seconds, on_timeout, auto_resume }))
+        let terms = Terms { template, alias, metadata, timeout_seconds, on_timeout, auto_resume, is_private };
+        Ok((Box::new(spec), terms))
     }
 }
 

@@ -26,7 +26,9 @@ pub async fn get(State(daemon): Shared, id: Id) -> Result<Json<Value>> {
 
 pub fn with_token(daemon: &Daemon, sandbox: &Sandbox) -> Value {
     let mut reply = describe(daemon, sandbox);
-    reply["envdAccessToken"] = Tokens::of(daemon).token(sandbox.vm.id.as_str()).into();
+    let (tokens, id) = (Tokens::of(daemon), sandbox.vm.id.as_str());
+    reply["envdAccessToken"] = tokens.token(id).into();
+    reply["trafficAccessToken"] = sandbox.record.terms.is_private.then(|| tokens.traffic_token(id)).into();
     reply
 }
 
@@ -56,7 +58,7 @@ pub fn describe(daemon: &Daemon, sandbox: &Sandbox) -> Value {
         "diskSizeMB": settings.disk_bytes / MIB,
         "metadata": terms.metadata,
         "allowInternetAccess": egress.base == Base::Internet,
-        "network": { "allowOut": egress.allow, "denyOut": denied },
+        "network": { "allowOut": egress.allow, "denyOut": denied, "allowPublicTraffic": !terms.is_private },
         "lifecycle": {
             "onTimeout": if terms.on_timeout == OnTimeout::Delete { "kill" } else { "pause" },
             "autoResume": terms.auto_resume,

@@ -20,6 +20,9 @@ pub struct Rules {
     deny_out: Vec<String>,
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
+    /// Left out if absent, so that a request has the hash that it had before this field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_public_traffic: Option<bool>,
 }
 
 impl Rules {
@@ -47,7 +50,11 @@ fn parse(option: &str, rules: &[String]) -> Result<Vec<Rule>> {
 
 /// The rules replace those that it had.
 pub async fn update(State(daemon): Shared, id: Id, asked: Asked<Rules>) -> Result<StatusCode> {
-    let change = asked?.0.policy(None)?;
+    let rules = asked?.0;
+    if rules.allow_public_traffic.is_some() {
+        return Err(Fault::invalid("allowPublicTraffic is set when a sandbox is created, and cannot change"));
+    }
+    let change = rules.policy(None)?;
     let change = ChangePolicy { egress: change.egress.or(Some(Base::Internet)), clear_rules: true, ..change };
     let id = Sandbox::get(&daemon, &id?.0)?.vm.id;
     daemon.carry_out(|daemon| change_policy(daemon, id.to_string(), change)).await?;

@@ -74,6 +74,20 @@ test("internet access is the VM's egress policy, and a port's host is the gatewa
   await sandbox.kill();
 });
 
+test("a sandbox that allows no public traffic opens its ports to its traffic token", async () => {
+  const sandbox = await create({ network: { allowPublicTraffic: false } });
+  await sh(sandbox, "echo served >index.html; httpd -p 8080");
+  const host = sandbox.getHost(8080);
+  const to = { host: "127.0.0.1", port: new URL(`http://${host}`).port, agent: false };
+  const status = (headers) =>
+    new Promise((resolve, reject) => {
+      get({ ...to, headers: { host, ...headers } }, (reply) => resolve(reply.resume().statusCode)).on("error", reject);
+    });
+  await eventually(async () => (await status({ "e2b-traffic-access-token": sandbox.trafficAccessToken })) === 200);
+  assert.equal(await status({}), 403);
+  await sandbox.kill();
+});
+
 test("a wrong key, and what is not supported, are refused by name", async () => {
   await assert.rejects(create({ apiKey: "wrong" }), AuthenticationError);
   await assert.rejects(create({ volumeMounts: { "/data": "volume" } }), /400.*"volumeMounts"/);

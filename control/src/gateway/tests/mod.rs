@@ -1,5 +1,7 @@
 //! The gateway over TCP, with servers on this machine in place of a guest's.
 
+mod access;
+
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
@@ -14,6 +16,8 @@ struct Rig {
     _gateway: Listening,
     _home: tempfile::TempDir,
 }
+
+const KEY: &str = "Authorization: Bearer key\r\n";
 
 type Peer = BufReader<TcpStream>;
 
@@ -31,8 +35,12 @@ impl Rig {
     }
 
     fn ask(&self, host: &str) -> Peer {
+        self.ask_with(host, KEY)
+    }
+
+    fn ask_with(&self, host: &str, headers: &str) -> Peer {
         let mut client = self.client();
-        send(&mut client, &format!("GET / HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n"));
+        send(&mut client, &format!("GET / HTTP/1.1\r\nHost: {host}\r\n{headers}Connection: close\r\n\r\n"));
         client
     }
 }
@@ -76,7 +84,10 @@ async fn each_request_on_a_connection_goes_where_its_own_host_says() {
     for vm in ["my-app".to_owned(), rig.daemon.vm("my-app").unwrap().id.to_string()] {
         let (server, port) = server();
         let host = format!("{port}-{vm}.localhost:1");
-        send(&mut client, &format!("GET /a?b HTTP/1.1\r\nHost: {host}\r\nConnection: hop\r\nHop: 1\r\n\r\n"));
+        send(
+            &mut client,
+            &format!("GET /a?b HTTP/1.1\r\nHost: {host}\r\n{KEY}Connection: hop\r\nHop: 1\r\n\r\n"),
+        );
         let (mut guest, head) = accept(&server);
         assert!(head.starts_with("get /a?b http/1.1\r\n") && !head.contains("hop"), "{head}");
         assert!(head.contains(&format!("\nhost: {host}\r")), "{head}");
@@ -91,7 +102,10 @@ async fn bodies_stream_both_ways_and_a_client_that_leaves_ends_the_request() {
     let (rig, (server, port)) = (Rig::new().await, server());
     let mut client = rig.client();
     let chunked = "Transfer-Encoding: chunked\r\n\r\n";
-    send(&mut client, &format!("POST / HTTP/1.1\r\nHost: {port}-my-app.localhost\r\n{chunked}3\r\nup\n\r\n"));
+    send(
+        &mut client,
+        &format!("POST / HTTP/1.1\r\nHost: {port}-my-app.localhost\r\n{KEY}{chunked}3\r\nup\n\r\n"),
+    );
     let (mut guest, _) = accept(&server);
     read_until(&mut guest, "up\n");
     send(&mut guest, &format!("HTTP/1.1 200 OK\r\n{chunked}5\r\ndown\n\r\n"));
@@ -105,7 +119,7 @@ async fn a_body_of_no_stated_length_that_is_cut_does_not_look_whole() {
     let (rig, (server, port)) = (Rig::new().await, server());
     for version in ["1.0", "1.1"] {
         let mut client = rig.client();
-        send(&mut client, &format!("GET / HTTP/{version}\r\nHost: {port}-my-app.localhost\r\n\r\n"));
+        send(&mut client, &format!("GET / HTTP/{version}\r\nHost: {port}-my-app.localhost\r\n{KEY}\r\n"));
         let (mut guest, _) = accept(&server);
         send(&mut guest, "HTTP/1.0 200 OK\r\n\r\nhalf\n");
         read_until(&mut client, "half\n");
@@ -119,7 +133,7 @@ async fn an_upgraded_connection_carries_bytes_both_ways() {
     let (rig, (server, port)) = (Rig::new().await, server());
     let mut client = rig.client();
     let upgrade = "Connection: keep-alive, Upgrade\r\nUpgrade: websocket\r\n\r\n";
-    send(&mut client, &format!("GET / HTTP/1.1\r\nHost: {port}-my-app.localhost\r\n{upgrade}"));
+    send(&mut client, &format!("GET / HTTP/1.1\r\nHost: {port}-my-app.localhost\r\n{KEY}{upgrade}"));
     let (mut guest, head) = accept(&server);
     assert!(head.contains("upgrade: websocket") && head.contains("connection: upgrade"), "{head}");
     send(&mut guest, &format!("HTTP/1.1 101 Switching Protocols\r\n{upgrade}first\n"));

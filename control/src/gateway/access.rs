@@ -1,0 +1,122 @@
+//! Who may reach which port through the gateway.
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+use axum::http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
+use axum::http::{HeaderMap, HeaderValue};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ramet_protocol::api::{Code, VmId};
+
+use crate::Daemon;
+use crate::access::Pass;
+use crate::e2b::{TRAFFIC_TOKEN_HEADER, Tokens};
+use crate::error::{Error, Result};
+use crate::http::auth::{PROTOCOL_PREFIX, TOKEN_HEADER};
+
+/// Headers that may be meant for the guest's server as well as for the gateway.
+const SHARED_HEADERS: [&str; 3] = ["authorization", "x-api-key", "x-access-token"];
+
+/// Why a request is let through.
+pub enum Right {
+    Published(VmId, NonZeroU16),
+    Sandbox(VmId),
+    Credential(Pass),
+}
+
+impl Right {
+    pub fn vm(&self) -> &VmId {
+        match self {
+            Self::Published(vm, _) | Self::Sandbox(vm) => vm,
+            Self::Credential(pass) => &pass.vm,
+        }
+    }
+
+    /// Completes when the port is unpublished, or the credential no longer holds.
+    pub async fn ended(&self, daemon: &Daemon) {
+        match self {
+            Self::Published(vm, port) => daemon.ports.until_unpublished(vm, *port).await,
+            Self::Sandbox(_) => std::future::pending().await,
+            Self::Credential(pass) => drop(pass.revoked().await),
+        }
+    }
+}
+
+/// Wakes nothing. It takes this daemon's credentials out of `headers`, needed or not: a guest that got the
+/// API key would have every other VM.
+pub async fn admit(
+    daemon: &Arc<Daemon>,
+    vm: &str,
+    port: NonZeroU16,
+    headers: &mut HeaderMap,
+) -> Result<Right> {
+    let id = daemon.vm_id(vm)?;
+    let traffic_token = headers.remove(TRAFFIC_TOKEN_HEADER);
+    let has_authorization = headers.contains_key(AUTHORIZATION);
+    let credential = take_credential(daemon, &id, headers)?;
+    let sandbox = daemon.database.sandbox(id.as_str())?;
+    let has_traffic_token = traffic_token
+        .is_some_and(|given| Tokens::of(daemon).is_right_for_traffic(id.as_str(), given.as_bytes()));
+    match (sandbox, credential) {
+        (Some(sandbox), _) if !sandbox.terms.is_private || has_traffic_token => Ok(Right::Sandbox(id)),
+        (None, _) if daemon.ports.is_published(&id, port) => Ok(Right::Published(id, port)),
+        (_, Some(secret)) => {
+            daemon.authenticate(&secret).await?.admit(daemon, id.as_str(), None).map(Right::Credential)
+        }
+        (Some(_), None) => Err(Error::new(
+            Code::Forbidden,
+            format!("this sandbox allows no public traffic; send its token in {TRAFFIC_TOKEN_HEADER}"),
+        )),
+        // It may be a guess at the key.
+        (None, None) if has_authorization => Err(daemon.refuse().await),
+        (None, None) => Err(Error::new(
+            Code::Unauthorized,
+            format!(
+                "port {port} of {vm} is not published; run `ramet vm publish {vm} {port}`, or send the API key \
+                 or a token for this VM"
+            ),
+        )),
+    }
+}
+
+fn take_credential(daemon: &Daemon, vm: &VmId, headers: &mut HeaderMap) -> Result<Option<String>> {
+    let own = headers.remove(TOKEN_HEADER).map(|value| secret_in(&value));
+    let mut found = own.or(take_from_protocols(headers));
+    for name in SHARED_HEADERS {
+        for secret in headers.get_all(name).iter().map(secret_in).collect::<Vec<_>>() {
+            if daemon.is_credential(&secret)? {
+                headers.remove(name);
+                found.get_or_insert(secret);
+            } else if Tokens::of(daemon).is_right(vm.as_str(), &secret) {
+                // It acts as root in the sandbox, which its server may not be.
+                headers.remove(name);
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// A bearer token, the password of Basic authentication, or else the whole value.
+fn secret_in(value: &HeaderValue) -> String {
+    let text = value.to_str().unwrap_or_default();
+    match text.split_once(' ') {
+        Some((scheme, login)) if scheme.eq_ignore_ascii_case("basic") => {
+            let login = BASE64_STANDARD.decode(login.trim()).unwrap_or_default();
+            String::from_utf8_lossy(&login).split_once(':').unwrap_or_default().1.to_owned()
+        }
+        Some((_, token)) => token.trim().to_owned(),
+        None => text.to_owned(),
+    }
+}
+
+fn take_from_protocols(headers: &mut HeaderMap) -> Option<String> {
+    let lists = headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|list| list.to_str().ok());
+    let offered = lists.flat_map(|list| list.split(',')).map(str::trim);
+    let (ours, others): (Vec<_>, Vec<_>) = offered.partition(|name| name.starts_with(PROTOCOL_PREFIX));
+    let secret = ours.first()?[PROTOCOL_PREFIX.len()..].to_owned();
+    match HeaderValue::from_str(&others.join(", ")) {
+        Ok(rest) if !rest.is_empty() => headers.insert(SEC_WEBSOCKET_PROTOCOL, rest),
+        _ => headers.remove(SEC_WEBSOCKET_PROTOCOL),
+    };
+    Some(secret)
+}
