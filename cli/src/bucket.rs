@@ -12,7 +12,7 @@ use ramet_protocol::api::{
 use ramet_protocol::size::MIB;
 
 use crate::client::Client;
-use crate::output::{Output, notice, or_dash, printable, table};
+use crate::output::{Output, notice, or_dash, table};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -92,7 +92,7 @@ pub fn run(command: Command, output: Output) -> Result<()> {
     match command {
         Command::List(bucket) => {
             let contents: BucketContents = client.post("/v1/bucket/list", &bucket.request()?)?;
-            contents.errors.iter().for_each(|error| notice(printable(error)));
+            contents.errors.iter().for_each(notice);
             output.result(&contents, || list(&contents))
         }
         Command::Delete { id, bucket } => {
@@ -132,7 +132,7 @@ pub fn pull_snapshot(client: &Client, options: PullOptions, output: Output) -> R
     let access = options.key.access(Some(&options.url))?;
     let request = PullSnapshot { url: Some(options.url), access, name: options.name };
     let pulled: PulledSnapshot = client.post("/v1/bucket/pull", &request)?;
-    pulled.notices.iter().for_each(|text| notice(printable(text)));
+    pulled.notices.iter().for_each(notice);
     output.result(&pulled, || format!("{}\n", pulled.snapshot.id))
 }
 
@@ -147,7 +147,7 @@ pub fn describe(status: &BucketStatus) -> String {
         0 => "nothing to send".to_owned(),
         count => format!("{count} to send, the oldest for {} s", status.oldest_pending_seconds),
     };
-    let error = status.error.as_ref().map(|error| format!(": {}", printable(error))).unwrap_or_default();
+    let error = status.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
     format!("{}, {health}, {waiting}{error}", status.url)
 }
 
@@ -158,8 +158,8 @@ fn list(contents: &BucketContents) -> String {
         [snapshot.id.to_string(), name, snapshot.created_at.clone(), snapshot.source_vm_id.to_string()]
     });
     let vms = contents.vms.iter().map(|vm| {
-        let lease = format!("{} by {}", if vm.released { "given up" } else { "held" }, printable(&vm.holder));
-        [vm.id.to_string(), or_dash(vm.name.as_ref()), printable(&or_dash(vm.saved_at.as_ref())), lease]
+        let lease = format!("{} by {}", if vm.released { "given up" } else { "held" }, vm.holder);
+        [vm.id.to_string(), or_dash(vm.name.as_ref()), or_dash(vm.saved_at.as_ref()), lease]
     });
     table([head].into_iter().chain(snapshots).chain(vms))
 }

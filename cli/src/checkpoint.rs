@@ -6,7 +6,7 @@ use ramet_protocol::api::{ChangeCheckpoints, CheckpointVm, Snapshot, SnapshotLis
 
 use crate::client::{Client, escape};
 use crate::life::{Seconds, parse_seconds};
-use crate::output::{Output, or_dash, printable, table};
+use crate::output::{Output, or_dash, table};
 
 #[derive(Args)]
 pub struct CheckpointOptions {
@@ -52,7 +52,7 @@ pub fn list(client: &Client, vm: &str, output: Output) -> Result<()> {
         client.get(&format!("/v1/vms/snapshots?checkpoints={}", escape(vm)))?;
     let rows = snapshots.iter().filter_map(|snapshot| {
         let checkpoint = snapshot.checkpoint.as_ref()?;
-        let label = or_dash(checkpoint.label.as_deref().map(printable));
+        let label = or_dash(checkpoint.label.as_ref());
         Some([snapshot.id.to_string(), snapshot.created_at.clone(), checkpoint.reason.to_string(), label])
     });
     output.result(&snapshots, || {

@@ -103,9 +103,7 @@ fn copy_out(source: &InVm, destination: &Path) -> Result<()> {
     let mut download = Download { receiver, chunk: Bytes::new(), done: false, failure: None };
     let trust = Trust::OnlyCopyOf(&Path::new("/").join(source.path));
     let result = ramet_archive::unpack(&mut download, destination, trust)
-        .and_then(|()| io::copy(&mut download, &mut io::sink()).map(drop))
-        // It may quote the name of an entry.
-        .map_err(|error| io::Error::new(error.kind(), output::printable(&error.to_string())));
+        .and_then(|()| io::copy(&mut download, &mut io::sink()).map(drop));
     download.failure.map_or_else(|| result.with_context(|| format!("cannot copy from {}", source.vm)), Err)
 }
 

@@ -1,13 +1,14 @@
 //! `ramet events`.
 
-use std::io::{self, BufRead, Write};
+use std::io::BufRead;
 
 use anyhow::{Context, Result};
 use clap::Args;
 use ramet_protocol::api::{Event, EventList};
+use ramet_protocol::text;
 
 use crate::client::{Client, escape};
-use crate::output::{Output, notice, printable};
+use crate::output::{Output, notice};
 
 const MISSED: &str = "some events are left out here, since they are no longer kept";
 
@@ -33,7 +34,7 @@ pub fn run(Options { vm, mut after, follow, all }: Options, output: Output) -> R
         vm.map(|vm| format!("&vm={}", escape(&vm))).unwrap_or_default() + if all { "&all=true" } else { "" };
     if follow {
         return stream(&client, &format!("after={after}{filter}"), |event, json| {
-            print_line(&if output.json { json.into() } else { describe(&event) })
+            output.line(&if output.json { json.into() } else { describe(&event) })
         });
     }
     let mut events = Vec::new();
@@ -74,15 +75,7 @@ pub fn stream(client: &Client, query: &str, mut take: impl FnMut(Event, &str) ->
     Ok(())
 }
 
-/// Returns false if the reader has all that it wants, as `head` does.
-pub fn print_line(line: &str) -> Result<bool> {
-    match writeln!(io::stdout(), "{line}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        written => written.map(|()| true).context("cannot write the event"),
-    }
-}
-
 fn describe(Event { id, time, kind, subject, message, details, .. }: &Event) -> String {
-    let why = message.as_ref().or(details.command.as_ref()).map(|text| format!(": {}", printable(text)));
+    let why = message.as_ref().or(details.command.as_ref()).map(|why| format!(": {}", text::escape(why)));
     format!("{id}  {time}  {subject}  {kind}{}", why.unwrap_or_default())
 }

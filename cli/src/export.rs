@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::client::{Client, escape};
 use crate::image::Upload;
-use crate::output::{self, Output, printable};
+use crate::output::{self, Output};
 
 #[derive(Args)]
 pub struct Export {
@@ -80,6 +80,6 @@ pub fn import(client: &Client, Import { file, name }: Import, output: Output) ->
         true => error,
         false => error.context(format!("cannot import {}", file.display())),
     })?;
-    imported.notices.iter().for_each(|notice| output::notice(printable(notice)));
+    imported.notices.iter().for_each(output::notice);
     output.result(&imported, || format!("{}\n", imported.snapshot.id))
 }

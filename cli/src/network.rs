@@ -120,14 +120,12 @@ pub fn refusals(refusals: &[Refusal]) -> String {
             0 => String::new(),
             count => format!(" (after {count} refusals that were not logged)"),
         };
-        let cells = [
+        [
             time(refusal.unix_millis),
             refusal.protocol.clone(),
             format!("{}{name}", refusal.destination),
             format!("{}{skipped}", refusal.reason),
-        ];
-        // The guest chose the names.
-        cells.map(|cell| cell.replace(char::is_control, "?"))
+        ]
     }))
 }
 

@@ -6,11 +6,12 @@ use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use ramet_protocol::api::{UPDATES_TYPE, Update};
 use ramet_protocol::fetch::Progress;
+use ramet_protocol::text::escape;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::client::{Client, JSON, Reply};
-use crate::output::notice;
+use crate::output::{notice, program_output};
 
 pub const ACCEPT: (&str, &str) = ("Accept", UPDATES_TYPE);
 /// Off a terminal, a task gets a line at each such part of its way.
@@ -55,22 +56,22 @@ impl Display {
             Update::Output { text } => {
                 self.clear_bar();
                 self.is_mid_line = !text.ends_with('\n');
-                write(&tame(&text));
+                write(&program_output(&text));
             }
             Update::Layer { index, count, state, title } => {
                 self.start_line();
-                write(&format!("layer {index}/{count}: {state} {}\n", tame(&title)));
+                write(&format!("layer {index}/{count}: {state} {}\n", escape(&title)));
             }
             Update::Notice { message } => {
                 self.start_line();
-                notice(tame(&message));
+                notice(message);
             }
             Update::Done { .. } | Update::Failed(_) => {}
         }
     }
 
     pub fn progress(&mut self, Progress { message, done, total }: Progress) {
-        let message = tame(&message);
+        let message = escape(&message);
         if !io::stderr().is_terminal() {
             let step = (STEPS * u128::from(done.min(total))).checked_div(total.into()).unwrap_or(0);
             if self.last_line.as_ref().is_none_or(|(last, at)| *last != message || *at != step) {
@@ -124,20 +125,7 @@ impl Drop for Display {
     }
 }
 
-/// What a guest or a registry says is text, and does not command the user's terminal.
-fn tame(text: &str) -> String {
-    console::strip_ansi_codes(text).replace(|c: char| c.is_control() && !"\n\r\t".contains(c), "")
-}
-
 fn write(text: &str) {
     // There is nowhere left to report a failure of this.
     let _ = io::stderr().write_all(text.as_bytes());
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_builds_output_keeps_its_text_and_loses_its_escapes() {
-        assert_eq!(super::tame("\x1b[31mred\x1b[0m\x07\té\r\n"), "red\té\r\n");
-    }
 }

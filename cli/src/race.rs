@@ -11,7 +11,7 @@ use ramet_protocol::api::{Encoding, RaceResult, RaceVm, RacerResult};
 
 use crate::client::{Client, escape};
 use crate::exec::parse_timeout;
-use crate::output::{self, Output, printable};
+use crate::output::{self, Output};
 use crate::vm::parse_variable;
 
 #[derive(Args)]
@@ -51,12 +51,7 @@ pub fn run(client: &Client, options: Options, output: Output) -> Result<()> {
     let entries = race.results.iter().zip(&options.commands).enumerate().filter(|_| !output.json);
     for (index, (result, command)) in entries {
         let is_winner = race.winner == Some(index);
-        output::notice(format_args!(
-            "command {} {}: {}",
-            index + 1,
-            fate(result, is_winner),
-            printable(command)
-        ));
+        output::notice(format_args!("command {} {}: {}", index + 1, fate(result, is_winner), command));
         if is_winner {
             io::stdout().write_all(&BASE64_STANDARD.decode(&result.stdout)?)?;
             io::stdout().flush()?;
@@ -79,7 +74,7 @@ fn fate(result: &RacerResult, is_winner: bool) -> String {
         _ if is_winner => "won".to_owned(),
         _ if result.timed_out => "timed out".to_owned(),
         (Some(code), _) => format!("ended with status {code}"),
-        (None, Some(error)) => format!("was lost ({})", printable(error)),
+        (None, Some(error)) => format!("was lost ({error})"),
         (None, None) => "was outrun".to_owned(),
     }
 }

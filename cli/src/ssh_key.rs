@@ -11,7 +11,7 @@ use ramet_protocol::api::{AddSshKey, Empty, SshKey, SshKeyList};
 use ramet_protocol::limits::MAX_SSH_KEY_BYTES;
 
 use crate::client::{Client, escape};
-use crate::output::{Output, printable, table};
+use crate::output::{Output, table};
 use crate::token::show_grants;
 
 #[derive(Subcommand)]
@@ -75,5 +75,5 @@ fn read(path: &Path) -> io::Result<String> {
 fn row(key: &SshKey) -> [String; 4] {
     let comment = key.public_key.splitn(3, ' ').nth(2).unwrap_or("-");
     let grants = key.grants.as_deref().map_or("all (any)".into(), show_grants);
-    [key.id.clone(), key.fingerprint.clone(), printable(comment), grants]
+    [key.id.clone(), key.fingerprint.clone(), comment.to_owned(), grants]
 }

@@ -18,7 +18,7 @@ use tungstenite::Message;
 
 use crate::client::{Client, escape};
 use crate::exec::OWN_FAILURE;
-use crate::output::{self, Output, or_dash, printable, table};
+use crate::output::{self, Output, or_dash, table};
 use crate::scrollback::without_queries;
 use crate::stream::{self, Sender, out_of_turn};
 use crate::tty;
@@ -70,8 +70,8 @@ pub fn list(client: &Client, owner: &Owner, output: Output) -> Result<()> {
         client.send("GET", &owner.route("/sessions"), &owner.header()?, &[])?.json()?;
     let rows = sessions.iter().map(|session| {
         let state = session.exit_code.map_or_else(|| "running".to_owned(), |code| format!("exited {code}"));
-        let command = or_dash(session.exec.as_deref().map(printable));
-        [printable(&session.session_id), state, session.attached_count.to_string(), command]
+        let command = or_dash(session.exec.as_ref());
+        [session.session_id.clone(), state, session.attached_count.to_string(), command]
     });
     let head = ["NAME", "STATE", "CLIENTS", "COMMAND"].map(String::from);
     output.result(&sessions, || table([head].into_iter().chain(rows)))

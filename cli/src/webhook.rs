@@ -10,7 +10,7 @@ use clap::{Args, Subcommand};
 use ramet_protocol::api::{CreateWebhook, Empty, NewWebhook, Webhook, WebhookList, WebhookTest};
 
 use crate::client::{Client, escape};
-use crate::output::{Output, notice, or_dash, printable, table};
+use crate::output::{Output, notice, or_dash, table};
 
 /// Enough for the daemon to find a secret too long.
 const MAX_SECRET_FILE_BYTES: u64 = 1024;
@@ -67,7 +67,7 @@ pub fn run(command: Command, output: Output) -> Result<()> {
             let test: WebhookTest = client.post(&(route(&id) + "/test"), &Empty {})?;
             output.result(&test, String::new)?;
             let Some(error) = test.error else { return Ok(()) };
-            bail!("cannot deliver to {id}: {}", printable(&error))
+            bail!("cannot deliver to {id}: {error}")
         }
         Command::Skip(One { id }) => {
             output.result(&client.post::<Webhook>(&(route(&id) + "/skip"), &Empty {})?, String::new)
@@ -98,7 +98,7 @@ fn state(Webhook { disabled, backlog, oldest_at, dropped, last_error, .. }: &Web
         Some(format!("{backlog} waiting")),
         oldest_at.as_ref().map(|time| format!(" since {time}")),
         (*dropped > 0).then(|| format!(", {dropped} dropped")),
-        last_error.as_ref().map(|error| format!("; {}", printable(error))),
+        last_error.as_ref().map(|error| format!("; {error}")),
     ];
     parts.into_iter().flatten().collect()
 }

@@ -8,6 +8,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use ramet_protocol::api::{Code, Failure};
 use ramet_protocol::limits::MAX_ERROR_CHARS;
+use ramet_protocol::text::escape;
 use ramet_protocol::vmm::{self, FailureCode};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -101,11 +102,14 @@ impl From<vmm::client::Error> for Error {
 /// A message may quote a client or a guest at any length, and must stay one line that is safe on a
 /// terminal. Its cause is at one end or the other.
 pub fn one_line(message: &str) -> String {
+    escape(&shorten(message).replace(char::is_control, " "))
+}
+
+pub(crate) fn shorten(message: &str) -> String {
     let half = MAX_ERROR_CHARS / 2;
     let start = message.char_indices().nth(half).map_or(message.len(), |(at, _)| at);
     let end = message.char_indices().nth_back(half).map_or(0, |(at, _)| at);
-    let short = if start < end { &format!("{} ... {}", &message[..start], &message[end..]) } else { message };
-    short.replace(char::is_control, " ")
+    if start < end { format!("{} ... {}", &message[..start], &message[end..]) } else { message.to_owned() }
 }
 
 impl IntoResponse for Error {

@@ -10,11 +10,12 @@ use std::{fs, thread};
 
 use ramet_protocol::api::{Event, EventKind, SnapshotId};
 use ramet_protocol::limits::MAX_ERROR_CHARS;
+use ramet_protocol::text::escape;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::database::now;
-use crate::error::one_line;
+use crate::error::shorten;
 use crate::home::{Home, MAX_LOG_BYTES, open_log};
 
 const PREFIX: &str = "ramet: ";
@@ -124,9 +125,9 @@ impl Line {
     }
 }
 
-/// With nothing that any reader takes for the end of a line.
+/// With nothing that any reader takes for the end of a line, or a terminal for a command.
 fn plain(text: &str) -> String {
-    one_line(text).replace(['\u{2028}', '\u{2029}'], " ")
+    escape(&shorten(text))
 }
 
 pub fn write(level: Level, message: impl Display) {
@@ -203,8 +204,8 @@ mod tests {
 
     #[test]
     fn an_event_is_one_line_whatever_its_guest_says() {
-        let line = line("crashed", "a\"}\n{\"b\r\u{85}\u{2028}\x1b").unwrap();
-        let (safe, time) = ("a\"} {\"b    ", &line.time);
+        let line = line("crashed", "a\"}\n{\"b\r\u{85}\u{2028}\x1b\u{202e}").unwrap();
+        let (safe, time) = (r#"a"}\n{"b\r\u{85}\u{2028}\u{1b}\u{202e}"#, &line.time);
         let text = format!("ramet: {time} event: [guest] vm-000000000001 crashed: {safe}\n");
         assert_eq!(line.render(Format::Text), text);
         assert_eq!(

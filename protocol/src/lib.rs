@@ -11,5 +11,6 @@ pub mod limits;
 pub mod net;
 pub mod parts;
 pub mod size;
+pub mod text;
 pub mod unix;
 pub mod vmm;

@@ -23,7 +23,7 @@ use ramet_protocol::api::{
 use signal_hook::consts::SIGPIPE;
 
 use crate::client::{Client, escape};
-use crate::output::{self, Output, or_dash, printable, table};
+use crate::output::{self, Output, or_dash, table};
 use crate::stream::{self, Received, Sender, out_of_turn};
 use crate::tty;
 use crate::vm::parse_variable;
@@ -275,7 +275,7 @@ fn exec(options: Options, output: Output) -> Result<u8> {
             Ok(128 + SIGPIPE as u8)
         }
         Err(error) if session.hangs_up => Err(error),
-        Err(error) => Err(anyhow!("{error:#} (command {})", printable(&started.id))),
+        Err(error) => Err(anyhow!("{error:#} (command {})", started.id)),
     }
 }
 
@@ -284,7 +284,7 @@ fn start(client: &Client, options: Options, output: Output) -> Result<()> {
     let ExecStream { command, user, workdir, env, timeout_ms, stdin, .. } = options.into_request();
     let started: StartedCommand =
         client.post(&route, &StartCommand { command, user, workdir, env, timeout_ms, stdin })?;
-    output.result(&started, || printable(&started.id) + "\n")
+    output.result(&started, || ramet_protocol::text::escape(&started.id) + "\n")
 }
 
 /// A failure to send is left for the receiver to report, which knows its cause.
@@ -310,7 +310,7 @@ pub fn list(client: &Client, route: &str, output: Output) -> Result<()> {
         let rows = commands.iter().map(|command| {
             let status =
                 command.exit_code.map_or_else(|| "running".to_owned(), |code| format!("exited {code}"));
-            [printable(&command.id), or_dash(command.pid), status, printable(&command.command)]
+            [command.id.clone(), or_dash(command.pid), status, command.command.clone()]
         });
         table([["ID", "PID", "STATE", "COMMAND"].map(String::from)].into_iter().chain(rows))
     })

@@ -8,7 +8,7 @@ use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 
 use super::Session;
-use crate::output::{self, printable};
+use crate::output;
 use crate::tty;
 
 /// So many Ctrl-C, each so soon after the last, leave a command that does not end.
@@ -43,7 +43,7 @@ fn leave(session: &Session, signal: i32) -> ! {
     tty::restore();
     if let Some(started) = session.started.get().and_then(|_| session.running()).filter(|_| !session.hangs_up)
     {
-        let (vm, id) = (&session.vm, printable(&started.id));
+        let (vm, id) = (&session.vm, &started.id);
         output::notice(format_args!(
             "the command goes on; follow it with `ramet vm exec {vm} --attach {id}`"
         ));

@@ -8,8 +8,8 @@ use ramet_protocol::api::{CommandMode, Event, EventKind, History};
 
 use super::Target;
 use crate::client::{Client, escape};
-use crate::events::{print_line, stream};
-use crate::output::{Output, or_dash, printable, table};
+use crate::events::stream;
+use crate::output::{Output, or_dash, table};
 
 const HEADINGS: [&str; 6] = ["TIME", "WHO", "EVENT", "RESULT", "TOOK", "DETAILS"];
 
@@ -42,8 +42,10 @@ pub fn run(client: &Client, Options { vm, kind, follow }: Options, output: Outpu
     } else {
         rows(&events).iter().map(line).collect::<Vec<_>>()
     };
-    if !past.is_empty() && !print_line(&past.join("\n"))? {
-        return Ok(());
+    for line in past {
+        if !output.line(&line)? {
+            return Ok(());
+        }
     }
     let last: History = client.get(&format!("/v1/vms/{id}/history?order=newest&limit=1"))?;
     if last.events.iter().any(|event| is_end(event) && event.id <= history.last_id) {
@@ -51,7 +53,8 @@ pub fn run(client: &Client, Options { vm, kind, follow }: Options, output: Outpu
     }
     stream(client, &format!("vm={id}&all=true&after={}", history.last_id), |event, json| {
         let is_wanted = kind.is_empty() || kind.contains(&event.kind.to_string());
-        let is_read = !is_wanted || print_line(&if output.json { json.into() } else { line(&row(&event)) })?;
+        let is_read =
+            !is_wanted || output.line(&if output.json { json.into() } else { line(&row(&event)) })?;
         Ok(is_read && !is_end(&event))
     })
 }
@@ -120,7 +123,7 @@ fn row(event: &Event) -> [String; 6] {
     ];
     let facts = facts.into_iter().flatten().collect::<Vec<_>>().join("  ");
     let took = details.duration_ms.map(duration).unwrap_or_default();
-    [time.clone(), or_dash(actor.as_ref()), what, result, took, facts].map(|cell| printable(&cell))
+    [time.clone(), or_dash(actor.as_ref()), what, result, took, facts]
 }
 
 fn duration(ms: u64) -> String {
@@ -167,9 +170,9 @@ mod tests {
             .collect();
         let expected = "\
 TIME  WHO  EVENT         RESULT  TOOK   DETAILS
-t0    me   exec          exit 2  1m01s  make [2J all
+t0    me   exec          exit 2  1m01s  make\\u{1b}[2J\\nall
 t1    me   exec          lost           as ann:  sleep 9  (the VM was killed)
-t2    me   checkpointed                 snap-000000000000 (gone)  x
+t2    me   checkpointed                 snap-000000000000 (gone)  x\\u{9b}
 ";
         assert_eq!(table(rows(&events)), expected);
     }

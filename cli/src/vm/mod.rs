@@ -369,7 +369,7 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         }
         Command::Logs { vm, network: false } => {
             let logs: VmLogs = client?.get(&vm.route("/logs"))?;
-            output.result(&logs, || logs.console.clone())?;
+            output.result(&logs, || output::program_output(&logs.console))?;
         }
     }
     Ok(ExitCode::SUCCESS)

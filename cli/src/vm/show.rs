@@ -7,7 +7,7 @@ use crate::output::{field_rows, or_dash, table};
 use crate::{life, network};
 
 pub fn warn(vm: &Vm) {
-    vm.notices.iter().for_each(|text| crate::output::notice(crate::output::printable(text)));
+    vm.notices.iter().for_each(crate::output::notice);
     network::warn(vm.name.as_ref().map_or(vm.id.as_str(), |name| name.as_str()), &vm.ports);
 }
 

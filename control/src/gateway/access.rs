@@ -3,7 +3,7 @@
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use axum::http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
+use axum::http::header::SEC_WEBSOCKET_PROTOCOL;
 use axum::http::{HeaderMap, HeaderValue};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ramet_protocol::api::{Code, VmId};
@@ -52,7 +52,7 @@ pub async fn admit(
 ) -> Result<Right> {
     let id = daemon.vm_id(vm)?;
     let traffic_token = headers.remove(TRAFFIC_TOKEN_HEADER);
-    let has_authorization = headers.contains_key(AUTHORIZATION);
+    let has_guess = SHARED_HEADERS.iter().any(|name| headers.contains_key(*name));
     let credential = take_credential(daemon, &id, headers)?;
     let sandbox = daemon.database.sandbox(id.as_str())?;
     let has_traffic_token = traffic_token
@@ -67,8 +67,7 @@ pub async fn admit(
             Code::Forbidden,
             format!("this sandbox allows no public traffic; send its token in {TRAFFIC_TOKEN_HEADER}"),
         )),
-        // It may be a guess at the key.
-        (None, None) if has_authorization => Err(daemon.refuse().await),
+        (None, None) if has_guess => Err(daemon.refuse().await),
         (None, None) => Err(Error::new(
             Code::Unauthorized,
             format!(

@@ -6,9 +6,11 @@ use axum::http::StatusCode;
 use axum::http::header::{CACHE_CONTROL, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
 
+use crate::error::one_line;
+
 /// Plain text, since the message may quote a client or a guest.
 pub fn page(status: StatusCode, message: impl Display) -> Response {
-    let message = message.to_string().replace(char::is_control, " ");
+    let message = one_line(&message.to_string());
     let headers = [(X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")];
     // With this, a browser asks its user for a token.
     let challenge =

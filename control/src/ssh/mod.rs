@@ -156,5 +156,5 @@ fn require_agent(guest: &Guest) -> Result<()> {
 
 /// A message may quote a client or a guest, and goes to a terminal.
 fn printable(error: &Error) -> String {
-    error.message.replace(char::is_control, " ")
+    crate::error::one_line(&error.message)
 }

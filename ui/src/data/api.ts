@@ -2,6 +2,8 @@
 
 import { createParser } from "eventsource-parser";
 
+import { parseForDisplay } from "./text";
+
 /** The daemon breaks a stream's silence every 15 seconds. */
 const MAX_SILENCE_MS = 60_000;
 
@@ -26,11 +28,12 @@ export class Api {
   ) {}
 
   async get<T>(route: string, signal: AbortSignal | null = null): Promise<T> {
-    return (await (await this.send(route, { signal })).json()) as T;
+    return parseForDisplay(await (await this.send(route, { signal })).text()) as T;
   }
 
   async post<T>(route: string, body: object = {}): Promise<T> {
-    return (await (await this.send(route, { method: "POST", body: JSON.stringify(body) })).json()) as T;
+    const reply = await this.send(route, { method: "POST", body: JSON.stringify(body) });
+    return parseForDisplay(await reply.text()) as T;
   }
 
   async delete(route: string): Promise<void> {
