@@ -20,14 +20,24 @@ fn each_change_of_a_vm_is_streamed_once_and_in_order() {
     vm.go_through(&["stop", "delete", "delete"]);
     home.ramet(&["snapshot", "delete", &snapshot]).ok();
 
-    let kinds = ["created", "suspended", "started", "killed", "rolledBack", "changed", "stopped", "deleted"];
+    let kinds = [
+        "created",
+        "suspended",
+        "started",
+        "killed",
+        "checkpointed",
+        "rolledBack",
+        "changed",
+        "stopped",
+        "deleted",
+    ];
     assert_eq!(home.events_of(vm.id()), kinds);
     assert_eq!(home.events_of(&snapshot), ["created", "deleted"]);
     seen.extend(kinds[1..].iter().map(|_| next(&mut stream)));
     assert_eq!(seen, home.events(vm.id()));
 
     // A client that comes back gets what it missed.
-    let after = seen[5]["id"].to_string();
+    let after = seen[6]["id"].to_string();
     let mut resumed = home.start(&["--json", "events", "--follow", "--vm", vm.id(), "--after", &after]);
-    assert_eq!([next(&mut resumed), next(&mut resumed)], seen[6..]);
+    assert_eq!([next(&mut resumed), next(&mut resumed)], seen[7..]);
 }

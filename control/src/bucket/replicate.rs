@@ -57,7 +57,9 @@ fn note_snapshot(daemon: &Daemon, id: &SnapshotId) -> Result<()> {
     let record = daemon.database.snapshot(id.as_str())?.filter(|_| daemon.config.bucket.replicate);
     let Some(record) = record else { return Ok(()) };
     queue(daemon, id.as_str(), Wish::default());
-    if record.has_memory && !is_foreign(&record) && daemon.process(&record.source_vm_id).is_some() {
+    let is_left = record.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.shown.reason.is_for_undo());
+    if record.has_memory && !is_left && !is_foreign(&record) && daemon.process(&record.source_vm_id).is_some()
+    {
         queue(daemon, record.source_vm_id.as_str(), Wish { snapshot: Some(id), ..Wish::default() });
     }
     Ok(())

@@ -19,6 +19,9 @@ pub struct CheckpointRecord {
     pub instance: String,
     /// In Unix milliseconds, and no later than its seal.
     pub taken_at: u64,
+    /// If it holds a failed try of a guarded command: the checkpoint that each of its tries began at.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<SnapshotId>,
 }
 
 impl Database {
@@ -74,9 +77,10 @@ impl Database {
     }
 }
 
-/// Makes a checkpoint its VM's last, which is never evicted. Does nothing for another snapshot.
+/// Makes a checkpoint its VM's last, which is never evicted. Does nothing for another snapshot, or for a
+/// state that the VM is leaving.
 pub(super) fn mark_last(connection: &Connection, snapshot: &SnapshotRecord) -> Result<()> {
-    if snapshot.checkpoint.is_some() {
+    if snapshot.checkpoint.as_ref().is_some_and(|checkpoint| !checkpoint.shown.reason.is_for_undo()) {
         unmark_last(connection, snapshot.source_vm_id.as_str())?;
         let mark = "UPDATE snapshots SET is_last = 1, rank = NULL WHERE id = ?";
         connection.prepare_cached(mark)?.execute([snapshot.id.as_str()])?;
@@ -106,7 +110,8 @@ mod tests {
 
     fn take(database: &Database, vm: &VmRecord, number: u8) -> SnapshotId {
         let shown = Checkpoint { label: None, reason: CheckpointReason::Timer };
-        let checkpoint = Some(CheckpointRecord { shown, instance: vm.folder.clone(), taken_at: 0 });
+        let checkpoint =
+            Some(CheckpointRecord { shown, instance: vm.folder.clone(), taken_at: 0, step: None });
         let record =
             SnapshotRecord { checkpoint, ..SnapshotRecord::new(SnapshotId::from_random([number; 6]), vm) };
         database.begin_snapshot(&record).and_then(|()| database.finish_snapshot(&record.id)).unwrap();

@@ -79,13 +79,24 @@ pub async fn try_to_take(turn: &Turn, reason: CheckpointReason) {
 /// Returns once it is safe on disk, and is the one that a crash goes back to.
 async fn take_as(turn: &Turn, id: SnapshotId, shown: Checkpoint) -> Result<Held> {
     recover::refuse_if_due(turn)?;
+    let begun = Instant::now();
+    let taken = store(turn, id, shown, None).await;
+    turn.process().iter().for_each(|vmm| vmm.checkpoints.note(taken.is_ok().then_some(begun)));
+    taken.inspect(|_| retention::apply(turn).unwrap_or_else(crate::log))
+}
+
+/// For a state that the VM is about to leave. No crash goes back to it, and it pushes no other out yet.
+pub(super) async fn take_for_undo(turn: &Turn, shown: Checkpoint, step: Option<SnapshotId>) -> Result<Held> {
+    store(turn, SnapshotId::from_random(random()?), shown, step).await
+}
+
+async fn store(turn: &Turn, id: SnapshotId, shown: Checkpoint, step: Option<SnapshotId>) -> Result<Held> {
     let (daemon, vm, begun) = (&turn.daemon, &turn.vm, Instant::now());
     let checkpoint =
-        CheckpointRecord { shown: shown.clone(), instance: vm.folder.clone(), taken_at: unix_millis() };
+        CheckpointRecord { shown: shown.clone(), instance: vm.folder.clone(), taken_at: unix_millis(), step };
     let record = SnapshotRecord { checkpoint: Some(checkpoint), ..SnapshotRecord::new(id, vm) };
-    let stored = snapshot::store(turn, record).await;
-    turn.process().iter().for_each(|vmm| vmm.checkpoints.note(stored.is_ok().then_some(begun)));
-    let (record, _held) = daemon.look_at_snapshot(stored?.id.as_str()).await?;
+    let stored = snapshot::store(turn, record).await?;
+    let (record, _held) = daemon.look_at_snapshot(stored.id.as_str()).await?;
     let details = EventDetails {
         snapshot_id: Some(record.id.clone()),
         name: shown.label,
@@ -93,7 +104,6 @@ async fn take_as(turn: &Turn, id: SnapshotId, shown: Checkpoint) -> Result<Held>
         ..EventDetails::default()
     };
     daemon.announce_with(EventKind::Checkpointed, vm.id.as_str(), Some(why(shown.reason)), details);
-    retention::apply(turn).unwrap_or_else(crate::log);
     Ok(Held { record, _held })
 }
 
@@ -105,6 +115,7 @@ fn why(reason: CheckpointReason) -> &'static str {
         CheckpointReason::Suspend => "it was suspended",
         CheckpointReason::Guard => "a guarded command was to run",
         CheckpointReason::Race => "a race was won",
+        CheckpointReason::Rollback => "it was about to be rolled back",
         CheckpointReason::Resize => "its disk had grown",
         CheckpointReason::Guest => "the guest asked for it",
         CheckpointReason::Asked => "it was asked for",

@@ -6,5 +6,6 @@ pub(crate) mod recover;
 pub(crate) mod retention;
 pub(crate) mod step;
 pub(crate) mod triggers;
+pub(crate) mod undo;
 
 pub use triggers::{after_command, checkpoint_for_guest};

@@ -12,7 +12,8 @@ use ramet_protocol::api::{
 };
 use ramet_protocol::limits::{MAX_RACE_OUTPUT_BYTES, MAX_RACERS};
 
-use super::{checkpoint, recover, retention, step};
+use super::undo::{self, Cause};
+use super::{checkpoint, step};
 use crate::agent::{CollectedOutput, run_in};
 use crate::attempt::Attempt;
 use crate::calls::signals;
@@ -128,15 +129,10 @@ async fn first_to_succeed(daemon: &Arc<Daemon>, racers: &mut [Racer], request: &
 async fn take_over(daemon: Arc<Daemon>, vm: VmId, winner: VmId, index: usize, began: u64) -> Result<()> {
     let state = checkpoint::take(&daemon.turn(winner.as_str()).await?, CheckpointReason::Race).await?;
     let mut turn = daemon.turn(vm.as_str()).await?;
-    // The VM has run on beside its forks, and what it did meanwhile is not lost.
-    if !recover::is_due(&turn.vm) {
-        checkpoint::take(&turn, CheckpointReason::Race).await?;
-    }
     signals::untake_since(&daemon, &vm, began);
-    rollback::replace(&mut turn, &state.record).await?;
+    undo::replace(&mut turn, &state.record, Cause::Race).await?;
     let message = format!("command {} won a race in its fork {winner}", index + 1);
     rollback::note(&turn, &state.record, &message).await;
-    retention::apply(&turn).unwrap_or_else(log);
     Ok(())
 }
 

@@ -9,6 +9,7 @@ use ramet_protocol::limits::{DEFAULT_BACKOFF_MS, MAX_BACKOFF_MS, MAX_RETRIES};
 
 use super::checkpoint::{self, Held};
 use super::retention;
+use super::undo::{self, Cause};
 use crate::Daemon;
 use crate::calls::signals;
 use crate::error::{Context, Error, Result};
@@ -104,7 +105,7 @@ impl Step {
         let gone_back = daemon.carry_out(|daemon| async move {
             let (mut turn, checkpoint) = (daemon.turn(self.vm.as_str()).await?, &self.checkpoint.record);
             checkpoint.checkpoint.iter().for_each(|it| signals::untake_since(&daemon, &self.vm, it.taken_at));
-            rollback::replace(&mut turn, checkpoint).await?;
+            undo::replace(&mut turn, checkpoint, Cause::FailedTry).await?;
             self.in_use = turn.process().map(|vmm| vmm.activity.hold());
             rollback::note(&turn, checkpoint, "a guarded command had failed").await;
             Ok(self)

@@ -10,7 +10,7 @@ use super::delete::clear_scrap;
 use super::launch::{Source, launch};
 use crate::bucket::snapshots::pull_if_missing;
 use crate::database::{Settings, SnapshotRecord, VmRecord};
-use crate::durable::triggers;
+use crate::durable::{triggers, undo};
 use crate::error::{Context, Result};
 use crate::guest::Gone;
 use crate::life::Alarms;
@@ -25,7 +25,7 @@ pub async fn rollback(daemon: Arc<Daemon>, vm: String, request: RollbackVm) -> R
     let mut turn = daemon.turn_for_use(&vm).await?;
     let (snapshot, _held) = daemon.hold_snapshot(&request.snapshot_id).await?;
     let what = format!("cannot roll {} back to {}", turn.vm.label(), snapshot.label());
-    replace(&mut turn, &snapshot).await.context(what)?;
+    undo::replace(&mut turn, &snapshot, undo::Cause::Asked).await.context(what)?;
     note(&turn, &snapshot, snapshot.id.as_str()).await;
     Ok(turn.describe())
 }

@@ -20,7 +20,7 @@ pub struct Checkpoints {
     pub after_exec: bool,
     /// Whether it comes back from its last one after a crash.
     pub recover: bool,
-    /// How many it keeps with a label, and how many without. Zero allows none.
+    /// How many it keeps with a label, and how many without. Zero allows only those that undo a rollback.
     pub keep: u32,
     /// An older one goes when the next is taken. Null for any age.
     pub max_age_seconds: Option<u64>,
@@ -67,6 +67,8 @@ pub enum CheckpointReason {
     Guard,
     /// The VM was about to take over the state of a race's winner.
     Race,
+    /// The VM was about to be rolled back, by request or after a guarded command had failed.
+    Rollback,
     /// The VM recovers from crashes, and its disk had grown.
     Resize,
     /// A program in the guest asked.
@@ -146,6 +148,13 @@ pub fn check_checkpoint_label(label: &str) -> Result<(), String> {
         return Ok(());
     }
     Err(format!("a checkpoint's label is one line of 1 to {MAX_LABEL_BYTES} bytes"))
+}
+
+impl CheckpointReason {
+    /// Whether it holds a state that the VM then left, and so is there to undo that.
+    pub fn is_for_undo(self) -> bool {
+        matches!(self, Self::Race | Self::Rollback)
+    }
 }
 
 impl fmt::Display for CheckpointReason {

@@ -144,7 +144,7 @@ function vmVerbs(vm: Vm, snapshots: Snapshot[]): Verb[] {
       destroys: true,
       question: {
         title: `Roll ${title} back?`,
-        text: "Its present memory and disk are lost, and the snapshot's take their place.",
+        text: "The snapshot's memory and disk take the place of its own, which are kept as a checkpoint in its history.",
         fields: [{ name: "snapshotId", label: "Snapshot", value: likeliest?.id, required: true, options }],
       },
       run: post("rollback"),
