@@ -7,6 +7,7 @@ pub mod cpu;
 pub mod environment;
 pub mod exchange;
 pub mod fetch;
+pub mod json;
 pub mod limits;
 pub mod net;
 pub mod parts;

@@ -9,7 +9,7 @@ use ramet_protocol::agent::Exec;
 use ramet_protocol::limits::{MAX_SPEC_ENTRIES, MAX_STEP_COMMAND_BYTES, MAX_VM_ENV_BYTES};
 
 use crate::levels::Scope;
-use crate::{DEBIAN_IMAGE, Error, Layer, Result, Step, text};
+use crate::{DEBIAN_IMAGE, Error, Layer, Result, Step, size, text};
 
 /// The tags of `debian` that the built-in image stands in for, because it has systemd.
 const DEBIAN_TAGS: [&str; 4] = ["trixie", "13", "stable", "latest"];
@@ -106,7 +106,7 @@ impl Image {
         scope.workdir.get_or_insert_with(|| "/".into());
         self.steps.push(Step::run(title.trim(), scope.around(exec)));
         self.layers.push(Layer::new(&format!("RUN {}", title.trim()), std::mem::take(&mut self.steps)));
-        Ok(())
+        size::check_layers(&self.layers)
     }
 
     /// Splits at spaces, drops quotes and fills in variables.
@@ -220,7 +220,10 @@ fn script<'a>(text: &str, rest: &mut impl Iterator<Item = &'a str>) -> Result<St
             }
             body.extend([line, "\n"]);
         }
-        script = if word == text { body } else { format!("{script}{body}{end}\n") };
+        script = if word == text { body } else { script + &body + end + "\n" };
+        if script.len() > MAX_STEP_COMMAND_BYTES {
+            return Err(Error::bad(format!("its script is over {MAX_STEP_COMMAND_BYTES} bytes")));
+        }
     }
     if script.trim().is_empty() { Err(Error::bad("RUN needs a command")) } else { Ok(script) }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ramet_protocol::agent::Exec;
 use ramet_protocol::api::{Setup, SetupCommand, Spec};
 
-use crate::{Defaults, Error, Layer, Result, Step, accounts, files, packages, repos, services, text};
+use crate::{Defaults, Error, Layer, Result, Step, accounts, files, packages, repos, services, size, text};
 
 const MAKE_DIRECTORY: &str = r#"[ -d "$1" ] || { mkdir -p "$1"; [ -z "$2" ] || chown "$2" "$1"; }"#;
 
@@ -61,6 +61,7 @@ pub fn add(spec: &Spec, defaults: &Defaults, scope: &mut Scope, all: &mut Vec<La
     let mut later = vec![repos::layer(spec, defaults, scope)?, files::layer(spec, scope)?];
     for (index, command) in spec.setup.iter().enumerate() {
         later.push(setup(command, scope).map_err(|error| error.within(format!("setup[{index}]")))?);
+        size::check_layers(&later)?;
     }
     later.push(services::layer(spec, scope, all.len())?);
 
@@ -80,7 +81,7 @@ pub fn add(spec: &Spec, defaults: &Defaults, scope: &mut Scope, all: &mut Vec<La
         layers[0].discriminator.clone_from(&spec.discriminator);
     }
     all.extend(layers);
-    Ok(())
+    size::check_layers(all)
 }
 
 fn setup(setup: &Setup, scope: &Scope) -> Result<Layer> {

@@ -12,6 +12,7 @@ mod parse;
 mod plan;
 mod repos;
 mod services;
+mod size;
 mod text;
 pub mod unit;
 

@@ -5,19 +5,21 @@ use ramet_protocol::limits::MAX_SPEC_BYTES;
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
-use crate::{Error, Result, locate};
+use crate::{Error, Result, locate, size};
 
 /// The one field whose null is not the same as its absence. TOML has no null, so it takes "never".
 const IDLE_TIMEOUT: &str = "idleTimeoutSeconds";
 /// Tables whose keys are the user's own.
 const FREE_TABLES: [&str; 2] = ["env", "labels"];
 
+const MAX_MESSAGE_CHARS: usize = 400;
+
 /// Reads TOML or JSON, whichever the text is. `file_name` is for errors.
 pub fn parse(bytes: &[u8], file_name: &str) -> Result<Spec> {
     let at = |line: Option<usize>, message: &str| {
-        let message = message.split_whitespace().collect::<Vec<_>>().join(" ");
+        let message = message.split_whitespace().take(MAX_MESSAGE_CHARS).collect::<Vec<_>>().join(" ");
         let line = line.map(|line| format!(", line {line}")).unwrap_or_default();
-        Error::bad(format!("{file_name}{line}: {message:.400}"))
+        Error::bad(format!("{file_name}{line}: {message:.MAX_MESSAGE_CHARS$}"))
     };
     let text = decode(bytes).map_err(|(line, fault)| at(line, &fault))?;
     let is_json = text.trim_start().starts_with('{') || file_name.to_ascii_lowercase().ends_with(".json");
@@ -64,6 +66,7 @@ fn decode(bytes: &[u8]) -> std::result::Result<String, Fault> {
 }
 
 fn from_json(text: &str) -> std::result::Result<Value, Fault> {
+    size::check_json(text).map_err(|fault| (None, fault))?;
     locate::check_json(text).and_then(|()| serde_json::from_str(text)).map_err(|error| {
         let message = error.to_string();
         let message = message.rsplit_once(" at line ").map_or(&*message, |(start, _)| start);
@@ -72,6 +75,7 @@ fn from_json(text: &str) -> std::result::Result<Value, Fault> {
 }
 
 fn from_toml(text: &str) -> std::result::Result<Value, Fault> {
+    size::check_toml(text).map_err(|fault| (None, fault))?;
     toml::from_str(text).map_err(|error| {
         let line = error.span().map(|span| locate::line(text.as_bytes(), span.start));
         (line, format!("not valid TOML: {}", error.message()))

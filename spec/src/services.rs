@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ramet_protocol::api::{Service, ServiceMode, Spec};
 
 use crate::levels::Scope;
-use crate::{Error, Layer, Result, Step, text, unit};
+use crate::{Error, Layer, Result, Step, size, text, unit};
 
 const START: &str = include_str!("scripts/start.sh");
 
@@ -39,6 +39,7 @@ pub fn layer(spec: &Spec, scope: &Scope, layers_before: usize) -> Result<Layer> 
     for service in spec.services.iter().chain(&systemd.services) {
         let service = in_scope(service, scope).map_err(|error| unit::within(error, service))?;
         steps.push(unit::write(&service)?);
+        size::check_steps(&steps)?;
         written.push(Written::new(&service, false)?);
     }
     for patch in &systemd.patched_services {

@@ -57,6 +57,9 @@ pub fn path(text: &str, workdir: Option<&str>) -> Result<String> {
     let bad = |fault: &str| Err(Error::bad(format!("the path {text:?} {fault}")));
     let start = match workdir {
         _ if text.is_empty() || text.contains('\0') => return bad("is empty or has a zero byte"),
+        _ if text.len() >= PATH_MAX => {
+            return Err(Error::bad(format!("the path {:?} is too long", summary(text))));
+        }
         _ if text.starts_with('/') => "",
         _ if text.starts_with('~') => return bad("starts with ~; write the home directory out"),
         Some(workdir) => workdir,

@@ -11,6 +11,7 @@ use ramet_protocol::agent::{
     FULL_VERSION, Failure, FailureCode, Input, PORT, Reply, Request, TERMINAL_VERSION,
 };
 use ramet_protocol::api::Code;
+use ramet_protocol::json::count_values;
 use ramet_protocol::limits::{MAX_AGENT_REPLY_VALUES, MAX_ENDED_COMMANDS, MAX_RUNNING_COMMANDS};
 use ramet_protocol::unix;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -20,7 +21,6 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use crate::error::{Error, Result};
 use crate::guest::{Gone, Guest};
 use crate::history::Watch;
-use crate::http::extract::count_values;
 
 /// How long a guest has for what it should do at once. It may be rebooting, or short of memory.
 pub const PATIENCE: Duration = Duration::from_secs(60);

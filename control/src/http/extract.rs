@@ -6,6 +6,7 @@ use axum::http::request::Parts;
 use axum::middleware::Next;
 use axum::response::Response;
 use ramet_protocol::api::Code;
+use ramet_protocol::json::count_values;
 use ramet_protocol::limits::{MAX_API_BODY_BYTES, MAX_JSON_VALUES};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
@@ -73,20 +74,6 @@ fn object(bytes: &[u8]) -> Result<Value> {
         return Err(Error::bad_request("the body must be a JSON object"));
     }
     Ok(value)
-}
-
-/// About how many a parser would make. A small one takes a hundred times its text's size in memory.
-pub(crate) fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut is_quoted, mut bytes) = (0, false, json.iter());
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'\\' => _ = bytes.next(),
-            b'"' => is_quoted = !is_quoted,
-            b'{' | b'[' | b',' if !is_quoted => count += 1,
-            _ => {}
-        }
-    }
-    count
 }
 
 fn drop_nulls(value: &mut Value) {

@@ -2,6 +2,10 @@
 
 /// The largest spec file.
 pub const MAX_SPEC_BYTES: usize = 16 << 20;
+/// The most words, signs, spaces and line ends of a TOML spec, where a string or a comment counts once.
+pub const MAX_TOML_TOKENS: usize = 1_000_000;
+/// The most memory for the steps that a spec comes to.
+pub const MAX_SPEC_STEPS_BYTES: usize = 2 * MAX_SPEC_BYTES;
 /// How deep specs can be nested.
 pub const MAX_SPEC_DEPTH: usize = 32;
 /// The most layers that a spec can come to.

@@ -4,6 +4,7 @@ mod dockerfiles;
 mod freestyle;
 mod layers;
 mod reading;
+mod sizes;
 mod units;
 
 use ramet_protocol::agent::Exec;
