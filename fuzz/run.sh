@@ -20,6 +20,7 @@ RUSTFLAGS="-C passes=sancov-module -C llvm-args=-sanitizer-coverage-level=4 \
     cargo build --release --target "$triple" --target-dir "$work"
 
 # A fault that a fuzzer finds must do no harm: it has only a loopback of its own, and a read-only root.
+# With no -max_len, an input is at most 4 KiB or as long as the longest seed.
 fuzz() {
     local target=$1
     shift
@@ -33,7 +34,7 @@ fuzz() {
             mount -o remount,bind,ro /
             TMPDIR=/dev/shm exec "$@"' \
         "$work" "$work/$triple/release/$target" -artifact_prefix="$work/found/$target/" \
-        -max_total_time="${FUZZ_SECONDS:-600}" -max_len=4096 -timeout=60 -rss_limit_mb=2048 \
+        -max_total_time="${FUZZ_SECONDS:-600}" -timeout=60 -rss_limit_mb=2048 \
         -print_final_stats=1 "$@"
 }
 

@@ -13,6 +13,8 @@ use std::io::{self, ErrorKind};
 use ramet_protocol::api::{Code, Failure};
 use ramet_protocol::fetch::{Job, Order, Progress, Report};
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub use image::fuzzing;
 pub use program::give_up;
 
 const MAX_MESSAGE_CHARS: usize = 1000;

@@ -5,12 +5,10 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use ramet_protocol::api::Code;
+use ramet_protocol::api::{Code, Failure};
 use ramet_protocol::fetch::Progress;
 use ramet_protocol::limits::MAX_ZSTD_WINDOW;
 use ring::digest::{Context, SHA256, SHA512};
-use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
-use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 use crate::{Watcher, refusal};
 
@@ -96,7 +94,9 @@ pub fn decompress<'a>(mut reader: impl Read + 'a) -> Result<(Box<dyn Read + 'a>,
     let output: Box<dyn Read> = match magic[..] {
         [0x1f, 0x8b, 8, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            Box::new(Zstd { input, frame: FrameDecoder::new() })
+            let mut decoder = zstd::Decoder::with_buffer(input)?;
+            decoder.window_log_max(MAX_ZSTD_WINDOW.0.ilog2())?;
+            Box::new(Zstd(decoder))
         }
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => bail!(unsupported("xz")),
         [b'B', b'Z', b'h', _, b'1', b'A', b'Y', b'&', b'S', b'Y'] => bail!(unsupported("bzip2")),
@@ -105,38 +105,19 @@ pub fn decompress<'a>(mut reader: impl Read + 'a) -> Result<(Box<dyn Read + 'a>,
     Ok((Box::new(BufReader::with_capacity(BUFFER_BYTES, output)), true))
 }
 
-/// The library's own reader stops after one frame, and `zstd:chunked` layers have many.
-struct Zstd<R> {
-    input: R,
-    frame: FrameDecoder,
-}
+/// Says what the library's errors are about.
+struct Zstd<R>(zstd::Decoder<'static, R>);
 
 impl<R: BufRead> Read for Zstd<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let damaged = |error| io::Error::other(format!("bad zstd data: {error}"));
-        // The decoder gives nothing until it holds a whole window, of whatever size the frame names.
-        let mut held = 0;
-        while self.frame.can_collect() == 0 {
-            if held > MAX_ZSTD_WINDOW.0 {
-                return Err(io::Error::other(format!("its zstd window is over {MAX_ZSTD_WINDOW}")));
-            } else if !self.frame.is_finished() {
-                held += BUFFER_BYTES as u64;
-                let strategy = BlockDecodingStrategy::UptoBytes(BUFFER_BYTES);
-                self.frame.decode_blocks(&mut self.input, strategy).map_err(damaged)?;
-            } else if self.input.fill_buf()?.is_empty() {
-                return Ok(0);
-            } else {
-                (self.frame, held) = (FrameDecoder::new(), 0);
-                match self.frame.init(&mut self.input) {
-                    Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
-                        length,
-                        ..
-                    })) => drop(io::copy(&mut (&mut self.input).take(length.into()), &mut io::sink())?),
-                    result => result.map_err(damaged)?,
-                }
+        self.0.read(buffer).map_err(|error| match error.to_string() {
+            // An error of the input, which has its own code.
+            _ if error.get_ref().is_some_and(|cause| cause.is::<Failure>()) => error,
+            text if text.contains("too much memory") => {
+                io::Error::other(format!("its zstd window is over {MAX_ZSTD_WINDOW}"))
             }
-        }
-        self.frame.read(buffer)
+            text => io::Error::other(format!("bad zstd data: {text}")),
+        })
     }
 }
 
@@ -150,5 +131,14 @@ mod tests {
         let frame = [&b"\x28\xb5\x2f\xfd\x00\xf0"[..], &b"\x02\x00\x10x".repeat(2000)].concat();
         let error = decompress(&frame[..]).unwrap().0.read(&mut [0]).unwrap_err();
         assert!(error.to_string().contains("window is over"), "{error}");
+    }
+
+    #[test]
+    fn a_zstd_block_cannot_unpack_to_more_than_the_format_allows() {
+        // Eight plain bytes, then one block of 1,024 matches of 64 KiB each.
+        let start = b"\x28\xb5\x2f\xfd\x00\x58\x40\0\0abcdefgh\x45\x40\0\0\x84\0\x54\0\0\x34";
+        let frame = [&start[..], &[0; 2048], &[1]].concat();
+        let error = io::copy(&mut decompress(&frame[..]).unwrap().0, &mut io::sink()).unwrap_err();
+        assert!(error.to_string().contains("bad zstd data"), "{error}");
     }
 }

@@ -3,6 +3,8 @@
 mod accounts;
 mod dockerfile;
 mod files;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod layer;
 mod levels;
 mod locate;

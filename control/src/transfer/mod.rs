@@ -8,10 +8,12 @@ mod adopt;
 mod clean;
 mod description;
 pub mod file;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod incoming;
 mod outgoing;
 pub mod piece;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod sample;
 pub(crate) mod stream;
 #[cfg(test)]

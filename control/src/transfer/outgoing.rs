@@ -1,6 +1,6 @@
 //! A folder that is being sent.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ramet_snapshot::{Folder, Layer, Outline};
@@ -22,13 +22,15 @@ impl Outgoing {
     /// The folder of a snapshot, or of a VM that is not running. The caller keeps it from changing
     /// until this returns.
     pub async fn open(dir: PathBuf) -> Result<Self> {
-        blocking(move || {
-            let capture = Folder::open(&dir)?.load()?;
-            let layers: Vec<_> = capture.layers().cloned().collect();
-            let data_bytes = layers.iter().map(|layer| layer.data_bytes()).sum::<Result<_, _>>()?;
-            Ok(Self { outline: Outline::of(&capture)?, layers, data_bytes })
-        })
-        .await
+        blocking(move || Self::load(&dir)).await
+    }
+
+    /// As [`Self::open`], but it blocks.
+    pub(super) fn load(dir: &Path) -> Result<Self> {
+        let capture = Folder::open(dir)?.load()?;
+        let layers: Vec<_> = capture.layers().cloned().collect();
+        let data_bytes = layers.iter().map(|layer| layer.data_bytes()).sum::<Result<_, _>>()?;
+        Ok(Self { outline: Outline::of(&capture)?, layers, data_bytes })
     }
 
     pub async fn snapshot(daemon: &Daemon, id_or_name: &str) -> Result<(Description, Self)> {

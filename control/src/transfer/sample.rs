@@ -11,6 +11,7 @@ use ramet_snapshot::{Capture, Change, Draft, Folder, Machine, PAGE_SIZE, Pages, 
 /// Of its memory, and of its disk.
 pub const PAGES: u64 = 64 * MIB / PAGE_SIZE;
 
+#[cfg(test)]
 pub fn seeded(seed: &str, count: usize) -> Vec<u8> {
     let mut bytes = vec![0; count];
     blake3::Hasher::new().update(seed.as_bytes()).finalize_xof().fill(&mut bytes);

@@ -3,6 +3,8 @@
 mod archive;
 mod credentials;
 mod entries;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod layers;
 mod manifest;
 mod registry;

@@ -89,7 +89,7 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 
 /// In two frames, with one between them that is to be skipped.
 pub fn zstd(bytes: &[u8]) -> Vec<u8> {
-    let frame = |part| ruzstd::encoding::compress_to_vec(part, ruzstd::encoding::CompressionLevel::Fastest);
+    let frame = |part| ::zstd::bulk::compress(part, 1).unwrap();
     let (first, second) = bytes.split_at(bytes.len() / 3);
     [frame(first), b"\x50\x2a\x4d\x18\x02\0\0\0hi".to_vec(), frame(second)].concat()
 }

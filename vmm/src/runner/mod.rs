@@ -3,6 +3,8 @@
 mod batching;
 mod board;
 mod confine;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod gate;
 mod io_thread;
 mod network;

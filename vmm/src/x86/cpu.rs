@@ -88,15 +88,25 @@ pub fn save(vcpu: &VcpuFd, msr_list: &[u32]) -> Result<CpuState> {
     })
 }
 
+impl CpuState {
+    /// The vector registers and the MSRs as KVM is to get them, or why it must not.
+    pub fn checked(&self, level: CpuBaseline) -> Result<(kvm_xsave, Vec<Msr>)> {
+        // KVM lets a VMM write what it would refuse a guest.
+        if let Some((index, _)) = self.msrs.iter().find(|(index, _)| is_hidden(*index)) {
+            return Err(Error::bad_request(format_args!(
+                "its snapshot sets MSR {index:#x}, which no guest has"
+            )));
+        }
+        // Some kernels mark their host's components as saved, which another host's would refuse.
+        let mut xsave = kvm_xsave { region: self.xsave.0.region, ..Default::default() };
+        xsave.region[XSAVE_COMPONENTS_WORD] &= baseline::xsave_components(level);
+        Ok((xsave, in_restore_order(&self.msrs)))
+    }
+}
+
 #[allow(unsafe_code)]
 pub fn restore(vcpu: &VcpuFd, state: &CpuState, level: CpuBaseline) -> Result<()> {
-    // KVM lets a VMM write what it would refuse a guest.
-    if let Some((index, _)) = state.msrs.iter().find(|(index, _)| is_hidden(*index)) {
-        return Err(Error::bad_request(format_args!("its snapshot sets MSR {index:#x}, which no guest has")));
-    }
-    // Some kernels mark their host's components as saved, which another host's would refuse.
-    let mut xsave = kvm_xsave { region: state.xsave.0.region, ..Default::default() };
-    xsave.region[XSAVE_COMPONENTS_WORD] &= baseline::xsave_components(level);
+    let (xsave, msrs) = state.checked(level)?;
     vcpu.set_mp_state(state.mp_state.0).doing("restore a vCPU's run state")?;
     // Before the events, since this drops a pending exception.
     vcpu.set_regs(&state.regs.0).doing("restore a vCPU's registers")?;
@@ -108,7 +118,7 @@ pub fn restore(vcpu: &VcpuFd, state: &CpuState, level: CpuBaseline) -> Result<()
     vcpu.set_debug_regs(&state.debug_regs.0).doing("restore a vCPU's debug registers")?;
     // Before the MSRs: the deadline is ignored unless the APIC's timer is in that mode.
     vcpu.set_lapic(&state.lapic.0).doing("restore a vCPU's APIC")?;
-    write_msrs(vcpu, &in_restore_order(&state.msrs))?;
+    write_msrs(vcpu, &msrs)?;
     Ok(vcpu.set_vcpu_events(&state.events.0).doing("restore a vCPU's pending events")?)
 }
 

@@ -144,9 +144,10 @@ pub fn check(shown: &[Entry], offered: &[Entry]) -> Result<()> {
     };
     let refuse =
         |what: &str| Err(Error::bad_request(format_args!("its snapshot needs {what}, which this CPU lacks")));
-    if [Ebx, Ecx, Edx]
-        .into_iter()
-        .any(|register| read(shown, (0, 0, register)) != read(offered, (0, 0, register)))
+    let maker = |entry: &Entry| [entry.ebx, entry.ecx, entry.edx];
+    let own = [Ebx, Ecx, Edx].map(|register| read(offered, (0, 0, register)));
+    if [Ebx, Ecx, Edx].map(|register| read(shown, (0, 0, register))) != own
+        || shown.iter().any(|entry| entry.function == 0 && maker(entry) != own)
     {
         return Err(Error::bad_request("its snapshot is from a CPU of another maker"));
     }
@@ -209,7 +210,8 @@ mod tests {
     #[test]
     fn a_forged_entry_cannot_turn_on_what_is_hidden() {
         let (plain, vmx) = (leaf(1, 0), Entry { ecx: 1 << 5, ..leaf(1, 0) });
-        for forged in [vmx, Entry { index: 9, ..vmx }, leaf(0xa, 1), leaf(0x4000_0100, 1)] {
+        let maker = Entry { index: 9, ..leaf(0, 1) };
+        for forged in [maker, vmx, Entry { index: 9, ..vmx }, leaf(0xa, 1), leaf(0x4000_0100, 1)] {
             assert!(check(&[forged, plain], &[plain]).is_err() && check(&[plain, forged], &[plain]).is_err());
         }
         assert!(check(&[plain, leaf(0xa, 0)], &[plain]).is_ok());
