@@ -22,6 +22,11 @@ const LOCK_POLL: Duration = Duration::from_millis(10);
 const LOG_POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 pub fn connect(home: &Home) -> Result<UnixStream> {
+    connect_with(home, &[])
+}
+
+/// A daemon that this starts gets `flags`.
+pub fn connect_with(home: &Home, flags: &[&str]) -> Result<UnixStream> {
     let deadline = Instant::now() + PATIENCE;
     let mut started = false;
     loop {
@@ -39,11 +44,11 @@ pub fn connect(home: &Home) -> Result<UnixStream> {
         }
         let log = home.daemon_log();
         ensure!(!started && Instant::now() < deadline, "the daemon does not listen; see {}", log.display());
-        if home.holder()?.is_some() {
+        if home.holder()?.is_some() || crate::supervisor::is_present(home) {
             // That daemon is about to listen, or about to end.
             sleep(LOCK_POLL);
         } else {
-            started = start(home, deadline)?;
+            started = start(home, flags, deadline)?;
         }
     }
 }
@@ -52,12 +57,12 @@ pub fn connect(home: &Home) -> Result<UnixStream> {
 ///
 /// The daemon writes its notices to its log, and this passes them on from there, so it holds none
 /// of this command's descriptors and does not care whether this command lives.
-fn start(home: &Home, deadline: Instant) -> Result<bool> {
+fn start(home: &Home, flags: &[&str], deadline: Instant) -> Result<bool> {
     home.create()?;
     let log = open_log(&home.daemon_log())?;
     let mut notices = Notices::follow(home).context("cannot read the daemon's log")?;
     let mut command = Command::new(env::current_exe().context("cannot find this program's file")?);
-    command.args(["serve", "--on-demand"]).env("RAMET_HOME", home.path());
+    command.args(["serve", "--on-demand"]).args(flags).env("RAMET_HOME", home.path());
     for variable in [GUEST_DIR_VARIABLE, PAGE_DIR_VARIABLE] {
         if let Some(directory) = env::var_os(variable).filter(|directory| !directory.is_empty()) {
             command.env(variable, std::path::absolute(directory)?);

@@ -15,6 +15,7 @@ use ramet_control::home::Home;
 use ramet_control::listen::Listeners;
 use ramet_control::logging;
 use ramet_control::tls::Pem;
+use ramet_control::unrecorded;
 use ramet_protocol::api::{DaemonStatus, Empty, Failure, ShutDown};
 use ramet_protocol::size::MIB;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -22,7 +23,7 @@ use rustix::process::{PidfdFlags, pidfd_open};
 
 use crate::client::Client;
 use crate::output::{Output, field_rows, notice, table};
-use crate::{autostart, emulated, tls};
+use crate::{autostart, emulated, supervisor, tls};
 
 /// Gives the daemon in an emulated host the text of the real host's `config.toml`.
 pub const OUTER_CONFIG: &str = "RAMET_OUTER_CONFIG";
@@ -59,6 +60,12 @@ pub struct Serve {
     /// Log as text, or as one JSON object a line [default: text]
     #[arg(long, value_name = "text|json")]
     log_format: Option<logging::Format>,
+    /// If the database is damaged, set it aside and start a new one; see `ramet recover`
+    #[arg(long)]
+    repair: bool,
+    /// Run the daemon as a child, and start it again if it dies [default: only as process 1]
+    #[arg(long, env = "RAMET_SUPERVISE", value_parser = clap::builder::FalseyValueParser::new())]
+    supervise: bool,
     /// Started by another command, which is content with any daemon
     #[arg(long, hide = true)]
     on_demand: bool,
@@ -86,6 +93,9 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
     // For a fault in the file.
     options.log_format.unwrap_or_default().choose();
     let home = Home::from_env()?;
+    if !options.on_demand && supervisor::is_wanted(options.supervise) {
+        return supervisor::run(&home);
+    }
     let outer_access = emulated::outer_access(&home);
     let has_outer = outer_access.is_some();
     let (file, text) = match env::var(OUTER_CONFIG) {
@@ -116,7 +126,7 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
         Some(access) => listeners.access = access,
         None if emulated::is_chosen(&home, config.emulate)? => {
             ramet_control::imports::map_images();
-            return emulated::serve(&home, listeners, gateway, config.ssh_listen, text, tls, &config.bucket);
+            return emulated::serve(&home, listeners, gateway, &config, text, tls, options.repair);
         }
         None => {}
     }
@@ -124,7 +134,14 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
     ramet_control::serve(
         home,
         listeners,
-        ramet_control::Options { emulated: is_emulated, has_outer, gateway, tls, config },
+        ramet_control::Options {
+            emulated: is_emulated,
+            has_outer,
+            gateway,
+            tls,
+            config,
+            repair: options.repair,
+        },
     )?;
     Ok(ExitCode::SUCCESS)
 }
@@ -151,6 +168,11 @@ pub fn status(output: Output) -> Result<()> {
             ),
             ("bucket", status.bucket.as_ref().map(crate::bucket::describe)),
             ("data", Some(format!("{} MiB", status.data_bytes.div_ceil(MIB)))),
+            (
+                "no record",
+                unrecorded::summary(&status.unrecorded)
+                    .map(|folders| format!("{folders}; see `ramet recover`")),
+            ),
         ]);
         table(own.chain(status.webhooks.iter().map(crate::webhook::status_row)))
     })
@@ -173,6 +195,10 @@ pub fn shutdown(output: Output) -> Result<()> {
 /// Returns when the process that held the data directory is gone.
 fn shut_down_local(home: Home, api_key: Option<String>) -> Result<ShutDown> {
     let nothing = ShutDown { suspended: Vec::new() };
+    // An emulated host that has lost its outer process is shutting down by itself.
+    while home.holder()?.is_none() && ramet_emulator::is_disk_in_use(home.path()) {
+        sleep(END_POLL);
+    }
     let Some(holder) = home.holder()? else { return Ok(nothing) };
     let process = holder.pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let is_alive = || anyhow::Ok(home.holder()?.is_some_and(|now| now.pid == holder.pid));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
-use ramet_control::config::bucket::BucketConfig;
+use ramet_control::config::Config;
 use ramet_control::fetcher::{self, runner};
 use ramet_control::home::Home;
 use ramet_control::listen::{Access, Listeners};
@@ -61,17 +61,18 @@ pub fn serve(
     home: &Home,
     Listeners { lock: _lock, unix, tcp, access }: Listeners,
     gateway: gateway::Options,
-    ssh_listen: Option<SocketAddr>,
-    config: String,
+    config: &Config,
+    config_text: String,
     tls: Option<Pem>,
-    bucket: &BucketConfig,
+    repair: bool,
 ) -> Result<ExitCode> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, tcp.local_addr()?.port()));
     let inner = Home::at(&inner_home())?;
     let args =
         ["serve".to_owned(), format!("--listen={address}"), format!("--gateway-suffix={}", gateway.suffix)];
     let args = args.into_iter().chain(gateway.listen.map(|address| format!("--gateway-listen={address}")));
-    let args = args.chain(ssh_listen.map(|address| format!("--ssh-listen={address}")));
+    let args = args.chain(repair.then(|| "--repair".to_owned()));
+    let args = args.chain(config.ssh_listen.map(|address| format!("--ssh-listen={address}")));
     let args = args.chain([format!("--log-format={}", logging::Format::current().name())]);
     let scratch = home.path().join("emulated/scratch");
     // What the jobs of an earlier daemon left, if anything.
@@ -82,7 +83,7 @@ pub fn serve(
         env: vec![
             (OUTER_URL.into(), access.url.into()),
             (OUTER_API_KEY.into(), access.api_key.into()),
-            (crate::daemon::OUTER_CONFIG.into(), config.into()),
+            (crate::daemon::OUTER_CONFIG.into(), config_text.into()),
             (crate::daemon::OUTER_TLS.into(), tls.map(|pem| pem.0).unwrap_or_default().into()),
         ],
         // TCP goes to TCP, so it is the daemon that asks for the key, as it does natively.
@@ -98,7 +99,7 @@ pub fn serve(
             });
         }),
     };
-    daemon.env.extend(bucket.for_inner());
+    daemon.env.extend(config.bucket.for_inner());
     Ok(daemon.run()?.into())
 }
 

@@ -22,12 +22,14 @@ mod output;
 mod packed;
 mod progress;
 mod race;
+mod recover;
 mod scrollback;
 mod secret;
 mod snapshot;
 mod ssh;
 mod ssh_key;
 mod stream;
+mod supervisor;
 mod terminal;
 mod tls;
 mod token;
@@ -94,6 +96,8 @@ enum Command {
     Status,
     /// Suspend every VM, then end the daemon
     Shutdown,
+    /// Set a damaged database aside, and bring back the VMs and snapshots that have no record
+    Recover(recover::Options),
     /// Show what this host can do, and how to fix what it cannot
     Doctor,
     /// Measure boot, resume and fork on this host, beside QEMU and Firecracker
@@ -144,6 +148,7 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Serve(options) => return daemon::serve(options),
         Command::Status => daemon::status(output)?,
         Command::Shutdown => daemon::shutdown(output)?,
+        Command::Recover(options) => recover::run(options, output)?,
         Command::Doctor => return doctor::run(output),
         Command::Bench(options) => return bench::run(options, output),
         Command::OnKvm(options) => {

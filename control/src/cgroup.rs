@@ -4,6 +4,8 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use ramet_protocol::vmm::CGROUP_LIMIT_ATTRIBUTE;
+
 const MOUNT: &str = "/sys/fs/cgroup";
 /// The daemon and the launchers move here, since a group that shares out its limits holds no process.
 const OWN_GROUP: &str = "daemon";
@@ -51,5 +53,26 @@ fn prepare(delegated: &Path) -> io::Result<()> {
     fs::create_dir(&own)
         .or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })?;
     fs::write(own.join("cgroup.procs"), pid)?;
-    fs::write(delegated.join("cgroup.subtree_control"), CONTROLLERS.map(|name| format!("+{name}")).join(" "))
+    fs::write(
+        delegated.join("cgroup.subtree_control"),
+        CONTROLLERS.map(|name| format!("+{name}")).join(" "),
+    )?;
+    restore_limits(delegated)
+}
+
+/// A group that shares out its limits takes no process, so the controllers are turned off before
+/// systemd starts a daemon in it. The VMs that an earlier daemon left then lose their limits.
+fn restore_limits(delegated: &Path) -> io::Result<()> {
+    for group in fs::read_dir(delegated)?.flatten().map(|entry| entry.path()) {
+        for file in CONTROLLERS.map(|name| format!("{name}.max")) {
+            let mut value = [0; 64];
+            let attribute = format!("{CGROUP_LIMIT_ATTRIBUTE}{file}");
+            if let Ok(length) = rustix::fs::getxattr(&group, attribute, &mut value)
+                && let Err(error) = fs::write(group.join(&file), &value[..length])
+            {
+                crate::log(format_args!("cannot set {file} of {} again: {error}", group.display()));
+            }
+        }
+    }
+    Ok(())
 }

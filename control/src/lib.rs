@@ -44,6 +44,7 @@ mod ssh;
 pub mod tls;
 pub mod transfer;
 mod turn;
+pub mod unrecorded;
 mod verbs;
 mod vmm;
 mod webhooks;

@@ -1,5 +1,5 @@
 //! What a daemon does first: it adopts the VMs that still run, and finishes or undoes whatever the
-//! last one left half done. It looks only at what was running or under way, never at every VM.
+//! last one left half done. It reads only the records of what was running or under way.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::guest::Gone;
 use crate::verbs::delete::{clear_scrap, collect, remove_if_over};
 use crate::verbs::snapshot::clear_if_partial;
-use crate::{Daemon, log};
+use crate::{Daemon, log, unrecorded};
 
 /// Call it before any verb. Requests may be served while the task runs, so a process that hangs
 /// holds up only its own VM.
@@ -23,11 +23,14 @@ pub fn recover(daemon: &Arc<Daemon>) -> Result<JoinHandle<()>> {
     database.abandon_vms(&database.pending_vms()?)?;
     let (running, scrap, partial) =
         (database.running_vms()?, database.scrap()?, database.partial_snapshots()?);
-    daemon.home.clear_sockets_but(running.iter().map(|vm| &vm.folder).chain(&scrap));
+    let unrecorded = unrecorded::report(daemon)?;
+    daemon.home.clear_sockets_but(running.iter().map(|vm| &vm.folder).chain(&scrap).chain(&unrecorded));
     let (daemon, racers) = (daemon.clone(), database.racers()?);
     Ok(tokio::spawn(async move {
         catch_up(daemon.clone(), running, scrap, partial).await;
         race::dismiss(&daemon, racers.iter()).await;
+        // After a crash, this also brings the folders' copies of their records up to date.
+        daemon.database.sync().await.unwrap_or_else(log);
     }))
 }
 

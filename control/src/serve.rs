@@ -16,7 +16,7 @@ use crate::listen::{Listeners, report_ready};
 use crate::ports::outer::Outer;
 use crate::tls::Pem;
 use crate::verbs::shutdown::shutdown;
-use crate::{Daemon, gateway, http, life, ports, recovery};
+use crate::{Daemon, database, gateway, http, life, log, ports, recovery};
 
 /// How long requests wait for recovery, so that the first list is right.
 const RECOVERY_WAIT: Duration = Duration::from_secs(3);
@@ -34,6 +34,8 @@ pub struct Options {
     /// Of the TCP port.
     pub tls: Option<Pem>,
     pub config: Config,
+    /// Whether to set a damaged database aside, and not refuse to start.
+    pub repair: bool,
 }
 
 /// Serves until `ramet shutdown`, SIGTERM or SIGINT has suspended every VM. The caller then exits,
@@ -57,8 +59,13 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     let Listeners { lock, unix, tcp, access } = listeners;
     std::mem::forget(lock);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // First, since the VMs that an earlier daemon left may be without their limits until then.
+    let cgroup = crate::cgroup::claim();
+    if options.repair {
+        database::repair(home.path()).context("cannot repair the database")?;
+    }
     let daemon = Daemon::open(home, access, options.emulated, options.config)?;
-    if let Some(cgroup) = crate::cgroup::claim() {
+    if let Some(cgroup) = cgroup {
         daemon.cgroup.get_or_init(|| cgroup);
     }
     if options.has_outer {
@@ -98,6 +105,8 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     // A stale socket is harmless, and a client that lingers is not waited for.
     let _ = std::fs::remove_file(daemon.home.socket());
     let _ = timeout(LAST_REPLIES, async { tokio::join!(on_tcp, on_unix) }).await;
+    // All is safe in the log, so the next daemon loses nothing if this fails.
+    daemon.database.close().context("cannot close the database").unwrap_or_else(log);
     result
 }
 

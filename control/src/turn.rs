@@ -57,8 +57,10 @@ impl Daemon {
     /// The turn of a VM that is about to be recorded, so that no other verb can get there first.
     pub(crate) async fn first_turn(self: &Arc<Self>, mut vm: VmRecord) -> Turn {
         let alone = self.queues.alone(vm.id.as_str()).await;
-        // A retry or a rebuild uses an id again, and its old folder may not be cleared yet.
-        if !self.database.scrap().is_ok_and(|scrap| !scrap.contains(&vm.folder)) {
+        // A retry or a rebuild uses an id again, and its old folder may not be cleared yet, or have no record.
+        if self.home.place(&vm.folder).dir.exists()
+            || !self.database.scrap().is_ok_and(|scrap| !scrap.contains(&vm.folder))
+        {
             vm.folder = format!("{}.{:x}", vm.id, unix_millis());
         }
         Turn { daemon: self.clone(), vm, began: Some(Instant::now()), _alone: alone }

@@ -41,6 +41,13 @@ pub fn is_losing_power(home: &Path) -> bool {
     pending_signals().is_some_and(|mask| mask & (1 << (SIGKILL - 1)) != 0)
 }
 
+/// Whether an emulated host has this data directory's disk, as one does for a while after its
+/// supervisor has died.
+pub fn is_disk_in_use(home: &Path) -> bool {
+    fs::File::open(disk_path(home))
+        .is_ok_and(|disk| matches!(disk.try_lock_shared(), Err(fs::TryLockError::WouldBlock)))
+}
+
 fn pid_path(home: &Path) -> PathBuf {
     home.join("emulated/qemu.pid")
 }
@@ -79,6 +86,11 @@ impl Daemon<'_> {
         let directory = path.parent().unwrap_or(self.home);
         let made = DirBuilder::new().recursive(true).mode(0o700).create(directory);
         made.cannot(format_args!("create {}", directory.display()))?;
+        if is_disk_in_use(self.home) {
+            let pid_file = pid_path(self.home);
+            let waiting = "waiting for the last emulated host to suspend its VMs";
+            let _ = writeln!(self.log, "ramet: {waiting}; its pid is in {}", pid_file.display());
+        }
         let disk = Disk::persistent(&path)?;
 
         let mut job = Job::new(Kind::Daemon, format!("{PROGRAMS}/ramet").into(), self.args);

@@ -25,7 +25,8 @@ use crate::{EMULATED_VARIABLE, machine};
 const CONSOLE_TAIL_BYTES: usize = 8192;
 const CONSOLE_TAIL_LINES: usize = 60;
 
-/// A running emulated host. Its power is cut when this is dropped, or the starting thread ends.
+/// A running emulated host. Its power is cut when this is dropped. If this process dies instead, a
+/// command's host goes with it, and a daemon's first suspends its VMs.
 pub struct Host {
     qemu: Child,
     kind: Kind,
@@ -78,6 +79,7 @@ impl Host {
             tsc_khz: machine::tsc_khz(),
             disks,
             writable: &job.writable,
+            may_outlive: job.kind == Kind::Daemon,
         }
         .command()?
         .stdin(Stdio::null())

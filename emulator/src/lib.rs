@@ -21,7 +21,7 @@ mod tools;
 
 pub use addresses::own_addresses;
 pub use command::{Command, THROTTLED_DIR_VARIABLE};
-pub use daemon::{Daemon, has_disk, inner_home, is_losing_power};
+pub use daemon::{Daemon, has_disk, inner_home, is_disk_in_use, is_losing_power};
 pub use disk::Throttle;
 pub use error::{Error, Result};
 pub use forwarder::{Forwarder, Forwarding};

@@ -36,6 +36,8 @@ pub struct Qemu<'a> {
     pub tsc_khz: u64,
     pub disks: &'a [Disk],
     pub writable: &'a [OsString],
+    /// Whether QEMU is left to power off by itself when this process dies.
+    pub may_outlive: bool,
 }
 
 impl Qemu<'_> {
@@ -82,7 +84,11 @@ impl Qemu<'_> {
 
         let files = [self.kernel, self.initramfs].into_iter().chain(self.disks.iter().map(|disk| &disk.file));
         inherit(&mut command, files.map(File::as_raw_fd).chain([self.link.as_raw_fd()]).collect());
-        tie_to_this_thread(&mut command);
+        if self.may_outlive {
+            command.process_group(0);
+        } else {
+            tie_to_this_thread(&mut command);
+        }
         Ok(command)
     }
 }

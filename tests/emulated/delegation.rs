@@ -17,12 +17,17 @@ const GROUP: &str = "/sys/fs/cgroup/service";
 
 /// Runs the calling test again as an emulated host's root, and there calls `test`.
 fn as_root(test: impl FnOnce()) {
+    as_root_with(Vec::new, test);
+}
+
+/// `prepare` runs on the real host, and gives variables for the emulated one.
+pub fn as_root_with(prepare: impl FnOnce() -> Vec<(&'static str, PathBuf)>, test: impl FnOnce()) {
     if env::var_os("RAMET_EMULATED").is_some() {
         return test();
     }
     let mut command = Command::new(programs().join("ramet"));
-    command.args(["on-kvm", "--emulate", "--"]).arg(env::current_exe().unwrap());
-    let ended = Job::run(command.args([thread::current().name().unwrap(), "--exact"]));
+    command.envs(prepare()).args(["on-kvm", "--emulate", "--"]).arg(env::current_exe().unwrap());
+    let ended = Job::run(command.args([thread::current().name().unwrap(), "--exact", "--include-ignored"]));
     assert!(ended.status.success() && ended.text().contains("1 passed"), "{}{}", ended.text(), ended.stderr);
 }
 
@@ -41,6 +46,10 @@ fn serve_as_nobody(home: &Home) -> Job {
     // The checkout may be in a directory that only its owner can enter.
     fs::create_dir("/run/programs").unwrap();
     rustix::mount::mount_bind(programs(), "/run/programs").unwrap();
+    start_in_group(home)
+}
+
+fn start_in_group(home: &Home) -> Job {
     let script = format!(
         "echo $$ >{GROUP}/cgroup.procs; cd /
          exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups /run/programs/ramet serve"
@@ -87,7 +96,7 @@ fn writable_files(runner: u32) -> Vec<PathBuf> {
 fn each_vm_of_a_daemon_without_root_has_landlock_and_limits_and_can_write_to_nothing_shared() {
     as_root(|| {
         let home = Home::fresh();
-        let _daemon = serve_as_nobody(&home);
+        let daemon = serve_as_nobody(&home);
         let parent = home.boot(&[]);
         let count = parent.start_counter();
         parent.note("shared");
@@ -115,6 +124,15 @@ fn each_vm_of_a_daemon_without_root_has_landlock_and_limits_and_can_write_to_not
         let usual = (3 * 128 + 256) * MIB;
         assert_eq!(limits(&child), usual);
         assert!(limits(&parent) > usual, "the layer that it has filled comes on top");
+
+        // What the packaged unit does when its daemon has died.
+        let before = [&parent, &child].map(|vm| (vm.inspect().pid, limits(vm)));
+        drop(daemon);
+        fs::write(Path::new(GROUP).join("cgroup.subtree_control"), "-cpu -memory -pids").unwrap();
+        let _daemon = start_in_group(&home);
+        assert_eq!([&parent, &child].map(|vm| (vm.inspect().pid, limits(vm))), before);
+        child.go_through(&["suspend", "start"]);
+        assert_eq!((child.count(), limits(&child)), (count.plus(2), usual));
 
         let report: Value = home.json(&["doctor"]);
         for name in ["seccomp", "Landlock", "cgroup limits"] {

@@ -7,6 +7,7 @@ mod delegation;
 mod monitoring;
 mod network;
 mod power_cuts;
+mod service;
 mod tls;
 
 use std::fs;
@@ -54,6 +55,10 @@ fn the_same_commands_work_and_a_process_survives_a_restart_of_the_host() {
         vm.check_clock();
         assert_eq!(vm.count(), count.plus(asked));
     }
+
+    // An emulated host whose outer process is killed suspends its VMs by itself.
+    host::kill(home.daemon_pid());
+    assert_eq!(parent.count(), count.plus(2));
     drop((parent, child));
     let qemu = home.qemu_pid();
     home.ramet(&["shutdown"]).ok();

@@ -27,6 +27,7 @@ mod network;
 mod persistence;
 mod policy;
 mod ports;
+mod records;
 mod recreate;
 mod releases;
 mod resume;

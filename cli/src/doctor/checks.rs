@@ -29,6 +29,7 @@ pub fn examine() -> Report {
         Ok(home) => data_directory(home, emulated),
         Err(error) => Check::failed("data directory", Status::Error, error, "set RAMET_HOME"),
     });
+    checks.extend(home.as_ref().ok().map(super::records::examine));
     checks.extend([map_count(), open_files()]);
     checks.extend(super::confinement::examine(home.as_ref().ok(), emulated));
     checks.extend(super::images::examine());

@@ -3,6 +3,7 @@
 mod checks;
 mod confinement;
 mod images;
+mod records;
 
 use std::process::ExitCode;
 

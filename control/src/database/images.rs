@@ -29,7 +29,7 @@ pub struct Details {
     pub config: ImageConfig,
 }
 
-fn read(row: &Row) -> rusqlite::Result<ImageRecord> {
+pub(super) fn read(row: &Row) -> rusqlite::Result<ImageRecord> {
     Ok(ImageRecord {
         name: row.get("name")?,
         id: row.get("id")?,

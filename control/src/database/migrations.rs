@@ -63,14 +63,19 @@ const STEPS: &[&str] = &[
     include_str!("schema-13.sql"),
 ];
 
-pub fn apply(connection: &mut Connection) -> Result<()> {
-    let version: usize = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+pub fn check_known(version: usize) -> Result<()> {
     if version > STEPS.len() {
         return Err(Error::internal(format!(
             "a newer Ramet wrote it (schema {version}; this one knows {}), so use that release",
             STEPS.len()
         )));
     }
+    Ok(())
+}
+
+pub fn apply(connection: &mut Connection) -> Result<()> {
+    let version: usize = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    check_known(version)?;
     for (index, step) in STEPS.iter().enumerate().skip(version) {
         let transaction = connection.transaction()?;
         transaction.execute_batch(step)?;

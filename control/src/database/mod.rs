@@ -1,21 +1,25 @@
 //! The record of VMs and snapshots. It holds no path, so a data directory can be moved.
 //!
 //! A write is quick and survives the daemon's death. It survives a power cut only after
-//! [`Database::sync`], which takes no lock: a verb can run it beside other work, and never makes
-//! another VM wait for the disk.
+//! [`Database::sync`], which flushes outside the lock: a verb can run it beside other work, and never
+//! makes another VM wait for the disk.
 
 mod budgets;
 mod calls;
+mod check;
 mod checkpoints;
+mod copies;
 mod deleted;
 pub mod events;
 pub mod history;
 mod identities;
 pub mod images;
 pub mod leases;
+mod mark;
 mod migrations;
 mod page;
 mod records;
+mod repair;
 pub mod replicas;
 pub mod requests;
 pub mod revisions;
@@ -32,12 +36,14 @@ pub mod webhooks;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use ramet_protocol::api::{Code, Name};
+use rusqlite::config::DbConfig;
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Row};
 use rustix::fs::{FallocateFlags, fallocate};
@@ -45,27 +51,49 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use checkpoints::CheckpointRecord;
+pub use copies::RecordCopy;
 pub use deleted::{Kind, LAYER_RANK, Tombstone, Victim};
 pub use page::{Page, Wanted};
 pub use records::{Settings, SnapshotRecord, VmRecord};
+pub use repair::{recorded_folders, repair};
 pub use tokens::TokenRecord;
 
+use self::check::Condition;
+use self::copies::Copies;
+use self::mark::Mark;
 use crate::error::{Context, Error, Result};
 use crate::{blocking, locked};
 
+const FILE: &str = "ramet.db";
+const LOG_FILE: &str = "ramet.db-wal";
 /// More than SQLite's log grows to between checkpoints. With this set aside, a full disk still lets
 /// the user delete something.
 const RESERVED_LOG_BYTES: u64 = 5 << 20;
 
 pub struct Database {
-    connection: Mutex<Connection>,
+    directory: PathBuf,
+    connection: Arc<Mutex<Connection>>,
     /// SQLite keeps this one file for as long as the connection is open.
     write_ahead_log: Arc<File>,
+    mark: Arc<File>,
+    /// How many rows the connection had changed when a sync last counted itself.
+    counted_changes: AtomicU64,
+    copies: Arc<Copies>,
 }
 
 impl Database {
+    /// Refuses one that is damaged, and leaves it as it is.
     pub fn open(directory: &Path) -> Result<Self> {
-        let path = directory.join("ramet.db");
+        Self::open_as(directory, check::examine(directory)?)
+    }
+
+    fn open_as(directory: &Path, condition: Condition) -> Result<Self> {
+        // The file is about to change, so its hash must go first.
+        let old_mark = Mark::read(directory);
+        if let Some(old) = old_mark.filter(|old| old.hash.is_some()) {
+            Mark { hash: None, ..old }.store(directory)?;
+        }
+        let path = directory.join(FILE);
         // A VM's environment may be secret. SQLite gives its log the same mode.
         File::options().append(true).create(true).mode(0o600).open(&path)?;
         let mut connection = Connection::open(path)?;
@@ -77,17 +105,68 @@ impl Database {
         )?;
         connection.set_prepared_statement_cache_capacity(64);
         migrations::apply(&mut connection)?;
-        let write_ahead_log = Arc::new(File::options().write(true).open(directory.join("ramet.db-wal"))?);
-        // Not every file system can do this, and a full one cannot.
-        let _ = fallocate(&write_ahead_log, FallocateFlags::KEEP_SIZE, 0, RESERVED_LOG_BYTES);
+        if condition == Condition::Unmarked {
+            repair::forget_unfinished(&mut connection)?;
+        }
+        let write_ahead_log = Arc::new(File::options().write(true).open(directory.join(LOG_FILE))?);
+        reserve(&write_ahead_log);
+        let connection = Arc::new(Mutex::new(connection));
+        let database = Self {
+            directory: directory.to_owned(),
+            copies: Arc::new(Copies::new(connection.clone(), directory, condition != Condition::Closed)?),
+            connection,
+            write_ahead_log,
+            mark: Arc::new(Mark::open(directory)?),
+            counted_changes: AtomicU64::new(0),
+        };
+        if old_mark.is_none() {
+            repair::restore_images(&database)?;
+            database.write_ahead_log.sync_data()?;
+            Mark::default().store(directory)?;
+        }
         File::open(directory)?.sync_all()?;
-        Ok(Self { connection: Mutex::new(connection), write_ahead_log })
+        Ok(database)
     }
 
     /// Starts at once to make every earlier write durable. Await it to know that they are.
     pub fn sync(&self) -> impl Future<Output = Result<()>> + use<> {
-        let log = self.write_ahead_log.clone();
-        blocking(move || log.sync_data().context("cannot write the database"))
+        let (log, mark, copies) = (self.write_ahead_log.clone(), self.mark.clone(), self.copies.clone());
+        let syncs = self.count_sync();
+        blocking(move || {
+            log.sync_data().context("cannot write the database")?;
+            // The writes are safe. A mark or a copy that stays behind is caught up by a later sync.
+            if let Some(syncs) = syncs {
+                let _ = Mark { syncs, hash: None }.write(&mark);
+            }
+            let _ = copies.refresh();
+            Ok(())
+        })
+    }
+
+    /// Nothing if there is no change to count, or no room to count it.
+    fn count_sync(&self) -> Option<u64> {
+        let connection = locked(&self.connection);
+        if connection.total_changes() == self.counted_changes.load(Ordering::Relaxed) {
+            return None;
+        }
+        connection.prepare_cached("UPDATE syncs SET count = count + 1").ok()?.execute([]).ok()?;
+        self.counted_changes.store(connection.total_changes(), Ordering::Relaxed);
+        check::count_of_syncs(&connection).ok()
+    }
+
+    /// Moves all into `ramet.db`, and notes its hash. It blocks, and every later write fails.
+    pub fn close(&self) -> Result<()> {
+        let copied = self.copies.refresh();
+        let connection = locked(&self.connection);
+        // The empty log stays, with its reserve.
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+        connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA query_only = ON")?;
+        reserve(&self.write_ahead_log);
+        self.write_ahead_log.sync_all()?;
+        // Without a hash, the next daemon looks at every copy again.
+        copied.context("cannot copy a record to its folder")?;
+        let hash = mark::hash_of(&self.directory.join(FILE))?;
+        Ok(Mark { syncs: check::count_of_syncs(&connection)?, hash: Some(hash) }.store(&self.directory)?)
     }
 
     fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
@@ -108,6 +187,11 @@ impl Database {
         let rows = connection.prepare_cached(query)?.query_map(params, read)?.collect::<Result<_, _>>()?;
         Ok(rows)
     }
+}
+
+/// Not every file system can do this, and a full one cannot.
+fn reserve(log: &File) {
+    let _ = fallocate(log, FallocateFlags::KEEP_SIZE, 0, RESERVED_LOG_BYTES);
 }
 
 fn check_name_is_free(connection: &Connection, table: &str, name: Option<&Name>) -> Result<()> {

@@ -6,3 +6,8 @@ CREATE TABLE former_secrets (
     hash     BLOB NOT NULL,
     UNIQUE (name, hash)
 ) STRICT;
+
+-- How often the database has been made durable. `database/mark.rs` says what that is for.
+CREATE TABLE syncs (count INTEGER NOT NULL) STRICT;
+INSERT INTO syncs VALUES (0);
+CREATE INDEX vms_by_folder ON vms (folder);

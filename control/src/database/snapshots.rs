@@ -1,7 +1,7 @@
 //! The table of snapshots.
 
 use ramet_protocol::api::{Name, SnapshotId};
-use rusqlite::Row;
+use rusqlite::{Connection, Row};
 
 use super::checkpoints::mark_last;
 use super::deleted::{LAYER_RANK, bury, rank, unbury};
@@ -63,32 +63,7 @@ impl Database {
 
     /// Takes the snapshot's name. It is not listed until it is finished.
     pub fn begin_snapshot(&self, snapshot: &SnapshotRecord) -> Result<()> {
-        let rank =
-            if snapshot.is_layer { Some(LAYER_RANK) } else { rank(snapshot.settings.life.persistence) };
-        self.write(|connection| {
-            check_name_is_free(connection, "snapshots", snapshot.name.as_ref())?;
-            connection.execute(
-                "INSERT INTO snapshots (position, id, name, source_vm_id, has_memory, settings, created_at,
-                                        recipe, cache_key, is_layer, rank, used_at, checkpoint, whole)
-                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
-                (
-                    next_position(connection, "snapshots")?,
-                    snapshot.id.as_str(),
-                    snapshot.name.as_ref().map(Name::as_str),
-                    snapshot.source_vm_id.as_str(),
-                    snapshot.has_memory,
-                    to_json(&snapshot.settings)?,
-                    &snapshot.created_at,
-                    &snapshot.recipe,
-                    &snapshot.cache_key,
-                    snapshot.is_layer,
-                    rank,
-                    unix_millis(),
-                    snapshot.checkpoint.as_ref().map(to_json).transpose()?,
-                ),
-            )?;
-            Ok(())
-        })
+        self.write(|connection| begin(connection, snapshot))
     }
 
     pub fn finish_snapshot(&self, id: &SnapshotId) -> Result<()> {
@@ -119,4 +94,30 @@ impl Database {
         let delete = "DELETE FROM snapshots WHERE id = ?";
         self.write(|connection| Ok(connection.execute(delete, [id.as_str()]).map(drop)?))
     }
+}
+
+pub(super) fn begin(connection: &Connection, snapshot: &SnapshotRecord) -> Result<()> {
+    let rank = if snapshot.is_layer { Some(LAYER_RANK) } else { rank(snapshot.settings.life.persistence) };
+    check_name_is_free(connection, "snapshots", snapshot.name.as_ref())?;
+    connection.execute(
+        "INSERT INTO snapshots (position, id, name, source_vm_id, has_memory, settings, created_at,
+                                recipe, cache_key, is_layer, rank, used_at, checkpoint, whole)
+         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
+        (
+            next_position(connection, "snapshots")?,
+            snapshot.id.as_str(),
+            snapshot.name.as_ref().map(Name::as_str),
+            snapshot.source_vm_id.as_str(),
+            snapshot.has_memory,
+            to_json(&snapshot.settings)?,
+            &snapshot.created_at,
+            &snapshot.recipe,
+            &snapshot.cache_key,
+            snapshot.is_layer,
+            rank,
+            unix_millis(),
+            snapshot.checkpoint.as_ref().map(to_json).transpose()?,
+        ),
+    )?;
+    Ok(())
 }

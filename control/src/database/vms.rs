@@ -11,7 +11,7 @@ use super::{
 };
 use crate::error::Result;
 
-fn read(row: &Row) -> rusqlite::Result<VmRecord> {
+pub(super) fn read(row: &Row) -> rusqlite::Result<VmRecord> {
     Ok(VmRecord {
         id: parsed(row, "id")?,
         name: optional(row, "name", |text| text.parse().ok())?,
@@ -86,40 +86,12 @@ impl Database {
 
     /// Adds all or none, as pending.
     pub fn add_vms(&self, vms: &[VmRecord]) -> Result<()> {
-        let insert = "INSERT INTO vms (position, id, name, folder, state, settings, created_at, parent_id,
-                                       recipe, hidden, pending)
-                      VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, '')";
-        self.write(|connection| {
-            for vm in vms {
-                check_name_is_free(connection, "vms", vm.name.as_ref())?;
-                connection.prepare_cached(insert)?.execute((
-                    next_position(connection, "vms")?,
-                    vm.id.as_str(),
-                    vm.name.as_ref().map(Name::as_str),
-                    &vm.folder,
-                    VmState::Running.to_string(),
-                    to_json(&vm.settings)?,
-                    &vm.created_at,
-                    vm.parent_id.as_ref().map(VmId::as_str),
-                    &vm.recipe,
-                    vm.hidden,
-                ))?;
-            }
-            Ok(())
-        })
+        self.write(|connection| vms.iter().try_for_each(|vm| add(connection, vm)))
     }
 
     /// Stores all or none. They are then no longer pending.
     pub fn finish_vms(&self, vms: &[VmRecord]) -> Result<()> {
-        self.write(|connection| {
-            vms.iter().try_for_each(|vm| {
-                save(connection, vm)?;
-                connection
-                    .prepare_cached("UPDATE vms SET pending = NULL WHERE id = ?")?
-                    .execute([vm.id.as_str()])?;
-                unbury(connection, vm.id.as_str())
-            })
-        })
+        self.write(|connection| vms.iter().try_for_each(|vm| finish(connection, vm)))
     }
 
     pub fn save_vm(&self, vm: &VmRecord) -> Result<()> {
@@ -165,6 +137,32 @@ impl Database {
             Ok(connection.execute("DELETE FROM scrap WHERE folder = ?", [folder]).map(drop)?)
         })
     }
+}
+
+pub(super) fn add(connection: &Connection, vm: &VmRecord) -> Result<()> {
+    let insert = "INSERT INTO vms (position, id, name, folder, state, settings, created_at, parent_id,
+                                   recipe, hidden, pending)
+                  VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, '')";
+    check_name_is_free(connection, "vms", vm.name.as_ref())?;
+    connection.prepare_cached(insert)?.execute((
+        next_position(connection, "vms")?,
+        vm.id.as_str(),
+        vm.name.as_ref().map(Name::as_str),
+        &vm.folder,
+        VmState::Running.to_string(),
+        to_json(&vm.settings)?,
+        &vm.created_at,
+        vm.parent_id.as_ref().map(VmId::as_str),
+        &vm.recipe,
+        vm.hidden,
+    ))?;
+    Ok(())
+}
+
+pub(super) fn finish(connection: &Connection, vm: &VmRecord) -> Result<()> {
+    save(connection, vm)?;
+    connection.prepare_cached("UPDATE vms SET pending = NULL WHERE id = ?")?.execute([vm.id.as_str()])?;
+    unbury(connection, vm.id.as_str())
 }
 
 fn save(connection: &Connection, vm: &VmRecord) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use ramet_protocol::api::{DaemonStatus, Empty, Health, ShutDown};
+use ramet_protocol::api::{DaemonStatus, Empty, Health, Recover, Recovery, ShutDown};
 use utoipa::openapi::OpenApi;
 use utoipa_axum::routes;
 
@@ -12,13 +12,14 @@ use super::extract::Body;
 use super::{Routes, description};
 use crate::actor::Actor;
 use crate::error::{Context, Error, Result};
-use crate::{Daemon, blocking, verbs};
+use crate::{Daemon, blocking, unrecorded, verbs};
 
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(health))
         .routes(routes!(status))
         .routes(routes!(shutdown))
+        .routes(routes!(recover))
         .routes(routes!(describe))
 }
 
@@ -40,6 +41,8 @@ async fn status(State(daemon): State<Arc<Daemon>>) -> Result<Json<DaemonStatus>>
     let home = daemon.home.clone();
     let stored =
         blocking(move || ramet_snapshot::stored_bytes(home.path()).context("cannot measure the data"));
+    let lister = daemon.clone();
+    let unrecorded = blocking(move || unrecorded::list(&lister));
     Ok(Json(DaemonStatus {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         url: daemon.access.url.clone(),
@@ -52,6 +55,7 @@ async fn status(State(daemon): State<Arc<Daemon>>) -> Result<Json<DaemonStatus>>
         data_bytes: stored.await?,
         webhooks: crate::webhooks::status(&daemon)?,
         bucket: crate::bucket::watch::status(&daemon)?,
+        unrecorded: unrecorded.await?,
         vms: daemon.database.vm_counts()?,
     }))
 }
@@ -63,4 +67,10 @@ async fn shutdown(State(daemon): State<Arc<Daemon>>, _: Body<Empty>) -> Result<J
         .await
         .map_err(Error::internal)??;
     Ok(Json(ShutDown { suspended }))
+}
+
+/// Bring back the VMs and snapshots whose folders have no record, or discard such folders.
+#[utoipa::path(post, path = "/v1/recover", request_body = Recover, responses((status = OK, body = Recovery)))]
+async fn recover(State(daemon): State<Arc<Daemon>>, Body(request): Body<Recover>) -> Result<Json<Recovery>> {
+    daemon.carry_out(|daemon| unrecorded::recover(daemon, request)).await.map(Json)
 }

@@ -161,16 +161,20 @@ async fn carry(daemon: Arc<Daemon>, vm: VmId, port: NonZeroU16, mut client: Clie
 /// Listens again on the ports that the last daemon published. Call it before any verb.
 pub(crate) async fn restore(daemon: &Arc<Daemon>) -> Result<()> {
     for vm in daemon.database.vms_with_ports()? {
-        for published in vm.ports.iter().copied() {
-            let port = reopen(daemon, &vm.id, published).await;
-            if let Err(error) = &port.listening {
-                log(format_args!("cannot publish port {} of {} again: {error}", published.port, vm.label()));
-                tokio::spawn(reclaim(daemon.clone(), vm.id.clone(), published));
-            }
-            daemon.ports.keep(&vm.id, vec![port]);
-        }
+        restore_of(daemon, &vm).await;
     }
     Ok(())
+}
+
+pub(crate) async fn restore_of(daemon: &Arc<Daemon>, vm: &crate::database::VmRecord) {
+    for published in vm.ports.iter().copied() {
+        let port = reopen(daemon, &vm.id, published).await;
+        if let Err(error) = &port.listening {
+            log(format_args!("cannot publish port {} of {} again: {error}", published.port, vm.label()));
+            tokio::spawn(reclaim(daemon.clone(), vm.id.clone(), published));
+        }
+        daemon.ports.keep(&vm.id, vec![port]);
+    }
 }
 
 async fn reopen(daemon: &Arc<Daemon>, vm: &VmId, published: Published) -> Held {

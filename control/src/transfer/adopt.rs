@@ -67,6 +67,7 @@ pub async fn adopt(
         return Ok(here);
     }
     clear_if_partial(daemon, id).await?;
+    crate::unrecorded::check_absent(daemon, id)?;
     let (mut settings, mut notices) = (checked.settings.clone(), checked.notices.clone());
     if checked.trust == Trust::Untrusted && settings.life != daemon.default_life() {
         // They could keep its VMs awake, and their checkpoints filling the disk, for ever.

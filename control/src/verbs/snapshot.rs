@@ -11,7 +11,7 @@ use ramet_snapshot::Folder;
 
 use super::delete::clear_snapshot;
 use crate::attempt::Attempt;
-use crate::database::SnapshotRecord;
+use crate::database::{RecordCopy, SnapshotRecord};
 use crate::error::{Context, Error, Result};
 use crate::turn::Turn;
 use crate::vmm::Vmm;
@@ -74,6 +74,7 @@ async fn write(daemon: &Daemon, origin: Origin, record: SnapshotRecord) -> Resul
         vmm.sync().await?;
     }
     clear_if_partial(daemon, id).await?;
+    crate::unrecorded::check_absent(daemon, id)?;
     database.begin_snapshot(&record)?;
     let written = async {
         database.sync().await?;
@@ -110,7 +111,9 @@ pub async fn inspect(daemon: &Daemon, snapshot: &str) -> Result<SnapshotDetails>
 }
 
 pub async fn verify(daemon: &Daemon, snapshot: &str) -> Result<Snapshot> {
-    Ok(read(daemon, snapshot, "cannot verify", Folder::verify).await?.0)
+    let verify = |folder: &Folder| folder.verify().map(|()| RecordCopy::verify(folder.path()));
+    let (snapshot, copy) = read(daemon, snapshot, "cannot verify", verify).await?;
+    copy.context(format!("cannot verify {}", snapshot.id)).map(|()| snapshot)
 }
 
 async fn read<T: Send + 'static>(

@@ -14,7 +14,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ramet_protocol::limits::EMULATOR_BOOT_TIMEOUT;
+use ramet_protocol::limits::{EMULATOR_BOOT_TIMEOUT, EMULATOR_ORPHAN_TIMEOUT};
 use rustix::process::{Resource, Rlimit, getpid, setrlimit};
 use rustix::system::{RebootCommand, reboot, sethostname};
 
@@ -25,6 +25,8 @@ use process::Runner;
 
 /// The first port of the first virtio device.
 const LINK_DEVICE: &str = "/dev/vport0p1";
+/// How long the supervisor has to answer the first question.
+const FIRST_ANSWER: Duration = Duration::from_secs(30);
 
 /// Sets the emulated host up, does its job, and powers it off. Returns only to say why it could not.
 pub fn init() -> Error {
@@ -71,6 +73,13 @@ fn open_link(runner: &Arc<Runner>) -> Result<Arc<Link>> {
     let waiter = runner.clone();
     let connect = move |target: &Target| connect(target, &waiter);
     let link = Link::new(port.try_clone().cannot(action)?, Some(Box::new(connect)));
+    // A supervisor that has died already never answers, and the disk must not stay locked.
+    let (answered, wait_for_answer) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        if wait_for_answer.recv_timeout(FIRST_ANSWER) == Err(mpsc::RecvTimeoutError::Timeout) {
+            let _ = reboot(RebootCommand::PowerOff);
+        }
+    });
     // A write waits until the port's other end is known to be open; a read would see its end.
     clock::ask(&link).cannot(action)?;
 
@@ -88,12 +97,25 @@ fn open_link(runner: &Arc<Runner>) -> Result<Arc<Link>> {
                 _ => break,
             }
         }
-        let _ = reboot(RebootCommand::PowerOff);
+        outlive_supervisor(&runner);
     });
     wait_for_clock.recv().cannot(action)?;
+    drop(answered);
     let asker = link.clone();
     thread::spawn(move || clock::keep_asking(&asker));
     Ok(link)
+}
+
+/// Lets the daemon suspend its VMs, and powers off. Any thread that writes to the link now waits for
+/// ever, so this counts on none of them.
+fn outlive_supervisor(runner: &Runner) {
+    runner.stop();
+    let start = Instant::now();
+    while runner.is_running() && start.elapsed() < EMULATOR_ORPHAN_TIMEOUT {
+        thread::sleep(Duration::from_millis(50));
+    }
+    rustix::fs::sync();
+    let _ = reboot(RebootCommand::PowerOff);
 }
 
 /// A client that arrives while the daemon is starting, or starting again, waits for it.

@@ -15,7 +15,8 @@ use crate::error::{Context, Result};
 use crate::job::{Job, Kind};
 use crate::link::{Frame, Link, MAX_PAYLOAD_BYTES};
 
-/// A daemon that dies this often in a row, each time within [`SHORT_LIFE`], will not get better.
+/// A daemon that dies this often in a row, each time within [`SHORT_LIFE`], will not get better. It is
+/// still tried again for as long as any VM runs.
 const MAX_SHORT_LIVES: u32 = 5;
 const SHORT_LIFE: Duration = Duration::from_secs(10);
 
@@ -33,6 +34,8 @@ impl Runner {
     pub fn run(&self, job: &Job, link: &Link) -> Result<u8> {
         let (stdout, job_stdout) = io::pipe().cannot("make a pipe")?;
         let (stderr, job_stderr) = io::pipe().cannot("make a pipe")?;
+        // Room for the log of a shutdown that no supervisor is left to read.
+        let _ = rustix::pipe::fcntl_setpipe_size(&stderr, 1 << 20);
         thread::scope(|scope| {
             scope.spawn(|| relay(stdout, link, Frame::Stdout));
             scope.spawn(|| relay(stderr, link, Frame::Stderr));
@@ -49,6 +52,10 @@ impl Runner {
             let _ = kill_process(process, Signal::TERM);
         }
         state.stopping = true;
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state().process.is_some()
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -74,12 +81,16 @@ impl Runner {
             let short = start.elapsed() < SHORT_LIFE;
             short_lives = if short { short_lives + 1 } else { 0 };
             // It has said why, and would only say it again.
-            let refused_to_start = life == 0 && short && status.code().is_some();
-            let gives_up = refused_to_start || short_lives == MAX_SHORT_LIVES || self.is_stopping();
+            let refused_to_start = life == 0 && status.code().is_some();
+            let is_hopeless = short_lives >= MAX_SHORT_LIVES && !has_children();
+            let gives_up = refused_to_start || is_hopeless || self.is_stopping();
             if job.kind == Kind::Command || status.success() || gives_up {
                 return Ok(shell_status(status));
             }
             let _ = writeln!(stderr, "ramet: the daemon died ({status}); starting it again");
+            if short_lives >= MAX_SHORT_LIVES {
+                thread::sleep(Duration::from_secs(1));
+            }
         }
         Ok(0)
     }
@@ -106,6 +117,11 @@ impl Runner {
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Once the daemon is gone, its VMs' processes are this one's.
+fn has_children() -> bool {
+    !matches!(wait(WaitOptions::NOHANG), Err(Errno::CHILD))
 }
 
 fn relay(mut pipe: PipeReader, link: &Link, frame: fn(Vec<u8>) -> Frame) {

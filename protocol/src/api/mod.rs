@@ -15,6 +15,7 @@ mod life;
 mod names;
 mod network;
 mod race;
+mod recovery;
 mod secret;
 mod service;
 mod signal;
@@ -40,6 +41,7 @@ pub use life::*;
 pub use names::{BadName, Name, SnapshotId, VmId};
 pub use network::*;
 pub use race::*;
+pub use recovery::*;
 pub use secret::*;
 pub use service::*;
 pub use signal::*;
@@ -164,6 +166,9 @@ pub struct DaemonStatus {
     pub webhooks: Vec<Webhook>,
     /// Null when the daemon has no bucket of its own.
     pub bucket: Option<BucketStatus>,
+    /// The folders of VMs and snapshots that have no record.
+    #[serde(default)]
+    pub unrecorded: Vec<Unrecorded>,
     #[serde(flatten)]
     pub vms: VmCounts,
 }

@@ -165,6 +165,8 @@ pub const MAX_EMULATOR_MEMORY: Size = Size(512 * GIB);
 pub const MAX_EMULATED_DISK: Size = Size(1024 * GIB);
 /// How long an emulated host may take to boot, and then its daemon to listen.
 pub const EMULATOR_BOOT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
+/// How long the daemon in an emulated host has to suspend its VMs once the outer process has died.
+pub const EMULATOR_ORPHAN_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(600);
 /// The most connections that one listener forwards into an emulated host at once; more wait.
 pub const MAX_FORWARDED_CONNECTIONS: usize = 1024;
 /// The most bytes on their way in each direction of a forwarded connection.

@@ -39,6 +39,9 @@ pub const CONSOLE_FILE: &str = "console.log";
 pub const REFUSALS_FILE: &str = "refusals.log";
 /// In a VM's directory: an [`Exit`] as JSON. Absent while the VM runs, and if its process was killed.
 pub const EXIT_FILE: &str = "exit.json";
+/// A runner's cgroup has each of its limits in an extended attribute too, named by this and the limit's
+/// file. Those outlast the controllers, which are turned off for systemd to start the daemon again.
+pub const CGROUP_LIMIT_ATTRIBUTE: &str = "user.ramet.";
 
 /// What every guest's kernel command line starts with. A warm reset tells a panic from a reboot,
 /// and no device needs a bounce buffer, which would take 64 MiB in a guest of over 3 GiB.

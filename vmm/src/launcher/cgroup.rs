@@ -11,7 +11,9 @@ use std::ptr;
 use ramet_protocol::limits::{
     RUNNER_MEMORY_FACTOR, RUNNER_SPARE_CPUS, RUNNER_SPARE_MEMORY, RUNNER_SPARE_THREADS,
 };
+use ramet_protocol::vmm::CGROUP_LIMIT_ATTRIBUTE;
 use ramet_snapshot::{Context, Machine, PAGE_SIZE};
+use rustix::fs::{XattrFlags, setxattr};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
@@ -58,19 +60,21 @@ impl Cgroup {
 
     pub fn limit(&self, machine: &Machine) -> Result<()> {
         let quota = (machine.cpus + RUNNER_SPARE_CPUS) * CPU_PERIOD_MICROS;
-        self.write("cpu.max", format!("{quota} {CPU_PERIOD_MICROS}"))?;
-        self.write("pids.max", machine.cpus + RUNNER_SPARE_THREADS)?;
+        self.set_limit("cpu.max", format!("{quota} {CPU_PERIOD_MICROS}"))?;
+        self.set_limit("pids.max", machine.cpus + RUNNER_SPARE_THREADS)?;
         self.limit_memory(machine)
     }
 
     /// Must come before each seal too. A layer in RAM stays charged to the runner that filled it for as
     /// long as any fork uses it, so those come on top of the limit.
     pub fn limit_memory(&self, machine: &Machine) -> Result<()> {
-        let stat =
-            fs::read_to_string(self.path.join("memory.stat")).doing("read the cgroup's memory.stat")?;
+        let stat = match fs::read_to_string(self.path.join("memory.stat")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+            stat => stat.doing("read the cgroup's memory.stat")?,
+        };
         let layers = stat.lines().find_map(|line| line.strip_prefix("shmem ")?.parse::<u64>().ok());
         let own = machine.memory_pages * PAGE_SIZE * RUNNER_MEMORY_FACTOR + RUNNER_SPARE_MEMORY.0;
-        self.write("memory.max", own + layers.unwrap_or(0))
+        self.set_limit("memory.max", own + layers.unwrap_or(0))
     }
 
     /// Starts a program inside the group. Moving it there afterwards would wait for an RCU grace period,
@@ -133,6 +137,13 @@ impl Cgroup {
                 let _ = fs::remove_dir(entry.path());
             }
         }
+    }
+
+    /// While its controller is off, a limit is only noted, for the next daemon to put in force.
+    fn set_limit(&self, name: &str, value: impl ToString) -> Result<()> {
+        let (attribute, value) = (format!("{CGROUP_LIMIT_ATTRIBUTE}{name}"), value.to_string());
+        let is_noted = setxattr(&self.path, attribute, value.as_bytes(), XattrFlags::empty()).is_ok();
+        if is_noted && !self.path.join(name).exists() { Ok(()) } else { self.write(name, value) }
     }
 
     fn write(&self, name: &str, value: impl ToString) -> Result<()> {

@@ -7,6 +7,7 @@ mod history;
 mod idempotency;
 mod metrics;
 mod nulls;
+mod recovery;
 mod usage;
 mod webhooks;
 
