@@ -59,7 +59,9 @@ fn run(bytes: &[u8]) -> bool {
         assert!(!path.file_name().unwrap().as_bytes().starts_with(PASSING_PREFIX.as_bytes()), "{path:?}");
         if !is_trusted && found.is_file() {
             assert_eq!(found.mode() & 0o6000, 0, "{path:?}");
-            assert!(found.len() <= archive.len() as u64, "{path:?} is larger than its archive");
+            // A file system rounds up to its own blocks.
+            let allowed = archive.len() as u64 + 2 * found.blksize();
+            assert!(found.blocks() * 512 <= allowed, "{path:?} takes more space than its archive");
         }
     }
     !made.is_empty()

@@ -2,13 +2,15 @@
 //!
 //! The rules are those of `docker cp`. An archive has one top entry, named as its source was, or
 //! `.` for a source that ends in `/.`. It lands inside the destination if that is a directory, and
-//! otherwise becomes the destination. Modes, times, links and named pipes are kept; the copy
+//! otherwise becomes the destination. Modes, times, holes, links and named pipes are kept; the copy
 //! belongs to whoever unpacks it. Devices and sockets inside a tree are left out.
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod pack;
 mod replace;
+mod sparse;
+mod tap;
 #[cfg(test)]
 mod tests;
 mod unpack;
@@ -18,6 +20,7 @@ use std::path::Path;
 
 pub use pack::Source;
 pub use replace::{Attributes, PASSING_PREFIX, write_file};
+pub use sparse::write_leaving_holes;
 pub use unpack::{Trust, unpack};
 
 /// Puts the path into an error's text, and keeps its kind.

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use tar::{Builder, EntryType, Header};
 
+use crate::sparse::{self, Extents};
 use crate::{at, invalid};
 
 /// A path that can be packed. Its last part is not followed if it is a link.
@@ -101,8 +102,14 @@ impl<W: Write> Packer<'_, W> {
                 return self.add_link(header, name, &first);
             }
         }
-        header.set_size(metadata.len());
-        self.builder.append_data(&mut header, name, Exactly(File::open(path)?.take(metadata.len())))
+        let file = File::open(path)?;
+        let Some(extents) = sparse::find_extents(&file, metadata)? else {
+            header.set_size(metadata.len());
+            let whole = std::iter::once(0..metadata.len()).collect();
+            return self.builder.append_data(&mut header, name, Extents(file, whole));
+        };
+        let further = sparse::describe(&mut header, &extents, metadata.len());
+        self.builder.append_data(&mut header, name, further.chain(Extents(file, extents.into())))
     }
 
     fn add_link(&mut self, mut header: Header, name: &Path, target: &Path) -> io::Result<()> {
@@ -110,18 +117,6 @@ impl<W: Write> Packer<'_, W> {
         match header.set_link_name_literal(target.as_os_str().as_bytes()) {
             Ok(()) => self.builder.append_data(&mut header, name, io::empty()),
             Err(_) => self.builder.append_link(&mut header, name, target),
-        }
-    }
-}
-
-/// Gives as many bytes as the header promised, or an error.
-struct Exactly(io::Take<File>);
-
-impl Read for Exactly {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.0.read(buffer)? {
-            0 if self.0.limit() > 0 && !buffer.is_empty() => Err(invalid("it shrank while it was read")),
-            count => Ok(count),
         }
     }
 }

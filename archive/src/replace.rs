@@ -14,7 +14,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::{at, invalid};
+use crate::{at, invalid, sparse};
 
 /// What the name of an entry starts with, until it takes the place of another.
 pub const PASSING_PREFIX: &str = ".ramet-";
@@ -28,7 +28,7 @@ pub struct Attributes {
 }
 
 /// Writes a file as a shell's `>` would, following links and only with the right to write to it, but
-/// in one step. Makes its missing parent directories.
+/// in one step. Makes its missing parent directories, and leaves holes for its zeros.
 pub fn write_file(
     path: &Path,
     mut content: impl Read,
@@ -46,7 +46,7 @@ pub fn write_file(
             accessat(CWD, &path, Access::WRITE_OK, AtFlags::EACCESS)?;
         }
         file(open_directory(parent)?.as_fd(), name, |file| {
-            io::copy(&mut content, file)?;
+            file.set_len(sparse::copy(&mut content, file, 0)?)?;
             if let Some((uid, gid)) = owner {
                 fchown(&file, Some(uid), Some(gid))?;
             } else if let Some(old) = &old {

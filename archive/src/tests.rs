@@ -1,5 +1,5 @@
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use tar::{Builder, EntryType, Header};
@@ -146,7 +146,7 @@ fn a_file_from_a_guest_is_never_set_user_id() {
 }
 
 #[test]
-fn a_guest_cannot_make_one_header_into_a_large_file() {
+fn one_header_from_a_guest_cannot_take_up_space() {
     let (root, mut header) = (tempdir().unwrap(), Header::new_gnu());
     header.set_path("top").unwrap();
     header.set_entry_type(EntryType::GNUSparse);
@@ -158,10 +158,65 @@ fn a_guest_cannot_make_one_header_into_a_large_file() {
     gnu.set_real_size(1 << 20);
     header.set_cksum();
     let archive = &header.as_bytes()[..];
-    let error = unpack(archive, root.path(), Trust::OnlyCopyOf("top".as_ref())).unwrap_err();
-    assert!(error.to_string().contains("sparse") && !root.path().join("top").exists(), "{error}");
-    unpack(archive, root.path(), Trust::Full).unwrap();
-    assert_eq!(root.path().join("top").metadata().unwrap().len(), 1 << 20);
+    unpack(archive, root.path(), Trust::OnlyCopyOf("top".as_ref())).unwrap();
+    let made = root.path().join("top").metadata().unwrap();
+    assert_eq!((made.len(), made.blocks()), (1 << 20, 0));
+}
+
+fn space(path: &Path) -> u64 {
+    fs::File::open(path).and_then(|file| file.sync_all().and(file.metadata())).unwrap().blocks() * 512
+}
+
+#[test]
+fn a_hole_takes_no_space_in_the_archive_or_the_copy() {
+    let (from, to) = (tempdir().unwrap(), tempdir().unwrap());
+    let file = fs::File::create(from.path().join("holes")).unwrap();
+    file.set_len(1 << 40).and_then(|()| file.write_all_at(b"middle", 1 << 39)).unwrap();
+    for name in ["a", "z"] {
+        fs::write(from.path().join(name), name).unwrap();
+    }
+    // An archive of all the zeros does not fit.
+    let mut archive = vec![0; 16 << 10];
+    Source::open(&from.path().join(".")).unwrap().pack(&mut archive[..]).unwrap();
+    unpack(&archive[..], to.path(), Trust::OnlyCopyOf(".".as_ref())).unwrap();
+
+    let copied = fs::File::open(to.path().join("holes")).unwrap();
+    let mut middle = [1; 8];
+    copied.read_exact_at(&mut middle, (1 << 39) - 1).unwrap();
+    assert_eq!((&middle, copied.metadata().unwrap().len()), (b"\0middle\0", 1 << 40));
+    assert!(space(&to.path().join("holes")) < 64 << 10);
+    assert_eq!(["a", "z"].map(|name| fs::read(to.path().join(name)).unwrap()), [b"a", b"z"]);
+}
+
+#[test]
+fn a_file_of_any_number_of_extents_is_the_same_after_our_unpacking_and_after_tars() {
+    for count in [0, 3, 4, 25, 26, 3000] {
+        let root = tempdir().unwrap();
+        let name = "long name ".repeat(20);
+        let (source, ours) = (root.path().join(&name), root.path().join("ours"));
+        let file = fs::File::create(&source).unwrap();
+        file.set_len(10_000).unwrap();
+        for index in 0..count {
+            file.write_all_at(&[index as u8 | 1; 5], (index * 4 + index % 3) * 4096 + 7).unwrap();
+        }
+        copy(&source, &ours).unwrap();
+        let content = fs::read(&source).unwrap();
+        assert!(fs::read(&ours).unwrap() == content, "{count}");
+        assert!(space(&ours) <= space(&source) + (64 << 10), "{count}");
+
+        fs::write(root.path().join("tar"), packed(&source)).unwrap();
+        let theirs = std::process::Command::new("tar").arg("-xOf").arg(root.path().join("tar")).output();
+        assert!(theirs.unwrap().stdout == content, "{count}");
+    }
+}
+
+#[test]
+fn zeros_that_are_written_become_a_hole() {
+    let root = tempdir().unwrap();
+    let path = root.path().join("file");
+    let content = [&b"start"[..], &[0; 1 << 20], b"middle", &[0; 1 << 20]].concat();
+    write_file(&path, &content[..], Attributes::default()).unwrap();
+    assert!(fs::read(&path).unwrap() == content && space(&path) < 64 << 10);
 }
 
 #[test]

@@ -3,7 +3,6 @@
 //! Below the destination, every directory is opened from its parent's descriptor and no link is
 //! ever followed, so no entry can reach outside.
 
-use std::cell::Cell;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,31 +12,33 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
-use tar::{Archive, Entry, EntryType};
+use tar::{Archive, Entry, EntryType, Header};
 
 use crate::pack::top_name;
+use crate::sparse::{self, Extent};
+use crate::tap::{Content, Tap};
 use crate::{at, invalid, replace};
-
-/// The most that may come before an entry's content. The tar library holds all of it in memory.
-const MAX_HEADER_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Trust<'a> {
     /// The archive comes from the owner of the destination.
     Full,
-    /// It may only hold a copy of this path, with no sparse entry, and loses its set-user and
-    /// set-group bits.
+    /// It may only hold a copy of this path, and loses its set-user and set-group bits.
     OnlyCopyOf(&'a Path),
 }
 
 /// Each file is replaced in one step. After an error, the entries before it stay.
 pub fn unpack(input: impl Read, destination: &Path, trust: Trust) -> io::Result<()> {
-    let budget = Cell::new(MAX_HEADER_BYTES);
-    let mut archive = Archive::new(Budgeted { input, budget: &budget });
+    let tap = Tap::new(input);
+    let mut archive = Archive::new(&tap);
     let mut unpacker = None;
     for entry in archive.entries()? {
-        let mut entry = entry?;
-        budget.set(u64::MAX);
+        let entry = entry?;
+        let further = tap.end_headers(entry.raw_header_position() + size_of::<Header>() as u64);
+        let extents = match entry.header().entry_type() {
+            EntryType::GNUSparse => sparse::described(entry.header(), &further)?,
+            _ => std::iter::once(0..entry.size()).collect(),
+        };
         let path = parts(&entry.path()?)?;
         let unpacker = match &mut unpacker {
             // What the top entry may be is judged once.
@@ -51,8 +52,8 @@ pub fn unpack(input: impl Read, destination: &Path, trust: Trust) -> io::Result<
             }
         };
         let place = unpacker.place(&path)?;
-        unpacker.add(&mut entry, &place).map_err(at(&unpacker.base_path.join(&place)))?;
-        budget.set(MAX_HEADER_BYTES);
+        let added = unpacker.add(&entry, &place, &extents, Content(&tap));
+        added.map_err(at(&unpacker.base_path.join(&place)))?;
     }
     unpacker.ok_or_else(|| invalid("the archive is empty"))?.leave_all_but(None)
 }
@@ -73,8 +74,6 @@ struct Unpacker {
     /// The top entry's path in the archive, and its place. The place is empty if it is `base`.
     top: (PathBuf, PathBuf),
     mode_mask: u32,
-    /// A sparse entry's one header can stand for enough zeros to fill any disk. Ramet packs none.
-    takes_sparse: bool,
     /// The directories around the last entry. Each gets its mode and time when it is left.
     open: Vec<OpenDirectory>,
 }
@@ -124,7 +123,6 @@ impl Unpacker {
             base_path: base_path.to_owned(),
             top: (top.to_owned(), name.into()),
             mode_mask,
-            takes_sparse: matches!(trust, Trust::Full),
             open: Vec::new(),
         })
     }
@@ -137,7 +135,14 @@ impl Unpacker {
         }
     }
 
-    fn add(&mut self, entry: &mut Entry<impl Read>, place: &Path) -> io::Result<()> {
+    /// `content` gives the data of a file's `extents`.
+    fn add(
+        &mut self,
+        entry: &Entry<impl Read>,
+        place: &Path,
+        extents: &[Extent],
+        mut content: impl Read,
+    ) -> io::Result<()> {
         let kind = entry.header().entry_type();
         let stamp = Stamp {
             mode: Mode::from_raw_mode(entry.header().mode()? & self.mode_mask),
@@ -160,14 +165,16 @@ impl Unpacker {
                 self.open.push(OpenDirectory { place: place.to_owned(), file, stamp });
                 Ok(())
             }
-            EntryType::GNUSparse if !self.takes_sparse => Err(invalid("a sparse entry is not unpacked")),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 replace::file(directory, &name, |file| {
-                    let mut writer = io::BufWriter::with_capacity(64 << 10, &*file);
-                    if io::copy(entry, &mut writer)? != entry.size() {
-                        return Err(invalid("the archive ends inside this file"));
+                    for extent in extents {
+                        let length = extent.end - extent.start;
+                        if sparse::copy(content.by_ref().take(length), file, extent.start)? != length {
+                            return Err(invalid("the archive ends inside this file"));
+                        }
                     }
-                    stamp.apply(writer.into_inner()?)
+                    file.set_len(entry.size())?;
+                    stamp.apply(file)
                 })
             }
             EntryType::Symlink => {
@@ -215,18 +222,4 @@ fn must_be_directory(path: &Path) -> bool {
 
 fn open_child(directory: BorrowedFd, name: &OsStr) -> io::Result<OwnedFd> {
     Ok(fs::openat(directory, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
-}
-
-struct Budgeted<'a, R> {
-    input: R,
-    budget: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Budgeted<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.input.read(buffer)?;
-        let left = self.budget.get().checked_sub(count as u64);
-        self.budget.set(left.ok_or_else(|| invalid("the archive has a header of over 64 KiB"))?);
-        Ok(count)
-    }
 }
