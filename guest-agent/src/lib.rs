@@ -6,6 +6,7 @@
 pub mod budget;
 pub mod caller;
 mod disk;
+mod durable;
 pub mod generation;
 pub mod identity;
 pub mod init;

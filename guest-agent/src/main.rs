@@ -8,6 +8,7 @@ use std::{env, fs, io, thread};
 
 use ramet_guest::caller::Caller;
 use ramet_guest::generation::Status;
+use ramet_guest::process::LEAD_SESSION;
 use ramet_guest::wishes::{self, Board, Wish};
 use ramet_guest::{RUN_DIRECTORY, budget, cannot, identity, init, lent, load, log, sftp, systemd};
 use ramet_protocol::agent::TIMED_OUT_STATUS;
@@ -83,6 +84,9 @@ fn main() -> ExitCode {
         ["budget", "--wait"] => budget::await_warning(&caller).and_then(|warning| print(&warning)),
         ["load", ref order @ ..] => load::run(&order.join(" ")),
         ["sftp"] => sftp::serve(io::stdin().lock(), rustix::stdio::stdout()),
+        [LEAD_SESSION] => loop {
+            thread::park();
+        },
         ["agent"] => systemd::serve(),
         ["note-end-of-boot"] => systemd::note_end_of_boot(),
         ["wind-down"] if systemd::is_init() => systemd::wind_down(),

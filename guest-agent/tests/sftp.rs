@@ -63,6 +63,16 @@ fn files_are_linked_renamed_resumed_listed_and_removed() {
 }
 
 #[test]
+fn the_zeros_of_an_upload_take_no_space() {
+    let root = tempfile::tempdir().unwrap();
+    let content = [&[0; 3 << 20][..], b"middle", &[0; 3 << 20]].concat();
+    fs::write(root.path().join("zeros"), &content).unwrap();
+    sftp(root.path(), "put zeros there\n");
+    let there = root.path().join("there");
+    assert!(fs::read(&there).unwrap() == content && there.metadata().unwrap().blocks() * 512 < 64 << 10);
+}
+
+#[test]
 fn a_broken_request_is_refused_and_an_oversized_one_ends_the_session() {
     let packets: [&[u8]; 4] = [
         b"\0\0\0\x09\x11\0\0\0\x01\xff\xff\xff\xff",

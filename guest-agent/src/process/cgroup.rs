@@ -1,13 +1,16 @@
 //! A cgroup for each command, which holds all its descendants however they detach themselves.
+//!
+//! The command's owner is an attribute of its cgroup, where an agent that is started again finds it too.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
-use ramet_protocol::limits::PROCESS_STOP_SECONDS;
+use ramet_protocol::limits::{MAX_OWNER_BYTES, PROCESS_STOP_SECONDS};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{XattrFlags, fsetxattr, getxattr};
 use rustix::process::{Pid, kill_process};
 
 use super::ENDING_SIGNALS;
@@ -18,18 +21,40 @@ const ROOT: &str = "/sys/fs/cgroup";
 const COMMANDS: &str = "commands";
 /// How many empty cgroups are kept for the next commands, which then need not make one.
 const MAX_IDLE: usize = 4;
+/// Only root can read or change an attribute in this namespace.
+const OWNER_ATTRIBUTE: &str = "trusted.ramet.owner";
 
 pub struct Cgroup {
     path: String,
     directory: File,
-    /// Some kernels kill whatever is later born into a cgroup that was killed once.
-    killed: bool,
+    /// False once it has an owner or was killed. Some kernels kill whatever is later born into a cgroup
+    /// that was killed once.
+    is_reusable: bool,
 }
 
 impl Cgroup {
+    fn open(path: String) -> io::Result<Self> {
+        Ok(Self { directory: File::open(&path)?, path, is_reusable: true })
+    }
+
+    pub fn pids(&self) -> Vec<Pid> {
+        let pids = fs::read_to_string(format!("{}/cgroup.procs", self.path)).unwrap_or_default();
+        pids.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    }
+
+    fn owner(&self) -> Option<String> {
+        let mut owner = [0; MAX_OWNER_BYTES];
+        let length = getxattr(&self.path, OWNER_ATTRIBUTE, &mut owner).ok()?;
+        String::from_utf8(owner[..length].into()).ok()
+    }
+
+    fn is_populated(&self) -> bool {
+        self.events().is_ok_and(|events| events.is_populated())
+    }
+
     /// The processes take a while to die, which the result lets the caller wait for.
     pub fn kill(&mut self) -> io::Result<Events> {
-        self.killed = true;
+        self.is_reusable = false;
         fs::write(format!("{}/cgroup.kill", self.path), "1")?;
         self.events()
     }
@@ -80,8 +105,34 @@ impl Cgroups {
         Ok(cgroups)
     }
 
-    pub fn take(&mut self) -> io::Result<Cgroup> {
-        self.idle.pop().map_or_else(|| self.make().map_err(cannot("make a cgroup")), Ok)
+    pub fn take(&mut self, owner: Option<&str>) -> io::Result<Cgroup> {
+        let mut cgroup = self.idle.pop().map_or_else(|| self.make().map_err(cannot("make a cgroup")), Ok)?;
+        if let Some(owner) = owner {
+            cgroup.is_reusable = false;
+            fsetxattr(&cgroup.directory, OWNER_ATTRIBUTE, owner.as_bytes(), XattrFlags::empty())
+                .map_err(cannot("record the command's owner"))?;
+        }
+        Ok(cgroup)
+    }
+
+    /// The owners that still have a process.
+    pub fn owners(&self) -> io::Result<BTreeSet<String>> {
+        let mut owners = BTreeSet::new();
+        for cgroup in children(&self.parent)? {
+            let cgroup = cgroup?;
+            owners.extend(cgroup.owner().filter(|_| cgroup.is_populated()));
+        }
+        Ok(owners)
+    }
+
+    pub fn kill_owned(&self, owners: &[String]) -> io::Result<()> {
+        for cgroup in children(&self.parent)? {
+            let mut cgroup = cgroup?;
+            if cgroup.owner().is_some_and(|owner| owners.contains(&owner)) {
+                cgroup.kill()?;
+            }
+        }
+        Ok(())
     }
 
     fn make(&mut self) -> io::Result<Cgroup> {
@@ -96,7 +147,7 @@ impl Cgroups {
             if let Some(most) = self.max_pids_each {
                 fs::write(format!("{path}/pids.max"), most.to_string())?;
             }
-            return Ok(Cgroup { directory: File::open(&path)?, path, killed: false });
+            return Cgroup::open(path);
         }
     }
 
@@ -104,15 +155,21 @@ impl Cgroups {
     pub fn release(&mut self, cgroup: Cgroup) {
         let older = [self.lingering.pop_front(), self.lingering.pop_front()];
         for cgroup in older.into_iter().flatten().chain([cgroup]) {
-            if cgroup.events().is_ok_and(|events| events.is_populated()) {
+            if cgroup.is_populated() {
                 self.lingering.push_back(cgroup);
-            } else if !cgroup.killed && self.idle.len() < MAX_IDLE {
+            } else if cgroup.is_reusable && self.idle.len() < MAX_IDLE {
                 self.idle.push(cgroup);
             } else {
                 let _ = fs::remove_dir(&cgroup.path);
             }
         }
     }
+}
+
+fn children(parent: &str) -> io::Result<impl Iterator<Item = io::Result<Cgroup>>> {
+    let directories =
+        fs::read_dir(parent)?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    Ok(directories.map(|entry| Cgroup::open(entry.path().display().to_string())))
 }
 
 /// The part of the tree that the agent may arrange.
@@ -133,12 +190,10 @@ fn limit_pids(base: &str, parent: &str) -> io::Result<u64> {
 
 /// Asks the processes of all commands to end, and kills those that do not.
 pub fn end_commands() -> io::Result<()> {
-    let path = format!("{}/{COMMANDS}", base());
-    let mut all = Cgroup { directory: File::open(&path)?, path, killed: false };
+    let mut all = Cgroup::open(format!("{}/{COMMANDS}", base()))?;
     let events = all.events()?;
-    for command in fs::read_dir(&all.path)?.flatten() {
-        let pids = fs::read_to_string(command.path().join("cgroup.procs")).unwrap_or_default();
-        for pid in pids.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
+    for command in children(&all.path)?.flatten() {
+        for pid in command.pids() {
             ENDING_SIGNALS.into_iter().for_each(|signal| _ = kill_process(pid, signal));
         }
     }

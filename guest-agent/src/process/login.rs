@@ -7,8 +7,8 @@ use std::path::Path;
 use ramet_protocol::agent::{Exec, Failure, Program};
 use rustix::fs::{Access, access};
 
-use super::bad_request;
 use super::user::User;
+use super::{bad_request, long_script};
 use crate::{BIN_DIRECTORY, DEFAULT_PATH};
 
 const BASH: &str = "/bin/bash";
@@ -49,6 +49,7 @@ impl Login {
         if !path.split(':').any(|directory| directory == BIN_DIRECTORY) {
             path.extend([if path.is_empty() { "" } else { ":" }, BIN_DIRECTORY]);
         }
+        long_script::move_to_environment(&mut login.argv, &mut login.environment);
         Ok(login)
     }
 

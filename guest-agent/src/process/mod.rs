@@ -2,29 +2,35 @@
 
 mod apart;
 mod cgroup;
+mod leftovers;
 mod login;
+mod long_script;
 mod stdio;
 mod user;
 mod vfork;
 
+use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
-use ramet_protocol::agent::{ENTRYPOINT_ID, Exec, Failure, FailureCode, Program};
+use ramet_protocol::agent::{ENTRYPOINT_ID, Exec, Failure, FailureCode, GUEST_PROGRAM, Program};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid};
+use rustix::termios::tcgetpgrp;
 
 use crate::{cannot, log};
 pub use apart::run_apart;
 pub use cgroup::end_commands;
 use cgroup::{Cgroup, Cgroups, Events};
+pub use leftovers::{Expectation, Leftovers};
 use login::Login;
 pub use stdio::{Streams, resize};
 pub use user::{Accounts, Credentials, User};
-use vfork::{Plan, Step};
+use vfork::{Plan, Started, Step};
 
 /// A stopped process acts on TERM only once it continues; an interactive shell ends only on HUP.
 pub const ENDING_SIGNALS: [Signal; 3] = [Signal::TERM, Signal::HUP, Signal::CONT];
@@ -33,9 +39,14 @@ pub const ENDING_SIGNALS: [Signal; 3] = [Signal::TERM, Signal::HUP, Signal::CONT
 /// container. An ordinary pid could be that of some command after a power cut, and keep it from starting.
 const ENTRYPOINT_PID: libc::pid_t = 32_000;
 
+/// The argument with which `ramet-guest` does nothing but lead a terminal's session.
+pub const LEAD_SESSION: &str = "lead-session";
+
 pub struct Process {
     pid: Pid,
     pidfd: OwnedFd,
+    /// See [`Spawner::with_session_leader`].
+    leader: Option<Pid>,
     cgroup: Option<Cgroup>,
     /// After a kill, the process counts as ended only once its cgroup is empty.
     dying: Option<Events>,
@@ -56,6 +67,7 @@ pub struct Spawner {
     cgroups: Option<Cgroups>,
     /// This process's `oom_score_adj`.
     oom_score: Option<File>,
+    leader_program: Option<String>,
 }
 
 impl Spawner {
@@ -63,9 +75,32 @@ impl Spawner {
     pub fn in_guest() -> Self {
         let cgroups = Cgroups::create().map_err(cannot("use cgroups, so a timeout may miss processes"));
         let oom_score = File::options().write(true).open("/proc/self/oom_score_adj");
-        let spawner = Self { cgroups: cgroups.map_err(log).ok(), oom_score: oom_score.map_err(log).ok() };
+        let spawner = Self {
+            cgroups: cgroups.map_err(log).ok(),
+            oom_score: oom_score.map_err(log).ok(),
+            leader_program: None,
+        };
         spawner.set_shielded(true);
-        spawner
+        spawner.with_session_leader(GUEST_PROGRAM)
+    }
+
+    /// When the leader of a terminal's session exits, the kernel sends SIGHUP to the foreground processes,
+    /// which would kill a `tee` before it has passed on the command's last output. So a process of
+    /// `program`, which is `ramet-guest`, leads the session until the command is retired.
+    pub fn with_session_leader(self, program: &str) -> Self {
+        Self { leader_program: Some(program.into()), ..self }
+    }
+
+    /// The owners of commands that still have a process.
+    pub fn owners(&self) -> io::Result<BTreeSet<String>> {
+        self.cgroups.as_ref().map_or_else(|| Ok(BTreeSet::new()), Cgroups::owners)
+    }
+
+    pub fn kill_owned(&self, owners: &[String]) -> io::Result<()> {
+        match &self.cgroups {
+            Some(cgroups) => cgroups.kill_owned(owners),
+            None => Ok(()),
+        }
     }
 
     fn set_shielded(&self, shielded: bool) {
@@ -79,7 +114,10 @@ impl Spawner {
         let Login { argv, environment } = Login::new(exec, &user, vm_id)?;
         let program = argv.first().ok_or_else(|| bad_request("the command names no program"))?;
         let (streams, child_ends) = stdio::open(exec, &user).map_err(cannot("make the command's streams"))?;
+        let leader =
+            self.leader_program.as_deref().filter(|path| exec.tty.is_some() && Path::new(path).exists());
         let plan = Plan {
+            leader: leader.map(|path| c_strings([path, LEAD_SESSION])).transpose()?,
             programs: c_strings(candidates(program, &environment["PATH"]))?,
             argv: c_strings(argv.iter().map(String::as_str))?,
             environment: c_strings(environment.iter().map(|(name, value)| format!("{name}={value}")))?,
@@ -90,8 +128,12 @@ impl Spawner {
             tty: exec.tty.is_some(),
         };
 
-        // A command without a cgroup is better than none: it may be the one that repairs the guest.
-        let cgroup = self.cgroups.as_mut().and_then(|cgroups| cgroups.take().map_err(log).ok());
+        let cgroup = match self.cgroups.as_mut().map(|cgroups| cgroups.take(exec.owner.as_deref())) {
+            // Its processes could not be ended when its owner is revoked.
+            Some(Err(error)) if exec.owner.is_some() => return Err(error.into()),
+            // A command without a cgroup is better than none: it may be the one that repairs the guest.
+            taken => taken.and_then(|taken| taken.map_err(log).ok()),
+        };
         // A child inherits the score. Changing ours twice is cheaper than a lookup of its own in /proc.
         self.set_shielded(false);
         let spawn = |pid| vfork::spawn(&plan, cgroup.as_ref().map(AsFd::as_fd), pid);
@@ -102,7 +144,9 @@ impl Spawner {
         };
         self.set_shielded(true);
         match result {
-            Ok((pid, pidfd)) => Ok(Spawned::Running(Process { pid, pidfd, cgroup, dying: None }, streams)),
+            Ok(Started { pid, pidfd, leader }) => {
+                Ok(Spawned::Running(Process { pid, pidfd, leader, cgroup, dying: None }, streams))
+            }
             Err((step, errno)) => {
                 self.release(cgroup);
                 explain(step, errno, program, exec)
@@ -112,6 +156,9 @@ impl Spawner {
 
     /// Takes back what a process that has ended was given.
     pub fn retire(&mut self, process: Process) {
+        if let Some(leader) = process.leader {
+            vfork::kill_child(leader);
+        }
         self.release(process.cgroup);
     }
 
@@ -130,6 +177,14 @@ impl Process {
     /// Signals its process group.
     pub fn signal(&self, signal: Signal) -> io::Result<()> {
         Ok(kill_process_group(self.pid, signal)?)
+    }
+
+    /// Call it before closing the terminal. The kernel then sends SIGHUP to the session's leader and to the
+    /// foreground processes, and a shell that runs a job is neither.
+    pub fn hang_up(&self, terminal: impl AsFd) {
+        if self.leader.is_some() && tcgetpgrp(terminal) != Ok(self.pid) {
+            let _ = kill_process(self.pid, Signal::HUP).and(kill_process(self.pid, Signal::CONT));
+        }
     }
 
     /// With a cgroup, this reaches the descendants that left the process group too.
@@ -190,6 +245,13 @@ fn explain(step: Step, errno: Errno, program: &str, exec: &Exec) -> Result<Spawn
         (Step::Execute, Errno::NOENT) => {
             Ok(Spawned::NotRun { exit_code: 127, message: format!("{program}: not found\n") })
         }
+        (Step::Execute, Errno::TOOBIG) => Ok(Spawned::NotRun {
+            exit_code: 126,
+            message: format!(
+                "{program}: a command and its variables have at most 2 MiB together, and each variable or \
+                 argument other than a script 128 KiB; put the text in a file\n"
+            ),
+        }),
         (Step::Execute, _) => {
             Ok(Spawned::NotRun { exit_code: 126, message: format!("{program}: {error}\n") })
         }

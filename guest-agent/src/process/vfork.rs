@@ -14,8 +14,8 @@ use std::time::Duration;
 use std::{io, mem, ptr};
 
 use rustix::io::Errno;
-use rustix::process::{self, Pid, WaitOptions};
-use rustix::{stdio, thread};
+use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
+use rustix::{stdio, termios, thread};
 
 use super::user::Credentials;
 
@@ -37,6 +37,15 @@ pub struct Plan<'a> {
     pub credentials: Option<&'a Credentials>,
     pub stdio: [BorrowedFd<'a>; 3],
     pub tty: bool,
+    /// The arguments of a program that leads the terminal's session. The command is then a second
+    /// process in that session, and also a child of this process.
+    pub leader: Option<Vec<CString>>,
+}
+
+pub struct Started {
+    pub pid: Pid,
+    pub pidfd: OwnedFd,
+    pub leader: Option<Pid>,
 }
 
 #[derive(Clone, Copy)]
@@ -51,25 +60,33 @@ struct Child<'a> {
     plan: &'a Plan<'a>,
     argv: Vec<*const c_char>,
     environment: Vec<*const c_char>,
+    /// Empty if the command leads its own session.
+    leader_argv: Vec<*const c_char>,
+    /// The end of the stack for a command that a leader starts, and that command's pid.
+    second_stack: u64,
+    second_pid: Cell<Option<Pid>>,
     failure: Cell<Option<(Step, Errno)>>,
 }
 
 #[repr(align(16))]
 struct Stack(MaybeUninit<[u8; 16 << 10]>);
 
-/// Returns the child's pid and pidfd once it runs its program. Only a child with a cgroup can be
-/// given its `pid`.
+/// Returns once the child runs its program. Only a child with a cgroup can be given its `pid`.
 pub fn spawn(
     plan: &Plan,
     cgroup: Option<BorrowedFd>,
     pid: Option<libc::pid_t>,
-) -> Result<(Pid, OwnedFd), (Step, Errno)> {
+) -> Result<Started, (Step, Errno)> {
     let pointers =
         |strings: &[CString]| strings.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect();
+    let mut second_stack = Stack(MaybeUninit::uninit());
     let child = Child {
         plan,
         argv: pointers(&plan.argv),
         environment: pointers(&plan.environment),
+        leader_argv: plan.leader.as_deref().map(pointers).unwrap_or_default(),
+        second_stack: second_stack.0.as_mut_ptr() as u64 + size_of::<Stack>() as u64,
+        second_pid: Cell::new(None),
         failure: Cell::new(None),
     };
     let mut stack = Stack(MaybeUninit::uninit());
@@ -87,31 +104,47 @@ pub fn spawn(
             let arguments = [flags, pidfd_address, 0, 0, signal, stack, stack_size, 0, pids, count, cgroup];
             let arguments = [arguments.as_ptr() as u64, size_of_val(&arguments) as u64, 0];
             // SAFETY: the flags are as required, and the stack, `pid` and `pidfd` outlive the call.
-            unsafe { clone(libc::SYS_clone3, arguments, &child) }
+            unsafe { clone(libc::SYS_clone3, arguments, enter, &child) }
         }
         // The older call works too where a seccomp filter refuses `clone3`.
         // SAFETY: as above.
         None => unsafe {
-            clone(libc::SYS_clone, [flags | signal, stack + stack_size, pidfd_address], &child)
+            clone(libc::SYS_clone, [flags | signal, stack + stack_size, pidfd_address], enter, &child)
         },
     };
     let pid = Pid::from_raw(result.max(0)).ok_or_else(|| (Step::Clone, Errno::from_raw_os_error(-result)))?;
     // SAFETY: the call succeeded, so it stored a new descriptor.
     let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
-    match child.failure.get() {
-        None => Ok((pid, pidfd)),
-        Some(failure) => {
-            let _ = process::waitpid(Some(pid), WaitOptions::empty());
-            Err(failure)
-        }
+    let started = match (child.failure.get(), child.second_pid.get()) {
+        (Some(failure), _) => Err(failure),
+        (None, None) => Ok(Started { pid, pidfd, leader: None }),
+        (None, Some(second)) => match process::pidfd_open(second, PidfdFlags::empty()) {
+            Ok(pidfd) => Ok(Started { pid: second, pidfd, leader: Some(pid) }),
+            Err(errno) => Err((Step::Prepare, errno)),
+        },
+    };
+    if started.is_err() {
+        child.second_pid.get().into_iter().chain([pid]).for_each(kill_child);
     }
+    started
 }
 
-/// Makes the system call, and runs [`enter`] in the child. Returns a pid or a negated error.
+/// Kills a child of this process, if it still runs, and reaps it.
+pub fn kill_child(pid: Pid) {
+    let _ = process::kill_process(pid, Signal::KILL);
+    let _ = process::waitpid(Some(pid), WaitOptions::empty());
+}
+
+/// Makes the system call, and runs `enter` in the child. Returns a pid or a negated error.
 ///
 /// # Safety
 /// The arguments must ask for `CLONE_VM | CLONE_VFORK` and give an unused, aligned stack.
-unsafe fn clone(call: libc::c_long, arguments: [u64; 3], child: &Child) -> i32 {
+unsafe fn clone(
+    call: libc::c_long,
+    arguments: [u64; 3],
+    enter: extern "C" fn(&Child) -> !,
+    child: &Child,
+) -> i32 {
     let result: libc::c_long;
     // SAFETY: this thread stands still until the child executes or exits. The child has its own
     // stack and never returns here.
@@ -121,9 +154,9 @@ unsafe fn clone(call: libc::c_long, arguments: [u64; 3], child: &Child) -> i32 {
             "test rax, rax",
             "jnz 2f",
             "mov rdi, r12",
-            "call {enter}",
+            "call r13",
             "2:",
-            enter = sym enter,
+            in("r13") enter,
             inlateout("rax") call => result,
             in("rdi") arguments[0],
             in("rsi") arguments[1],
@@ -137,15 +170,61 @@ unsafe fn clone(call: libc::c_long, arguments: [u64; 3], child: &Child) -> i32 {
 }
 
 extern "C" fn enter(child: &Child) -> ! {
-    let Err(failure) = become_command(child);
+    let Err(failure) = match begin_session(child.plan) {
+        Err(errno) => Err((Step::Prepare, errno)),
+        Ok(()) if child.leader_argv.is_empty() => become_command(child),
+        Ok(()) => become_leader(child),
+    };
+    fail(child, failure)
+}
+
+/// Runs the command that a leader has started, as the terminal's foreground process group.
+extern "C" fn enter_under_leader(child: &Child) -> ! {
+    let Err(failure) =
+        take_foreground().map_err(|errno| (Step::Prepare, errno)).and_then(|()| become_command(child));
+    fail(child, failure)
+}
+
+fn fail(child: &Child, failure: (Step, Errno)) -> ! {
     child.failure.set(Some(failure));
     // SAFETY: it ends only the child, and runs none of the parent's exit handlers.
     unsafe { libc::_exit(127) }
 }
 
+fn become_leader(child: &Child) -> Result<Infallible, (Step, Errno)> {
+    let flags = (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PARENT | libc::SIGCHLD) as u64;
+    // SAFETY: the flags are as required, and nothing else uses the second stack.
+    let result = unsafe { clone(libc::SYS_clone, [flags, child.second_stack, 0], enter_under_leader, child) };
+    let second =
+        Pid::from_raw(result.max(0)).ok_or_else(|| (Step::Clone, Errno::from_raw_os_error(-result)))?;
+    child.second_pid.set(Some(second));
+    if let Some(failure) = child.failure.get() {
+        return Err(failure);
+    }
+    // SAFETY: the descriptors are this child's own copies, and both lists end in a null pointer.
+    unsafe {
+        // The terminal's output ends only when no process has it open.
+        for descriptor in 0..3 {
+            libc::close(descriptor);
+        }
+        libc::execve(child.leader_argv[0], child.leader_argv.as_ptr(), [ptr::null()].as_ptr());
+    }
+    Err((Step::Prepare, Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::NOENT)))
+}
+
+fn take_foreground() -> Result<(), Errno> {
+    process::setpgid(None, None)?;
+    // SAFETY: the child has its own table of handlers. The signal would refuse it the terminal.
+    let before = unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
+    let taken = termios::tcsetpgrp(stdio::stdin(), process::getpid());
+    // SAFETY: as above.
+    unsafe { libc::signal(libc::SIGTTOU, before) };
+    taken
+}
+
 fn become_command(child: &Child) -> Result<Infallible, (Step, Errno)> {
     let plan = child.plan;
-    prepare(plan).map_err(|errno| (Step::Prepare, errno))?;
+    change_user(plan).map_err(|errno| (Step::Prepare, errno))?;
     // A user without a home starts in the agent's directory, which is the root.
     let _ = process::chdir(plan.home.as_c_str());
     if let Some(workdir) = &plan.workdir {
@@ -164,7 +243,7 @@ fn become_command(child: &Child) -> Result<Infallible, (Step, Errno)> {
     Err((Step::Execute, reason))
 }
 
-fn prepare(plan: &Plan) -> Result<(), Errno> {
+fn begin_session(plan: &Plan) -> Result<(), Errno> {
     // An ignored signal stays so in the new program. Rust ignores the first, and `nohup` and a shell's
     // `&` the others, which a terminal sends.
     for signal in [libc::SIGPIPE, libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
@@ -179,6 +258,10 @@ fn prepare(plan: &Plan) -> Result<(), Errno> {
     if plan.tty {
         process::ioctl_tiocsctty(input)?;
     }
+    Ok(())
+}
+
+fn change_user(plan: &Plan) -> Result<(), Errno> {
     // These are the bare system calls. The C library's would change the parent's threads too.
     if let Some(Credentials { uid, gid, groups }) = plan.credentials {
         if !uid.is_root() {

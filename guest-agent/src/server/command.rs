@@ -11,9 +11,10 @@ use rustix::io::Errno;
 use rustix::process::Signal;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use super::drain::Drain;
 use super::kept::Kept;
 use super::{Interest, readable};
-use crate::process::{self, Process, Spawned};
+use crate::process::{self, Leftovers, Process, Spawned};
 
 /// How much of a command's text is listed.
 const SUMMARY_CHARS: usize = ramet_protocol::limits::LISTED_COMMAND_CHARS;
@@ -31,6 +32,7 @@ pub struct Command {
     pid: Option<u32>,
     pub is_detached: bool,
     user: String,
+    owner: Option<String>,
     terminal: Option<String>,
     tty: Option<WindowSize>,
     started_at_ms: u64,
@@ -42,7 +44,7 @@ pub struct Command {
 }
 
 enum State {
-    Running(Running),
+    Running(Box<Running>),
     Ended(Exited, Instant),
 }
 
@@ -57,6 +59,9 @@ struct Running {
     deadline: Option<Instant>,
     timed_out: bool,
     note: Option<String>,
+    leftovers: Leftovers,
+    /// From the exit of the process on: its status, and the wait for the rest of its output.
+    exited: Option<(i32, Drain)>,
 }
 
 #[derive(Clone, Copy)]
@@ -78,6 +83,7 @@ impl Command {
         let mut kept = Kept::default();
         let (pid, state) = match spawned {
             Spawned::Running(process, streams) => {
+                let own_input = streams.input.as_ref().and_then(|input| rustix::fs::fstat(input).ok());
                 let running = Running {
                     process,
                     input: streams.input,
@@ -89,8 +95,10 @@ impl Command {
                         .and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms))),
                     timed_out: false,
                     note: exec.note.clone(),
+                    leftovers: Leftovers::new(own_input.map(|input| input.st_ino)),
+                    exited: None,
                 };
-                (Some(running.process.pid()), State::Running(running))
+                (Some(running.process.pid()), State::Running(Box::new(running)))
             }
             Spawned::NotRun { exit_code, message } => {
                 kept.push(Kind::ErrorData, message.as_bytes());
@@ -110,6 +118,7 @@ impl Command {
             pid,
             is_detached: exec.detached,
             user,
+            owner: exec.owner.clone(),
             terminal,
             tty: exec.tty,
             started_at_ms,
@@ -177,11 +186,24 @@ impl Command {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.running()?.deadline
+        let running = self.running()?;
+        running.deadline.into_iter().chain(running.exited.as_ref().map(|(_, drain)| drain.next_look())).min()
+    }
+
+    /// Of a command that runs.
+    pub fn owner(&self) -> Option<&String> {
+        self.running().and(self.owner.as_ref())
+    }
+
+    pub fn kill(&mut self) {
+        if let State::Running(running) = &mut self.state {
+            running.process.kill_tree();
+        }
     }
 
     pub fn enforce_timeout(&mut self, now: Instant) {
         if let State::Running(running) = &mut self.state
+            && running.exited.is_none()
             && running.deadline.take_if(|deadline| *deadline <= now).is_some()
         {
             if running.timed_out {
@@ -195,12 +217,18 @@ impl Command {
 
     /// A signal that comes after the end has nothing left to do.
     pub fn signal(&self, signal: Signal) -> io::Result<()> {
-        self.running().map_or(Ok(()), |running| running.process.signal(signal))
+        let Some(running) = self.running() else { return Ok(()) };
+        let sent = running.process.signal(signal);
+        // Its process group may be empty by now.
+        if running.exited.is_some() { Ok(()) } else { sent }
     }
 
     /// Closes the agent's ends, for which a terminal sends SIGHUP. A pipe first takes the last input.
     pub fn hang_up(&mut self) {
         if let State::Running(running) = &mut self.state {
+            if let (Some(_), Some(terminal), None) = (self.tty, &running.input, &running.exited) {
+                running.process.hang_up(terminal);
+            }
             running.outputs = [None, None];
             if self.tty.is_some() || running.unread_input.is_empty() {
                 (running.input, running.unread_input) = (None, Vec::new());
@@ -216,7 +244,8 @@ impl Command {
                 Some((Event::Output(index), readable(output)))
             };
             let input = input.map(|input| (Event::Input, (input.as_fd(), PollFlags::OUT)));
-            [input, output(0), output(1), Some((Event::Exit, running.process.end()))]
+            let exit = running.exited.is_none().then(|| (Event::Exit, running.process.end()));
+            [input, output(0), output(1), exit]
         });
         interests.into_iter().flatten().flatten()
     }
@@ -269,12 +298,16 @@ impl Command {
         buffer: &mut [u8],
         forward: &mut impl FnMut(Kind, &[u8]),
     ) -> usize {
-        let State::Running(Running { outputs, .. }) = &mut self.state else { return 0 };
+        let State::Running(running) = &mut self.state else { return 0 };
+        let Running { outputs, exited, .. } = &mut **running;
         match outputs[index].as_ref().and_then(|output| read_some(output, buffer)) {
             Some([]) => 0,
             Some(bytes) => {
                 if !self.is_session {
                     self.kept.push(OUTPUT_KINDS[index], bytes);
+                }
+                if let Some((_, drain)) = exited {
+                    drain.on_output(bytes.len());
                 }
                 forward(OUTPUT_KINDS[index], bytes);
                 bytes.len()
@@ -286,12 +319,46 @@ impl Command {
         }
     }
 
-    /// Ends the command if its process has ended. It does not wait for the end of the output, which
-    /// a background process may hold open and go on filling, but takes what can be there now.
-    pub fn reap(&mut self, buffer: &mut [u8], forward: &mut impl FnMut(Kind, &[u8])) -> Option<Remains> {
-        let running = self.running()?;
-        let (exit_code, timed_out) = (running.process.reap()?, running.timed_out);
-        let exit = Exited { exit_code: if timed_out { TIMED_OUT_STATUS } else { exit_code }, timed_out };
+    /// Notes the exit of the process, if it has ended. The command ends in [`Self::end_if_drained`].
+    pub fn reap(&mut self, buffer: &mut [u8], forward: &mut impl FnMut(Kind, &[u8])) {
+        let State::Running(running) = &mut self.state else { return };
+        let Some(exit_code) = running.process.reap() else { return };
+        running.exited = Some((exit_code, Drain::new(Instant::now())));
+        // Most commands leave nothing behind, and this finds the end of their output.
+        self.read_what_waits(buffer, forward);
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.running().is_some_and(|running| running.exited.is_some())
+    }
+
+    /// Ends a command whose process has exited, once its output has ended or no more is expected. A
+    /// background process may hold the output open and go on filling it. `is_held` says that a slow client
+    /// holds the output back.
+    pub fn end_if_drained(
+        &mut self,
+        is_held: bool,
+        buffer: &mut [u8],
+        forward: &mut impl FnMut(Kind, &[u8]),
+    ) -> Option<Remains> {
+        let State::Running(running) = &mut self.state else { return None };
+        let exit = running.exit_if_drained(is_held)?;
+        self.read_what_waits(buffer, forward);
+        self.ended_at_ms = Some(unix_millis());
+        let State::Running(running) = std::mem::replace(&mut self.state, State::Ended(exit, Instant::now()))
+        else {
+            return None;
+        };
+        Some(Remains {
+            exit,
+            process: running.process,
+            outputs: running.outputs.into_iter().flatten().collect(),
+        })
+    }
+
+    /// Takes as much as the outputs can hold.
+    fn read_what_waits(&mut self, buffer: &mut [u8], forward: &mut impl FnMut(Kind, &[u8])) {
+        let Some(running) = self.running() else { return };
         let capacities = running.outputs.each_ref().map(|output| {
             output
                 .as_ref()
@@ -304,16 +371,28 @@ impl Command {
                 left = left.saturating_sub(count);
             }
         }
-        self.ended_at_ms = Some(unix_millis());
-        let State::Running(running) = std::mem::replace(&mut self.state, State::Ended(exit, Instant::now()))
-        else {
-            return None;
-        };
-        Some(Remains {
-            exit,
-            process: running.process,
-            outputs: running.outputs.into_iter().flatten().collect(),
-        })
+    }
+}
+
+impl Running {
+    fn exit_if_drained(&mut self, is_held: bool) -> Option<Exited> {
+        let (exit_code, drain) = self.exited.as_mut()?;
+        let now = Instant::now();
+        if !self.timed_out && self.outputs.iter().any(Option::is_some) {
+            if self.deadline.is_some_and(|deadline| deadline <= now) {
+                // A filter is part of the command, and a background job is not.
+                if drain.has_filter() {
+                    self.timed_out = true;
+                    self.process.kill_tree();
+                }
+            } else if now < drain.next_look()
+                || !drain.is_over(now, self.leftovers.look(&self.process), is_held)
+            {
+                return None;
+            }
+        }
+        let exit_code = if self.timed_out { TIMED_OUT_STATUS } else { *exit_code };
+        Some(Exited { exit_code, timed_out: self.timed_out })
     }
 }
 

@@ -1,17 +1,20 @@
 //! The agent's one loop, which serves every connection and command.
 //!
-//! Nothing in it waits for a peer, and it has no timer but the timeouts of commands and calls, and the
-//! entry point's next start. Only what waits for the disk, the console or the guest's servers gets a thread.
+//! Nothing in it waits for a peer, and it has no timer but the timeouts of commands and calls, the looks at
+//! what a command has left behind, and the entry point's next start. Only what waits for the disk, the console
+//! or the guest's servers gets a thread.
 
 mod calls;
 mod command;
 mod connection;
 mod dial;
+mod drain;
 mod entrypoint;
 mod files;
 mod forward;
 mod kept;
 mod notices;
+mod owners;
 mod requests;
 mod tunnel;
 
@@ -127,6 +130,7 @@ impl<M: Machine> Server<M> {
             }
             let now = Instant::now();
             self.commands.values_mut().for_each(|command| command.enforce_timeout(now));
+            self.end_drained_commands();
             (0..self.connections.len()).for_each(|index| self.serve(index));
             self.calls.tend(self.connections.iter_mut().find(|connection| connection.carries_calls));
             self.connections.retain(Connection::is_open);
@@ -146,11 +150,8 @@ impl<M: Machine> Server<M> {
             connection.interest().into_iter().for_each(|interest| watch(Source::Connection(index), interest));
         }
         for (key, command) in &self.commands {
-            // A slow reader holds the command back, as a pipe would.
-            let held =
-                self.connections.iter().any(|other| other.following == Some(*key) && other.is_behind());
             command
-                .interests(held)
+                .interests(self.is_held(*key))
                 .for_each(|(event, interest)| watch(Source::Command(*key, event), interest));
         }
         self.strays.iter().for_each(|(key, stray)| watch(Source::Stray(*key), readable(stray)));
@@ -191,40 +192,53 @@ impl<M: Machine> Server<M> {
 
     fn on_command(&mut self, key: Key, event: Event) {
         let Some(command) = self.commands.get_mut(&key) else { return };
-        let connections = &mut self.connections;
-        let is_entrypoint = command.id() == ENTRYPOINT_ID;
-        let mut forward = |kind: Kind, bytes: &[u8]| {
-            followers(connections, key).filter(|to| !to.only_feeds).for_each(|to| to.data(kind, bytes));
-            if is_entrypoint {
-                self.entrypoint.show(bytes);
-            }
-        };
+        let mut forward = output_sink(&mut self.connections, &mut self.entrypoint, key, command);
         match event {
             Event::Input => command.flush_input(),
             Event::Output(index) => _ = command.read_output(index, &mut self.buffer, &mut forward),
-            Event::Exit => {
-                let Some(mut remains) = command.reap(&mut self.buffer, &mut forward) else { return };
-                for follower in followers(connections, key) {
-                    follower.following = None;
-                    follower.reply(&Reply::Exited(remains.exit));
-                    follower.flush();
-                }
-                if is_entrypoint {
-                    if remains.exit.exit_code != 0 {
-                        // What it left behind would be in the way of its next start.
-                        remains.process.kill_tree();
-                    }
-                    self.entrypoint.on_exit(remains.exit.exit_code);
-                }
-                // The caller has its answer, and does not wait for the tidying up.
-                self.spawner.retire(remains.process);
-                for output in remains.outputs {
-                    let key = self.new_key();
-                    self.strays.insert(key, output);
-                }
-                self.forget_old_commands();
-            }
+            Event::Exit => command.reap(&mut self.buffer, &mut forward),
         }
+    }
+
+    fn end_drained_commands(&mut self) {
+        let draining = self.commands.iter().filter(|(_, command)| command.is_draining());
+        for key in draining.map(|(key, _)| *key).collect::<Vec<_>>() {
+            self.end_if_drained(key);
+        }
+    }
+
+    fn end_if_drained(&mut self, key: Key) {
+        let is_held = self.is_held(key);
+        let Some(command) = self.commands.get_mut(&key) else { return };
+        let remains = {
+            let mut forward = output_sink(&mut self.connections, &mut self.entrypoint, key, command);
+            command.end_if_drained(is_held, &mut self.buffer, &mut forward)
+        };
+        let Some(mut remains) = remains else { return };
+        for follower in followers(&mut self.connections, key) {
+            follower.following = None;
+            follower.reply(&Reply::Exited(remains.exit));
+            follower.flush();
+        }
+        if command.id() == ENTRYPOINT_ID {
+            if remains.exit.exit_code != 0 {
+                // What it left behind would be in the way of its next start.
+                remains.process.kill_tree();
+            }
+            self.entrypoint.on_exit(remains.exit.exit_code);
+        }
+        // The caller has its answer, and does not wait for the tidying up.
+        self.spawner.retire(remains.process);
+        for output in remains.outputs {
+            let key = self.new_key();
+            self.strays.insert(key, output);
+        }
+        self.forget_old_commands();
+    }
+
+    /// A slow reader holds the command back, as a pipe would.
+    fn is_held(&self, key: Key) -> bool {
+        self.connections.iter().any(|other| other.following == Some(key) && other.is_behind())
     }
 
     /// After a resume or a fork, that is all of them.
@@ -275,4 +289,20 @@ fn readable(fd: &impl AsFd) -> Interest<'_> {
 
 fn followers(connections: &mut [Connection], key: Key) -> impl Iterator<Item = &mut Connection> {
     connections.iter_mut().filter(move |connection| connection.following == Some(key))
+}
+
+/// Passes a command's output to those who follow it, and that of the entry point to the console too.
+fn output_sink<'a>(
+    connections: &'a mut [Connection],
+    keeper: &'a mut Keeper,
+    key: Key,
+    command: &Command,
+) -> impl FnMut(Kind, &[u8]) + use<'a> {
+    let is_entrypoint = command.id() == ENTRYPOINT_ID;
+    move |kind, bytes| {
+        followers(connections, key).filter(|to| !to.only_feeds).for_each(|to| to.data(kind, bytes));
+        if is_entrypoint {
+            keeper.show(bytes);
+        }
+    }
 }

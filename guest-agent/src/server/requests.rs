@@ -2,7 +2,9 @@
 
 use ramet_protocol::agent::frame::{Frame, Kind};
 use ramet_protocol::agent::{ENTRYPOINT_ID, Exec, Failure, FailureCode, Input, Reply, Request, VERSION};
-use ramet_protocol::limits::{MAX_COMMAND_ID_BYTES, MAX_COMMAND_NOTE_BYTES, MAX_RUNNING_COMMANDS};
+use ramet_protocol::limits::{
+    MAX_COMMAND_ID_BYTES, MAX_COMMAND_NOTE_BYTES, MAX_OWNER_BYTES, MAX_RUNNING_COMMANDS,
+};
 use rustix::process::Signal;
 
 use super::command::Command;
@@ -133,6 +135,15 @@ impl<M: Machine> Server<M> {
             Request::Describe { path, user, depth } => hand_over(Operation::Describe { depth }, path, user)?,
             Request::Rename { path, user, to } => hand_over(Operation::Rename { to }, path, user)?,
             Request::GrowDisk { bytes } => hand_over(Operation::Grow(M::grow_disk, bytes), "/".into(), None)?,
+            Request::Flush => hand_over(Operation::Flush, "/".into(), None)?,
+            Request::ListOwners { after } => {
+                let owners = self.list_owners(&after)?;
+                self.connections[index].reply(&Reply::Owners { owners });
+            }
+            Request::EndOwned { owners } => {
+                self.end_owned(&owners)?;
+                self.connections[index].reply(&Reply::Done);
+            }
             Request::Wishes => {
                 let mut wishes = Board::within(self.machine.directory()).read();
                 wishes.wake_at = wishes.wake_at.into_iter().chain(self.calls.first_timeout()).min();
@@ -174,6 +185,10 @@ impl<M: Machine> Server<M> {
         }
         if exec.note.as_ref().is_some_and(|note| note.len() > MAX_COMMAND_NOTE_BYTES) {
             let message = format!("a command's note is at most {MAX_COMMAND_NOTE_BYTES} bytes");
+            return Err(Failure::new(FailureCode::BadRequest, message));
+        }
+        if exec.owner.as_ref().is_some_and(|owner| !(1..=MAX_OWNER_BYTES).contains(&owner.len())) {
+            let message = format!("the name of a command's owner has 1 to {MAX_OWNER_BYTES} bytes");
             return Err(Failure::new(FailureCode::BadRequest, message));
         }
         if self.commands.values().filter(|command| command.exit().is_none()).count() >= MAX_RUNNING_COMMANDS {

@@ -7,6 +7,7 @@
 mod attributes;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
+mod open_file;
 mod requests;
 mod wire;
 

@@ -1,4 +1,4 @@
-//! What each SFTP request does.
+//! What each SFTP request does. A change is on disk before its reply, and written data once its file is closed.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Metadata, ReadDir};
@@ -12,8 +12,10 @@ use rustix::fs::{CWD, Mode, OFlags, RenameFlags, StatVfs, fstatvfs, renameat_wit
 use rustix::io::Errno;
 
 use super::attributes::{self, Attributes};
+use super::open_file::OpenFile;
 use super::success;
 use super::wire::{Fields, Packet};
+use crate::durable::sync_entry;
 use crate::invalid;
 use crate::process::{Accounts, User};
 
@@ -61,16 +63,22 @@ const ENTRIES_AT_ONCE: usize = 100;
 pub struct Session {
     handles: BTreeMap<[u8; 8], Handle>,
     last_handle: u64,
+    /// The file that the last request wrote to. Any other request must find it at its full length.
+    last_written: Option<[u8; 8]>,
 }
 
 enum Handle {
-    File(File),
+    File(OpenFile),
     Directory(ReadDir),
 }
 
 impl Session {
     pub fn answer(&mut self, kind: u8, id: u32, fields: &mut Fields) -> io::Result<Packet> {
         let describe = |status: Metadata| Ok(attributes::put(Packet::new(ATTRS, id), &status));
+        if kind == WRITE {
+            return self.write(fields).map(|()| success(id));
+        }
+        self.catch_up()?;
         match kind {
             OPEN => return self.keep(id, || open(fields).map(Handle::File)),
             OPENDIR => return self.keep(id, || fs::read_dir(fields.path()?).map(Handle::Directory)),
@@ -82,25 +90,27 @@ impl Session {
             REALPATH => return Ok(name(id, &real_path(fields.path()?)?)),
             READLINK => return Ok(name(id, &fields.path()?.read_link()?)),
             EXTENDED => return self.extended(id, fields),
-            CLOSE => drop(self.handles.remove(fields.bytes()?).ok_or_else(no_such_handle)?),
-            WRITE => {
-                let (file, offset) = (self.file(fields)?, fields.u64()?);
-                file.write_all_at(fields.bytes()?, offset)?;
-            }
+            CLOSE => match self.handles.remove(fields.bytes()?).ok_or_else(no_such_handle)? {
+                Handle::File(file) => file.close()?,
+                Handle::Directory(_) => {}
+            },
             SETSTAT => set_attributes(fields, true)?,
             FSETSTAT => {
                 let file = self.file(fields)?;
                 Attributes::read(fields)?.give_to_file(file)?;
             }
-            REMOVE => fs::remove_file(fields.path()?)?,
+            REMOVE => change(fields.path()?, fs::remove_file)?,
             MKDIR => {
                 let path = fields.path()?;
-                DirBuilder::new().mode(Attributes::read(fields)?.mode.unwrap_or(0o777)).create(path)?;
+                let mode = Attributes::read(fields)?.mode.unwrap_or(0o777);
+                change(path, |path| DirBuilder::new().mode(mode).create(path))?;
             }
-            RMDIR => fs::remove_dir(fields.path()?)?,
-            RENAME => renameat_with(CWD, fields.path()?, CWD, fields.path()?, RenameFlags::NOREPLACE)?,
+            RMDIR => change(fields.path()?, fs::remove_dir)?,
+            RENAME => {
+                give_name(fields, |from, to| Ok(renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?))?
+            }
             // The target comes first: clients follow OpenSSH, which has the draft's order reversed.
-            SYMLINK => symlink(fields.path()?, fields.path()?)?,
+            SYMLINK => give_name(fields, |target, link| symlink(target, link))?,
             _ => return Err(unsupported(kind)),
         }
         Ok(success(id))
@@ -108,8 +118,8 @@ impl Session {
 
     fn extended(&mut self, id: u32, fields: &mut Fields) -> io::Result<Packet> {
         match fields.bytes()? {
-            b"posix-rename@openssh.com" => fs::rename(fields.path()?, fields.path()?)?,
-            b"hardlink@openssh.com" => fs::hard_link(fields.path()?, fields.path()?)?,
+            b"posix-rename@openssh.com" => give_name(fields, |from, to| fs::rename(from, to))?,
+            b"hardlink@openssh.com" => give_name(fields, |from, to| fs::hard_link(from, to))?,
             b"fsync@openssh.com" => self.file(fields)?.sync_all()?,
             b"lsetstat@openssh.com" => set_attributes(fields, false)?,
             b"statvfs@openssh.com" => return Ok(file_system(id, &statvfs(fields.path()?)?)),
@@ -124,6 +134,24 @@ impl Session {
         Ok(success(id))
     }
 
+    fn write(&mut self, fields: &mut Fields) -> io::Result<()> {
+        let handle: [u8; 8] = fields.bytes()?.try_into().map_err(|_| no_such_handle())?;
+        if self.last_written != Some(handle) {
+            self.catch_up()?;
+        }
+        let Some(Handle::File(file)) = self.handles.get_mut(&handle) else { return Err(no_such_handle()) };
+        self.last_written = Some(handle);
+        let offset = fields.u64()?;
+        file.write(fields.bytes()?, offset)
+    }
+
+    fn catch_up(&mut self) -> io::Result<()> {
+        match self.last_written.take().and_then(|handle| self.handles.get_mut(&handle)) {
+            Some(Handle::File(file)) => file.catch_up(),
+            _ => Ok(()),
+        }
+    }
+
     fn keep(&mut self, id: u32, open: impl FnOnce() -> io::Result<Handle>) -> io::Result<Packet> {
         if self.handles.len() >= MAX_SFTP_HANDLES {
             return Err(io::Error::other(format!("a session has at most {MAX_SFTP_HANDLES} files open")));
@@ -135,7 +163,7 @@ impl Session {
 
     fn file(&self, fields: &mut Fields) -> io::Result<&File> {
         match self.handles.get(fields.bytes()?) {
-            Some(Handle::File(file)) => Ok(file),
+            Some(Handle::File(open)) => Ok(open.file()),
             _ => Err(no_such_handle()),
         }
     }
@@ -162,13 +190,25 @@ impl Session {
     }
 }
 
-fn open(fields: &mut Fields) -> io::Result<File> {
+/// Changes the entry at `path`, and syncs it.
+fn change<'a>(path: &'a Path, act: impl FnOnce(&'a Path) -> io::Result<()>) -> io::Result<()> {
+    act(path)?;
+    sync_entry(path)
+}
+
+/// For a request with two paths, of which the second is the entry that it makes.
+fn give_name(fields: &mut Fields, act: impl FnOnce(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
+    let from = fields.path()?;
+    change(fields.path()?, |to| act(from, to))
+}
+
+fn open(fields: &mut Fields) -> io::Result<OpenFile> {
     let (path, wanted) = (fields.path()?, fields.u32()?);
     let access = [OFlags::RDONLY, OFlags::RDONLY, OFlags::WRONLY, OFlags::RDWR][wanted as usize & 3];
     let others = [(4, OFlags::APPEND), (8, OFlags::CREATE), (16, OFlags::TRUNC), (32, OFlags::EXCL)];
     let flags = others.iter().filter(|(bit, _)| wanted & bit != 0).fold(access, |all, (_, flag)| all | *flag);
     let mode = Mode::from_raw_mode(Attributes::read(fields)?.mode.unwrap_or(0o666));
-    Ok(rustix::fs::open(path, flags | OFlags::NOCTTY, mode)?.into())
+    Ok(OpenFile::new(rustix::fs::open(path, flags | OFlags::NOCTTY, mode)?.into(), flags))
 }
 
 fn read(id: u32, file: &File, offset: u64, length: u32) -> io::Result<Packet> {
@@ -181,7 +221,8 @@ fn read(id: u32, file: &File, offset: u64, length: u32) -> io::Result<Packet> {
 
 fn set_attributes(fields: &mut Fields, follow_link: bool) -> io::Result<()> {
     let path = fields.path()?;
-    Attributes::read(fields)?.give_to_path(path, follow_link)
+    let attributes = Attributes::read(fields)?;
+    change(path, |path| attributes.give_to_path(path, follow_link))
 }
 
 /// Its last part may be missing: a client asks about a directory before it makes it.

@@ -4,6 +4,9 @@ mod calls;
 mod commands;
 mod entrypoint;
 mod files;
+mod late_output;
+mod long_scripts;
+mod owners;
 mod sessions;
 mod tunnels;
 
@@ -61,7 +64,8 @@ impl Agent {
         let machine = Unchanged(String::new(), own.path().into());
         let listener = UnixListener::bind(directory.path().join("socket")).unwrap();
         listener.set_nonblocking(true).unwrap();
-        thread::spawn(|| Server::new(listener.into(), machine, Spawner::default()).run());
+        let spawner = Spawner::default().with_session_leader(env!("CARGO_BIN_EXE_ramet-guest"));
+        thread::spawn(|| Server::new(listener.into(), machine, spawner).run());
         Self(directory, own)
     }
 

@@ -102,6 +102,10 @@ impl<S: Read + Write> Client<S> {
         self.stream.get_ref()
     }
 
+    pub fn stream_mut(&mut self) -> &mut S {
+        self.stream.get_mut()
+    }
+
     /// Gives the guest its identity, the time and fresh entropy. Returns the agent's version.
     pub fn hello(&mut self, vm_id: &str, host_name: &str) -> Result<u32, Error> {
         self.greet(vm_id, host_name, None, Instance::default())
@@ -168,6 +172,24 @@ impl<S: Read + Write> Client<S> {
         match self.request(&Request::Shutdown)? {
             Reply::Done => Ok(()),
             _ => Err(out_of_turn()),
+        }
+    }
+
+    /// The next page of [`Request::ListOwners`].
+    pub fn owners(&mut self, after: String) -> Result<Vec<String>, Error> {
+        match self.request(&Request::ListOwners { after })? {
+            Reply::Owners { owners } => Ok(owners),
+            _ => Err(out_of_turn()),
+        }
+    }
+
+    /// Skips output, and returns the next reply.
+    pub fn next_reply(&mut self) -> Result<Reply, Error> {
+        loop {
+            let frame = self.receive()?;
+            if frame.kind == Kind::Message {
+                return reply(&frame);
+            }
         }
     }
 

@@ -15,10 +15,12 @@
 //! | `Feed` | data, [`Input`] | `Started`, `Done` or `Failed` for each frame, `Exited` |
 //! | `Note` | | `Note` |
 //! | `Home` | | `Home` |
-//! | `Signal`, `Shutdown` | | `Done` |
+//! | `Signal`, `Shutdown`, `EndOwned` | | `Done` |
+//! | `ListOwners` | | `Owners` |
 //! | `ListCommands` | | `Commands` |
 //! | `Wishes` | | `Wishes` |
 //! | `GrowDisk`, `MakeDirectory`, `Remove`, `Rename` | | `Done` |
+//! | `Flush` | | `Ready` at once, then `Done` |
 //! | `Describe` | | `Entries` |
 //! | `Stat` | | `Status` |
 //! | `Watch` | | `Ready`, then `Changed` until the host leaves; `Done` if the path goes |
@@ -53,7 +55,7 @@ pub use calls::{Answer, BUDGET_NOTICE, Call, CallId, Instance, Notices, Origin, 
 pub use files::{ChangeKind, DirectoryEntry, Entry, FileChange, FileKind, FileStatus};
 pub use rationed::Rationed;
 
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 /// The first version that knows [`Request::Connect`].
 pub const CONNECT_VERSION: u32 = 2;
 /// The first version that knows entry points, ids in [`Exec`], users in file operations, and the
@@ -63,6 +65,10 @@ pub const FULL_VERSION: u32 = 3;
 pub const TERMINAL_VERSION: u32 = 4;
 /// The first version that knows [`Request::Calls`].
 pub const CALLS_VERSION: u32 = 5;
+/// The first version that knows [`Request::Flush`], and that answers a change of files only once it is on disk.
+pub const FLUSH_VERSION: u32 = 6;
+/// The first version that knows [`Exec::owner`].
+pub const OWNER_VERSION: u32 = 6;
 /// Where the agent's program is in every guest.
 pub const GUEST_PROGRAM: &str = "/run/ramet/bin/ramet-guest";
 /// The id of the command that runs an image's entry point.
@@ -222,6 +228,25 @@ pub enum Request {
     Notices {
         notices: Notices,
     },
+    /// Writes everything that the guest's programs have written to its disk.
+    Flush,
+    /// Asks which [`Exec::owner`]s still have a process. The reply has the first few that sort after
+    /// `after`, and is empty if there are no more.
+    ListOwners {
+        after: String,
+    },
+    /// Kills the commands of these owners, and every process that their commands have left behind.
+    EndOwned {
+        owners: Vec<String>,
+    },
+}
+
+impl Request {
+    /// What makes an agent of this version write the guest's changes to its disk. An older one runs the
+    /// image's `sync`, and answers as it does any [`Request::Session`].
+    pub fn flush_for(version: u32) -> Self {
+        if version >= FLUSH_VERSION { Self::Flush } else { Self::Session(Exec::argv(["sync"])) }
+    }
 }
 
 /// A TCP address as the guest sees it, and the user whose socket is to have it.
@@ -302,6 +327,9 @@ pub struct Exec {
     /// Any text, which the agent keeps for the host while the command runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
+    /// The host's name for whoever started it, which also covers all of its descendants.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
 }
 
 impl Exec {
@@ -358,6 +386,7 @@ pub enum Reply {
     Entries { entries: Vec<Entry> },
     Note { note: Option<String> },
     Home { path: String },
+    Owners { owners: Vec<String> },
     Status(FileStatus),
     Changed(FileChange),
     Listening { port: u16 },

@@ -23,6 +23,15 @@ impl Rationed {
         &self.stream
     }
 
+    pub fn add_time(&mut self, time: Duration) {
+        self.deadline += time;
+    }
+
+    /// Allows as many bytes again as at the start, for the next reply.
+    pub fn renew_bytes(&mut self) {
+        self.bytes_left = MAX_SHORT_EXCHANGE_BYTES;
+    }
+
     fn time_left(&self) -> io::Result<Duration> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         if left.is_zero() { Err(ErrorKind::TimedOut.into()) } else { Ok(left) }

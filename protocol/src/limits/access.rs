@@ -27,3 +27,8 @@ pub const API_IDLE_SECONDS: u64 = 120;
 pub const MAX_API_HEAD_BYTES: usize = 256 << 10;
 /// The longest name of a terminal.
 pub const MAX_TERMINAL_NAME_BYTES: usize = 64;
+/// How long a revocation waits for a running guest to end the processes that it covers. The daemon then
+/// replies, and keeps trying. Ten times this on an emulated host.
+pub const REVOCATION_SECONDS: u64 = 5;
+/// How long a client's machine may leave TCP's keepalive probes unanswered before it counts as gone.
+pub const API_VANISHED_SECONDS: u64 = 180;

@@ -20,3 +20,14 @@ pub const DISK_GROWTH_SECONDS: u64 = 30;
 pub const MAX_COMMAND_NOTE_BYTES: usize = 8 << 10;
 /// The most entries that one request describes in full.
 pub const MAX_DESCRIBED_ENTRIES: usize = 10_000;
+/// How long a guest has to write its changes to its disk before a suspend. Ten times this on an emulated host.
+pub const GUEST_FLUSH_SECONDS: u64 = 30;
+/// After a command's process has ended, how long a filter of its output, such as `tee`, may do nothing
+/// before the command ends without it, and how long it may take in all.
+pub const FILTER_IDLE_SECONDS: u64 = 30;
+pub const FILTER_SECONDS: u64 = 300;
+/// How long the command then waits for a process that may be a background job instead.
+pub const BACKGROUND_OUTPUT_SECONDS: u64 = 5;
+/// The longest name of a command's owner, and how many of them an agent lists in one reply.
+pub const MAX_OWNER_BYTES: usize = 256;
+pub const MAX_LISTED_OWNERS: usize = 32;

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use ramet_protocol::agent::{DirectoryEntry, Entry, FileKind, FileStatus, Reply};
 use ramet_protocol::limits::{MAX_DESCRIBED_ENTRIES, MAX_DIRECTORY_ENTRIES};
 
+use crate::durable::sync_entry;
 use crate::invalid;
 use crate::process::Accounts;
 
@@ -96,14 +97,16 @@ fn status_of(path: &Path, accounts: &Accounts) -> io::Result<FileStatus> {
 }
 
 pub fn make_directory(path: &Path, recursive: bool) -> io::Result<Reply> {
-    fs::DirBuilder::new().recursive(recursive).create(path).map(|()| Reply::Done)
+    fs::DirBuilder::new().recursive(recursive).create(path)?;
+    sync_entry(path).map(|()| Reply::Done)
 }
 
 pub fn rename(path: &Path, to: &Path) -> io::Result<Reply> {
     // So that no directory is made for what is not there.
     path.symlink_metadata()?;
     to.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::rename(path, to).map(|()| Reply::Done)
+    fs::rename(path, to)?;
+    sync_entry(to).map(|()| Reply::Done)
 }
 
 pub fn remove(path: &Path, recursive: bool) -> io::Result<Reply> {
@@ -111,9 +114,9 @@ pub fn remove(path: &Path, recursive: bool) -> io::Result<Reply> {
     let path = path.parent().zip(path.file_name()).map(|(parent, name)| parent.join(name));
     let path = path.ok_or_else(|| invalid("the root, or a path that ends in \"..\", is not removed"))?;
     match path.symlink_metadata()?.is_dir() {
-        true if recursive => fs::remove_dir_all(path),
-        true => fs::remove_dir(path),
-        false => fs::remove_file(path),
+        true if recursive => fs::remove_dir_all(&path)?,
+        true => fs::remove_dir(&path)?,
+        false => fs::remove_file(&path)?,
     }
-    .map(|()| Reply::Done)
+    sync_entry(&path).map(|()| Reply::Done)
 }

@@ -1,5 +1,5 @@
 //! Operations on files. Each has a thread, which may wait for the disk, and for a user other
-//! than root a process.
+//! than root a process. One that changes files replies once the change is on disk.
 
 mod entries;
 mod stream;
@@ -17,6 +17,7 @@ use ramet_protocol::agent::{Failure, Reply};
 use rustix::io::ioctl_fionbio;
 
 use super::connection::Connection;
+use crate::durable::{sync_entry, sync_tree};
 use crate::process::{Credentials, User, run_apart};
 use crate::{cannot, invalid};
 use stream::{Incoming, reply, send};
@@ -51,6 +52,7 @@ pub enum Operation {
     Watch {
         recursive: bool,
     },
+    Flush,
     /// How to grow the file system, and to what size.
     Grow(fn(u64) -> io::Result<()>, u64),
 }
@@ -118,12 +120,19 @@ impl Job {
             }
             Operation::Write { mode, owner } => {
                 let owner = credentials(owner)?.map(|owner| (owner.uid.as_raw(), owner.gid.as_raw()));
-                incoming.receive(|input| ramet_archive::write_file(path, input, Attributes { mode, owner }))
+                incoming.receive(|input| {
+                    ramet_archive::write_file(path, input, Attributes { mode, owner })?;
+                    // Through a link, the file that was replaced is in another directory.
+                    sync_entry(&path.canonicalize().unwrap_or_else(|_| path.clone())).map_err(at(path))
+                })
             }
             Operation::Pack => {
                 Source::open(path).and_then(|source| send(stream, |output| source.pack(output)))
             }
-            Operation::Unpack => incoming.receive(|input| ramet_archive::unpack(input, path, Trust::Full)),
+            Operation::Unpack => incoming.receive(|input| {
+                ramet_archive::unpack(input, path, Trust::Full)?;
+                sync_tree(path).map_err(at(path))
+            }),
             Operation::Stat => entries::status(path).map_err(at(path)),
             Operation::Describe { depth } => entries::describe(path, depth).map_err(at(path)),
             Operation::Rename { to } => entries::rename(path, &Path::new("/").join(to)).map_err(at(path)),
@@ -132,6 +141,10 @@ impl Job {
             }
             Operation::Remove { recursive } => entries::remove(path, recursive).map_err(at(path)),
             Operation::Watch { recursive } => watch::run(path, recursive, stream).map_err(at(path)),
+            Operation::Flush => reply(stream, &Reply::Ready).map(|()| {
+                rustix::fs::sync();
+                Reply::Done
+            }),
             Operation::Grow(grow, bytes) => grow(bytes).map(|()| Reply::Done),
         }?)
     }
