@@ -21,7 +21,8 @@ use crate::stream::{self, Received, Receiver, Sender, out_of_turn};
 
 #[derive(Args)]
 pub struct Options {
-    /// A local path or VM:PATH. End it in `/.` to copy a directory's content
+    /// A local path or VM:PATH. End it in `/.` to copy a directory's content. A relative PATH starts
+    /// where commands do
     source: PathBuf,
     /// The other of the two. The copy goes inside it if it is a directory
     #[arg(value_name = "DEST")]
@@ -31,7 +32,8 @@ pub struct Options {
 #[derive(Debug, PartialEq, Eq)]
 struct InVm<'a> {
     vm: &'a str,
-    path: &'a str,
+    /// In the form that a route takes.
+    path: String,
 }
 
 impl<'a> InVm<'a> {
@@ -41,15 +43,20 @@ impl<'a> InVm<'a> {
         match bytes.iter().position(|byte| b":/.".contains(byte)) {
             Some(colon @ 1..) if bytes[colon] == b':' => {
                 let text = argument.to_str().with_context(|| format!("{argument:?} is not UTF-8"))?;
-                let path = &text[colon + 1..];
-                Ok(Some(Self { vm: &text[..colon], path: if path.is_empty() { "/" } else { path } }))
+                let path = match &text[colon + 1..] {
+                    // Only the guest knows a home's name, and it may not choose a name on the host.
+                    "~" | "~/" => "~/.".to_owned(),
+                    path if path.starts_with(['/', '~']) => path.to_owned(),
+                    relative => format!("./{relative}"),
+                };
+                Ok(Some(Self { vm: &text[..colon], path }))
             }
             _ => Ok(None),
         }
     }
 
     fn open(&self, verb: &str) -> Result<(Receiver, Sender)> {
-        let route = format!("/v1/vms/{}/{verb}/{}", escape(self.vm), escape(self.path));
+        let route = format!("/v1/vms/{}/{verb}/{}", escape(self.vm), escape(&self.path));
         let (mut receiver, sender) = stream::open(&Client::from_env()?, &route)?;
         match receiver.next()? {
             Received::Event(StreamEvent::Ready) => Ok((receiver, sender)),
@@ -101,7 +108,7 @@ fn send(source: Source, sender: &mut Sender) -> io::Result<()> {
 fn copy_out(source: &InVm, destination: &Path) -> Result<()> {
     let (receiver, _sender) = source.open("pack")?;
     let mut download = Download { receiver, chunk: Bytes::new(), done: false, failure: None };
-    let trust = Trust::OnlyCopyOf(&Path::new("/").join(source.path));
+    let trust = Trust::OnlyCopyOf(Path::new(&source.path));
     let result = ramet_archive::unpack(&mut download, destination, trust)
         .and_then(|()| io::copy(&mut download, &mut io::sink()).map(drop));
     download.failure.map_or_else(|| result.with_context(|| format!("cannot copy from {}", source.vm)), Err)
@@ -140,10 +147,16 @@ mod tests {
     #[test]
     fn only_a_name_before_the_first_colon_means_a_vm() {
         let parse = |text: &'static str| InVm::parse(Path::new(text)).unwrap();
-        assert_eq!(parse("web:/a:b"), Some(InVm { vm: "web", path: "/a:b" }));
-        assert_eq!(parse("web:"), Some(InVm { vm: "web", path: "/" }));
+        assert_eq!(parse("web:/a:b"), Some(InVm { vm: "web", path: "/a:b".into() }));
         for local in ["./a:b", "/a:b", "a.txt:b", ":a", "plain"] {
             assert_eq!(parse(local), None, "{local}");
+        }
+    }
+
+    #[test]
+    fn a_relative_path_is_marked_as_one() {
+        for (given, sent) in [("web:", "./"), ("web:a/b", "./a/b"), ("web:~/a", "~/a"), ("web:~", "~/.")] {
+            assert_eq!(InVm::parse(Path::new(given)).unwrap().unwrap().path, sent);
         }
     }
 }

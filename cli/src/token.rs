@@ -24,7 +24,7 @@ pub enum Command {
     },
     /// List the tokens, without their secrets
     List,
-    /// Revoke a token, and end its connections
+    /// Revoke a token, and end its connections and the programs that it started
     Revoke {
         /// As `ramet token list` shows it, or the token itself
         #[arg(value_parser = NonEmptyStringValueParser::new())]

@@ -10,19 +10,20 @@ use ramet_protocol::api::{Code, VmId};
 use ramet_protocol::vmm::vsock_path;
 use tokio::sync::watch;
 
+use crate::access::Starter;
+use crate::audience::{self, ClientHold};
 use crate::database::VmRecord;
 use crate::error::Error;
 use crate::history::{Recorder, Watches};
-use crate::life::Hold;
 use crate::mask::Mask;
 use crate::meter::Meter;
-use crate::vmm::Vmm;
+use crate::vmm::{Revocations, Vmm};
 
 /// How long after a connection drops the end of its VM's process can still be the reason.
 const EXIT_NOTICE: Duration = Duration::from_millis(500);
 
 /// A running VM, from [`Daemon::guest`](crate::Daemon::guest). Holding it delays no verb, and keeps the VM
-/// from idling.
+/// from idling for as long as the request has a client.
 #[derive(Clone)]
 pub struct Guest {
     pub id: VmId,
@@ -45,7 +46,10 @@ pub struct Guest {
     pub(crate) watches: Arc<Watches>,
     /// With it, each command is a user's, and goes into the VM's history.
     pub(crate) recorder: Option<Arc<Recorder>>,
-    hold: Option<Arc<Hold>>,
+    /// With it, each command is ended when that caller is revoked.
+    pub(crate) starter: Option<Starter>,
+    revocations: Arc<Revocations>,
+    hold: Option<Arc<ClientHold>>,
 }
 
 /// Why a VM's process ended.
@@ -84,7 +88,9 @@ impl Guest {
             meter: vmm.meter.clone(),
             watches: vmm.watches.clone(),
             recorder: None,
-            hold: Some(Arc::new(vmm.activity.hold())),
+            starter: None,
+            revocations: vmm.revocations.clone(),
+            hold: Some(audience::hold(&vmm.activity)),
         }
     }
 
@@ -106,8 +112,18 @@ impl Guest {
             meter: Arc::default(),
             watches: Arc::default(),
             recorder: None,
+            starter: None,
+            revocations: Arc::default(),
             hold: None,
         }
+    }
+
+    /// For a door that starts commands. The holder of the API key is no starter.
+    pub(crate) fn on_behalf_of(self, starter: Option<Starter>) -> Self {
+        if starter.is_some() {
+            self.revocations.expect_owners();
+        }
+        Self { starter, ..self }
     }
 
     /// For commands that are Ramet's own.

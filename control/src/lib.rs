@@ -4,6 +4,7 @@ mod access;
 pub mod actor;
 pub mod agent;
 mod attempt;
+mod audience;
 mod bucket;
 mod budgets;
 mod calls;

@@ -6,8 +6,11 @@ use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
+use std::time::Duration;
 
+use ramet_protocol::limits::API_VANISHED_SECONDS;
 use ramet_protocol::unix;
+use rustix::net::sockopt;
 
 use crate::error::{Context, Result};
 use crate::home::{Home, Lock, write_private};
@@ -37,6 +40,7 @@ impl Listeners {
             Some(address) => TcpListener::bind(address).context(format!("cannot listen on {address}"))?,
             None => bind_usual_port(home).context("cannot listen on a loopback port")?,
         };
+        notice_vanished_clients(&tcp).context("cannot turn TCP keepalive on")?;
         let access = Access {
             url: format!("http://{}", tcp.local_addr()?),
             api_key: api_key(home).context("cannot store the API key")?,
@@ -51,6 +55,17 @@ impl Listeners {
 pub fn report_ready(url: &str) {
     // The starter may be gone.
     let _ = writeln!(io::stdout(), "{url}");
+}
+
+/// A client whose machine or network has gone sends nothing to say so, and its request would keep a VM awake
+/// for ever. Each connection inherits these settings.
+fn notice_vanished_clients(listener: &TcpListener) -> io::Result<()> {
+    const PROBES: u32 = 5;
+    let interval = Duration::from_secs(API_VANISHED_SECONDS) / (PROBES + 1);
+    sockopt::set_tcp_keepidle(listener, interval)?;
+    sockopt::set_tcp_keepintvl(listener, interval)?;
+    sockopt::set_tcp_keepcnt(listener, PROBES)?;
+    Ok(sockopt::set_socket_keepalive(listener, true)?)
 }
 
 /// Takes the port of the last run if it is free, so that a URL outlasts a restart.
@@ -89,4 +104,19 @@ fn bind_socket(home: &Home) -> io::Result<UnixListener> {
     fs::set_permissions(&draft, Permissions::from_mode(0o600))?;
     fs::rename(draft, home.socket())?;
     Ok(listener)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_connection_to_the_port_is_probed_while_it_is_silent() {
+        let directory = tempfile::tempdir().unwrap();
+        let listeners = Listeners::open(&Home::at(directory.path()).unwrap(), None).unwrap().unwrap();
+        let _client = std::net::TcpStream::connect(listeners.tcp.local_addr().unwrap()).unwrap();
+        let (accepted, _) = listeners.tcp.accept().unwrap();
+        assert!(sockopt::socket_keepalive(&accepted).unwrap());
+        assert!(sockopt::tcp_keepidle(&accepted).unwrap().as_secs() < API_VANISHED_SECONDS);
+    }
 }

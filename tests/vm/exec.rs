@@ -150,3 +150,12 @@ fn the_environment_holds_for_another_user_and_after_stop_and_start() {
     vm.go_through(&["stop", "start"]);
     assert_eq!(show(), first);
 }
+
+#[test]
+fn output_that_passes_through_a_filter_after_the_shell_has_exited_arrives() {
+    let vm = shared().vm();
+    let script = "exec > >(sleep 1; cat) 2> >(tee /run/log >&2); echo late; echo later >&2";
+    let ended = vm.attempt("exec", &[script]);
+    assert_eq!((ended.ok().as_str(), ended.stderr.as_str()), ("late", "later\n"));
+    assert_eq!(vm.attempt("exec", &["-t", "-u", "nobody", "exec > >(sleep 1; cat); echo late"]).ok(), "late");
+}

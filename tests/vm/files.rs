@@ -1,11 +1,13 @@
 //! `ramet vm cp`.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use ramet_tests::{Job, MIB, host, shared, text, wait_until};
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::Signal;
+use serde_json::json;
 
 #[test]
 fn odd_file_names_round_trip() {
@@ -48,10 +50,10 @@ fn a_directory_round_trips_with_its_bytes_modes_and_links() {
 fn an_interrupted_copy_leaves_the_old_file_whole_in_either_direction() {
     let (vm, scratch) = (shared().create(&["--memory", "128M"]), host::scratch());
     let (huge, old) = (scratch.path().join("huge"), scratch.path().join("old"));
-    // Too large to be copied before the interrupt, and all holes.
-    fs::File::create(&huge).unwrap().set_len(6 << 30).unwrap();
+    // Too large to be copied before the interrupt. Holes would not be sent, and allocated zeros are.
+    fallocate(fs::File::create(&huge).unwrap(), FallocateFlags::empty(), 0, 1 << 30).unwrap();
     fs::write(&old, "old").unwrap();
-    vm.sh("mkdir /root/in; echo old >/root/in/old; truncate -s 6G /root/huge");
+    vm.sh("mkdir /root/in; echo old >/root/in/old; fallocate -l 6G /root/huge");
 
     let socket = vm.socket();
     let interrupt = |from: &str, to: &str, counter: &str| {
@@ -76,4 +78,32 @@ fn copying_a_missing_file_names_it_and_makes_nothing() {
     shared().ramet(&["vm", "cp", &vm.path("/no/such"), text(&absent)]).fails(1, "/no/such");
     shared().ramet(&["vm", "cp", text(&absent), &vm.path("/root")]).fails(1, "absent");
     assert!(!absent.exists());
+}
+
+#[test]
+fn a_file_of_holes_that_is_larger_than_the_disk_round_trips() {
+    let (vm, scratch) = (shared().vm(), host::scratch());
+    let (holes, back) = (scratch.path().join("holes"), scratch.path().join("back"));
+    fs::File::create(&holes).unwrap().write_all_at(b"end", 100 << 30).unwrap();
+    shared().ramet(&["vm", "cp", text(&holes), &vm.path("/root")]).ok();
+    assert_eq!(vm.sh("tail -c 3 /root/holes"), "end");
+    shared().ramet(&["vm", "cp", &vm.path("/root/holes"), text(&back)]).ok();
+    let copied = back.metadata().unwrap();
+    assert!(copied.len() == (100 << 30) + 3 && copied.blocks() * 512 < MIB);
+}
+
+#[test]
+fn a_relative_path_and_a_tilde_lead_where_they_do_in_a_command() {
+    let (home, vm, scratch) = (shared(), shared().vm(), host::scratch());
+    let file = scratch.path().join("file");
+    fs::write(&file, "copied ").unwrap();
+    for path in ["one", "~/two"] {
+        home.ramet(&["vm", "cp", text(&file), &vm.path(path)]).ok();
+    }
+    for path in [".%2Fthree", "~/four", "tmp/five"] {
+        home.call("PUT", &format!("/v1/vms/{}/files/{path}", vm.id()), json!({"content": "put "}));
+    }
+    assert_eq!(vm.sh("cat one ~/two three ~/four /tmp/five"), "copied copied put put put");
+    home.ramet(&["vm", "cp", &vm.path("three"), text(&file)]).ok();
+    assert_eq!(fs::read_to_string(&file).unwrap(), "put ");
 }

@@ -176,3 +176,22 @@ fn a_client_that_dies_with_its_input_unread_does_not_keep_the_vm_awake() {
     vm.set(&["--idle-timeout", "2"]);
     vm.wait_for(VmState::Suspended);
 }
+
+#[test]
+fn a_guarded_command_whose_client_has_left_lets_its_vm_sleep_and_is_still_undone() {
+    let (home, vm) = (shared(), shared().vm());
+    vm.sh("mkfifo /run/go");
+    let body = json!({"command": "touch /run/began; cat /run/go; false", "rollbackOnFailure": true});
+    let route = format!("/v1/vms/{}/exec-await", vm.id());
+    let client = home.send("POST", &route, &[("Idempotency-Key", vm.id())], &body).unwrap();
+    wait_until("the command runs", || vm.sh("ls /run").contains("began"));
+    drop(client);
+    vm.set(&SHORT);
+    falls_asleep(&vm);
+
+    vm.set(&LONG);
+    // The rollback may come before this command's end.
+    vm.attempt("exec", &["echo >/run/go"]);
+    wait_until("the command is undone", || home.count_events(vm.id(), "rolledBack") == 1);
+    assert!(!vm.sh("ls /run").contains("began"));
+}

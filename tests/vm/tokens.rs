@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use ramet_tests::{Job, PATIENCE, host, shared, text};
+use ramet_tests::{Job, PATIENCE, Vm, host, shared, text, wait_until};
 use serde_json::{Value, json};
 
 use crate::terminals::Client;
@@ -128,4 +128,24 @@ fn a_download_is_cut_when_its_token_is_revoked() {
     let _ = stream.read_to_end(&mut reply);
     // In JSON, each zero takes six bytes.
     assert!(reply.len() < 6 * BYTES);
+}
+
+#[test]
+fn revoking_a_token_ends_all_that_it_started_in_running_suspended_and_later_copies() {
+    let vm = shared().vm();
+    let [token, other] = [(); 2].map(|()| shared().ramet(&["token", "create", "--vm", vm.id()]).ok());
+    let run = |token, args: &[&str]| start(token, &[&["vm", "exec", vm.id()], args].concat()).finish().ok();
+    run(&token, &["setsid sleep 4001 >/dev/null 2>&1 &"]);
+    run(&token, &["--detach", "--", "sleep", "4002"]);
+    run(&other, &["--detach", "--", "sleep", "4003"]);
+    let sleepers = |vm: &Vm| vm.sh("ps -o args | sed -n 's/^sleep 400//p' | sort | xargs");
+    wait_until("all have started", || sleepers(&vm) == "1 2 3");
+    let snapshot = vm.snapshot();
+    let child = vm.fork();
+    child.go_through(&["suspend"]);
+
+    shared().ramet(&["token", "revoke", &token]).ok();
+    assert_eq!([sleepers(&vm), sleepers(&child)], ["3", "3"]);
+    vm.attempt("rollback", &[&snapshot]).ok();
+    assert_eq!(sleepers(&vm), "3");
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use futures_util::future::join_all;
 use ramet_protocol::api::{Code, CreateToken, Grant, Identity, NewToken, Token};
 use ramet_protocol::limits::{MAX_GRANT_USERS, MAX_TOKEN_SECONDS, MAX_TOKEN_VMS, MAX_USER_BYTES};
 
@@ -9,7 +10,7 @@ use super::{OPERATOR, TOKEN_PREFIX, hash};
 use crate::attempt::Attempt;
 use crate::database::{TokenRecord, now, unix_millis};
 use crate::error::{Error, Result};
-use crate::{Daemon, random};
+use crate::{Daemon, locked, random};
 
 pub async fn identity(daemon: &Daemon, attempt: &Attempt) -> Result<Identity> {
     let identity = Identity { id: attempt.id("identity"), managed: false };
@@ -56,10 +57,13 @@ pub async fn revoke_token(daemon: &Daemon, token: &str, identity: Option<&str>) 
     take_effect(daemon).await
 }
 
-/// After anything that may have taken a right away.
+/// After anything that may have taken a right away. Returns once that has taken effect in the running guests.
 pub async fn take_effect(daemon: &Daemon) -> Result<()> {
-    daemon.access_changed();
-    daemon.database.sync().await
+    let change = daemon.access_changed();
+    let synced = daemon.database.sync();
+    let running: Vec<_> = locked(&daemon.processes).values().cloned().collect();
+    join_all(running.iter().map(|vmm| vmm.until_enforced(change))).await;
+    synced.await
 }
 
 async fn add_token(

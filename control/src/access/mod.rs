@@ -1,6 +1,7 @@
 //! Who is calling, and what they may do. Every door asks here, so all give the same answers.
 
 pub mod issue;
+mod owner;
 mod pass;
 mod seats;
 
@@ -16,6 +17,7 @@ use tokio::time::{Instant, sleep};
 use crate::database::Kind;
 use crate::error::{Error, Result};
 use crate::{Daemon, locked};
+pub use owner::{Owner, Starter};
 pub use pass::Pass;
 pub use seats::{Seat, Use};
 
@@ -41,6 +43,7 @@ pub struct Credential {
 pub enum Proof {
     /// `expires_at` is in Unix ms.
     Token {
+        id: String,
         hash: String,
         expires_at: Option<u64>,
     },
@@ -52,7 +55,8 @@ pub enum Proof {
 #[derive(Default)]
 pub struct Doorkeeper {
     pub seats: seats::Seats,
-    changes: watch::Sender<()>,
+    /// Counts the changes that may have taken a right away.
+    changes: watch::Sender<u64>,
     /// When the present minute began, and how many it has had.
     refusals: Mutex<Option<(Instant, u32)>>,
 }
@@ -75,7 +79,7 @@ impl Daemon {
             return Ok(Caller::Operator);
         }
         let Some(token) = self.database.token(&hash(secret))? else { return Err(self.refuse().await) };
-        let proof = Proof::Token { hash: token.hash, expires_at: token.expires_at };
+        let proof = Proof::Token { id: token.id, hash: token.hash, expires_at: token.expires_at };
         Ok(Caller::Scoped(Credential { identity: token.identity, proof }))
     }
 
@@ -103,12 +107,14 @@ impl Daemon {
         refusal()
     }
 
-    /// Makes each open [`Pass`] check that it still holds.
-    pub(crate) fn access_changed(&self) {
-        self.doorkeeper.changes.send_replace(());
+    /// Makes each open [`Pass`] check that it still holds, and each guest end what a revoked [`Owner`]
+    /// started. Returns the number of this change.
+    pub(crate) fn access_changed(&self) -> u64 {
+        self.doorkeeper.changes.send_modify(|count| *count += 1);
+        *self.doorkeeper.changes.borrow()
     }
 
-    pub(crate) fn access_changes(&self) -> watch::Receiver<()> {
+    pub(crate) fn access_changes(&self) -> watch::Receiver<u64> {
         self.doorkeeper.changes.subscribe()
     }
 
@@ -127,6 +133,11 @@ impl Credential {
             Proof::Token { hash, .. } => daemon.database.token(hash)?.map(drop).ok_or_else(refusal),
             Proof::SshKey { id } => daemon.database.has_ssh_key(id)?.then_some(()).ok_or_else(refusal),
         }
+    }
+
+    fn id(&self) -> &str {
+        let (Proof::Token { id, .. } | Proof::SshKey { id }) = &self.proof;
+        id
     }
 
     fn expires_at(&self) -> Option<u64> {

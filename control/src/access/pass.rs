@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ramet_protocol::api::{Code, VmId};
 
-use super::{Caller, Credential, refusal};
+use super::{Caller, Credential, Starter, refusal};
 use crate::Daemon;
 use crate::database::unix_millis;
 use crate::error::{Error, Result};
@@ -18,6 +18,8 @@ pub struct Pass {
     pub vm: VmId,
     /// Who to act as. Nothing is the VM's default, and comes only where every user is allowed.
     pub user: Option<String>,
+    /// Absent for the operator.
+    pub starter: Option<Starter>,
     daemon: Arc<Daemon>,
     credential: Option<Credential>,
     /// Nothing allows all.
@@ -29,7 +31,14 @@ impl Caller {
     pub fn admit(&self, daemon: &Arc<Daemon>, vm: &str, user: Option<&str>) -> Result<Pass> {
         let (id, user) = (daemon.vm_id(vm), user.map(str::to_owned));
         let Self::Scoped(credential) = self else {
-            return Ok(Pass { vm: id?, user, daemon: daemon.clone(), credential: None, allowed_users: None });
+            return Ok(Pass {
+                vm: id?,
+                user,
+                starter: None,
+                daemon: daemon.clone(),
+                credential: None,
+                allowed_users: None,
+            });
         };
         credential.check(daemon)?;
         let grant = id.ok().map(|id| daemon.database.grant(&credential.identity, id.as_str())).transpose()?;
@@ -44,8 +53,10 @@ impl Caller {
             }
             (user, _) => user,
         };
+        let starter = Some(Starter::new(daemon, credential.id(), &credential.identity, &grant.id));
         let (daemon, credential) = (daemon.clone(), Some(credential.clone()));
-        let pass = Pass { vm: grant.vm_id, user, daemon, credential, allowed_users: grant.allowed_users };
+        let pass =
+            Pass { vm: grant.vm_id, user, starter, daemon, credential, allowed_users: grant.allowed_users };
         pass.user.as_deref().map_or(Ok(()), |user| pass.check_user(user))?;
         Ok(pass)
     }

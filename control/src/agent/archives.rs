@@ -9,13 +9,13 @@ use ramet_protocol::agent::Request;
 use tokio::fs::File;
 use utoipa::OpenApi;
 
+use super::paths::{self, VmPath};
 use super::socket::Upgrade;
 use super::{AsUser, link};
 use crate::Daemon;
 use crate::error::{Context, Result};
 use crate::guest::Guest;
 use crate::http::Routes;
-use crate::http::extract::Params;
 
 #[derive(OpenApi)]
 #[openapi(paths(pack_stream, unpack_stream))]
@@ -36,17 +36,19 @@ pub async fn unpack(guest: &Guest, path: &str, archive: File) -> Result<()> {
 ///
 /// The daemon sends `{"type": "ready"}`; then the archive, in binary messages that each start with
 /// a byte of 1; and last `{"type": "done"}` or `{"type": "error", "code", "message"}`. The archive's
-/// one top entry has the path's last name, which is `.` for a path that ends in `/.`.
+/// one top entry has the path's last name, which is `.` for a path that ends in `/.`. A file with
+/// holes is a sparse entry, in GNU tar's format.
 #[utoipa::path(get, path = "/v1/vms/{id}/pack/{path}", params(AsUser), responses((status = SWITCHING_PROTOCOLS)))]
 async fn pack_stream(
     State(daemon): State<Arc<Daemon>>,
-    Params((vm, path)): Params<(String, String)>,
+    VmPath { vm, path }: VmPath,
     user: AsUser,
     upgrade: Upgrade,
 ) -> Result<Response> {
     let action = "copy from";
     let guest = daemon.guest(&vm, action).await?;
-    let user = user.checked(&guest).context(format!("cannot {action} {}", guest.label))?;
+    let (path, user) =
+        target(&guest, &path, user).await.context(format!("cannot {action} {}", guest.label))?;
     Ok(upgrade.relay(guest, action, Request::Pack { path, user }))
 }
 
@@ -59,12 +61,18 @@ async fn pack_stream(
 #[utoipa::path(get, path = "/v1/vms/{id}/unpack/{path}", params(AsUser), responses((status = SWITCHING_PROTOCOLS)))]
 async fn unpack_stream(
     State(daemon): State<Arc<Daemon>>,
-    Params((vm, path)): Params<(String, String)>,
+    VmPath { vm, path }: VmPath,
     user: AsUser,
     upgrade: Upgrade,
 ) -> Result<Response> {
     let action = "copy to";
     let guest = daemon.guest(&vm, action).await?;
-    let user = user.checked(&guest).context(format!("cannot {action} {}", guest.label))?;
+    let (path, user) =
+        target(&guest, &path, user).await.context(format!("cannot {action} {}", guest.label))?;
     Ok(upgrade.relay(guest, action, Request::Unpack { path, user }))
+}
+
+async fn target(guest: &Guest, path: &str, user: AsUser) -> Result<(String, Option<String>)> {
+    let user = user.checked(guest)?;
+    Ok((paths::resolve(guest, user.as_deref(), path).await?, user))
 }

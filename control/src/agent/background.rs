@@ -61,7 +61,7 @@ async fn start_command(
         detached: true,
         ..Exec::default()
     };
-    let guest = daemon.guest(&vm, RUN).await?;
+    let guest = daemon.guest(&vm, RUN).await?.on_behalf_of(rights.starter());
     let running = Commands::new(&guest, attempt).start(with_defaults(&guest, exec)).await;
     Ok(Json(StartedCommand { id: running.context(format!("cannot {RUN} {}", guest.label))?.started.id }))
 }

@@ -48,7 +48,7 @@ async fn exec_await(
     let asked = ExecAwait { user: rights.user(asked.user, user)?, ..asked };
     asked.terminal.as_deref().map_or(Ok(()), terminals::check_name)?;
     let rules = guard(&rights, asked.rollback_on_failure, asked.retries, asked.backoff_ms)?;
-    let guest = daemon.guest(&vm, RUN).await?;
+    let guest = daemon.guest(&vm, RUN).await?.on_behalf_of(rights.starter());
     let (result, holds_secret) = match rules {
         None => run(&guest, attempt, asked).await?,
         Some(rules) => {
@@ -132,7 +132,7 @@ async fn exec_stream(
             format!("a stream takes no {KEY_HEADER}; use exec-await, or attach to the command again");
         return Err(Error::new(Code::UnsupportedOption, message));
     }
-    let guest = daemon.guest(&vm, RUN).await?;
+    let mut guest = daemon.guest(&vm, RUN).await?.on_behalf_of(rights.starter());
     Ok(upgrade.serve(format!("cannot {RUN} {}", guest.label), move |to, from| {
         Box::pin(async move {
             let asked: ExecStream = first_message(from).await?;
@@ -144,6 +144,8 @@ async fn exec_stream(
             let request = match (rules, session) {
                 (Some(_), true) => return Err(Error::bad_request("a session cannot be guarded")),
                 (Some(rules), false) => {
+                    // Each try takes a hold of its own, which ends when the client leaves.
+                    guest.let_idle();
                     return guarded::stream(&daemon, &guest.id, (exec, rules), to, from).await;
                 }
                 (None, true) => crate::ssh::command::prepare(&guest, exec).await?,
@@ -157,6 +159,8 @@ async fn exec_stream(
 /// What the command says overrides the VM's user, working directory and variables.
 pub(super) fn with_defaults(guest: &Guest, exec: Exec) -> Exec {
     let workdir = match (&guest.workdir, exec.workdir) {
+        // The agent starts a relative one at the user's home.
+        (_, Some(own)) if own == "~" || own.starts_with("~/") => Some(own.replacen('~', ".", 1)),
         (Some(base), Some(own)) => Some(Path::new(base).join(own).display().to_string()),
         (base, own) => own.or(base.clone()),
     };

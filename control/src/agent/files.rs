@@ -15,11 +15,12 @@ use utoipa::{IntoParams, OpenApi};
 
 use super::AsUser;
 use super::link::{self, Received, in_time, out_of_turn, require_full};
+use super::paths::{self, VmPath};
 use crate::Daemon;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
 use crate::http::Routes;
-use crate::http::extract::{self, Body, Params, Query};
+use crate::http::extract::{self, Body, Query};
 
 const MAX_FILE_BYTES: usize = MAX_JSON_FILE.0 as usize;
 /// With room for base64, or for escapes.
@@ -47,7 +48,7 @@ pub fn routes_with_queries() -> Routes {
     responses((status = OK, body = FileOrDirectory)))]
 async fn read_file(
     State(daemon): State<Arc<Daemon>>,
-    Params((vm, path)): Params<(String, String)>,
+    VmPath { vm, path }: VmPath,
     user: AsUser,
 ) -> Result<Json<FileOrDirectory>> {
     let action = "read a file in";
@@ -56,6 +57,7 @@ async fn read_file(
 }
 
 pub(super) async fn read(guest: &Guest, path: String, user: AsUser) -> Result<FileOrDirectory> {
+    let path = paths::resolve(guest, user.0.as_deref(), &path).await?;
     let request = Request::ReadFile { path, user: user.checked(guest)? };
     let (reply, mut receiver, _sender) = link::request(guest, &request).await?;
     match reply {
@@ -88,7 +90,7 @@ pub(super) async fn read(guest: &Guest, path: String, user: AsUser) -> Result<Fi
     request_body = WriteFile, responses((status = OK, body = Empty)))]
 async fn put_file(
     State(daemon): State<Arc<Daemon>>,
-    Params((vm, path)): Params<(String, String)>,
+    VmPath { vm, path }: VmPath,
     user: AsUser,
     body: axum::body::Body,
 ) -> Result<Json<Empty>> {
@@ -140,6 +142,7 @@ pub(super) async fn write(
     if mode.is_some() || owner.is_some() {
         require_full(guest)?;
     }
+    let path = paths::resolve(guest, user.0.as_deref(), &path).await?;
     link::upload(guest, Request::WriteFile { path, user: user.checked(guest)?, mode, owner }, bytes).await
 }
 
@@ -156,23 +159,23 @@ struct Removal {
     responses((status = OK, body = Empty)))]
 async fn remove_file(
     State(daemon): State<Arc<Daemon>>,
-    Params((vm, path)): Params<(String, String)>,
+    at: VmPath,
     AsUser(user): AsUser,
     Query(Removal { recursive }): Query<Removal>,
     _: Body<Empty>,
 ) -> Result<Json<Empty>> {
-    let request = Request::Remove { path, user, recursive: recursive.unwrap_or(false) };
-    done(ask(&daemon, &vm, "remove a file in", request).await?)
+    let request = |path, user| Request::Remove { path, user, recursive: recursive.unwrap_or(false) };
+    done(ask(&daemon, at, user, "remove a file in", request).await?)
 }
 
 /// Describe a file, link or directory
 #[utoipa::path(get, path = "/v1/vms/{id}/stat/{path}", params(AsUser), responses((status = OK, body = FileStatus)))]
 async fn stat_file(
     State(daemon): State<Arc<Daemon>>,
-    Params((vm, path)): Params<(String, String)>,
+    at: VmPath,
     AsUser(user): AsUser,
 ) -> Result<Json<FileStatus>> {
-    match ask(&daemon, &vm, "describe a file in", Request::Stat { path, user }).await? {
+    match ask(&daemon, at, user, "describe a file in", |path, user| Request::Stat { path, user }).await? {
         Reply::Status(status) => Ok(Json(status)),
         _ => Err(out_of_turn()),
     }
@@ -183,18 +186,27 @@ async fn stat_file(
     responses((status = OK, body = Empty)))]
 async fn make_directory(
     State(daemon): State<Arc<Daemon>>,
-    Params((vm, path)): Params<(String, String)>,
+    at: VmPath,
     AsUser(user): AsUser,
     Body(MakeDirectory { recursive }): Body<MakeDirectory>,
 ) -> Result<Json<Empty>> {
-    done(ask(&daemon, &vm, "make a directory in", Request::MakeDirectory { path, user, recursive }).await?)
+    let request = |path, user| Request::MakeDirectory { path, user, recursive };
+    done(ask(&daemon, at, user, "make a directory in", request).await?)
 }
 
-async fn ask(daemon: &Arc<Daemon>, vm: &str, action: &str, request: Request) -> Result<Reply> {
-    let guest = daemon.guest(vm, action).await?;
+/// `request` is given the absolute path and the user.
+async fn ask(
+    daemon: &Arc<Daemon>,
+    at: VmPath,
+    user: Option<String>,
+    action: &str,
+    request: impl FnOnce(String, Option<String>) -> Request,
+) -> Result<Reply> {
+    let guest = daemon.guest(&at.vm, action).await?;
     let what = format!("cannot {action} {}", guest.label);
     require_full(&guest).context(&what)?;
-    link::ask(&guest, request).await.context(what)
+    let path = paths::resolve(&guest, user.as_deref(), &at.path).await.context(&what)?;
+    link::ask(&guest, request(path, user)).await.context(what)
 }
 
 fn done(reply: Reply) -> Result<Json<Empty>> {

@@ -2,10 +2,11 @@
 //! that is under way is followed to its end, and undone if that was asked for.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::extract::ws::Message;
+use futures_util::FutureExt;
 use ramet_protocol::agent::frame::Kind;
 use ramet_protocol::agent::{Exec, Exited, Input, Reply, Request, Started};
 use ramet_protocol::api::{Code, SnapshotId, StreamEvent, VmId};
@@ -18,12 +19,14 @@ use super::link::{self, Received, out_of_turn};
 use super::run::Commands;
 use super::socket::{FromClient, ToClient};
 use super::stream::{tagged, to_guest};
-use crate::Daemon;
+use super::unattended::follow_after_suspend;
 use crate::actor::Actor;
 use crate::attempt::Attempt;
+use crate::audience::{self, Attendance, Audience};
 use crate::durable::step::{Rules, Step};
 use crate::error::{Error, Result};
 use crate::guest::{Gone, Guest};
+use crate::{Daemon, locked};
 
 /// The status of a try that ended its guest or its agent.
 const GUEST_WENT_DOWN: i32 = 125;
@@ -65,14 +68,30 @@ async fn collect_one_try(
     exec: Exec,
     output: &mut CollectedOutput,
 ) -> Result<(Started, Exited)> {
-    let guest = daemon.guest(vm.as_str(), RUN).await?;
+    let mut guest = daemon.guest(vm.as_str(), RUN).await?;
+    let timeout_ms = exec.timeout_ms;
     let mut running = Commands::new(&guest, Attempt::fresh()?).start(with_defaults(&guest, exec)).await?;
-    match running.finish_in_time(|kind, bytes| output.push(kind, bytes)).await {
-        Ok(exited) => Ok((running.started, exited)),
+    let followed = running.finish_in_time(|kind, bytes| output.push(kind, bytes)).await;
+    let started = running.started.clone();
+    drop(running);
+    let error = match followed {
+        Ok(exited) => return Ok((started, exited)),
+        Err(error) => error,
+    };
+    match follow_after_suspend(daemon, &mut guest, &started, timeout_ms, error, |kind, bytes| {
+        output.push(kind, bytes)
+    })
+    .await
+    {
+        Ok(exited) => {
+            // What it wrote between the resume and the new connection is missing.
+            output.mark_truncated();
+            Ok((started, exited))
+        }
         Err(error) => {
             let (exited, line) = as_failure(&guest, error).await?;
             output.push(Kind::ErrorData, &line);
-            Ok((running.started, exited))
+            Ok((started, exited))
         }
     }
 }
@@ -95,7 +114,7 @@ pub async fn collect(daemon: Arc<Daemon>, vm: VmId, exec: Exec, rules: Rules) ->
             }
         }
     };
-    tokio::spawn(Actor::current().does(tries)).await.map_err(Error::internal)?
+    audience::outlast(Actor::current().does(tries)).await.map_err(Error::internal)?
 }
 
 /// Returns the last event, which it has not sent. With retries there is no input, and any message
@@ -112,9 +131,24 @@ pub async fn stream(
             "input cannot be given again, so it does not go with retries; use a file",
         ));
     }
+    let audience = Audience::default();
+    let attendance = audience.attend();
+    audience.awaits(stream_tries(daemon, vm, (exec, rules), attendance, to, from)).await
+}
+
+async fn stream_tries(
+    daemon: &Arc<Daemon>,
+    vm: &VmId,
+    (exec, rules): (Exec, Rules),
+    attendance: Attendance,
+    to: &mut ToClient,
+    from: &mut FromClient,
+) -> Result<StreamEvent> {
+    let mut attendance = Some(attendance);
     let mut step = Step::begin(daemon, vm, rules).await?;
     loop {
-        let (exited, is_called_off) = stream_one_try(daemon, vm, exec.clone(), to, from).await?;
+        let (exited, is_called_off) =
+            stream_one_try(daemon, vm, exec.clone(), &mut attendance, to, from).await?;
         if let Some(delay) = step.delay_after(exited).filter(|_| !is_called_off) {
             let retrying =
                 StreamEvent::Retrying { exit_code: exited.exit_code, delay_ms: delay.as_millis() as u64 };
@@ -137,56 +171,84 @@ async fn call_off(from: &mut FromClient) {
     while from.next().await.is_ok_and(|message| is_resize(&message)) {}
 }
 
-/// Also returns whether the client has left, or wants no more tries.
+/// Also returns whether the client has left, or wants no more tries. `attendance` is taken when it leaves.
 async fn stream_one_try(
     daemon: &Arc<Daemon>,
     vm: &VmId,
     exec: Exec,
+    attendance: &mut Option<Attendance>,
     to: &mut ToClient,
     from: &mut FromClient,
 ) -> Result<(Exited, bool)> {
-    let (guest, has_input) = (daemon.guest(vm.as_str(), RUN).await?, exec.stdin);
+    let mut guest = daemon.guest(vm.as_str(), RUN).await?;
+    let (has_input, timeout_ms) = (exec.stdin, exec.timeout_ms);
     // Only its silence is bounded, since a slow client holds the output up too.
-    let allowed = exec.timeout_ms.map_or(Duration::MAX, Duration::from_millis);
+    let allowed = timeout_ms.map_or(Duration::MAX, Duration::from_millis);
     let silence = allowed.saturating_add(link::PATIENCE * guest.slowness);
     let request = Request::Exec(with_defaults(&guest, exec));
     let (Reply::Started(started), mut receiver, mut sender) = link::request(&guest, &request).await? else {
         return Err(out_of_turn());
     };
+    // Either direction may be the one to notice that the client has left.
+    let shared = Mutex::new(attendance);
+    let leave = || drop(locked(&shared).take());
     let output = async {
-        let mut is_heard = to.event(&StreamEvent::Started(started)).await.is_ok();
+        let mut is_heard = to.event(&StreamEvent::Started(started.clone())).await.is_ok();
         loop {
-            match link::within(silence, receiver.next()).await {
-                Ok(Received::Data(kind, bytes)) => {
+            let mut next = pin!(link::within(silence, receiver.next()));
+            let received = match to.with_heartbeat(next.as_mut().map(Ok)).await {
+                Ok(received) => received,
+                Err(_) => {
+                    leave();
+                    next.await
+                }
+            };
+            match received? {
+                Received::Data(kind, bytes) => {
                     is_heard = is_heard && to.data(tagged(kind, bytes)).await.is_ok()
                 }
-                Ok(Received::Reply(Reply::Exited(exited))) => return Ok(exited),
-                Ok(Received::Reply(_)) => return Err(out_of_turn()),
-                Err(error) => {
-                    let (exited, line) = as_failure(&guest, error).await?;
-                    let _ = to.data(tagged(Kind::ErrorData, line)).await;
-                    return Ok(exited);
-                }
+                Received::Reply(Reply::Exited(exited)) => return Ok(exited),
+                Received::Reply(_) => return Err(out_of_turn()),
+            }
+            if !is_heard {
+                leave();
             }
         }
     };
+    let mut is_called_off = false;
     let input = async {
         if has_input {
             // It ends only when the client does, and the command must not then wait for more.
             let _ = to_guest(from, &mut sender).await;
+            is_called_off = true;
+            leave();
             sender.input(Input::End).await;
         } else {
             call_off(from).await;
+            is_called_off = true;
+            while from.next().await.is_ok() {}
+            leave();
         }
     };
-    let mut output = pin!(output);
-    tokio::select! {
-        biased;
-        // From here on, no client holds it up.
-        () = input => match link::within(silence, output).await {
-            Ok(exited) => Ok((exited, true)),
-            Err(error) => Ok((as_failure(&guest, error).await?.0, true)),
-        },
-        exited = &mut output => exited.map(|exited| (exited, false)),
+    let followed = {
+        let mut output = pin!(output);
+        tokio::select! {
+            biased;
+            // From here on, no client holds it up.
+            () = input => link::within(silence, output).await,
+            exited = &mut output => exited,
+        }
+    };
+    let error = match followed {
+        Ok(exited) => return Ok((exited, is_called_off)),
+        Err(error) => error,
+    };
+    match follow_after_suspend(daemon, &mut guest, &started, timeout_ms, error, |_, _| {}).await {
+        Ok(exited) => Ok((exited, true)),
+        Err(error) => {
+            let (exited, line) = as_failure(&guest, error).await?;
+            let _ = to.data(tagged(Kind::ErrorData, line)).await;
+            Ok((exited, is_called_off))
+        }
     }
 }

@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use ramet_protocol::agent::client::{MAX_HANDSHAKE_BYTES, check_handshake};
 use ramet_protocol::agent::frame::{self, CHUNK_BYTES, Frame, HEADER_BYTES, Kind};
 use ramet_protocol::agent::{
-    FULL_VERSION, Failure, FailureCode, Input, PORT, Reply, Request, TERMINAL_VERSION,
+    FLUSH_VERSION, FULL_VERSION, Failure, FailureCode, Input, PORT, Reply, Request, TERMINAL_VERSION,
 };
 use ramet_protocol::api::Code;
 use ramet_protocol::json::count_values;
@@ -60,7 +60,14 @@ pub async fn open(
     request: &Request,
     last_step: impl Future<Output = Result<()>>,
 ) -> Result<Operation> {
-    let frames = frame::message(request).map_err(|error| Error::new(Code::TooLarge, error))?;
+    let mut sent = request.clone();
+    let mut owned = None;
+    if let (Some(starter), Request::Exec(exec) | Request::Session(exec)) = (&guest.starter, &mut sent) {
+        let owner = starter.owner_as(exec.user.as_deref());
+        exec.owner = Some(owner.to_string());
+        owned = Some((starter.clone(), owner));
+    }
+    let frames = frame::message(&sent).map_err(|error| Error::new(Code::TooLarge, error))?;
     let entry = guest.recorder.as_ref().map(|recorder| recorder.admit(request)).transpose()?.flatten();
     in_time(guest, async {
         let (receiver, sender) = tokio::select! {
@@ -70,12 +77,18 @@ pub async fn open(
             link = connect(guest) => link,
         };
         last_step.await?;
-        let Some(entry) = entry else { return exchange(frames, receiver, sender).await };
-        // In a task of its own, so that a client that leaves now does not leave its command unrecorded.
+        if entry.is_none() && owned.is_none() {
+            return exchange(frames, receiver, sender).await;
+        }
+        // In a task of its own, so that a client that leaves or is revoked now does not leave its command
+        // unrecorded or running.
         let recorded = tokio::spawn(within(PATIENCE * guest.slowness, async move {
             let (reply, mut receiver, sender) = exchange(frames, receiver, sender).await?;
             if let Reply::Started(started) = &reply {
-                receiver.watch = Some(entry.started(started));
+                receiver.watch = entry.map(|entry| entry.started(started));
+            }
+            if let Some((starter, owner)) = owned {
+                starter.check_again(&owner);
             }
             Ok((reply, receiver, sender))
         }));
@@ -94,7 +107,33 @@ async fn exchange(request: Vec<u8>, mut receiver: Receiver, mut sender: Sender) 
 
 /// For a request that has one reply.
 pub async fn ask(guest: &Guest, question: Request) -> Result<Reply> {
-    Ok(request(guest, &question).await?.0)
+    let reply = request(guest, &question).await?.0;
+    make_durable(guest, &question).await.map(|()| reply)
+}
+
+/// Call it when `request` has succeeded. An older agent answers a change of files while that is only in
+/// the guest's memory.
+pub async fn make_durable(guest: &Guest, request: &Request) -> Result<()> {
+    use Request::*;
+    let changes_files = matches!(
+        request,
+        WriteFile { .. } | Unpack { .. } | MakeDirectory { .. } | Remove { .. } | Rename { .. }
+    );
+    if changes_files && (TERMINAL_VERSION..FLUSH_VERSION).contains(&guest.agent_version) {
+        flush(guest).await?;
+    }
+    Ok(())
+}
+
+/// Has the guest write all of its changes to its disk.
+pub async fn flush(guest: &Guest) -> Result<()> {
+    let guest = &guest.clone().unrecorded();
+    let (_, mut receiver, _sender) = request(guest, &Request::flush_for(guest.agent_version)).await?;
+    in_time(guest, async {
+        while let Received::Data(..) = receiver.next().await? {}
+        Ok(())
+    })
+    .await
 }
 
 /// For a request that takes data, and then says `Done`.
@@ -109,7 +148,7 @@ pub async fn upload(guest: &Guest, order: Request, mut data: impl AsyncRead + Un
         chunk.clear();
     }
     match in_time(guest, sender.input(Input::End).then(|()| receiver.next())).await? {
-        Received::Reply(Reply::Done) => Ok(()),
+        Received::Reply(Reply::Done) => make_durable(guest, &order).await,
         _ => Err(out_of_turn()),
     }
 }

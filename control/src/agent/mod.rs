@@ -8,6 +8,7 @@ mod guarded;
 mod journal;
 pub(crate) mod link;
 mod output;
+pub(crate) mod paths;
 mod run;
 mod services;
 mod socket;
@@ -16,6 +17,7 @@ mod systemd;
 mod terminals;
 #[cfg(test)]
 mod tests;
+mod unattended;
 mod watch;
 
 use axum::extract::FromRequestParts;

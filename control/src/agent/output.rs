@@ -28,6 +28,10 @@ impl CollectedOutput {
         self.truncated
     }
 
+    pub fn mark_truncated(&mut self) {
+        self.truncated = true;
+    }
+
     /// Drops what is over the limit.
     pub fn push(&mut self, kind: Kind, bytes: &[u8]) {
         let room = self.limit - self.stdout.len() - self.stderr.len();

@@ -6,7 +6,7 @@ use ramet_protocol::agent::frame::Kind;
 use ramet_protocol::agent::{Exec, Exited, FailureCode, Reply, Request, Started};
 use ramet_protocol::api::Code;
 
-use super::link::{self, PATIENCE, Received, Receiver, Sender, out_of_turn, refusal};
+use super::link::{self, Operation, PATIENCE, Received, Receiver, Sender, out_of_turn, refusal};
 use crate::attempt::Attempt;
 use crate::error::{Error, Result};
 use crate::guest::Guest;
@@ -43,7 +43,7 @@ impl<'a> Commands<'a> {
         let (guest, attempt, is_first) = (self.guest, &self.attempt, self.count == 0);
         let (id, timeout_ms) = (attempt.command_id(self.count).or(exec.id.clone()), exec.timeout_ms);
         self.count += 1;
-        let (reply, receiver, _sender) = match id {
+        let operation = match id {
             Some(id) if is_first && attempt.was_sent() => {
                 match link::open(guest, &Request::Attach { id: id.clone() }, async { Ok(()) }).await? {
                     (Reply::Failed(failure), ..) if failure.code == FailureCode::NotFound => {
@@ -70,15 +70,23 @@ impl<'a> Commands<'a> {
                 operation
             }
         };
+        Running::new(guest, operation, timeout_ms)
+    }
+}
+
+impl<'a> Running<'a> {
+    pub fn new(
+        guest: &'a Guest,
+        (reply, receiver, _sender): Operation,
+        timeout_ms: Option<u64>,
+    ) -> Result<Self> {
         match reply {
-            Reply::Started(started) => Ok(Running { started, guest, timeout_ms, receiver, _sender }),
+            Reply::Started(started) => Ok(Self { started, guest, timeout_ms, receiver, _sender }),
             Reply::Failed(failure) => Err(refusal(failure)),
             _ => Err(out_of_turn()),
         }
     }
-}
 
-impl Running<'_> {
     pub async fn finish(&mut self, mut on_output: impl FnMut(Kind, &[u8])) -> Result<Exited> {
         loop {
             match self.receiver.next().await? {

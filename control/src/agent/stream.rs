@@ -45,10 +45,11 @@ pub(super) async fn join(
         _ => return Err(out_of_turn()),
     };
     to.event(&first).await?;
-    tokio::select! {
-        last = to_client(receiver, to, tagged) => last,
-        Err(error) = to_guest(from, &mut sender) => Err(error),
-    }
+    let last = tokio::select! {
+        last = to_client(receiver, to, tagged) => last?,
+        Err(error) = to_guest(from, &mut sender) => return Err(error),
+    };
+    link::make_durable(&guest, &request).await.map(|()| last)
 }
 
 pub(super) fn tagged(kind: Kind, bytes: Vec<u8>) -> Vec<u8> {

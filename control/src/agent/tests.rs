@@ -6,8 +6,8 @@ use std::thread;
 
 use ramet_protocol::agent::frame::{self, Frame};
 use ramet_protocol::agent::{
-    ChangeKind, DirectoryEntry, Exec, Exited, FULL_VERSION, Failure, FailureCode, FileChange, FileKind,
-    Reply, Request, Started,
+    ChangeKind, DirectoryEntry, Exec, Exited, FLUSH_VERSION, FULL_VERSION, Failure, FailureCode, FileChange,
+    FileKind, Reply, Request, Started,
 };
 use ramet_protocol::api::{Code, Encoding, ExecResult, FileOrDirectory, WatchLine};
 use ramet_protocol::limits::{
@@ -18,7 +18,7 @@ use ramet_protocol::unix;
 use tokio::sync::watch;
 
 use super::systemd::Systemd;
-use super::{AsUser, commands, files};
+use super::{AsUser, commands, files, paths};
 use crate::Daemon;
 use crate::attempt::Attempt;
 use crate::error::Result;
@@ -132,7 +132,7 @@ async fn a_reply_of_too_many_values_is_not_parsed_but_the_largest_directory_is()
 
     let entry = DirectoryEntry { name: r#"",[{,"#.into(), kind: FileKind::File };
     let listing = reply(Reply::Directory { entries: vec![entry; MAX_DIRECTORY_ENTRIES] });
-    let read = files::read(&guest(vec![listing], Presence::Here), "d".into(), AsUser(None)).await;
+    let read = files::read(&guest(vec![listing], Presence::Here), "/d".into(), AsUser(None)).await;
     assert!(matches!(read, Ok(FileOrDirectory::Directory { .. })));
 }
 
@@ -151,10 +151,10 @@ async fn a_binary_file_comes_as_base64_and_a_large_one_is_refused() {
     let file = |content: &[u8]| {
         guest(vec![reply(Reply::Ready), frame::data(content), reply(Reply::Done)], Presence::Here)
     };
-    let read = files::read(&file(&[255]), "f".into(), AsUser(None)).await.unwrap();
+    let read = files::read(&file(&[255]), "/f".into(), AsUser(None)).await.unwrap();
     assert_eq!(read, FileOrDirectory::File { content: "/w==".into(), encoding: Encoding::Base64 });
     let large = file(&vec![0; MAX_JSON_FILE.0 as usize + 1]);
-    assert_eq!(files::read(&large, "f".into(), AsUser(None)).await.unwrap_err().code, Code::TooLarge);
+    assert_eq!(files::read(&large, "/f".into(), AsUser(None)).await.unwrap_err().code, Code::TooLarge);
 }
 
 #[tokio::test]
@@ -220,21 +220,22 @@ async fn an_old_agent_is_not_given_a_user_or_a_mode_that_it_would_ignore() {
     guest.agent_version = FULL_VERSION - 1;
     let user = || AsUser(Some("app".into()));
     for error in [
-        files::read(&guest, "f".into(), user()).await.unwrap_err(),
-        files::write(&guest, "f".into(), user(), b"", None, None).await.unwrap_err(),
-        files::write_file(&guest, "f", b"", Some(0o600), None).await.unwrap_err(),
+        files::read(&guest, "/f".into(), user()).await.unwrap_err(),
+        files::write(&guest, "/f".into(), user(), b"", None, None).await.unwrap_err(),
+        files::write_file(&guest, "/f", b"", Some(0o600), None).await.unwrap_err(),
     ] {
         assert!(error.message.contains("too old"), "{error}");
     }
     assert!(requests.try_recv().is_err());
-    files::read(&guest, "f".into(), AsUser(None)).await.unwrap();
+    files::read(&guest, "/f".into(), AsUser(None)).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_watch_says_why_it_ended() {
     let change = FileChange { event_type: ChangeKind::Create, filename: "/root/a".into() };
     let frames = vec![reply(Reply::Ready), reply(Reply::Changed(change.clone()))];
-    let guest = guest(frames, Presence::Gone(Gone::Suspended));
+    let mut guest = guest(frames, Presence::Gone(Gone::Suspended));
+    guest.workdir = Some("/root".into());
     let mut lines = super::watch::watch(&guest, None, serde_json::from_str("{}").unwrap()).await.unwrap();
     assert_eq!(lines.recv().await, Some(WatchLine::Change(change)));
     let Some(WatchLine::End { code, message, .. }) = lines.recv().await else { panic!() };
@@ -247,4 +248,32 @@ async fn a_guest_that_has_started_up_without_systemd_is_told_so() {
     let (guest, _) = scripted(vec![missing(), vec![started(), exited(0)], missing()], Presence::Here);
     let error = Systemd::reach(&guest, None, Attempt::fresh().unwrap()).await.err().unwrap();
     assert!(error.code == Code::WrongState && error.message.contains("does not run systemd"), "{error}");
+}
+
+#[tokio::test]
+async fn a_write_is_flushed_for_an_agent_that_does_not_do_that_itself() {
+    let answers = vec![vec![reply(Reply::Ready), reply(Reply::Done)], vec![started(), exited(0)]];
+    let (mut guest, requests) = scripted(answers, Presence::Here);
+    guest.agent_version = FLUSH_VERSION - 1;
+    files::write_file(&guest, "/f", b"", None, None).await.unwrap();
+    assert_eq!(requests.try_iter().nth(1), Some(Request::Session(Exec::argv(["sync"]))));
+}
+
+#[tokio::test]
+async fn a_path_starts_where_a_command_does_and_a_tilde_is_a_home() {
+    let home = || vec![reply(Reply::Home { path: "/home/app".into() })];
+    for (workdir, path, answers, expected) in [
+        (Some("/srv"), "/a", vec![], "/a"),
+        (Some("/srv"), "./a/.", vec![], "/srv/./a/."),
+        (Some("/srv"), "~/a", vec![home()], "/home/app/a"),
+        (Some("/srv"), "~app/a", vec![home()], "/home/app/a"),
+        (Some("/srv"), "~$draft.doc", vec![vec![failed(FailureCode::BadRequest)]], "/srv/~$draft.doc"),
+        (None, "a", vec![home(), vec![reply(Reply::Done)]], "/home/app/a"),
+        (None, "a", vec![home(), vec![failed(FailureCode::NotFound)]], "/a"),
+    ] {
+        let (mut guest, _) = scripted(answers, Presence::Here);
+        guest.user = Some("app".into());
+        guest.workdir = workdir.map(String::from);
+        assert_eq!(paths::resolve(&guest, None, path).await.unwrap(), expected);
+    }
 }

@@ -1,5 +1,6 @@
 //! Changes of a guest's files, as lines of JSON.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,8 +16,8 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use utoipa_axum::routes;
 
-use super::AsUser;
 use super::link::{self, Received, Receiver, out_of_turn, require_full};
+use super::{AsUser, paths};
 use crate::Daemon;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
@@ -65,12 +66,9 @@ pub(super) async fn watch(
     asked: WatchFiles,
 ) -> Result<mpsc::Receiver<WatchLine>> {
     require_full(guest)?;
-    let path = asked.path.or(guest.workdir.clone()).unwrap_or_else(|| {
-        match user.as_deref().and_then(|user| user.split(':').next()) {
-            None | Some("root" | "0") => "/root".into(),
-            Some(name) => format!("/home/{name}"),
-        }
-    });
+    let path = paths::resolve(guest, user.as_deref(), asked.path.as_deref().unwrap_or_default()).await?;
+    // It begins each change's name, so it should have no `./` in it.
+    let path = Path::new(&path).components().collect::<PathBuf>().display().to_string();
     let request = Request::Watch { path: path.clone(), user, recursive: asked.recursive.unwrap_or(true) };
     let (Reply::Ready, receiver, sender) = link::request(guest, &request).await? else {
         return Err(out_of_turn());

@@ -4,6 +4,7 @@ use ramet_protocol::api::{Code, Grant, GrantList, Identity, IdentityList};
 use ramet_protocol::limits::MAX_IDENTITIES;
 use rusqlite::{Connection, Row};
 
+use super::revocations::revoke;
 use super::{Database, from_json, parsed, to_json};
 use crate::error::{Error, Result};
 
@@ -30,7 +31,7 @@ impl Database {
     pub fn delete_identity(&self, id: &str) -> Result<()> {
         self.write(|connection| {
             check(connection, id)?;
-            Ok(connection.execute("DELETE FROM identities WHERE id = ?", [id]).map(drop)?)
+            revoke(connection, "identities", "id = ?", [id]).map(drop)
         })
     }
 
@@ -44,6 +45,10 @@ impl Database {
         Ok(self.rows(query, [identity, vm_id], read_grant)?.pop())
     }
 
+    pub fn grant_by_id(&self, identity: &str, id: &str) -> Result<Option<Grant>> {
+        Ok(self.rows("SELECT * FROM grants WHERE identity = ? AND id = ?", [identity, id], read_grant)?.pop())
+    }
+
     pub fn grants(&self, identity: &str, limit: Option<u32>, offset: u32) -> Result<GrantList> {
         let query = "SELECT * FROM grants WHERE identity = ? ORDER BY position LIMIT ? OFFSET ?";
         let permissions = self.rows(query, (identity, limit.map_or(-1, i64::from), offset), read_grant)?;
@@ -53,11 +58,8 @@ impl Database {
     }
 
     pub fn delete_grant(&self, grant: &Grant) -> Result<()> {
-        let (delete, key) = (
-            "DELETE FROM grants WHERE identity = ? AND vm_id = ?",
-            [&grant.identity_id, grant.vm_id.as_str()],
-        );
-        self.write(|connection| Ok(connection.execute(delete, key).map(drop)?))
+        let key = [&grant.identity_id, grant.vm_id.as_str()];
+        self.write(|connection| revoke(connection, "grants", "identity = ? AND vm_id = ?", key).map(drop))
     }
 }
 

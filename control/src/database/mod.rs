@@ -23,6 +23,7 @@ mod repair;
 pub mod replicas;
 pub mod requests;
 pub mod revisions;
+mod revocations;
 pub mod sandboxes;
 pub mod secrets;
 mod signals;

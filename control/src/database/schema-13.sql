@@ -11,3 +11,14 @@ CREATE TABLE former_secrets (
 CREATE TABLE syncs (count INTEGER NOT NULL) STRICT;
 INSERT INTO syncs VALUES (0);
 CREATE INDEX vms_by_folder ON vms (folder);
+
+-- The ids of revoked tokens, SSH keys, identities and grants. A guest's processes that one of them started are ended.
+CREATE TABLE revocations (id TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;
+
+-- What an expired token started runs on, so it can still be revoked.
+CREATE TABLE expired_tokens (
+    position INTEGER PRIMARY KEY,
+    id       TEXT NOT NULL,
+    identity TEXT NOT NULL,
+    hash     TEXT NOT NULL
+) STRICT;

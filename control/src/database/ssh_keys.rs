@@ -4,6 +4,7 @@ use ramet_protocol::api::{Grant, Identity, SshKey};
 use ramet_protocol::limits::MAX_SSH_KEYS;
 use rusqlite::{OptionalExtension, Row};
 
+use super::revocations::revoke;
 use super::{Database, identities};
 use crate::error::{Error, Result};
 
@@ -48,8 +49,7 @@ impl Database {
 
     /// The one with this id, or all with this fingerprint. Returns whether there were any.
     pub fn delete_ssh_key(&self, name: &str) -> Result<bool> {
-        let delete = "DELETE FROM ssh_keys WHERE id = ?1 OR fingerprint = ?1";
-        self.write(|connection| Ok(connection.execute(delete, [name])? > 0))
+        self.write(|connection| revoke(connection, "ssh_keys", "id = ?1 OR fingerprint = ?1", [name]))
     }
 }
 

@@ -1,9 +1,10 @@
-//! Tokens, of which only hashes are kept. No query finds one that has expired.
+//! Tokens, of which only hashes are kept. One that has expired can only be revoked.
 
 use ramet_protocol::api::{Grant, Identity};
 use ramet_protocol::limits::MAX_TOKENS;
-use rusqlite::Row;
+use rusqlite::{Connection, Row};
 
+use super::revocations::revoke;
 use super::{Database, identities, unix_millis};
 use crate::error::{Error, Result};
 
@@ -21,7 +22,7 @@ impl Database {
     /// With `own_grants`, its identity is made too.
     pub fn add_token(&self, token: &TokenRecord, own_grants: Option<&[Grant]>) -> Result<()> {
         self.write(|connection| {
-            connection.execute("DELETE FROM tokens WHERE expires_at <= ?", [unix_millis()])?;
+            set_expired_aside(connection)?;
             // What an earlier try of this request made has reached nobody.
             connection.execute("DELETE FROM tokens WHERE id = ?", [&token.id])?;
             let count: usize = connection.query_row("SELECT count(*) FROM tokens", [], |row| row.get(0))?;
@@ -55,9 +56,24 @@ impl Database {
 
     /// The one with this id or hash. Returns whether there was one.
     pub fn delete_token(&self, id: &str, hash: &str, identity: Option<&str>) -> Result<bool> {
-        let delete = "DELETE FROM tokens WHERE (id = ? OR hash = ?) AND coalesce(identity = ?, 1)";
-        self.write(|connection| Ok(connection.execute(delete, (id, hash, identity))? > 0))
+        let condition = "(id = ? OR hash = ?) AND coalesce(identity = ?, 1)";
+        let params = (id, hash, identity);
+        self.write(|connection| {
+            Ok(revoke(connection, "tokens", condition, params)?
+                || revoke(connection, "expired_tokens", condition, params)?)
+        })
     }
+}
+
+/// As many of them are remembered as there can be tokens.
+fn set_expired_aside(connection: &Connection) -> Result<()> {
+    let now = unix_millis();
+    let copy = "INSERT INTO expired_tokens (id, identity, hash) SELECT id, identity, hash FROM tokens WHERE expires_at <= ?";
+    connection.execute(copy, [now])?;
+    connection.execute("DELETE FROM tokens WHERE expires_at <= ?", [now])?;
+    let trim = "DELETE FROM expired_tokens WHERE position <= (SELECT max(position) FROM expired_tokens) - ?";
+    connection.execute(trim, [MAX_TOKENS])?;
+    Ok(())
 }
 
 fn read(row: &Row) -> rusqlite::Result<TokenRecord> {

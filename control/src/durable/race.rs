@@ -42,7 +42,7 @@ pub async fn race(
     }
     let _only = step::sole_right(&daemon, &vm)?;
     // The VM is as much in use as its forks are.
-    let _in_use = daemon.process(&vm).map(|vmm| vmm.activity.hold());
+    let _in_use = daemon.process(&vm).map(|vmm| crate::audience::hold(&vmm.activity));
     let (attempt, began, mut spared) = (Attempt::fresh()?, unix_millis(), None);
     let ids: Vec<_> = (0..count as u32).map(|index| attempt.vm_id(index)).collect();
     // The fork makes this durable before it makes anything.

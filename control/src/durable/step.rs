@@ -11,9 +11,9 @@ use super::checkpoint::{self, Held};
 use super::retention;
 use super::undo::{self, Cause};
 use crate::Daemon;
+use crate::audience::{self, ClientHold};
 use crate::calls::signals;
 use crate::error::{Context, Error, Result};
-use crate::life::Hold;
 use crate::queue::Alone;
 use crate::verbs::rollback;
 
@@ -32,7 +32,7 @@ pub struct Step {
     /// With the one that is under way.
     pub tries: u32,
     /// So that it does not idle between two tries.
-    in_use: Option<Hold>,
+    _in_use: Option<Arc<ClientHold>>,
     _only: Alone,
 }
 
@@ -73,8 +73,13 @@ impl Step {
             checkpoint::take(&daemon.turn(id.as_str()).await?, CheckpointReason::Guard).await
         });
         let checkpoint = taken.await.context("cannot take a checkpoint first")?;
-        let in_use = daemon.process(vm).map(|vmm| vmm.activity.hold());
-        Ok(Self { daemon: daemon.clone(), vm: vm.clone(), rules, checkpoint, tries: 1, in_use, _only })
+        Ok(Self { daemon: daemon.clone(), vm: vm.clone(), rules, checkpoint, tries: 1, _in_use: None, _only }
+            .holding())
+    }
+
+    /// Keeps the VM's present process from idling between two tries.
+    fn holding(self) -> Self {
+        Self { _in_use: self.daemon.process(&self.vm).map(|vmm| audience::hold(&vmm.activity)), ..self }
     }
 
     /// How long to wait for the next try, if one is due.
@@ -99,18 +104,17 @@ impl Step {
         Ok(undoes.then_some(id))
     }
 
-    async fn go_back(mut self) -> Result<Self> {
+    async fn go_back(self) -> Result<Self> {
         let what = format!("it failed, and the VM cannot go back to {}", self.checkpoint.record.id);
         let daemon = self.daemon.clone();
         let gone_back = daemon.carry_out(|daemon| async move {
             let (mut turn, checkpoint) = (daemon.turn(self.vm.as_str()).await?, &self.checkpoint.record);
             checkpoint.checkpoint.iter().for_each(|it| signals::untake_since(&daemon, &self.vm, it.taken_at));
             undo::replace(&mut turn, checkpoint, Cause::FailedTry).await?;
-            self.in_use = turn.process().map(|vmm| vmm.activity.hold());
             rollback::note(&turn, checkpoint, "a guarded command had failed").await;
             Ok(self)
         });
-        gone_back.await.context(what)
+        gone_back.await.map(Self::holding).context(what)
     }
 }
 

@@ -18,7 +18,7 @@ use ramet_protocol::api::Code;
 
 use super::tcp::Line;
 use crate::Daemon;
-use crate::access::{Caller, Pass, Seat, Use, refusal};
+use crate::access::{Caller, Pass, Seat, Starter, Use, refusal};
 use crate::actor::Actor;
 use crate::agent::{USER_HEADER, named_user};
 use crate::error::{Error, Result};
@@ -169,6 +169,10 @@ impl Rights {
         let user = named.or(of_header);
         self.pass.as_ref().zip(user.as_ref()).map_or(Ok(()), |(pass, user)| pass.check_user(user))?;
         Ok(user)
+    }
+
+    pub fn starter(&self) -> Option<Starter> {
+        self.pass.as_ref()?.starter.clone()
     }
 
     pub fn is_scoped(&self) -> bool {

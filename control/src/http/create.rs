@@ -69,7 +69,7 @@ async fn create_snapshot(
     .await
 }
 
-pub(super) fn is_freestyle(headers: &HeaderMap) -> bool {
+pub(crate) fn is_freestyle(headers: &HeaderMap) -> bool {
     headers.contains_key(FREESTYLE_HEADER)
 }
 

@@ -11,11 +11,11 @@ use utoipa_axum::routes;
 use super::Routes;
 use super::extract::{Body, Params};
 use super::idempotency::HoldsSecret;
-use crate::Daemon;
 use crate::actor::Actor;
 use crate::attempt::Attempt;
 use crate::durable::{checkpoint, race};
 use crate::error::{Context, Error, Result};
+use crate::{Daemon, audience};
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(checkpoint_vm)).routes(routes!(race_vm))
@@ -49,6 +49,6 @@ async fn race_vm(
     let (vm, (_here, left)) = (daemon.vm_id(&id)?, oneshot::channel::<()>());
     attempt.only_once().await.context(&what)?;
     let race = Actor::current().does(race::race(daemon, vm, request, async { drop(left.await) }));
-    let (result, holds_secret) = tokio::spawn(race).await.map_err(Error::internal)?.context(what)?;
+    let (result, holds_secret) = audience::outlast(race).await.map_err(Error::internal)?.context(what)?;
     Ok((holds_secret.then_some(Extension(HoldsSecret)), Json(result)))
 }

@@ -31,6 +31,7 @@ use crate::access::Pass;
 use crate::actor::Actor;
 use crate::agent::{MAX_FILE_BODY_BYTES, USER_HEADER};
 use crate::attempt::Attempt;
+use crate::audience::Audiences;
 use crate::database::requests::RequestRecord;
 use crate::error::{Context, Error, Result};
 use crate::queue::Alone;
@@ -56,6 +57,7 @@ pub struct HoldsSecret;
 
 pub struct Keys {
     daemon: Arc<Daemon>,
+    audiences: Audiences,
     untrimmed_bytes: AtomicUsize,
 }
 
@@ -91,6 +93,8 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
     let daemon = &keys.daemon;
     // Another request with this key is refused at once, and the same one waits.
     keys.find(&key, &fingerprint)?;
+    let audience = keys.audiences.of(&key);
+    let _attendance = audience.attend();
     let turn = daemon.queues.alone(&format!("request {key}")).await;
     let earlier = keys.find(&key, &fingerprint)?;
     // A reply that was not kept may hold a secret that has been changed since.
@@ -116,7 +120,7 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
         let reply = tokio::select! {
             biased;
             error = rights.revoked() => return Err(error),
-            reply = next.run(Request::from_parts(head, body)) => reply,
+            reply = audience.awaits(next.run(Request::from_parts(head, body))) => reply,
         };
         if was_answered {
             Ok(reply)
@@ -132,7 +136,7 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
 impl Keys {
     pub fn new(daemon: Arc<Daemon>) -> Self {
         // What earlier runs left untrimmed is not known.
-        Self { daemon, untrimmed_bytes: AtomicUsize::new(TRIM_STEP_BYTES) }
+        Self { daemon, audiences: Audiences::default(), untrimmed_bytes: AtomicUsize::new(TRIM_STEP_BYTES) }
     }
 
     fn find(&self, key: &str, fingerprint: &str) -> Result<Option<RequestRecord>> {

@@ -68,7 +68,7 @@ async fn create_identity(State(daemon): Shared, attempt: Attempt, _: Body<Empty>
     issue::identity(&daemon, &attempt).await.map(Json)
 }
 
-/// Remove an identity with its grants and tokens, and end its connections.
+/// Remove an identity with its grants and tokens, and end its connections and the programs that it started.
 #[utoipa::path(delete, path = "/identity/v1/identities/{identity}", responses((status = OK, body = Empty)))]
 async fn delete_identity(
     State(daemon): Shared,
@@ -112,7 +112,7 @@ async fn add_grant(
     issue::grant(&daemon, &identity, &vm, allowed_users).await.map(Json)
 }
 
-/// Replace a grant's users. Taking any away ends the identity's connections to that VM.
+/// Replace a grant's users. Taking any away ends the identity's connections to that VM, and the programs that it started as those users.
 #[utoipa::path(put, path = "/identity/v1/identities/{identity}/permissions/vm/{id}", request_body = SetGrant,
     responses((status = OK, body = Grant)))]
 async fn change_grant(
@@ -124,7 +124,7 @@ async fn change_grant(
     issue::grant(&daemon, &identity, grant.vm_id.as_str(), allowed_users).await.map(Json)
 }
 
-/// Shut an identity out of a VM, and end its connections there.
+/// Shut an identity out of a VM, and end its connections and the programs that it started there.
 #[utoipa::path(delete, path = "/identity/v1/identities/{identity}/permissions/vm/{id}",
     responses((status = OK, body = Empty)))]
 async fn delete_grant(

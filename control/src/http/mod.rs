@@ -42,6 +42,7 @@ use utoipa_axum::router::OpenApiRouter;
 use crate::error::Error;
 use crate::{Daemon, agent};
 pub(crate) use auth::{Door, Rights};
+pub(crate) use create::is_freestyle;
 
 pub type Routes = OpenApiRouter<Arc<Daemon>>;
 

@@ -36,7 +36,7 @@ async fn add_ssh_key(
     keys::add(&daemon, &attempt, asked).await.map(Json)
 }
 
-/// Delete a key by its id, or all with a fingerprint, and end their connections.
+/// Delete a key by its id, or all with a fingerprint, and end their connections and the programs that they started.
 #[utoipa::path(delete, path = "/v1/ssh-keys/{key}", responses((status = OK, body = Empty)))]
 async fn delete_ssh_key(
     State(daemon): Shared,

@@ -41,7 +41,7 @@ async fn create_token(
     Ok((Extension(HoldsSecret), Json(issue::token_alone(&daemon, &attempt, asked).await?)))
 }
 
-/// Revoke a token by its id or its secret, and end its connections.
+/// Revoke a token by its id or its secret, and end its connections and the programs that it started.
 #[utoipa::path(delete, path = "/v1/tokens/{token}", responses((status = OK, body = Empty)))]
 async fn revoke_token(
     State(daemon): Shared,
@@ -73,7 +73,7 @@ async fn create_identity_token(
     Ok((Extension(HoldsSecret), Json(issue::token(&daemon, &attempt, &identity, expires_in_seconds).await?)))
 }
 
-/// Revoke one of an identity's tokens, and end its connections.
+/// Revoke one of an identity's tokens, and end its connections and the programs that it started.
 #[utoipa::path(delete, path = "/identity/v1/identities/{identity}/tokens/{token}",
     responses((status = OK, body = Empty)))]
 async fn revoke_identity_token(

@@ -33,11 +33,11 @@ pub fn add_vm(daemon: &Daemon, name: &str, state: VmState) -> VmRecord {
 }
 
 /// This process stands for its VMM, so no verb may end it.
-pub async fn add_running_vm(daemon: &Daemon, name: &str, version: u32) -> VmRecord {
+pub async fn add_running_vm(daemon: &Arc<Daemon>, name: &str, version: u32) -> VmRecord {
     add_vm_in_process(daemon, name, version, std::process::id()).await
 }
 
-async fn add_vm_in_process(daemon: &Daemon, name: &str, version: u32, pid: u32) -> VmRecord {
+async fn add_vm_in_process(daemon: &Arc<Daemon>, name: &str, version: u32, pid: u32) -> VmRecord {
     let vm = add_vm(daemon, name, VmState::Running);
     let place = daemon.home.place(&vm.folder);
     let vsock = unix::bind(&vsock_path(&place.socket)).unwrap();
@@ -55,7 +55,10 @@ fn agent(mut host: UnixStream, version: u32) -> io::Result<()> {
     host.write_all(b"OK 1\n")?;
     let Request::Connect { port } = Frame::read(&mut host)?.message()? else {
         host.write_all(&frame::message(&Reply::Hello { version })?)?;
-        return host.read_exact(&mut [0]);
+        while let Request::ListOwners { .. } = Frame::read(&mut host)?.message()? {
+            host.write_all(&frame::message(&Reply::Owners { owners: Vec::new() })?)?;
+        }
+        return Ok(());
     };
     let Ok(server) = TcpStream::connect((Ipv4Addr::LOCALHOST, port)) else {
         let failure = Failure::new(FailureCode::NotFound, "nothing listens");

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use ramet_protocol::agent::{Exec, GUEST_PROGRAM, Program, Request};
+use ramet_protocol::agent::{Exec, FLUSH_VERSION, GUEST_PROGRAM, Program, Request};
 use ramet_protocol::api::Code;
 use ramet_protocol::parts;
 
@@ -23,6 +23,15 @@ const SCPS: &[&str] = &["/usr/bin/scp", "/run/ramet/bin/scp"];
 
 pub fn sftp() -> Program {
     Program::Argv(vec![GUEST_PROGRAM.into(), "sftp".into()])
+}
+
+/// Whether a session receives files, and does not itself write them to the disk before it ends.
+pub fn needs_flush(guest: &Guest, command: &Program) -> bool {
+    match command {
+        Program::Shell(text) if text.starts_with("scp -") => text.split(' ').any(|word| word == "-t"),
+        Program::Shell(text) => text.contains("rsync --server") && !text.contains("--sender"),
+        Program::Argv(_) => *command == sftp() && guest.agent_version < FLUSH_VERSION,
+    }
 }
 
 /// The agent takes only UTF-8, so the shell is made to spell other text out.

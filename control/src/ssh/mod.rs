@@ -29,7 +29,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::Daemon;
-use crate::access::Pass;
+use crate::access::{Pass, Starter};
 use crate::actor::Actor;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
@@ -140,7 +140,8 @@ impl Visit {
             Actor::holding(&self.pass).does(self.daemon.guest(self.pass.vm.as_str(), action)).await?;
         require_agent(&guest).context(format!("cannot {action} {}", guest.label))?;
         guest.user = self.pass.user.clone().or(guest.user);
-        Ok(guest)
+        let with_key = self.operators_key.as_ref().map(|id| Starter::with_operators_key(&self.daemon, id));
+        Ok(guest.on_behalf_of(self.pass.starter.clone().or(with_key)))
     }
 }
 

@@ -80,14 +80,21 @@ async fn join(
     signals: mpsc::Receiver<i32>,
 ) -> Result<u32> {
     let guest = visit.guest(ACTION).await?;
+    let needs_flush = command::needs_flush(&guest, &exec.command);
     let start = async { link::request(&guest, &command::prepare(&guest, exec).await?).await };
     let (reply, receiver, mut sender) = start.await.context(format!("cannot {ACTION} {}", guest.label))?;
     let Reply::Started(started) = reply else { return Err(out_of_turn()) };
-    tokio::select! {
-        status = to_client(receiver, writer) => status,
-        () = to_guest(reader, &mut sender) => Err(Error::bad_request("the client left")),
+    let status = tokio::select! {
+        status = to_client(receiver, writer) => status?,
+        () = to_guest(reader, &mut sender) => return Err(Error::bad_request("the client left")),
         never = pass_signals(&guest, &started.id, signals) => match never {},
+    };
+    if needs_flush {
+        link::flush(&guest)
+            .await
+            .context(format!("cannot write the files to the disk of {}", guest.label))?;
     }
+    Ok(status)
 }
 
 async fn to_client(mut receiver: Receiver, writer: &Writer) -> Result<u32> {

@@ -104,6 +104,7 @@ pub async fn wake(turn: &mut Turn) -> Result<()> {
 /// Suspends a VM, if it runs, and records why unless a user asked. Hear its wishes first.
 pub async fn put_to_sleep(turn: &mut Turn, why: Option<&str>) -> Result<()> {
     let Some(vmm) = turn.process() else { return Ok(()) };
+    vmm.flush_guest().await;
     vmm.read_counters().await;
     // The alarms must be on disk by the time that the VM is.
     let suspended = async {

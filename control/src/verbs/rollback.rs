@@ -94,7 +94,7 @@ pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
     recorded
 }
 
-async fn start_beside(daemon: &Daemon, new: &VmRecord, snapshot: &SnapshotRecord) -> Result<Arc<Vmm>> {
+async fn start_beside(daemon: &Arc<Daemon>, new: &VmRecord, snapshot: &SnapshotRecord) -> Result<Arc<Vmm>> {
     daemon.database.sync().await?;
     let vmm = launch(daemon, new, Source::snapshot(daemon, snapshot)).await?;
     vmm.greet(Identity::of(daemon, new)).await?;

@@ -1,4 +1,5 @@
-//! The daemon's own words with a guest's agent: the hello after each start, its wishes, and the shutdown.
+//! The daemon's own words with a guest's agent: the hello after each start, its wishes, the flush before a
+//! suspend, and the shutdown.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -7,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::client::{self, Client};
 use ramet_protocol::agent::{
-    CALLS_VERSION, CONNECT_VERSION, Entrypoint, FULL_VERSION, Instance, Rationed, Reply, Request, Wishes,
+    CALLS_VERSION, CONNECT_VERSION, Entrypoint, FULL_VERSION, Instance, OWNER_VERSION, Rationed, Reply,
+    Request, Wishes,
 };
 use ramet_protocol::api::Code;
-use ramet_protocol::limits::{GUEST_START_SECONDS, GUEST_STOP_SECONDS};
+use ramet_protocol::limits::{GUEST_FLUSH_SECONDS, GUEST_START_SECONDS, GUEST_STOP_SECONDS};
 use ramet_protocol::vmm::vsock_path;
 use tokio::io::AsyncReadExt;
 use tokio::time::{sleep, timeout};
@@ -29,9 +31,12 @@ const MAX_CLOCK_LAG: Duration = Duration::from_millis(250);
 const MAX_HELLOS: usize = 4;
 /// How long a guest that hangs can put off its suspend.
 const WISHES_SECONDS: u64 = 1;
+/// How long a guest has to say that it has begun a flush.
+const FLUSH_START_SECONDS: u64 = 2;
 
 #[derive(Clone)]
 pub struct Identity {
+    daemon: Arc<Daemon>,
     vm_id: String,
     host_name: String,
     entrypoint: Option<Entrypoint>,
@@ -39,7 +44,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn of(daemon: &Daemon, vm: &VmRecord) -> Self {
+    pub fn of(daemon: &Arc<Daemon>, vm: &VmRecord) -> Self {
         let entrypoint = vm.settings.entrypoint.clone().map(|mut entrypoint| {
             entrypoint.exec.env.extend(vm.settings.env.clone());
             match secrets::values(daemon, &vm.settings.secrets) {
@@ -50,7 +55,13 @@ impl Identity {
         });
         let parent = vm.parent_id.as_ref().filter(|_| vm.snapshot_id.is_none());
         let instance = Instance { id: vm.folder.clone(), forked_from: parent.map(ToString::to_string) };
-        Self { vm_id: vm.id.to_string(), host_name: vm.label().to_owned(), entrypoint, instance }
+        Self {
+            daemon: daemon.clone(),
+            vm_id: vm.id.to_string(),
+            host_name: vm.label().to_owned(),
+            entrypoint,
+            instance,
+        }
     }
 }
 
@@ -69,6 +80,7 @@ impl Vmm {
     /// Greets the guest whenever it has no connection that carried a hello. A reboot ends one.
     pub fn keep_greeted(self: &Arc<Self>, identity: Identity, mut connection: Option<UnixStream>) {
         let (vmm, watched) = (self.clone(), self.clone());
+        let daemon = identity.daemon.clone();
         let keep = async move {
             loop {
                 if connection.is_none() {
@@ -85,6 +97,7 @@ impl Vmm {
             tokio::select! {
                 _ = watched.gone() => {}
                 () = keep => {}
+                () = watched.enforce_revocations(daemon) => {}
             }
         });
     }
@@ -119,6 +132,29 @@ impl Vmm {
         }
     }
 
+    /// Has the guest write its dirty pages to its disk, so that the disk is complete without the memory.
+    /// A guest that fails to, or takes too long, is only logged: nothing may keep a VM from being suspended.
+    pub async fn flush_guest(self: &Arc<Self>) {
+        let to_start = self.seconds(FLUSH_START_SECONDS);
+        let to_finish = self.seconds(GUEST_FLUSH_SECONDS);
+        let flush = async {
+            timeout(to_start, self.until_greeted()).await.map_err(|_| self.silent(to_start))??;
+            let request = Request::flush_for(self.agent_version());
+            let flushed = self.with_agent(to_start, move |mut agent| {
+                agent.request(&request)?;
+                agent.stream_mut().add_time(to_finish);
+                agent.next_reply()
+            });
+            flushed.await?.map_err(|error| Error::new(Code::GuestFailed, error))
+        };
+        if let Err(error) = flush.await {
+            let folder = self.place.dir.display();
+            log(format_args!(
+                "the guest in {folder} has not flushed its disk, so its last writes are only in its memory: {error}"
+            ));
+        }
+    }
+
     /// Waits out a reboot.
     pub async fn until_greeted(&self) -> Result<()> {
         let mut greeted = self.greeted.subscribe();
@@ -133,7 +169,8 @@ impl Vmm {
 
     async fn hello(self: &Arc<Self>, identity: &Identity) -> Result<UnixStream> {
         let limit = self.seconds(GUEST_START_SECONDS);
-        let Identity { vm_id, host_name, entrypoint, instance } = identity.clone();
+        let Identity { daemon, vm_id, host_name, entrypoint, instance } = identity.clone();
+        let vmm = self.clone();
         let said = self.with_agent(limit, move |mut agent| {
             let mut version = 0;
             for _ in 0..MAX_HELLOS {
@@ -142,6 +179,10 @@ impl Vmm {
                 if sent.elapsed() <= MAX_CLOCK_LAG {
                     break;
                 }
+            }
+            // The guest may have slept through a revocation, or be a copy from before one.
+            if version >= OWNER_VERSION {
+                vmm.end_revoked(&daemon, &mut agent)?;
             }
             Ok((version, agent.stream().get_ref().try_clone()?))
         });
@@ -175,7 +216,7 @@ impl Vmm {
     }
 
     /// The guest has `limit` to accept the connection, and as long again for all that `talk` asks.
-    async fn with_agent<T: Send + 'static>(
+    pub(super) async fn with_agent<T: Send + 'static>(
         self: &Arc<Self>,
         limit: Duration,
         talk: impl FnOnce(Client<Rationed>) -> Result<T, client::Error> + Send + 'static,
@@ -194,7 +235,7 @@ impl Vmm {
         Error::new(Code::GuestFailed, self.place.with_console(&message))
     }
 
-    fn seconds(&self, seconds: u64) -> Duration {
+    pub(super) fn seconds(&self, seconds: u64) -> Duration {
         Duration::from_secs(seconds) * self.slowness
     }
 }

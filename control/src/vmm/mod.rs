@@ -4,6 +4,7 @@
 mod agent;
 mod attach;
 mod network;
+mod revocations;
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
@@ -34,6 +35,7 @@ use crate::meter::Meter;
 use crate::{blocking, process};
 pub use agent::Identity;
 pub use network::{network, traffic_of};
+pub use revocations::Revocations;
 
 /// How long a VMM has for what should take no time: to answer, or to end when told to.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -48,6 +50,7 @@ pub struct Vmm {
     was_killed: AtomicBool,
     pub watches: Arc<Watches>,
     pub line: Line,
+    pub revocations: Arc<Revocations>,
     pidfd: AsyncFd<OwnedFd>,
     slowness: u32,
     presence: watch::Sender<Presence>,
@@ -71,6 +74,7 @@ impl Vmm {
             was_killed: AtomicBool::new(false),
             watches: Arc::default(),
             line: Line::default(),
+            revocations: Arc::default(),
             pidfd: process::watch(pidfd).context(what)?,
             slowness,
             presence: watch::Sender::new(Presence::Here),

@@ -19,7 +19,15 @@ from ramet.errors import BudgetExceededError
 def test_a_users_text_cannot_change_the_route(server, ramet, text, escaped):
     server.replies += [{}]
     ramet.vms.ref(text).fs.remove(text, recursive=True)
-    assert server.requests[0].target == f"/v1/vms/{escaped}/files/{escaped}?recursive=true"
+    mark = "" if text.startswith("/") else ".%2F"
+    assert server.requests[0].target == f"/v1/vms/{escaped}/files/{mark}{escaped}?recursive=true"
+
+
+@pytest.mark.parametrize(("path", "sent"), [("notes.txt", ".%2Fnotes.txt"), ("~/x", "~%2Fx"), ("/x", "%2Fx")])
+def test_a_relative_path_is_not_sent_as_one_from_the_root(server, ramet, path, sent):
+    server.replies += [{}]
+    ramet.vms.ref("a").fs.write_text(path, "")
+    assert server.requests[0].target == f"/v1/vms/a/files/{sent}"
 
 
 def test_a_list_has_all_pages_and_its_filter_stays_text(server, ramet):

@@ -110,9 +110,13 @@ test("what would lead to another route, header or host is never sent", async (t)
 });
 
 test("a relative path starts where commands do", async (t) => {
-  const { vm, requests } = await serve(t, [json({ stdout: "/srv/my app\n" }), json({})]);
+  const { vm, requests } = await serve(t, [json({}), json({})]);
   await vm.user("ada").fs.remove("tmp", { recursive: true });
-  assert.equal(requests[1].url, "/v1/vms/vm-1/files/%2Fsrv%2Fmy%20app%2Ftmp?recursive=true");
+  await vm.user("ada").fs.writeTextFile("~/x", "");
+  assert.deepEqual(
+    requests.map(({ url }) => url),
+    ["/v1/vms/vm-1/files/.%2Ftmp?recursive=true", "/v1/vms/vm-1/files/~%2Fx"],
+  );
   assert.deepEqual(
     requests.map(({ headers }) => headers["x-freestyle-vm-linux-user-id"]),
     ["ada", "ada"],

@@ -38,6 +38,12 @@ def test_odd_names_and_all_bytes_come_back(vm):
     assert not vm.fs.exists("/etc/passwd/x")
 
 
+def test_a_path_is_where_a_command_looks_for_it(vm):
+    vm.fs.write_text("notes.txt", "one")
+    vm.fs.write_text("~/x", "two")
+    assert vm.exec("cat notes.txt ~/x").stdout == "onetwo"
+
+
 def test_a_command_takes_options_a_timeout_and_a_signal(vm):
     result = vm.user("nobody").exec('echo "$(id -un) $PWD $a_b"', workdir="/tmp", env={"a_b": "$c"})
     assert result.stdout == "nobody /tmp $c\n"

@@ -29,7 +29,9 @@ test("files", async (t) => {
 
   await vm.fs.mkdir("relative");
   assert.deepEqual([await vm.fs.exists("/root/relative"), await vm.fs.exists("/relative")], [true, false]);
-  assert.equal(await vm.fs.readTextFile("tmp/latin", "latin1"), "é");
+  await vm.fs.writeTextFile("relative/note", "here");
+  assert.equal(await sh(vm, "cat relative/note"), "here");
+  assert.equal(await vm.fs.readTextFile("~/relative/note"), "here");
 });
 
 test("watchFiles, with a fetch that supplies the base of the URL", async (t) => {

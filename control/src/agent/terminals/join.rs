@@ -83,7 +83,7 @@ async fn open_session(
     let (user, size) = (rights.user(user, default_user)?, size(rows, cols)?);
     let name = session_id.unwrap_or(format!("{:08x}", u32::from_le_bytes(random()?)));
     check_name(&name)?;
-    let guest = daemon.guest(&vm, ACTION).await?;
+    let guest = daemon.guest(&vm, ACTION).await?.on_behalf_of(rights.starter());
     require_terminals(&guest).context(format!("cannot {ACTION} {}", guest.label))?;
     // To join a terminal is no new command for a budget.
     if guest.meter.tab.get().is_some() {

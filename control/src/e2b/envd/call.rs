@@ -9,7 +9,6 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ramet_protocol::agent::{Reply, Request};
 use ramet_protocol::api::{Code, VmId, VmState};
 use ramet_protocol::limits::DEFAULT_SANDBOX_SECONDS;
 
@@ -17,7 +16,7 @@ use super::watchers::Watchers;
 use crate::Daemon;
 use crate::access::{Caller, Pass};
 use crate::actor::Actor;
-use crate::agent::link::{self, out_of_turn};
+use crate::agent::{link, paths};
 use crate::e2b::DEFAULT_USER;
 use crate::e2b::fault::{Fault, Result};
 use crate::e2b::sandbox::{Sandbox, queue};
@@ -143,7 +142,8 @@ impl Call {
     pub async fn guest(&self) -> Result<Guest> {
         // A sandbox's own token is given only to the holder of the API key.
         let actor = self.scope.as_ref().map_or(Actor::Operator, |scope| Actor::holding(&scope.1));
-        actor.does(self.wake()).await
+        let starter = self.scope.as_ref().and_then(|scope| scope.1.starter.clone());
+        Ok(actor.does(self.wake()).await?.on_behalf_of(starter))
     }
 
     async fn wake(&self) -> Result<Guest> {
@@ -162,18 +162,10 @@ impl Call {
         Ok(guest)
     }
 
-    /// `~` is the user's home. A relative path starts at the template's working directory, or else there.
+    /// As [`paths::resolve`], in the tidy form that E2B's replies have.
     pub async fn resolve(&self, guest: &Guest, path: &str) -> Result<String> {
-        let in_home = path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'));
-        let base = match &guest.workdir {
-            _ if path.starts_with('/') => String::new(),
-            Some(workdir) if in_home.is_none() => workdir.clone(),
-            _ => match link::ask(guest, Request::Home { user: self.user.clone() }).await? {
-                Reply::Home { path } => path,
-                _ => return Err(out_of_turn().into()),
-            },
-        };
-        let parts = base.split('/').chain(in_home.unwrap_or(path).split('/'));
+        let path = paths::resolve(guest, Some(&self.user), path).await?;
+        let parts = path.split('/');
         Ok(format!("/{}", parts.filter(|part| !["", "."].contains(part)).collect::<Vec<_>>().join("/")))
     }
 }

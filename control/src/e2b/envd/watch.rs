@@ -32,7 +32,8 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub async fn open(call: Call, asked: Asked) -> Result<Self> {
+    /// A watch that `is_polled` has no client between two polls, so it does not keep its VM from idling.
+    pub async fn open(call: Call, asked: Asked, is_polled: bool) -> Result<Self> {
         if asked.include_entry || asked.allow_network_mounts {
             return Err(Fault::unsupported(if asked.include_entry {
                 "includeEntry"
@@ -40,7 +41,10 @@ impl Watch {
                 "allowNetworkMounts"
             }));
         }
-        let guest = call.guest().await?;
+        let mut guest = call.guest().await?;
+        if is_polled {
+            guest.let_idle();
+        }
         let directory = call.resolve(&guest, &asked.path).await?;
         if look(&call, &guest, &directory).await?.is_some_and(|entry| !entry.status.is_directory) {
             return Err(Fault::invalid(format!("{directory:?} is not a directory")));
@@ -90,7 +94,7 @@ impl Watch {
 }
 
 pub async fn stream(call: Call, asked: Asked, replies: Replies) -> Result<()> {
-    let mut watch = Watch::open(call, asked).await?;
+    let mut watch = Watch::open(call, asked, false).await?;
     replies.send(json!({ "start": {} })).await;
     while let Some(events) = watch.next().await? {
         for event in events {

@@ -43,7 +43,7 @@ pub struct Named {
 pub async fn create(mut call: Call, asked: Asked) -> Result<Value> {
     // That is the time of this request, and not of the watch.
     call.timeout = None;
-    let mut watch = Watch::open(call.clone(), asked).await?;
+    let mut watch = Watch::open(call.clone(), asked, true).await?;
     let id = format!("{:032x}", u128::from_le_bytes(random().map_err(Error::from)?));
     let (key, (sender, events)) = ((call.vm.clone(), id.clone()), mpsc::channel(MAX_POLLED_CHANGES));
     {
@@ -99,6 +99,9 @@ pub async fn poll(call: Call, Named { watcher_id }: Named) -> Result<Value> {
     let mut table = locked(&call.watchers.0);
     let watcher = find(&call, &mut table, &(call.vm.clone(), watcher_id))?;
     watcher.polled_at = Instant::now();
+    if let Some(vmm) = call.daemon.process(&call.vm) {
+        vmm.activity.touch();
+    }
     let events = std::iter::from_fn(|| watcher.events.try_recv().ok());
     let events: Vec<_> = events.take(MAX_POLLED_CHANGES).collect();
     match &watcher.fault {

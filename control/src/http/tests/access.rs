@@ -26,13 +26,13 @@ impl Api {
     }
 
     /// The secret, and the whole reply.
-    async fn token(&self, asked: Value) -> (String, Value) {
+    pub(super) async fn token(&self, asked: Value) -> (String, Value) {
         let (status, reply) = self.call("POST", "/v1/tokens", &asked.to_string()).await;
         assert_eq!(status, 200, "{reply}");
         (reply["token"].as_str().unwrap().to_owned(), reply)
     }
 
-    async fn pass(&self, token: &str, vm: &str) -> Pass {
+    pub(super) async fn pass(&self, token: &str, vm: &str) -> Pass {
         self.daemon.authenticate(token).await.unwrap().admit(&self.daemon, vm, None).unwrap()
     }
 }

@@ -136,3 +136,26 @@ async fn neither_a_key_nor_a_secret_in_its_request_is_stored() {
         assert_eq!(answer(router(api.daemon.clone()), keyed("POST", "/v1/vms", key, "")).await.0, 400);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_holds_its_vm_awake_only_while_its_client_or_a_repeat_waits() {
+    let api = Api::new();
+    let activity = Arc::new(crate::life::Activity::default());
+    let held = activity.clone();
+    let handler = async move || {
+        let _hold = crate::audience::hold(&held);
+        std::future::pending::<()>().await;
+    };
+    let layer = middleware::from_fn_with_state(Arc::new(Keys::new(api.daemon.clone())), once);
+    let router = Router::new().route("/v1/vms", post(handler)).route_layer(layer);
+    let is_held = async || {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        activity.quiet_for().is_zero()
+    };
+    for _ in 0..2 {
+        let client = send(&router, "k", "");
+        assert!(is_held().await);
+        client.abort();
+        assert!(!is_held().await);
+    }
+}

@@ -8,6 +8,7 @@ mod idempotency;
 mod metrics;
 mod nulls;
 mod recovery;
+mod revocations;
 mod usage;
 mod webhooks;
 

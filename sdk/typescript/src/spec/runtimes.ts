@@ -20,7 +20,7 @@ export class Runtime extends VmWithInstance {
     super();
   }
 
-  /** Runs a program's text, of up to 128 KiB. No shell reads it. */
+  /** Runs a program's text, of up to about 1 MiB. No shell reads it. */
   async runCode<Result = unknown>(given: string | RunCodeOptions): Promise<RunCodeResult<Result>> {
     const { code, argv = [], ...options }: RunCodeOptions = typeof given === "string" ? { code: given } : given;
     const ran = await this.vm.exec([...this.programs.run(code), ...argv], options);

@@ -16,7 +16,7 @@ export interface Watch extends AsyncIterable<Schemas["FileChange"]> {
   close(): void;
 }
 
-/** A VM's files. A relative path starts where its commands do. */
+/** A VM's files. A relative path starts where its commands do, and `~` is the user's home. */
 export class FileSystem {
   readonly #target: Target;
 
@@ -26,7 +26,7 @@ export class FileSystem {
 
   /** Up to 32 MiB. */
   async readFile(path: string): Promise<Bytes> {
-    const file = await this.#target.call("get", "/v1/vms/{id}/files/{path}", { params: [await this.#file(path)] });
+    const file = await this.#target.call("get", "/v1/vms/{id}/files/{path}", { params: [marked(path)] });
     if ("files" in file) throw new BadRequestError(`${path} is a directory`);
     return fromText(file.content, file.encoding);
   }
@@ -38,7 +38,7 @@ export class FileSystem {
   /** Replaces the file in one step, with up to 32 MiB, and makes the directories that are missing. */
   async writeFile(path: string, content: string | Uint8Array | ArrayBuffer, options?: WriteOptions): Promise<void> {
     const body = { ...options, content: toBase64(toBytes(content)), encoding: "base64" as const };
-    await this.#target.call("put", "/v1/vms/{id}/files/{path}", { params: [await this.#file(path)], body });
+    await this.#target.call("put", "/v1/vms/{id}/files/{path}", { params: [marked(path)], body });
   }
 
   async writeTextFile(path: string, text: string, options: string | WriteOptions = {}): Promise<void> {
@@ -47,14 +47,14 @@ export class FileSystem {
   }
 
   async readDir(path: string): Promise<Schemas["DirectoryEntry"][]> {
-    const found = await this.#target.call("get", "/v1/vms/{id}/files/{path}", { params: [await this.#file(path)] });
+    const found = await this.#target.call("get", "/v1/vms/{id}/files/{path}", { params: [marked(path)] });
     if ("files" in found) return found.files;
     throw new BadRequestError(`${path} is not a directory`);
   }
 
-  /** Of a link itself, and not of what it leads to. */
+  /** A link has `isSymlink`, and otherwise the status of what it leads to, if that exists. */
   async stat(path: string): Promise<Schemas["FileStatus"]> {
-    return this.#target.call("get", "/v1/vms/{id}/stat/{path}", { params: [await this.#absolute(path)] });
+    return this.#target.call("get", "/v1/vms/{id}/stat/{path}", { params: [marked(path)] });
   }
 
   exists(path: string): Promise<boolean> {
@@ -63,13 +63,13 @@ export class FileSystem {
 
   async mkdir(path: string, recursive: Recursive = false): Promise<void> {
     const body = typeof recursive === "boolean" ? { recursive } : recursive;
-    await this.#target.call("post", "/v1/vms/{id}/mkdir/{path}", { params: [await this.#absolute(path)], body });
+    await this.#target.call("post", "/v1/vms/{id}/mkdir/{path}", { params: [marked(path)], body });
   }
 
   /** A path that is not there is no error. */
   async remove(path: string, recursive: Recursive = false): Promise<void> {
     const query = typeof recursive === "boolean" ? { recursive } : recursive;
-    const params = [await this.#absolute(path)];
+    const params = [marked(path)];
     await this.#target.call("delete", "/v1/vms/{id}/files/{path}", { params, query }).catch(unlessMissing);
   }
 
@@ -80,7 +80,7 @@ export class FileSystem {
   ): Promise<Watch> {
     const { connection, vmId, user } = this.#target;
     const closing = new AbortController();
-    const body = { ...options, path: path === undefined ? path : await this.#absolute(path) };
+    const body = { ...options, path: path === undefined ? path : marked(path) };
     const either = signal ? AbortSignal.any([signal, closing.signal]) : closing.signal;
     const request = { params: [vmId], user, body, signal: either };
     const reply = await connection.send("post", "/v1/vms/{id}/watch-files", request, async (head) => head);
@@ -104,20 +104,12 @@ export class FileSystem {
     refuseOthers("watchFiles", options);
     yield* await this.watch();
   }
+}
 
-  /** Freestyle's client reads and writes a relative path from the root. */
-  async #file(path: string): Promise<string> {
-    return this.#absolute(this.#target.connection.isFreestyle && path ? path.replace(/^\/?/, "/") : path);
-  }
-
-  async #absolute(path: string): Promise<string> {
-    if (typeof path !== "string" || !path) throw new BadRequestError(`${JSON.stringify(path)} is not a path`);
-    if (path.startsWith("/")) return path;
-    // Only the guest knows a user's home, and a token may not inspect the VM.
-    const { stdout, stderr } = await this.#target.call("post", "/v1/vms/{id}/exec-await", { body: { command: "pwd" } });
-    if (!stdout.startsWith("/")) throw new BadRequestError(`cannot tell where ${path} starts: ${stderr.trim()}`);
-    return `${stdout.replace(/\/?\n$/, "")}/${path}`;
-  }
+/** Without `./`, a route's path starts at the root. */
+function marked(path: string): string {
+  if (typeof path !== "string" || !path) throw new BadRequestError(`${JSON.stringify(path)} is not a path`);
+  return /^[/~]/.test(path) ? path : `./${path}`;
 }
 
 function unlessMissing(error: unknown): false {

@@ -1,4 +1,4 @@
-"""`vm.fs`: the guest's files. A path starts at the guest's root."""
+"""`vm.fs`: the guest's files. A relative path starts where commands do, and `~` is the user's home."""
 
 import base64
 import os
@@ -103,4 +103,7 @@ async def _changes(source: AsyncIterator[dict[str, Any]]) -> AsyncIterator[repli
 
 
 def _route(verb: str, path: GuestPath) -> str:
-    return f"/{verb}/{segment(path, 'a path')}"
+    escaped = segment(path, "a path")
+    # Without the mark, a route's path starts at the root.
+    mark = "" if os.fspath(path).startswith(("/", "~")) else ".%2F"
+    return f"/{verb}/{mark}{escaped}"
