@@ -47,10 +47,32 @@ pub async fn run_in(
     exec: Exec,
     output: &mut CollectedOutput,
 ) -> Result<(Started, Exited)> {
-    let guest = daemon.guest(vm.as_str(), RUN).await?;
-    let mut running = Commands::new(&guest, Attempt::fresh()?).start(with_defaults(&guest, exec)).await?;
-    let exited = running.finish_in_time(|kind, bytes| output.push(kind, bytes)).await?;
-    Ok((running.started, exited))
+    let mut guest = daemon.guest(vm.as_str(), RUN).await?;
+    let (started, exited) = start_and_follow(daemon, &mut guest, exec, output).await?;
+    Ok((started, exited?))
+}
+
+/// The outer error is a failure to start the command, and the inner one a failure to follow it.
+async fn start_and_follow(
+    daemon: &Arc<Daemon>,
+    guest: &mut Guest,
+    exec: Exec,
+    output: &mut CollectedOutput,
+) -> Result<(Started, Result<Exited>)> {
+    let timeout_ms = exec.timeout_ms;
+    let mut running = Commands::new(guest, Attempt::fresh()?).start(with_defaults(guest, exec)).await?;
+    let error = match running.finish_in_time(|kind, bytes| output.push(kind, bytes)).await {
+        Ok(exited) => return Ok((running.started, Ok(exited))),
+        Err(error) => error,
+    };
+    let started = running.started;
+    let collect = |kind, bytes: &[u8]| output.push(kind, bytes);
+    let followed = follow_after_suspend(daemon, guest, &started, timeout_ms, error, collect).await;
+    if followed.is_ok() {
+        // What it wrote between the resume and the new connection is missing.
+        output.mark_truncated();
+    }
+    Ok((started, followed))
 }
 
 /// A command that takes its guest down has failed, and is what a guard is for. Returns a line for its
@@ -69,25 +91,9 @@ async fn collect_one_try(
     output: &mut CollectedOutput,
 ) -> Result<(Started, Exited)> {
     let mut guest = daemon.guest(vm.as_str(), RUN).await?;
-    let timeout_ms = exec.timeout_ms;
-    let mut running = Commands::new(&guest, Attempt::fresh()?).start(with_defaults(&guest, exec)).await?;
-    let followed = running.finish_in_time(|kind, bytes| output.push(kind, bytes)).await;
-    let started = running.started.clone();
-    drop(running);
-    let error = match followed {
-        Ok(exited) => return Ok((started, exited)),
-        Err(error) => error,
-    };
-    match follow_after_suspend(daemon, &mut guest, &started, timeout_ms, error, |kind, bytes| {
-        output.push(kind, bytes)
-    })
-    .await
-    {
-        Ok(exited) => {
-            // What it wrote between the resume and the new connection is missing.
-            output.mark_truncated();
-            Ok((started, exited))
-        }
+    let (started, followed) = start_and_follow(daemon, &mut guest, exec, output).await?;
+    match followed {
+        Ok(exited) => Ok((started, exited)),
         Err(error) => {
             let (exited, line) = as_failure(&guest, error).await?;
             output.push(Kind::ErrorData, &line);

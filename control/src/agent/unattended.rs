@@ -1,7 +1,7 @@
-//! Following a guarded command through a suspend that came after its client had left.
+//! Following a guarded or racing command through a suspend that came after its client had left.
 //!
-//! With no client, the VM may idle and sleep in the middle of the command. The guard still holds: the
-//! command is followed again once the VM runs.
+//! With no client, the VM may idle and sleep in the middle of the command. The command is followed
+//! again once the VM runs, so the guard or the race still holds.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,7 +38,7 @@ pub async fn follow_after_suspend(
             sleep(LOOK_INTERVAL).await;
         }
         let woken = daemon.guest(guest.id.as_str(), RUN).await?;
-        // A rollback gives the VM another socket, and the command there is not the guard's.
+        // A rollback gives the VM another socket, and the command there is not this one.
         if woken.vsock != guest.vsock {
             break;
         }

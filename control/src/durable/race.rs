@@ -98,9 +98,11 @@ pub async fn race(
     Ok((result, holds_secret))
 }
 
-/// It neither sleeps, takes checkpoints nor is evicted.
+/// It neither takes checkpoints nor is evicted. While its command runs, it can idle only if the race has no
+/// client.
 fn for_a_racer(settings: &mut Settings) {
-    settings.life = Life { persistence: Persistence::Persistent {}, ..Life::default() };
+    let idle_timeout_seconds = settings.life.idle_timeout_seconds;
+    settings.life = Life { persistence: Persistence::Persistent {}, idle_timeout_seconds, ..Life::default() };
 }
 
 async fn first_to_succeed(daemon: &Arc<Daemon>, racers: &mut [Racer], request: &RaceVm) -> Option<usize> {
