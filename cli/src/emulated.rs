@@ -105,7 +105,7 @@ pub fn serve(
 
 /// Listens on the real host for the inner daemon, and for each that takes its place.
 fn hold_ports(forwarder: &Forwarder, inner: &Home) {
-    let forward = |listener, to: &Path| forwarder.forward(Listener::Tcp(listener), Target::Unix(to.into()));
+    let forward = |listener, to| forwarder.forward(Listener::Tcp(listener), Target::Port(to));
     loop {
         // It ends with the daemon.
         let _ = forwarder

@@ -72,7 +72,7 @@ impl Home {
             fs::read_dir(self.path().join("run")).into_iter().flatten().flatten().map(|entry| entry.path())
         {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            if (name.starts_with("vm-") || name.starts_with("port-")) && !kept.contains(&path) {
+            if name.starts_with("vm-") && !kept.contains(&path) {
                 // A stale socket is harmless.
                 let _ = fs::remove_file(path);
             }

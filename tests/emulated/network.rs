@@ -33,6 +33,10 @@ fn check_ports_and_egress(world: &World) {
     let fork = vm.fork();
     let forks_port = fork.host_port(80);
     assert_eq!(get(forks_port), "page");
+    // The port's answer is cut, and must not look whole.
+    let cut = connect(forks_port);
+    fork.go_through(&["kill"]);
+    assert_eq!(std::io::read_to_string(cut).unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
     drop(fork);
     TcpListener::bind((Ipv4Addr::LOCALHOST, forks_port)).unwrap();
 

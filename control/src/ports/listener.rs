@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -11,8 +11,7 @@ use std::{fs, io};
 use futures_util::future::select_all;
 use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{Shutdown, shutdown};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, JoinSet};
 
 use super::bind::bind;
@@ -24,10 +23,7 @@ use crate::log;
 /// After running out of descriptors, until some connection may have ended.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-pub trait Socket: AsyncRead + AsyncWrite + AsFd + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + AsFd + Unpin + Send> Socket for T {}
-
-pub type Client = Box<dyn Socket>;
+pub type Client = TcpStream;
 
 /// A reset keeps a client from taking what it has for the whole answer. Turned on beforehand, it
 /// also covers a task that is dropped and a daemon that is killed.
@@ -44,7 +40,7 @@ pub struct Host {
 
 pub struct Bound {
     pub port: NonZeroU16,
-    listeners: Vec<Listener>,
+    listeners: Vec<TcpListener>,
     lease: Option<Lease>,
 }
 
@@ -54,24 +50,24 @@ pub struct Listening {
     task: JoinHandle<()>,
 }
 
-enum Listener {
-    Tcp(TcpListener),
-    Unix(UnixListener),
-}
-
 impl Host {
     /// With no address, loopback. With no port, a free one.
     pub async fn bind(&self, address: Option<IpAddr>, port: Option<NonZeroU16>) -> Result<Bound> {
-        if let Some(outer) = self.outer.get() {
-            let (port, listener, lease) = outer.bind(address, port).await?;
-            return Ok(Bound { port, listeners: vec![Listener::Unix(listener)], lease: Some(lease) });
-        }
-        let (port, listeners) = bind(address, port)?;
+        let (port, listeners, lease) = match self.outer.get() {
+            Some(outer) => {
+                let (port, listener, lease) = outer.bind(address, port).await?;
+                (port, vec![listener], Some(lease))
+            }
+            None => {
+                let (port, listeners) = bind(address, port)?;
+                (port, listeners, None)
+            }
+        };
         let listeners = listeners.into_iter().map(|listener| {
             listener.set_nonblocking(true)?;
-            TcpListener::from_std(listener).map(Listener::Tcp)
+            TcpListener::from_std(listener)
         });
-        Ok(Bound { port, listeners: listeners.collect::<io::Result<_>>()?, lease: None })
+        Ok(Bound { port, listeners: listeners.collect::<io::Result<_>>()?, lease })
     }
 
     /// With no address, a port on loopback: the one that `note` has from last time, if it is free.
@@ -122,8 +118,8 @@ impl Bound {
     async fn accept(&self) -> Client {
         loop {
             match select_all(self.listeners.iter().map(|listener| Box::pin(listener.accept()))).await.0 {
-                Ok(client) => return client,
-                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+                Ok((client, _)) if client.set_nodelay(true).is_ok() => return client,
+                _ => tokio::time::sleep(ACCEPT_PAUSE).await,
             }
         }
     }
@@ -136,28 +132,6 @@ impl Drop for Listening {
         self.bound.lease.iter().for_each(Lease::end);
         for listener in &self.bound.listeners {
             let _ = shutdown(listener, Shutdown::Read);
-        }
-    }
-}
-
-impl Listener {
-    async fn accept(&self) -> io::Result<Client> {
-        match self {
-            Self::Tcp(listener) => {
-                let (client, _) = listener.accept().await?;
-                client.set_nodelay(true)?;
-                Ok(Box::new(client))
-            }
-            Self::Unix(listener) => Ok(Box::new(listener.accept().await?.0)),
-        }
-    }
-}
-
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        match self {
-            Self::Tcp(listener) => listener.as_fd(),
-            Self::Unix(listener) => listener.as_fd(),
         }
     }
 }

@@ -1,15 +1,15 @@
 //! How a daemon in an emulated host listens on the real one.
 //!
 //! The outer process connects to [`socket`], and then answers the daemon's requests, one line of
-//! JSON each. It forwards each port that it takes to a Unix socket of the daemon's, and frees them
-//! all when that connection ends.
+//! JSON each. It forwards each port that it takes to a loopback address of the daemon's, and frees
+//! them all when that connection ends. A Unix socket in its place could not pass a reset on.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, Read, Write};
-use std::net::{IpAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use ramet_protocol::api::Failure;
 use ramet_protocol::limits::EMULATOR_BOOT_TIMEOUT;
@@ -24,16 +24,17 @@ use crate::error::{Context, Error, Result};
 use crate::home::Home;
 
 const MAX_REQUEST_BYTES: u64 = 8 << 10;
+const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 1, 0, 1);
 
 #[derive(Serialize, Deserialize)]
 enum Request {
     Listen {
         address: Option<IpAddr>,
         port: Option<NonZeroU16>,
-        to: PathBuf,
+        to: SocketAddr,
     },
     Close {
-        to: PathBuf,
+        to: SocketAddr,
     },
     /// Its answer says that every earlier request has been carried out.
     Settle,
@@ -47,11 +48,11 @@ pub fn socket(home: &Home) -> PathBuf {
     home.path().join("run/outer")
 }
 
-/// The outer process's side. `forward` passes a listener's connections on to a socket in the
+/// The outer process's side. `forward` passes a listener's connections on to an address in the
 /// emulated host, until what it returns is dropped.
 pub fn answer<T>(
     daemon: &std::os::unix::net::UnixStream,
-    forward: impl Fn(TcpListener, &Path) -> io::Result<T>,
+    forward: impl Fn(TcpListener, SocketAddr) -> io::Result<T>,
 ) -> io::Result<()> {
     let (mut requests, mut answers) = (io::BufReader::new(daemon), daemon);
     let mut forwarded = HashMap::new();
@@ -60,7 +61,7 @@ pub fn answer<T>(
         (&mut requests).take(MAX_REQUEST_BYTES).read_line(&mut line)?;
         let answer = match serde_json::from_str(&line)? {
             Request::Listen { address, port, to } => bind(address, port).and_then(|(port, listeners)| {
-                let guards = listeners.into_iter().map(|listener| forward(listener, &to));
+                let guards = listeners.into_iter().map(|listener| forward(listener, to));
                 let guards = guards.collect::<io::Result<Vec<_>>>().context("cannot forward a port")?;
                 forwarded.insert(to, guards);
                 Ok(Some(port))
@@ -79,14 +80,14 @@ pub fn answer<T>(
 /// The daemon's side.
 pub(crate) struct Outer {
     requests: Requests,
-    directory: PathBuf,
-    next_socket: AtomicU64,
+    /// Each port gets a loopback address of its own, so that a late connection reaches no other port.
+    next_address: AtomicU32,
 }
 
 /// A port that the outer process holds until this ends or is dropped.
 pub(crate) struct Lease {
     requests: Requests,
-    socket: PathBuf,
+    to: SocketAddr,
 }
 
 impl Outer {
@@ -98,17 +99,18 @@ impl Outer {
         let (stream, _) = called.map_err(io::Error::from).flatten().context(what)?;
         let (requests, queue) = mpsc::unbounded_channel();
         tokio::spawn(ask_each(stream, queue));
-        Ok(Self { requests, directory: home.path().join("run"), next_socket: AtomicU64::new(0) })
+        Ok(Self { requests, next_address: AtomicU32::new(FIRST_ADDRESS.to_bits()) })
     }
 
     pub async fn bind(
         &self,
         address: Option<IpAddr>,
         port: Option<NonZeroU16>,
-    ) -> Result<(NonZeroU16, UnixListener, Lease)> {
-        let to = self.directory.join(format!("port-{}", self.next_socket.fetch_add(1, Ordering::Relaxed)));
-        let listener = listen(&to).context(format!("cannot listen on {}", to.display()))?;
-        let lease = Lease { requests: self.requests.clone(), socket: to.clone() };
+    ) -> Result<(NonZeroU16, TcpListener, Lease)> {
+        let inner = Ipv4Addr::from_bits(self.next_address.fetch_add(1, Ordering::Relaxed));
+        let (inner_port, mut listeners) = bind(Some(inner.into()), None)?;
+        let (listener, to) = (listeners.remove(0), SocketAddr::from((inner, inner_port.get())));
+        let lease = Lease { requests: self.requests.clone(), to };
         match ask(&self.requests, Request::Listen { address, port, to }).await {
             Ok(Ok(Some(port))) => Ok((port, listener, lease)),
             Ok(Err(Failure { code, message })) => Err(Error { code, message }),
@@ -123,10 +125,9 @@ impl Outer {
 }
 
 impl Lease {
-    /// Doing this twice is harmless, as no socket's name is used again.
+    /// Doing this twice is harmless, as no address is used again.
     pub fn end(&self) {
-        drop(ask(&self.requests, Request::Close { to: self.socket.clone() }));
-        let _ = std::fs::remove_file(&self.socket);
+        drop(ask(&self.requests, Request::Close { to: self.to }));
     }
 }
 

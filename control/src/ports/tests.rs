@@ -264,7 +264,7 @@ async fn the_outer_process_takes_and_frees_ports_for_an_emulated_daemon() {
     thread::spawn(move || {
         let call = || unix::connect(&socket).inspect_err(|_| thread::sleep(Duration::from_millis(5))).ok();
         let daemon = std::iter::repeat_with(call).flatten().next().unwrap();
-        outer::answer(&daemon, |listener, to| unix::connect(to).map(|_| listener))
+        outer::answer(&daemon, |listener, to| TcpStream::connect(to).map(|_| listener))
     });
     let outer = outer::Outer::meet(&daemon.home).await.unwrap();
     daemon.ports.host.outer.get_or_init(|| outer);

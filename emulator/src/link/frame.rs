@@ -20,6 +20,9 @@ pub struct StreamId(pub u32);
 pub enum Target {
     Unix(OsString),
     Tcp(SocketAddr),
+    /// As `Tcp`, and a reset at either end is a reset at the other. A guest's port needs that, since only a
+    /// reset tells some of its clients that an answer was cut.
+    Port(SocketAddr),
 }
 
 /// What the supervisor and init tell each other.
@@ -50,6 +53,8 @@ pub enum Frame {
     Finish(StreamId),
     /// The sender can pass on no more data.
     Refuse(StreamId),
+    /// The sender's connection was reset.
+    Reset(StreamId),
 }
 
 impl Frame {
@@ -64,6 +69,7 @@ impl Frame {
             Self::Credit(id, count) => (5, *id, &count.to_le_bytes()),
             Self::Finish(id) => (6, *id, &[]),
             Self::Refuse(id) => (7, *id, &[]),
+            Self::Reset(id) => (8, *id, &[]),
         };
         check_length(payload.len())?;
         Ok([&[kind][..], &id.0.to_le_bytes(), &(payload.len() as u32).to_le_bytes(), payload].concat())
@@ -86,6 +92,7 @@ impl Frame {
             5 => Self::Credit(id, number(&payload)?),
             6 => Self::Finish(id),
             7 => Self::Refuse(id),
+            8 => Self::Reset(id),
             kind => return Err(io::Error::other(format!("no frame is of kind {kind}"))),
         })
     }

@@ -71,7 +71,7 @@ impl Target {
     pub(crate) fn connect(&self) -> io::Result<OwnedFd> {
         match self {
             Self::Unix(path) => Ok(unix::connect(path.as_ref())?.into()),
-            Self::Tcp(address) => without_delay(TcpStream::connect(address)?),
+            Self::Tcp(address) | Self::Port(address) => without_delay(TcpStream::connect(address)?),
         }
     }
 }

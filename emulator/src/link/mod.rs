@@ -63,6 +63,7 @@ impl Link {
                 Frame::Credit(id, count) => find(id).for_each(|stream| stream.on_credit(count)),
                 Frame::Finish(id) => find(id).for_each(|stream| stream.on_finish()),
                 Frame::Refuse(id) => find(id).for_each(|stream| stream.on_refuse()),
+                Frame::Reset(id) => find(id).for_each(|stream| stream.on_reset()),
                 other => return Ok(other),
             }
         }
@@ -72,7 +73,7 @@ impl Link {
     pub fn forward(&self, socket: OwnedFd, target: Target) {
         let (id, stream) = loop {
             let id = StreamId(self.next_id.fetch_add(1, Ordering::Relaxed));
-            if let Some(stream) = self.add(id) {
+            if let Some(stream) = self.add(id, &target) {
                 break (id, stream);
             }
         };
@@ -89,7 +90,7 @@ impl Link {
     }
 
     fn on_open(self: &Arc<Self>, id: StreamId, target: Target) -> io::Result<()> {
-        let Some(stream) = self.connect.as_ref().and_then(|_| self.add(id)) else {
+        let Some(stream) = self.connect.as_ref().and_then(|_| self.add(id, &target)) else {
             return Err(io::Error::other("the peer opened a stream that it may not"));
         };
         let (link, carried) = (self.clone(), stream.clone());
@@ -108,9 +109,10 @@ impl Link {
     }
 
     /// `None` if the id is taken.
-    fn add(&self, id: StreamId) -> Option<Arc<Stream>> {
+    fn add(&self, id: StreamId, target: &Target) -> Option<Arc<Stream>> {
+        let stream = Arc::new(Stream::new(id, matches!(target, Target::Port(_))));
         let mut streams = lock(&self.streams);
-        (!streams.contains_key(&id)).then(|| streams.entry(id).or_insert(Arc::new(Stream::new(id))).clone())
+        (!streams.contains_key(&id)).then(|| streams.entry(id).or_insert(stream).clone())
     }
 
     fn remove(&self, id: StreamId) {

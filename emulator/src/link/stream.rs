@@ -6,18 +6,21 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 use std::{mem, thread};
 
 use ramet_protocol::limits::FORWARD_WINDOW_BYTES;
 use rustix::buffer::spare_capacity;
 use rustix::io::retry_on_intr;
-use rustix::net::{SendFlags, Shutdown, send, shutdown};
+use rustix::net::sockopt::set_socket_linger;
+use rustix::net::{SendFlags, Shutdown, getpeername, send, shutdown};
 
 use super::frame::{Frame, MAX_PAYLOAD_BYTES, StreamId};
 use super::{Link, lock};
 
 pub struct Stream {
     id: StreamId,
+    passes_resets: bool,
     socket: OnceLock<OwnedFd>,
     state: Mutex<State>,
     changed: Condvar,
@@ -31,11 +34,12 @@ struct State {
     in_flight: usize,
     peer_finished: bool,
     peer_refuses: bool,
+    peer_was_reset: bool,
 }
 
 impl Stream {
-    pub fn new(id: StreamId) -> Self {
-        Self { id, socket: OnceLock::new(), state: Mutex::default(), changed: Condvar::new() }
+    pub fn new(id: StreamId, passes_resets: bool) -> Self {
+        Self { id, passes_resets, socket: OnceLock::new(), state: Mutex::default(), changed: Condvar::new() }
     }
 
     pub fn on_data(&self, bytes: &[u8]) -> io::Result<()> {
@@ -64,6 +68,11 @@ impl Stream {
         }
     }
 
+    pub fn on_reset(&self) {
+        self.change(|state| (state.peer_was_reset, state.peer_finished) = (true, true));
+        self.on_refuse();
+    }
+
     /// Copies between the socket and the link until both directions have ended.
     pub fn carry(&self, link: &Link, socket: OwnedFd) {
         let socket = self.socket.get_or_init(|| socket).as_fd();
@@ -72,7 +81,12 @@ impl Stream {
                 if self.deliver(link, socket).is_err() {
                     let _ = link.send(&Frame::Refuse(self.id));
                 }
-                let _ = shutdown(socket, Shutdown::Write);
+                if lock(&self.state).peer_was_reset {
+                    // Closing it is then a reset.
+                    let _ = set_socket_linger(socket, Some(Duration::ZERO));
+                } else {
+                    let _ = shutdown(socket, Shutdown::Write);
+                }
             });
             if delivery.is_ok() && self.collect(link, socket).is_ok() {
                 let _ = link.send(&Frame::Finish(self.id));
@@ -85,6 +99,10 @@ impl Stream {
     /// Ends both directions, on both sides.
     pub fn abandon(&self, link: &Link) {
         self.on_finish();
+        if self.passes_resets {
+            let _ = link.send(&Frame::Reset(self.id));
+            return;
+        }
         let _ = link.send(&Frame::Finish(self.id));
         let _ = link.send(&Frame::Refuse(self.id));
     }
@@ -98,6 +116,10 @@ impl Stream {
             }
             let mut bytes = Vec::with_capacity(MAX_PAYLOAD_BYTES);
             if retry_on_intr(|| rustix::io::read(socket, spare_capacity(&mut bytes)))? == 0 {
+                // A reset is reported only once, and a write may have had it. It leaves the socket with no peer.
+                if self.passes_resets && !lock(&self.state).peer_finished {
+                    getpeername(socket)?;
+                }
                 return Ok(());
             }
             lock(&self.state).in_flight += bytes.len();

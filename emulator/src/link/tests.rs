@@ -164,8 +164,28 @@ fn the_emulated_host_cannot_make_the_supervisor_connect() {
 #[test]
 fn a_peer_that_ignores_the_window_is_cut_off() {
     let link = Link::new(io::sink(), None);
-    link.add(StreamId(1)).unwrap();
+    link.add(StreamId(1), &Target::Unix("server".into())).unwrap();
     let flood = Frame::Data(StreamId(1), vec![0; 1024]).encode().unwrap().repeat(FORWARD_WINDOW_BYTES / 512);
     let error = link.receive(&mut &flood[..]).unwrap_err();
     assert!(error.to_string().contains("window"), "{error}");
+}
+
+#[test]
+fn a_ports_connection_ends_for_one_side_as_the_other_ended_it() {
+    let rig = Rig::new();
+    for (is_server_first, is_reset) in [(true, true), (false, true), (true, false), (false, false)] {
+        let [outside, inside] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let client = TcpStream::connect(outside.local_addr().unwrap()).unwrap();
+        let (link, target) = (rig.outer.clone(), Target::Port(inside.local_addr().unwrap()));
+        thread::spawn(move || link.forward(outside.accept().unwrap().0.into(), target));
+        let server = inside.accept().unwrap().0;
+        let (mut first, mut second) = if is_server_first { (server, client) } else { (client, server) };
+        second.set_read_timeout(Some(PATIENCE)).unwrap();
+        first.write_all(b"half").and_then(|()| second.read_exact(&mut [0; 4])).unwrap();
+        rustix::net::sockopt::set_socket_linger(&first, is_reset.then_some(Duration::ZERO)).unwrap();
+        drop(first);
+        let end = second.read(&mut [0]).map_err(|error| error.kind());
+        assert_eq!(end, if is_reset { Err(ErrorKind::ConnectionReset) } else { Ok(0) });
+    }
+    rig.assert_all_freed();
 }
