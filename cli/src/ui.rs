@@ -9,7 +9,7 @@ use std::{env, fs};
 use anyhow::Result;
 use clap::Args;
 use ramet_control::http::page::ROUTE;
-use ramet_protocol::api::DaemonStatus;
+use ramet_protocol::api::{DaemonStatus, Empty, PageTicket};
 use serde_json::json;
 
 use crate::client::{Client, escape};
@@ -28,11 +28,11 @@ pub struct Options {
 pub fn run(options: Options, output: Output) -> Result<()> {
     let client = Client::from_env()?;
     client.send("GET", ROUTE, &[], &[])?;
-    let status = || client.get::<DaemonStatus>("/v1/status");
+    let ticket = || client.post::<PageTicket>("/v1/page-ticket", &Empty {}).map(|reply| reply.ticket);
     let url = match (variable("RAMET_URL"), variable("RAMET_API_KEY")) {
-        (None, _) => status().map(|status| page_url(&status.url, Some(&status.api_key)))?,
+        (None, _) => page_url(&client.get::<DaemonStatus>("/v1/status")?.url, Some(&ticket()?)),
         // The daemon may know itself by another address than the one that reaches it from here.
-        (Some(url), Some(_)) => page_url(&url, Some(&status()?.api_key)),
+        (Some(url), Some(_)) => page_url(&url, Some(&ticket()?)),
         (Some(url), None) => page_url(&url, None),
     };
     output.result(&json!({"url": url}), || format!("{url}\n"))?;

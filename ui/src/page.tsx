@@ -7,7 +7,7 @@ import { type JSX, render } from "preact";
 import { useEffect, useMemo, useState } from "preact/hooks";
 
 import { Api } from "./data/api";
-import { currentKey, isWellFormed, storeKey } from "./data/key";
+import { currentKey, isTicket, isWellFormed, storeKey } from "./data/key";
 import { Dashboard } from "./view/dashboard";
 import { SignIn } from "./view/sign-in";
 import { applyStoredTheme } from "./view/theme";
@@ -26,7 +26,16 @@ function Page(): JSX.Element {
     const refused = (): void => void (currentKey() === key && use(undefined, true));
     return key && isWellFormed(key) ? new Api(location.origin, key, refused) : undefined;
   }, [key]);
+  const hasTicket = !!key && isTicket(key);
+  useEffect(() => {
+    if (!hasTicket) return;
+    api?.get<{ apiKey: string }>("/v1/status").then(
+      ({ apiKey }) => use(apiKey),
+      () => use(undefined, true),
+    );
+  }, [api]);
   if (!api) return <SignIn wasRefused={wasRefused || !!key} onKey={use} />;
+  if (hasTicket) return <></>;
   return <Dashboard key={key} api={api} onSignOut={() => use(undefined)} />;
 }
 

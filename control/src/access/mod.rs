@@ -4,6 +4,7 @@ pub mod issue;
 mod owner;
 mod pass;
 mod seats;
+mod ticket;
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -55,6 +56,7 @@ pub enum Proof {
 #[derive(Default)]
 pub struct Doorkeeper {
     pub seats: seats::Seats,
+    pub ticket: ticket::Ticket,
     /// Counts the changes that may have taken a right away.
     changes: watch::Sender<u64>,
     /// When the present minute began, and how many it has had.
@@ -88,8 +90,9 @@ impl Daemon {
         Ok(self.is_api_key(secret) || self.database.token(&hash(secret))?.is_some())
     }
 
+    /// Or the ticket that stands for it.
     fn is_api_key(&self, secret: &str) -> bool {
-        secret.as_bytes().ct_eq(self.access.api_key.as_bytes()).into()
+        secret.as_bytes().ct_eq(self.access.api_key.as_bytes()).into() || self.doorkeeper.ticket.is(secret)
     }
 
     /// Counts a wrong credential, and holds its refusal back if there have been too many.

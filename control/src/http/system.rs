@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
-use ramet_protocol::api::{DaemonStatus, Empty, Health, Recover, Recovery, ShutDown};
+use axum::{Extension, Json};
+use ramet_protocol::api::{DaemonStatus, Empty, Health, PageTicket, Recover, Recovery, ShutDown};
 use utoipa::openapi::OpenApi;
 use utoipa_axum::routes;
 
 use super::extract::Body;
+use super::idempotency::HoldsSecret;
 use super::{Routes, description};
 use crate::actor::Actor;
 use crate::error::{Context, Error, Result};
@@ -18,6 +19,7 @@ pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(health))
         .routes(routes!(status))
+        .routes(routes!(page_ticket))
         .routes(routes!(shutdown))
         .routes(routes!(recover))
         .routes(routes!(describe))
@@ -58,6 +60,15 @@ async fn status(State(daemon): State<Arc<Daemon>>) -> Result<Json<DaemonStatus>>
         unrecorded: unrecorded.await?,
         vms: daemon.database.vm_counts()?,
     }))
+}
+
+/// Get a short-lived stand-in for the API key, to put in the web page's URL as `#key=`.
+#[utoipa::path(post, path = "/v1/page-ticket", responses((status = OK, body = PageTicket)))]
+async fn page_ticket(
+    State(daemon): State<Arc<Daemon>>,
+    _: Body<Empty>,
+) -> Result<(Extension<HoldsSecret>, Json<PageTicket>)> {
+    Ok((Extension(HoldsSecret), Json(PageTicket { ticket: daemon.doorkeeper.ticket.issue()? })))
 }
 
 /// Suspend every VM, reply, and end the daemon. If a VM cannot be suspended, the daemon goes on.

@@ -107,3 +107,10 @@ pub struct TokenList {
     /// Those that have not expired, oldest first.
     pub tokens: Vec<Token>,
 }
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct PageTicket {
+    /// Stands for the API key for 10 minutes.
+    pub ticket: String,
+}

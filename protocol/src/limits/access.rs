@@ -32,3 +32,5 @@ pub const MAX_TERMINAL_NAME_BYTES: usize = 64;
 pub const REVOCATION_SECONDS: u64 = 5;
 /// How long a client's machine may leave TCP's keepalive probes unanswered before it counts as gone.
 pub const API_VANISHED_SECONDS: u64 = 180;
+/// How long the URL that `ramet ui` prints signs in.
+pub const PAGE_TICKET_SECONDS: u64 = 600;

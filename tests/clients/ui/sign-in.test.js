@@ -21,10 +21,12 @@ describe("signing in", () => {
     page.on("request", (request) => urls.push(request.url()));
     const url = await signInUrl({ RAMET_URL: "", RAMET_API_KEY: "" });
     assert.deepEqual(JSON.parse(await ramet(["ui", "--no-open", "--json"])), { url });
+    assert.ok(!url.includes(RAMET_API_KEY));
     await Promise.all([page.goto(url), page.waitForResponse(/\/v1\/status/)]);
     assert.equal(page.url(), `${RAMET_URL}/ui/`);
     await page.reload();
     await tree.waitFor();
+    assert.equal(await page.evaluate(`sessionStorage.getItem("ramet.key")`), RAMET_API_KEY);
     assert.deepEqual(await page.context().storageState(), { cookies: [], origins: [] });
     assert.deepEqual(
       urls.filter((one) => !one.startsWith(`${RAMET_URL}/`) || one.includes(RAMET_API_KEY)),

@@ -6,6 +6,9 @@ const NAME = "ramet.key";
 /** Whether it can be sent at all: a WebSocket's subprotocol is one token of RFC 9110. */
 export const isWellFormed = (key: string): boolean => /^[\w!#$%&'*+.^`|~-]{1,512}$/.test(key);
 
+/** `ramet ui` puts one in the address, which the browser's history keeps. It stands for the key for a while. */
+export const isTicket = (key: string): boolean => key.startsWith("ramet_u_");
+
 /** Moves a key from the address to storage, and returns the one that is stored. */
 export function currentKey(): string | undefined {
   const given = new URLSearchParams(location.hash.slice(1)).get("key");
