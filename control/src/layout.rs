@@ -22,7 +22,7 @@ const QUOTED_LINE_CHARS: usize = 160;
 pub struct Place {
     pub dir: PathBuf,
     pub socket: PathBuf,
-    /// For what is quoted from its console.
+    /// For what is shown of its logs.
     pub mask: Mask,
 }
 
@@ -93,7 +93,13 @@ impl Place {
     /// A line that is half written, or that was cut when the log was, is left out.
     pub fn refusals(&self) -> io::Result<Vec<Refusal>> {
         let bytes = unless_missing(fs::read(self.dir.join(REFUSALS_FILE)))?;
-        Ok(bytes.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect())
+        let lines = bytes.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
+        let masked = |refusal: Refusal| Refusal {
+            destination: self.mask.apply(&refusal.destination),
+            name: refusal.name.map(|name| self.mask.apply(&name)),
+            ..refusal
+        };
+        Ok(lines.map(masked).collect())
     }
 
     /// `message`, and then the console's last lines if it has any.

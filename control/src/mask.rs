@@ -60,6 +60,11 @@ impl Mask {
         self.hide(text, true)
     }
 
+    /// As [`Self::apply`], which cuts long text, for all of a log. It may take long enough to block.
+    pub fn apply_to_log(&self, log: &str) -> String {
+        self.replace(log, self.find(log))
+    }
+
     /// Masks an agent's errors, and the commands that it lists.
     pub fn apply_to_reply(&self, mut reply: Reply) -> Reply {
         match &mut reply {
@@ -80,14 +85,18 @@ impl Mask {
     }
 
     fn hide(&self, whole: &str, was_cut: bool) -> String {
-        if self.hides_all {
-            return STARS.to_owned();
-        }
         let end = (0..=whole.len().min(MAX_MASKED_TEXT_BYTES)).rfind(|at| whole.is_char_boundary(*at));
         let text = &whole[..end.unwrap_or(0)];
         let mut found = self.find(text);
         if was_cut || text.len() < whole.len() {
             found.extend(self.find_unfinished(text));
+        }
+        self.replace(text, found)
+    }
+
+    fn replace(&self, text: &str, mut found: Vec<Range<usize>>) -> String {
+        if self.hides_all {
+            return STARS.to_owned();
         }
         found.sort_by_key(|range| range.start);
         let mut shown = String::new();
@@ -154,7 +163,7 @@ impl Daemon {
         Ok(Mask::new(values.values().map(String::as_str), self.database.former_values(names)?))
     }
 
-    /// The VM's place, for whoever may quote its console.
+    /// The VM's place, for whoever may show its logs.
     pub(crate) fn place_of(&self, vm: &VmRecord) -> Place {
         Place { mask: self.mask(vm), ..self.home.place(&vm.folder) }
     }
@@ -198,6 +207,7 @@ mod tests {
         assert_eq!(mask.apply_to_start("go hunt"), "go ***");
         let long = "é".repeat(MAX_MASKED_TEXT_BYTES / 2 - 2) + "hunter2 and more";
         assert!(mask.apply(&long).ends_with("é***"));
+        assert!(mask.apply_to_log(&long).ends_with("é*** and more"));
     }
 
     #[test]

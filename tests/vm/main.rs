@@ -32,6 +32,7 @@ mod recreate;
 mod releases;
 mod resume;
 mod scale;
+mod secrets;
 mod soak;
 mod steps;
 mod store;

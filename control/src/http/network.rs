@@ -70,7 +70,7 @@ async fn change_policy(
 /// Read what the egress policy has refused.
 #[utoipa::path(get, path = "/v1/vms/{id}/network/refusals", responses((status = OK, body = Refusals)))]
 async fn list_refusals(State(daemon): Shared, Params(id): Params<String>) -> Result<Json<Refusals>> {
-    let place = daemon.home.place(&daemon.vm(&id)?.folder);
+    let place = daemon.place_of(&daemon.vm(&id)?);
     let read = blocking(move || place.refusals().context(format!("cannot read the refusals of {id}")));
     Ok(Json(Refusals { refusals: read.await? }))
 }

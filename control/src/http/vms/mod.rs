@@ -125,10 +125,9 @@ async fn delete_vm(
 /// Read a VM's serial console.
 #[utoipa::path(get, path = "/v1/vms/{id}/logs", responses((status = OK, body = VmLogs)))]
 async fn vm_logs(State(daemon): Shared, Params(id): Params<String>) -> Result<Json<VmLogs>> {
-    let place = daemon.home.place(&daemon.vm(&id)?.folder);
-    let console =
-        blocking(move || place.console().context(format!("cannot read the console of {id}"))).await?;
-    Ok(Json(VmLogs { console }))
+    let place = daemon.place_of(&daemon.vm(&id)?);
+    let read = blocking(move || Ok(place.mask.apply_to_log(&place.console()?)));
+    Ok(Json(VmLogs { console: read.await.context(format!("cannot read the console of {id}"))? }))
 }
 
 /// Fork a VM in any state. The reply comes when a command can run in every fork.
