@@ -77,21 +77,20 @@ fn a_vm_takes_over_the_state_of_the_first_command_to_succeed_and_no_fork_is_left
 fn what_a_race_a_guarded_command_or_a_rollback_replaces_is_a_checkpoint_even_if_the_vm_keeps_none() {
     let (home, vm) = (shared(), shared().vm());
     vm.set(&["--checkpoint-keep", "0"]);
-    let checkpoints = || -> Vec<String> {
+    let newest = |reason: &str| {
         let listed = home.get(&format!("/v1/vms/snapshots?checkpoints={}", vm.id()));
-        listed["snapshots"].as_array().unwrap().iter().map(|it| it["id"].as_str().unwrap().into()).collect()
+        let mut all = listed["snapshots"].as_array().unwrap().iter();
+        all.rfind(|one| one["checkpoint"]["reason"] == reason).unwrap()["id"].as_str().unwrap().to_owned()
     };
     vm.note("a");
     vm.attempt("race", &[&format!("WORD=won; {NOTE}")]).ok();
     vm.attempt("exec", &["--rollback-on-failure", &format!("WORD=bad; {NOTE}; false")]).exits(1);
-    let [before_race, failed_try] = checkpoints().try_into().unwrap();
-
     vm.note("b");
-    vm.attempt("rollback", &[&failed_try]).ok();
+    vm.attempt("rollback", &[&newest("rollback")]).ok();
     assert_eq!(vm.notes(), ["a won bad"; 2]);
-    vm.attempt("rollback", &[checkpoints().last().unwrap()]).ok();
+    vm.attempt("rollback", &[&newest("rollback")]).ok();
     assert_eq!(vm.notes(), ["a won b"; 2]);
-    vm.attempt("rollback", &[&before_race]).ok();
+    vm.attempt("rollback", &[&newest("race")]).ok();
     assert_eq!(vm.notes(), ["a"; 2]);
 }
 
