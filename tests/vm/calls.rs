@@ -46,7 +46,8 @@ fn a_copy_knows_that_it_is_one_and_does_not_repeat_the_checkpoint_that_made_it()
     assert_eq!(forked["origin"], "forked");
     fork.attempt("rollback", &[checkpoint]).ok();
     vm.attempt("rollback", &[checkpoint]).ok();
-    for (copy, before, checkpoints) in [(&fork, &forked, 0), (&vm, &first, 1)] {
+    // Each rollback has added a checkpoint of the state that it replaced.
+    for (copy, before, checkpoints) in [(&fork, &forked, 1), (&vm, &first, 2)] {
         assert_eq!(result(copy, "saved"), "restored\n 0");
         let now = status(copy);
         assert!(now["origin"] == "restored" && now["generation"] != before["generation"], "{now}");
