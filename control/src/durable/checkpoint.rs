@@ -115,7 +115,7 @@ fn why(reason: CheckpointReason) -> &'static str {
         CheckpointReason::Suspend => "it was suspended",
         CheckpointReason::Guard => "a guarded command was to run",
         CheckpointReason::Race => "a race was won",
-        CheckpointReason::Rollback => "it was about to be rolled back",
+        CheckpointReason::Rollback => "its state was about to be replaced",
         CheckpointReason::Resize => "its disk had grown",
         CheckpointReason::Guest => "the guest asked for it",
         CheckpointReason::Asked => "it was asked for",

@@ -185,7 +185,7 @@ describe("the page, with guests", () => {
   it("shows a VM's history as it grows, and forks a checkpoint in it", async () => {
     const history = page.getByRole("region", { name: "History" });
     await tab.press("History");
-    await history.getByText("rolled back").waitFor();
+    await history.getByText("rolled back", { exact: true }).waitFor();
     await ramet(["vm", "exec", parent, `echo early >/when # ${MARKUP}`]);
     const checkpoint = await ramet(["vm", "checkpoint", parent]);
     await ramet(["vm", "exec", parent, "echo late >/when; ramet-guest progress --percent 40 '<b>Linking</b>'"]);
