@@ -63,6 +63,11 @@ impl Timer {
 
     pub fn wake_after(&mut self, wait: Duration) {
         self.waits += 1;
+        self.set(wait);
+    }
+
+    /// As [`Self::wake_after`], for a wait that no rate limit caused.
+    pub fn set(&self, wait: Duration) {
         // A turn for each small request would cost more than the requests.
         let it_value = wait.max(BURST / 20).try_into().unwrap_or_default();
         let time = Itimerspec { it_interval: Default::default(), it_value };

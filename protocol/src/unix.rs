@@ -18,7 +18,7 @@ pub fn bind(path: &Path) -> io::Result<UnixListener> {
 }
 
 /// Reaches a long path through a descriptor of its directory.
-fn with_short_path<T>(path: &Path, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+pub fn with_short_path<T>(path: &Path, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     match (path.parent(), path.file_name()) {
         (Some(parent), Some(name)) if path.as_os_str().len() > MAX_PATH_BYTES => {
             let directory = File::open(parent)?;

@@ -13,6 +13,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 
+use crate::space::WriteBehind;
 use crate::{Context, Error, PAGE_SIZE, Pages, Result, sparse};
 
 /// Remembers a file's hash on its inode, so that VMs which share a layer hash it once.
@@ -195,6 +196,11 @@ impl Layer {
     }
 }
 
+/// How much of the disk, or of RAM, a file takes.
+pub fn allocated_bytes(file: &File) -> u64 {
+    file.metadata().map_or(0, |metadata| metadata.blocks() * 512)
+}
+
 /// By `fstat`, which unlike the `statx` of `File::metadata` takes no path, so seccomp can allow it.
 fn length_of(id: LayerId, file: &File) -> Result<u64> {
     Ok(rustix::fs::fstat(file).doing(format_args!("examine layer {id}"))?.st_size as u64)
@@ -246,6 +252,15 @@ impl Draft {
 
     pub(crate) fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.file.write_all_at(bytes, offset)
+    }
+
+    /// Writes any amount, with a small and fixed part of it in memory at a time.
+    pub(crate) fn streaming_writer(&self) -> impl FnMut(u64, &[u8]) -> io::Result<()> {
+        let mut behind = WriteBehind::default();
+        move |offset, bytes| {
+            self.write(offset, bytes)?;
+            behind.wrote(&self.file, bytes.len() as u64)
+        }
     }
 
     /// Ends the writing. `pages` is how many pages the layer gives to its stack.

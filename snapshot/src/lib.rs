@@ -13,14 +13,16 @@ mod layer;
 pub mod memory;
 pub mod merge;
 mod pages;
+mod space;
 mod sparse;
 mod stack;
 mod store;
 
 pub use capture::{Capture, Machine, Manifest, SavedMemory};
 pub use error::{Context, Error, Result};
-pub use layer::{Draft, Layer, LayerId, LayerRecord};
+pub use layer::{Draft, Layer, LayerId, LayerRecord, allocated_bytes};
 pub use pages::{PAGE_SIZE, PageSet, Pages, Runs};
+pub use space::spare_bytes;
 pub use stack::{Change, Stack, StackRecord};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use store::fuzzing;

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::{Context, Draft, Layer, LayerId, Result, Stack, sparse};
+use crate::{Change, Context, Draft, Layer, LayerId, Result, Stack, space, sparse};
 
 /// A stack deeper than this is merged in the background.
 pub const SHALLOW: usize = 12;
@@ -43,18 +43,28 @@ pub fn mostly_dead(stack: &Stack) -> impl Iterator<Item = &Arc<Layer>> {
         .map(|(layer, _)| layer)
 }
 
+/// A stack with the same content in one piece, whose zeros are the holes of `draft`.
+pub fn flatten(stack: &Stack, draft: Draft) -> Result<Stack> {
+    let all: Vec<_> = stack.layers().iter().map(|layer| layer.id()).collect();
+    let whole = Change { data: [stack.all()].into_iter().collect(), ..Change::default() };
+    Ok(Stack::zeros(stack.all().count()).with_layer(merge(stack, &all, draft)?.reopen()?, &whole))
+}
+
 /// Copies the live pages of the layers `ids` into `draft`. The result can replace them, by
 /// [`Stack::with_replacement`], in this stack or in any that is sealed on top of it.
 pub fn merge(stack: &Stack, ids: &[LayerId], draft: Draft) -> Result<Arc<Layer>> {
     let mut pages = 0;
+    let mut write = draft.streaming_writer();
     for (index, layer) in stack.layers().iter().enumerate().filter(|(_, layer)| ids.contains(&layer.id())) {
         let live = stack
             .indexed_pieces(stack.all())
             .filter(|(_, from)| *from == Some(index))
             .map(|(piece, _)| piece);
         let live = live.inspect(|piece| pages += piece.count());
-        sparse::visit_data(layer.file(), layer.length(), live, |offset, bytes| draft.write(offset, bytes))
+        sparse::visit_data(layer.file(), layer.length(), live, &mut write)
             .doing(format_args!("merge layer {}", layer.id()))?;
     }
+    drop(write);
+    space::write_back(&draft.file).doing("write a merged layer")?;
     draft.seal(pages)
 }

@@ -29,14 +29,14 @@ fn main() -> ExitCode {
         _ => match parse(arguments) {
             Ok(options) => launcher::run(&options),
             Err(problem) => {
-                eprintln!("ramet-vmm: {problem}; see ramet-vmm --help");
+                launcher::warn(format_args!("{problem}; see ramet-vmm --help"));
                 return ExitCode::from(2);
             }
         },
     };
     result.map_or_else(
         |error| {
-            eprintln!("ramet-vmm: {error}");
+            launcher::warn(error);
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,

@@ -12,7 +12,7 @@ use serde_bytes::ByteBuf;
 /// is booted.
 ///
 /// Descriptors: `/dev/kvm`, the console, the vsock listener, the event that calls for the launcher's
-/// attention, the TAP device or else the log of refusals, each layer, and then the disk's top and
+/// attention, the freezer's pipe, the TAP device or else the log of refusals, each layer, and then the disk's top and
 /// the fresh memory, each if named here.
 #[derive(Serialize, Deserialize)]
 pub struct Start {
@@ -71,6 +71,8 @@ pub enum Order {
         disk: Option<StackRecord>,
         memory: Option<StackRecord>,
     },
+    /// Frees all private memory that the layers have a copy of, in one pause, however busy the guest is.
+    RemapAll,
     /// Another policy and other limits, on the same back end.
     Rewire(Wiring),
     /// The network's allowance, in bytes since this runner started.

@@ -6,7 +6,7 @@ mod tests;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::offset_of;
 use std::os::fd::RawFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ramet_protocol::net::RateLimits;
 use serde::{Deserialize, Serialize};
@@ -26,6 +26,8 @@ const MAX_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
 const MAX_DISCARD_SECTORS: u32 = 1 << 22;
 /// A turn ends after this much data, so that a pause and the guest's interrupt come soon.
 const TURN_BYTES: u64 = 4 << 20;
+/// How often a request is tried again while the host's disk is full.
+const SPACE_RETRY: Duration = Duration::from_millis(250);
 const SERIAL_NUMBER: &[u8; VIRTIO_BLK_ID_BYTES as usize] = b"ramet-disk\0\0\0\0\0\0\0\0\0\0";
 
 /// What holds a disk's bytes.
@@ -33,6 +35,7 @@ const SERIAL_NUMBER: &[u8; VIRTIO_BLK_ID_BYTES as usize] = b"ramet-disk\0\0\0\0\
 /// Each call covers a whole request, which is not empty, is aligned to 512 bytes and lies within
 /// `size`. Buffers point straight at guest RAM. [`ErrorKind::WouldBlock`] means "not yet": the
 /// request stays in its ring, and is tried again from the start after [`crate::virtio::Mmio::kick`].
+/// So does one that finds the host's disk or quota full, and the device itself tries it again.
 /// Any other error reaches the guest as an I/O error.
 pub trait Storage: Send + 'static {
     /// In bytes. It only grows, and only inside [`crate::virtio::Mmio::reconfigure`].
@@ -51,6 +54,7 @@ pub struct Block<S: Storage> {
     discarded_bytes: u64,
     flushes: u64,
     failures: u64,
+    waits_for_space: bool,
     bytes: Bucket,
     operations: Bucket,
     timer: Timer,
@@ -89,6 +93,7 @@ impl<S: Storage> Block<S> {
             discarded_bytes: 0,
             flushes: 0,
             failures: 0,
+            waits_for_space: false,
             bytes: Bucket::default(),
             operations: Bucket::default(),
             timer: Timer::new()?,
@@ -201,6 +206,7 @@ impl<S: Storage> Device for Block<S> {
     fn process(&mut self, queues: &mut [Queue], features: u64) -> Turn {
         let queue = &mut queues[0];
         let (mut moved, now) = (0, Instant::now());
+        self.waits_for_space = false;
         while let Some(mut request) = queue.pop() {
             if let Some(wait) = self.bytes.wait(now).max(self.operations.wait(now)) {
                 queue.put_back(request);
@@ -225,6 +231,13 @@ impl<S: Storage> Device for Block<S> {
                     queue.put_back(request);
                     return Turn::Done;
                 }
+                // An error would make the guest's file system read-only for good.
+                Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                    queue.put_back(request);
+                    self.waits_for_space = true;
+                    self.timer.set(SPACE_RETRY);
+                    return Turn::Done;
+                }
                 Err(error) if error.kind() == ErrorKind::Unsupported => (VIRTIO_BLK_S_UNSUPP, 0),
                 Err(_) => (VIRTIO_BLK_S_IOERR, 0),
             };
@@ -240,7 +253,9 @@ impl<S: Storage> Device for Block<S> {
         Turn::Done
     }
 
-    fn reset(&mut self) {}
+    fn reset(&mut self) {
+        self.waits_for_space = false;
+    }
 
     fn save(&self) -> BlockState {
         BlockState { sectors: self.sectors() }
@@ -264,6 +279,7 @@ impl<S: Storage> Device for Block<S> {
             ("discardedBytes", self.discarded_bytes),
             ("flushes", self.flushes),
             ("failures", self.failures),
+            ("waitsForSpace", self.waits_for_space.into()),
             ("throttled", self.timer.waits),
         ]
     }

@@ -168,8 +168,25 @@ fn discard_covers_exactly_its_range() {
 #[test]
 fn a_failed_flush_reaches_the_guest() {
     let mut guest = guest();
-    guest.disk(|disk| disk.failure = Some(ErrorKind::StorageFull));
+    guest.disk(|disk| disk.failure = Some(ErrorKind::Other));
     assert_eq!(guest.ask(VIRTIO_BLK_T_FLUSH, 0, &[]), VIRTIO_BLK_S_IOERR);
+}
+
+#[test]
+fn a_write_to_a_full_disk_waits_in_its_ring_and_goes_on_with_no_kick() {
+    for full in [ErrorKind::StorageFull, ErrorKind::QuotaExceeded] {
+        let mut guest = guest();
+        guest.disk(|disk| disk.failure = Some(full));
+        let status = guest.submit(VIRTIO_BLK_T_OUT, 0, &[(SEAM, 512, 0)]);
+        guest.run();
+        assert_eq!((guest.take_used(0), guest.counter("waitsForSpace")), (None, 1));
+        guest.disk(|disk| disk.failure = None);
+        while guest.take_used(0).is_none() {
+            std::thread::sleep(SPACE_RETRY / 4);
+            guest.run();
+        }
+        assert_eq!((guest.peek(status, 1), guest.counter("waitsForSpace")), (vec![0], 0));
+    }
 }
 
 #[test]

@@ -120,6 +120,10 @@ pub enum EventKind {
     BudgetReached,
     /// The guest has reported a cost.
     Spent,
+    /// The host's disk is full, and a write of the guest's waits.
+    DiskFull,
+    /// The guest's writes go on again.
+    DiskFreed,
     /// Of its settings or sizes. Also stands for any kind of a later release.
     #[serde(other)]
     Changed,

@@ -101,6 +101,8 @@ pub enum Code {
     NoMemory,
     ShuttingDown,
     NoSpace,
+    /// The VM's process has stopped making progress. It is left as it is.
+    VmmStalled,
     /// Also stands for any code of a later release.
     #[serde(other)]
     Internal,
@@ -123,6 +125,7 @@ impl Code {
             Self::NoMemory => 429,
             Self::Internal => 500,
             Self::ShuttingDown => 503,
+            Self::VmmStalled => 504,
             Self::NoSpace => 507,
         }
     }
@@ -160,7 +163,7 @@ pub struct DaemonStatus {
     pub gateway: Option<Gateway>,
     /// Whether the VMs run inside an emulated host.
     pub emulated: bool,
-    /// What the data directory takes on disk, with each shared layer counted once.
+    /// What the data directory takes on disk, with each shared layer counted once, and without its reserve.
     pub data_bytes: u64,
     #[serde(default)]
     pub webhooks: Vec<Webhook>,

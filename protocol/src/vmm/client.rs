@@ -32,7 +32,8 @@ pub fn put<T: DeserializeOwned>(socket: &Path, route: &str, body: &impl Serializ
     decode(exchange(socket, "PUT", route, &serde_json::to_vec(body).map_err(io::Error::from)?)?)
 }
 
-fn decode<T: DeserializeOwned>((status, body): (u16, Vec<u8>)) -> Result<T, Error> {
+/// The value or the refusal in a reply's status and body.
+pub fn decode<T: DeserializeOwned>((status, body): (u16, Vec<u8>)) -> Result<T, Error> {
     if status < 300 {
         Ok(serde_json::from_slice(&body).map_err(io::Error::from)?)
     } else {
@@ -45,13 +46,20 @@ pub fn exchange(socket: &Path, method: &str, route: &str, body: &[u8]) -> io::Re
     let mut stream = unix::connect(socket)?;
     // A GET waits for nothing, so only a process that hangs takes this long.
     stream.set_read_timeout((method == "GET").then_some(Duration::from_secs(120)))?;
+    stream.write_all(&request(method, route, body))?;
+    read_reply(BufReader::new(stream))
+}
+
+pub fn request(method: &str, route: &str, body: &[u8]) -> Vec<u8> {
     let head = format!(
         "{method} {route} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n",
         body.len()
     );
-    stream.write_all(&[head.as_bytes(), body].concat())?;
+    [head.as_bytes(), body].concat()
+}
 
-    let mut reader = BufReader::new(stream);
+/// The status and the body.
+pub fn read_reply(mut reader: impl BufRead) -> io::Result<(u16, Vec<u8>)> {
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
         if reader.read_until(b'\n', &mut head)? == 0 {

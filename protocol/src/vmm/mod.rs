@@ -11,6 +11,8 @@
 //! | `POST /boot` | [`Boot`] | [`Status`] |
 //! | `POST /restore` | [`Restore`] | [`Status`] |
 //! | `POST /pause`, `/resume` | | [`Status`] |
+//! | `POST /freeze`, `/thaw` | | [`Status`], at once, even during another request |
+//! | `POST /page-out` | | [`Saved`], once the host can reclaim the guest's memory |
 //! | `POST /snapshot` | [`Snapshot`] | [`Saved`], once it is safe on disk |
 //! | `POST /suspend` | | [`Saved`], once the VM is safe in `--dir`; the process then exits |
 //! | `POST /fork` | [`Fork`] | [`Forked`], once all children run |
@@ -20,7 +22,7 @@
 //! | `POST /sync` | | [`Status`], once `--dir` would survive a power cut |
 //! | `POST /kill` | | `{}`; the process then exits |
 //!
-//! An error is a [`Failure`].
+//! An error is a [`Failure`]. A request whose client hangs up is given up, unless it is all but done.
 
 pub mod client;
 
@@ -42,6 +44,13 @@ pub const EXIT_FILE: &str = "exit.json";
 /// A runner's cgroup has each of its limits in an extended attribute too, named by this and the limit's
 /// file. Those outlast the controllers, which are turned off for systemd to start the daemon again.
 pub const CGROUP_LIMIT_ATTRIBUTE: &str = "user.ramet.";
+
+/// A counter that is 1 while a write of the guest's waits for room on the host's disk.
+pub const WAITS_FOR_SPACE: &str = "block.waitsForSpace";
+/// A counter: how much of the guest's memory is in layers in RAM, which its forks may share.
+pub const RAM_LAYER_BYTES: &str = "memory.ramLayerBytes";
+/// A counter: how much memory is in pieces too small to map, and so was copied in.
+pub const COPIED_IN_BYTES: &str = "memory.copiedInBytes";
 
 /// What every guest's kernel command line starts with. A warm reset tells a panic from a reboot,
 /// and no device needs a bounce buffer, which would take 64 MiB in a guest of over 3 GiB.
@@ -109,6 +118,9 @@ pub struct Snapshot {
 pub struct Fork {
     /// All start, or none.
     pub children: Vec<Child>,
+    /// Write the memory that the parent has changed to its directory, and not to a copy in RAM.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub to_disk: bool,
 }
 
 /// Grows the disk under a running guest, which is left to grow its own file system.
@@ -183,6 +195,11 @@ pub enum State {
 #[serde(rename_all = "camelCase")]
 pub struct Status {
     pub state: State,
+    /// Whether `/freeze` has stopped the vCPUs.
+    #[serde(default)]
+    pub frozen: bool,
+    /// Differs from one `GET /vm` to the next, unless a request is stuck.
+    pub progress: Option<u64>,
     /// The launcher, which serves this socket. The VM ends with it.
     pub pid: u32,
     /// The confined process that runs the guest.

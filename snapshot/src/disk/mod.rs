@@ -49,12 +49,14 @@ impl Disk {
         Ok(())
     }
 
+    /// A write that fails because the host's disk is full can be tried again, and so can a flush.
     pub fn write(&mut self, offset: u64, buffers: &mut [IoSlice<'_>]) -> io::Result<()> {
         let length = buffers.iter().map(|buffer| buffer.len() as u64).sum();
         let pages = self.pages(offset, length)?;
         if length == 0 {
             return Ok(());
         }
+        self.top.check_room(pages)?;
         // The top holds whole pages, so one that is written in part starts as a copy.
         for edge in [offset, offset + length].into_iter().filter(|edge| !edge.is_multiple_of(PAGE_SIZE)) {
             let page = Pages::one(edge / PAGE_SIZE);

@@ -5,7 +5,10 @@ use std::fs::File;
 use std::io;
 
 use crate::pages::CHUNK_PAGES;
-use crate::{Change, Draft, PAGE_SIZE, PageSet, Pages, Stack, sparse};
+use crate::{Change, Draft, PAGE_SIZE, PageSet, Pages, Stack, space, sparse};
+
+/// How much a top may grow between two looks at the host's free space.
+const GROWTH_STEP_BYTES: u64 = 1 << 20;
 
 pub(super) fn length(pages: u64) -> u64 {
     (pages + pages.div_ceil(CHUNK_PAGES)) * PAGE_SIZE
@@ -23,12 +26,23 @@ pub(super) struct Top {
     hides_data: bool,
     /// Linux reports a failed write-back once, and then calls the lost pages clean.
     failed: bool,
+    /// How much more it may grow before the next look.
+    may_grow: u64,
 }
 
 impl Top {
     pub fn new(draft: Draft, disk: Pages) -> Self {
         let (written, zero) = Default::default();
-        Self { draft, disk, written, zero, stale: BTreeSet::new(), hides_data: false, failed: false }
+        Self {
+            draft,
+            disk,
+            written,
+            zero,
+            stale: BTreeSet::new(),
+            hides_data: false,
+            failed: false,
+            may_grow: 0,
+        }
     }
 
     pub fn file(&self) -> &File {
@@ -37,6 +51,17 @@ impl Top {
 
     pub fn written(&self) -> &PageSet {
         &self.written
+    }
+
+    /// Fails if writing these pages would take space, and the host's disk counts as full.
+    pub fn check_room(&mut self, pages: Pages) -> io::Result<()> {
+        let unwritten = self.written.pieces(pages).filter(|(_, known)| !known).map(|(new, _)| new);
+        let needed: u64 = unwritten.chain(self.zero.runs_within(pages)).map(Pages::bytes).sum();
+        if needed > self.may_grow {
+            self.may_grow = space::require_spare_bytes(self.file())?.min(GROWTH_STEP_BYTES);
+        }
+        self.may_grow = self.may_grow.saturating_sub(needed);
+        Ok(())
     }
 
     pub fn note_written(&mut self, pages: Pages, below: &Stack) {

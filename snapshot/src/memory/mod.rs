@@ -12,8 +12,8 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use mapping::Mapping;
-pub use plan::MAX_MAPPINGS;
 use plan::Plan;
+pub use plan::{MAX_MAPPINGS, pages_to_copy_in};
 pub use rebase::Rebase;
 use rustix::mm::Advice;
 pub use seal::{Captured, Sealed, Sealing};

@@ -111,6 +111,11 @@ impl Plan {
     }
 }
 
+/// How many of its pages a memory on this stack must hold privately, as they are in pieces too small to map.
+pub fn pages_to_copy_in(stack: &Stack) -> u64 {
+    Plan::new(stack.clone(), MAX_MAPPINGS).copied_pages()
+}
+
 fn within(pieces: &[Piece], pages: Pages) -> impl Iterator<Item = Piece> {
     let rest = &pieces[pieces.partition_point(|(piece, _)| piece.end <= pages.start)..];
     rest.iter()

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Backing, Memory, Plan, WriteLog};
+use super::{Backing, Changes, Mapping, Memory, Plan, WriteLog};
 use crate::{Context, Error, Pages, Result, Stack};
 
 /// The most that one pause remaps (8 MiB), and in how many pieces.
@@ -65,16 +65,37 @@ impl Memory {
                 self.partly_rebased = false;
                 return Ok(None);
             };
-            // Released pages are anonymous already, and must stay zeros.
-            for (piece, _) in changes.released.pieces(next).filter(|(_, released)| !released) {
-                let written: Vec<_> =
-                    changes.written.runs_within(piece).map(|run| (run.start, mapping.read(run))).collect();
-                rebase.plan.apply(mapping, piece).doing("remap the guest's memory")?;
-                written.iter().for_each(|(first, bytes)| mapping.write(*first, bytes));
-            }
+            remap(mapping, next, &rebase.plan, &changes)?;
             pages += next.count();
             pieces += 1;
         }
         Ok(Some(rebase))
     }
+
+    /// Frees every private page that has not been written since the last seal, and makes a rebase void. A
+    /// rebase leaves those that a seal found to equal the layer below. Nothing may write to the memory
+    /// during this call, and after an error the guest must not run.
+    pub fn remap_all(&mut self, log: &impl WriteLog) -> Result<()> {
+        let Backing::Stacked { stack, mapped } = &mut self.backing else { return Ok(()) };
+        let mut changes = self.shared.changes();
+        log.drain(&mut changes.written).doing("read the log of written pages")?;
+        *mapped = Plan::new(stack.clone(), self.max_mappings);
+        self.partly_rebased = false;
+        stack
+            .all()
+            .split(STEP_PAGES)
+            .try_for_each(|pages| remap(&self.shared.mapping, pages, mapped, &changes))
+    }
+}
+
+/// Makes `pages` show the plan, except where they have changed since the last seal.
+fn remap(mapping: &Mapping, pages: Pages, plan: &Plan, changes: &Changes) -> Result<()> {
+    // Released pages are anonymous already, and must stay zeros.
+    for (piece, _) in changes.released.pieces(pages).filter(|(_, released)| !released) {
+        let written: Vec<_> =
+            changes.written.runs_within(piece).map(|run| (run.start, mapping.read(run))).collect();
+        plan.apply(mapping, piece).doing("remap the guest's memory")?;
+        written.iter().for_each(|(first, bytes)| mapping.write(*first, bytes));
+    }
+    Ok(())
 }

@@ -3,10 +3,12 @@
 use std::io;
 use std::mem::take;
 
+use ramet_protocol::limits::WRITE_STEP;
 use rustix::mm::Advice;
 
 use super::{Backing, Mapping, Memory, Plan, WriteLog};
-use crate::{Change, Context, Draft, Error, PageSet, Pages, Result, Runs, Stack, sparse};
+use crate::space::{WriteBehind, write_back};
+use crate::{Change, Context, Draft, Error, PAGE_SIZE, PageSet, Pages, Result, Runs, Stack, sparse};
 
 /// Holes up to this size (256 KiB) stay part of the first layer, to keep its extents few. Larger
 /// ones become anonymous memory, since touching a hole of a file in RAM fills it for good.
@@ -23,6 +25,7 @@ pub struct Sealing<'a> {
     memory: &'a mut Memory,
     /// Takes the changed pages; a first seal needs none.
     draft: Option<Draft>,
+    behind: WriteBehind,
     data: PageSet,
     zero: PageSet,
     /// Every page that this seal took from the memory's record of changes.
@@ -43,12 +46,12 @@ pub struct Captured<'a> {
 }
 
 impl Memory {
-    /// Does the part of a seal for which the guest can run. `draft` is for the new layer, and is
-    /// not needed while the memory [is fresh](Memory::is_fresh).
+    /// Does the part of a seal for which the guest can run. `draft` is for the new layer, in RAM or
+    /// on disk, and is not needed while the memory [is fresh](Memory::is_fresh).
     pub fn begin_seal(&mut self, draft: Option<Draft>, log: &impl WriteLog) -> Result<Sealing<'_>> {
-        let (data, zero, taken) = Default::default();
+        let (behind, data, zero, taken) = Default::default();
         let draft = draft.filter(|_| !self.is_fresh());
-        let mut sealing = Sealing { memory: self, draft, data, zero, taken, copied: 0 };
+        let mut sealing = Sealing { memory: self, draft, behind, data, zero, taken, copied: 0 };
         if sealing.memory.is_fresh() {
             sealing.find_data().doing("scan the guest's memory")?;
             // Remapping would otherwise tear down every page table inside the pause.
@@ -56,6 +59,7 @@ impl Memory {
             mapping.advise(mapping.all(), Advice::LinuxDontNeed).doing("unmap the guest's memory")?;
         }
         sealing.catch_up(log)?;
+        sealing.write_back()?;
         Ok(sealing)
     }
 }
@@ -74,9 +78,18 @@ impl<'a> Sealing<'a> {
         if self.memory.is_fresh() {
             self.take_over(log)?;
         } else {
+            // The guest waits for this round, so it waits for the disk only if it has a whole step to write.
+            self.behind = WriteBehind::default();
             self.copy_round(log, None).doing("copy the guest's changed memory")?;
         }
         Ok(Captured { sealing: self, copied_before_pause })
+    }
+
+    fn write_back(&self) -> Result<()> {
+        self.draft
+            .iter()
+            .try_for_each(|draft| write_back(&draft.file))
+            .doing("write the guest's changed memory")
     }
 
     /// Adds the pages that the shared file has gained.
@@ -140,7 +153,8 @@ impl<'a> Sealing<'a> {
         self.taken.insert_all(&written);
         self.taken.insert_all(&released);
         for run in released.runs() {
-            self.data.runs_within(run).try_for_each(|copied| sparse::punch(&draft.file, copied))?;
+            // This only frees space, since no extent will name these pages.
+            self.data.runs_within(run).for_each(|copied| drop(sparse::punch(&draft.file, copied)));
             self.data.remove(run);
             self.zero.insert(run);
         }
@@ -160,8 +174,9 @@ impl<'a> Sealing<'a> {
         if below.is_some() && changed.iter().count() >= self.memory.max_mappings {
             changed = changed.bridged(SMALL_GAP_PAGES);
         }
-        for run in changed.iter() {
+        for run in changed.iter().flat_map(|run| run.split(WRITE_STEP.0 / PAGE_SIZE)) {
             mapping.store(run, &draft.file)?;
+            self.behind.wrote(&draft.file, run.bytes())?;
             self.data.insert(run);
             self.zero.remove(run);
             self.copied += run.count();
@@ -181,6 +196,12 @@ impl Drop for Sealing<'_> {
 }
 
 impl Captured<'_> {
+    /// Waits until the disk has taken a layer that is not in RAM. The guest may run again before this,
+    /// and after an error the seal can still be dropped.
+    pub fn write_back(&self) -> Result<()> {
+        self.sealing.write_back()
+    }
+
     /// Puts the layer on the stack. The guest may run again before this.
     pub fn finish(mut self) -> Result<Sealed> {
         let sealing = &mut self.sealing;

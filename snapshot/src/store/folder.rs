@@ -16,7 +16,7 @@ use super::{LAYER_EXTENSION, Pool, layer_path, manifest_file};
 use crate::disk::{self, Disk};
 use crate::{
     Capture, Change, Context, Draft, Error, Layer, LayerId, LayerRecord, Manifest, PAGE_SIZE, Pages, Result,
-    Stack, sparse,
+    Stack, allocated_bytes, space, sparse,
 };
 
 const MANIFEST: &str = "manifest";
@@ -59,9 +59,8 @@ impl Folder {
     }
 
     /// Adds a layer that was written into a [`Folder::draft`] to [`Folder::written_bytes`].
-    pub fn count_written(&self, layer: &Layer) {
-        self.written
-            .fetch_add(layer.file().metadata().map_or(0, |found| found.blocks() * 512), Ordering::Relaxed);
+    pub fn count_written(&self, layer: &File) {
+        self.written.fetch_add(allocated_bytes(layer), Ordering::Relaxed);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -254,11 +253,13 @@ impl Folder {
         // What is there is from a copy that was cut short.
         let _ = fs::remove_file(&path);
         let draft = self.create_layer(layer.id(), layer.length())?;
+        let mut write = draft.streaming_writer();
         let copied = layer.read_all(|offset, bytes| {
             self.written.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-            draft.write(offset, bytes)
+            write(offset, bytes)
         });
         let hash = copied
+            .and_then(|hash| space::write_back(&draft.file).map(|()| hash))
             .inspect_err(|_| drop(fs::remove_file(&path)))
             .doing(format_args!("write {}", path.display()))?;
         let copy = Layer::from_file(&layer.record(), self.open_layer(layer.id())?)?;

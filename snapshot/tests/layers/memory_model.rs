@@ -27,8 +27,8 @@ enum Touch {
 #[derive(Clone, Debug)]
 enum Step {
     Touch(Touch),
-    /// With what the guest does between the rounds of copying.
-    Seal(Vec<Touch>, Vec<Touch>),
+    /// With what the guest does between the rounds of copying, and whether it is into a file.
+    Seal(Vec<Touch>, Vec<Touch>, bool),
     AbandonSeal,
     Fork,
     Snapshot,
@@ -37,6 +37,8 @@ enum Step {
     /// A bit for each layer to merge.
     Merge(u8),
     ContinueRebase,
+    /// As for a page-out, with or without flattening.
+    RemapAll(bool),
     Delete,
     DeleteSnapshot(usize),
     Collect,
@@ -57,7 +59,7 @@ fn step() -> impl Strategy<Value = Step> {
     let touches = || prop::collection::vec(touch(), 0..4);
     prop_oneof![
         10 => touch().prop_map(Step::Touch),
-        3 => (touches(), touches()).prop_map(|(early, late)| Step::Seal(early, late)),
+        3 => (touches(), touches(), any::<bool>()).prop_map(|(early, late, to_disk)| Step::Seal(early, late, to_disk)),
         1 => Just(Step::AbandonSeal),
         2 => Just(Step::Fork),
         2 => Just(Step::Snapshot),
@@ -65,6 +67,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => Just(Step::Trim),
         2 => any::<u8>().prop_map(Step::Merge),
         3 => Just(Step::ContinueRebase),
+        2 => any::<bool>().prop_map(Step::RemapAll),
         1 => Just(Step::Delete),
         1 => any::<usize>().prop_map(Step::DeleteSnapshot),
         1 => Just(Step::Collect),
@@ -130,9 +133,10 @@ impl Vm {
         Self::new(folder, memory, None, stack, model)
     }
 
-    fn seal(&mut self, early: &[Touch], late: &[Touch]) {
+    fn seal(&mut self, early: &[Touch], late: &[Touch], to_disk: bool) {
         self.rebase = None;
-        let draft = self.fresh.take().unwrap_or_else(|| Draft::in_ram(PAGES).unwrap());
+        let new = || if to_disk { self.folder.draft(PAGES) } else { Draft::in_ram(PAGES) };
+        let draft = self.fresh.take().unwrap_or_else(|| new().unwrap());
         let mut sealing = self.memory.begin_seal(Some(twin(&draft)), &self.guest).unwrap();
         early.iter().for_each(|touch| self.guest.touch(touch));
         sealing.catch_up(&self.guest).unwrap();
@@ -178,18 +182,18 @@ impl Family {
         let vm = &mut self.vms[which];
         match step {
             Step::Touch(touch) => vm.guest.touch(touch),
-            Step::Seal(early, late) => vm.seal(early, late),
+            Step::Seal(early, late, to_disk) => vm.seal(early, late, *to_disk),
             Step::AbandonSeal => {
                 drop(vm.memory.begin_seal(Some(Draft::in_ram(PAGES).unwrap()), &vm.guest).unwrap())
             }
             Step::Fork => {
-                vm.seal(&[], &[]);
+                vm.seal(&[], &[], false);
                 let (stack, model) = (vm.stack.clone(), vm.guest.model.borrow().clone());
                 let child = Vm::on_stack(self.folder(), &stack, model);
                 self.vms.push(child);
             }
             Step::Snapshot => {
-                vm.seal(&[], &[]);
+                vm.seal(&[], &[], true);
                 let held =
                     vm.folder.hold_all(&common::capture(kernel, None, Some(vm.stack.clone()))).unwrap();
                 vm.stack = held.memory.clone().unwrap().stack;
@@ -218,7 +222,7 @@ impl Family {
                 let merged = merge::merge(&vm.stack, &ids, Draft::in_ram(PAGES).unwrap()).unwrap();
                 // A seal can come between a merge and its use.
                 if bits % 2 == 0 {
-                    vm.seal(&[], &[]);
+                    vm.seal(&[], &[], false);
                 }
                 vm.stack = vm.stack.with_replacement(&ids, merged);
                 vm.begin_rebase();
@@ -226,6 +230,14 @@ impl Family {
             Step::ContinueRebase => {
                 vm.rebase =
                     vm.rebase.take().and_then(|rebase| vm.memory.continue_rebase(rebase, &vm.guest).unwrap());
+            }
+            Step::RemapAll(flatten) => {
+                if *flatten && vm.fresh.is_none() {
+                    vm.stack = merge::flatten(&vm.stack, vm.folder.draft(PAGES).unwrap()).unwrap();
+                    vm.begin_rebase();
+                }
+                vm.rebase = None;
+                vm.memory.remap_all(&vm.guest).unwrap();
             }
             Step::Delete if self.vms.len() > 1 => remove(self.vms.swap_remove(which).folder.path()),
             Step::DeleteSnapshot(index) if !self.snapshots.is_empty() => {

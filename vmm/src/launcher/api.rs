@@ -7,6 +7,7 @@ use std::time::Duration;
 use ramet_protocol::limits::MAX_VMM_CLIENTS;
 use ramet_protocol::vmm::{Exit, FailureCode, ResizeDisk, Snapshot};
 
+use super::client::Client;
 use super::config::parse;
 use super::http::{Request, Response, read_request};
 use super::vm::Vm;
@@ -45,36 +46,39 @@ impl Launcher {
     fn answer(&self, mut stream: UnixStream) {
         let _ =
             (stream.set_read_timeout(Some(CLIENT_PATIENCE)), stream.set_write_timeout(Some(CLIENT_PATIENCE)));
-        let response = read_request(&mut stream).and_then(|request| self.route(&request, &mut stream));
-        // The request has taken effect whether or not its client stayed to hear so.
+        let response = read_request(&mut stream).and_then(|request| self.route(&request, &stream));
         let _ = response.unwrap_or_else(Response::failure).write(&mut stream);
     }
 
-    fn route(&self, Request { method, path, body }: &Request, stream: &mut UnixStream) -> Result<Response> {
+    fn route(&self, Request { method, path, body }: &Request, stream: &UnixStream) -> Result<Response> {
+        let client = Client(stream);
         match (method.as_str(), path.as_str()) {
             ("GET", "/vm") => return Ok(Response::json(&self.status())),
             ("GET", "/console") => return Ok(Response::text(self.console.text())),
             ("POST", "/snapshot") => {
-                return Ok(Response::json(&self.snapshot(&parse::<Snapshot>(body)?.path)?));
+                return Ok(Response::json(&self.snapshot(&parse::<Snapshot>(body)?.path, client)?));
             }
-            ("POST", "/fork") => return Ok(Response::json(&self.fork(&parse(body)?)?)),
+            ("POST", "/fork") => return Ok(Response::json(&self.fork(&parse(body)?, client)?)),
+            ("POST", "/page-out") => return Ok(Response::json(&self.page_out(client)?)),
             ("POST", "/suspend") => {
                 let mut vm = self.vm();
-                let saved = self.suspend(&mut vm)?;
+                let saved = self.suspend(&mut vm, client)?;
                 self.end_with_reply(&mut vm, &Exit::Suspended, &Response::json(&saved), stream);
             }
             ("POST", "/kill") => self.end_with_reply(
-                &mut self.vm(),
+                &mut self.vm_to_kill(),
                 &Exit::Killed,
                 &Response::json(&serde_json::Map::new()),
                 stream,
             ),
             ("POST", "/boot") => self.boot(&parse(body)?)?,
             ("POST", "/restore") => self.restore(&parse(body)?)?,
-            ("POST", "/pause") => self.set_paused(true)?,
-            ("POST", "/resume") => self.set_paused(false)?,
-            ("PUT", "/network") => self.change_network(&parse(body)?)?,
-            ("PUT", "/allowance") => self.allow(parse(body)?)?,
+            ("POST", "/pause") => self.with_vm_for(client, |vm| self.set_paused(vm, true))?,
+            ("POST", "/resume") => self.with_vm_for(client, |vm| self.set_paused(vm, false))?,
+            ("POST", "/freeze") => self.set_frozen(true, client)?,
+            ("POST", "/thaw") => self.set_frozen(false, client)?,
+            ("PUT", "/network") => self.change_network(&parse(body)?, client)?,
+            ("PUT", "/allowance") => self.allow(parse(body)?, client)?,
             ("PUT", "/disk") => self.grow_disk(parse::<ResizeDisk>(body)?.size)?,
             ("POST", "/sync") => self.with_vm(|vm| vm.settle(&self.home.folder))?,
             _ => {
@@ -94,10 +98,10 @@ impl Launcher {
         vm: &mut Option<Vm>,
         exit: &Exit,
         reply: &Response,
-        stream: &mut UnixStream,
+        mut stream: &UnixStream,
     ) -> ! {
         self.end(vm, exit);
-        let _ = reply.write(stream);
+        let _ = reply.write(&mut stream);
         std::process::exit(0)
     }
 }

@@ -7,8 +7,9 @@ use ramet_protocol::limits::MAX_FORK_COUNT;
 use ramet_protocol::vmm::{Child, Fork, Forked};
 use ramet_snapshot::{Capture, Context, Manifest};
 
+use super::client::Client;
 use super::signals::Signals;
-use super::vm::{Vm, descriptors};
+use super::vm::{Purpose, Vm, descriptors};
 use super::{Launcher, Options, network};
 use crate::channel::{Channel, own_program};
 use crate::stopwatch::Stopwatch;
@@ -18,16 +19,16 @@ use crate::{Error, Result, lock};
 pub const CHILD_FLAG: &str = "--child";
 
 impl Launcher {
-    pub(super) fn fork(&self, request: &Fork) -> Result<Forked> {
+    pub(super) fn fork(&self, request: &Fork, client: Client) -> Result<Forked> {
         let count = request.children.len();
         if !(1..=MAX_FORK_COUNT as usize).contains(&count) {
             return Err(Error::bad_request(format_args!(
                 "a fork has 1 to {MAX_FORK_COUNT} children, not {count}"
             )));
         }
-        self.with_vm(|vm| {
+        self.with_vm_for(client, |vm| {
             let mut children = Vec::new();
-            let forked = self.start_children(vm, request, &mut children);
+            let forked = self.start_children(vm, request, client, &mut children);
             if forked.is_err() {
                 children.into_iter().for_each(Channel::dismiss);
             }
@@ -35,7 +36,13 @@ impl Launcher {
         })
     }
 
-    fn start_children(&self, vm: &mut Vm, request: &Fork, children: &mut Vec<Channel>) -> Result<Forked> {
+    fn start_children(
+        &self,
+        vm: &mut Vm,
+        request: &Fork,
+        client: Client,
+        children: &mut Vec<Channel>,
+    ) -> Result<Forked> {
         let mut watch = Stopwatch::start();
         let networks =
             request.children.iter().map(|child| network::for_child(&vm.machine.network, &child.network));
@@ -49,7 +56,8 @@ impl Launcher {
         }
         watch.lap("spawn");
 
-        let (capture, seal) = vm.seal(&self.home.folder, false, &mut watch)?;
+        let purpose = if request.to_disk { Purpose::Save } else { Purpose::Share };
+        let (capture, seal) = vm.seal(&self.home.folder, purpose, &mut watch)?;
         let (mut manifest, files) = (capture.manifest(), descriptors(capture.layers()).collect::<Vec<_>>());
         let allowance = lock(&self.status).network_allowance;
         // A child that has failed and gone cannot be sent to, but has left its reason.
@@ -63,6 +71,7 @@ impl Launcher {
             })?;
         }
         watch.lap("restoreChildren");
+        client.check()?;
 
         // Until now each child was paused, and would have vanished if its channel had closed.
         children.iter().for_each(|child| drop(child.send(&(), &[])));
@@ -109,6 +118,6 @@ pub(super) fn become_child(options: &Options, signals: Signals) -> Result<()> {
         launcher.withdraw();
         return Ok(());
     }
-    let _ = parent.send(&launcher.set_paused(false), &[]);
+    let _ = parent.send(&launcher.with_vm(|vm| launcher.set_paused(vm, false)), &[]);
     launcher.serve(signals)
 }

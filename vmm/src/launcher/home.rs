@@ -1,7 +1,7 @@
 //! The directory and the sockets that one launcher holds.
 
 use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,9 @@ use crate::{Error, Result};
 
 /// How long a launcher that was just killed may take to let go of the directory.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Becomes the [`EXIT_FILE`]. It has its block from the start, as the disk may be full by the end.
+const EXIT_DRAFT: &str = "exit.partial";
 
 pub struct Home {
     pub folder: Folder,
@@ -69,17 +72,24 @@ impl Home {
 
     pub fn clear_exit(&self) {
         let _ = fs::remove_file(self.folder.path().join(EXIT_FILE));
+        let _ = fs::write(self.folder.path().join(EXIT_DRAFT), " ");
+    }
+
+    fn record_exit(&self, exit: &Exit) -> io::Result<()> {
+        let (draft, json) = (self.folder.path().join(EXIT_DRAFT), serde_json::to_vec(exit)?);
+        File::options().write(true).create(true).truncate(false).open(&draft)?.write_all(&json)?;
+        fs::rename(draft, self.folder.path().join(EXIT_FILE))
     }
 
     /// Without an `exit` there was no VM, and the directory goes back to what it was.
     pub fn leave(&self, exit: Option<&Exit>) {
         self.api.iter().chain([&self.vsock]).for_each(Socket::remove);
-        if let Some(Ok(json)) = exit.map(serde_json::to_vec) {
-            fs::write(self.folder.path().join(EXIT_FILE), json)
-                .doing("record why the VM ended")
-                .unwrap_or_else(warn);
+        if let Some(exit) = exit {
+            self.record_exit(exit).doing("record why the VM ended").unwrap_or_else(warn);
         } else if self.folder.is_empty() {
-            let _ = fs::remove_file(self.folder.path().join(CONSOLE_FILE));
+            for file in [CONSOLE_FILE, EXIT_DRAFT] {
+                let _ = fs::remove_file(self.folder.path().join(file));
+            }
             self.folder.prune([]).unwrap_or_else(warn);
         }
         self.directory.release(exit.is_some());

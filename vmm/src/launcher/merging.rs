@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use ramet_snapshot::{Draft, Folder, Layer, LayerId, Stack, merge};
+use ramet_protocol::limits::MAX_MERGE_IN_RAM;
+use ramet_snapshot::memory::pages_to_copy_in;
+use ramet_snapshot::{Draft, Folder, Layer, LayerId, PAGE_SIZE, Stack, merge};
 
 use super::vm::Vm;
 use crate::Result;
@@ -28,7 +30,10 @@ impl Job {
         if layers.is_empty() {
             return Ok(None);
         }
-        let in_ram = stack.layers().iter().any(|layer| layer.is_in_ram() && layers.contains(&layer.id()));
+        let mut chosen = stack.live_pages();
+        chosen.retain(|(layer, _)| layers.contains(&layer.id()));
+        let bytes: u64 = chosen.iter().map(|(_, live)| live * PAGE_SIZE).sum();
+        let in_ram = bytes <= MAX_MERGE_IN_RAM.0 && chosen.iter().any(|(layer, _)| layer.is_in_ram());
         let draft =
             if in_ram { Draft::in_ram(stack.all().count()) } else { folder.draft(stack.all().count()) }?;
         Ok(Some(Self { stack: stack.clone(), layers, draft }))
@@ -73,6 +78,16 @@ impl Vm {
         self.apply_merges(merged.inspect_err(|_| self.prune(folder))?)
     }
 
+    /// For memory that a rebase would copy a good part of back in. The caller rebases.
+    pub fn flatten_if_scattered(&mut self, folder: &Folder) -> Result<()> {
+        let Some(stack) = &mut self.memory else { return Ok(()) };
+        let live: u64 = stack.live_pages().iter().map(|(_, pages)| pages).sum();
+        if pages_to_copy_in(stack) > (live / 8).max(MAX_MERGE_IN_RAM.0 / PAGE_SIZE) {
+            *stack = merge::flatten(stack, folder.draft(stack.all().count())?)?;
+        }
+        Ok(())
+    }
+
     /// The layers in RAM that are mostly dead.
     pub fn dead_ram(&self) -> impl Iterator<Item = &Arc<Layer>> {
         self.memory.iter().flat_map(merge::mostly_dead).filter(|layer| layer.is_in_ram())
@@ -88,6 +103,6 @@ pub fn without_dead_ram(stack: &Stack, folder: &Folder) -> Result<Stack> {
     }
     let merged =
         Job { stack: stack.clone(), layers: dead, draft: folder.draft(stack.all().count())? }.run()?;
-    folder.count_written(&merged.new);
+    folder.count_written(merged.new.file());
     Ok(stack.with_replacement(&merged.old, merged.new))
 }

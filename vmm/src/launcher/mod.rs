@@ -2,10 +2,12 @@
 
 mod api;
 mod cgroup;
+mod client;
 mod config;
 mod console;
 mod disk;
 mod fork;
+mod freezer;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod home;
@@ -13,6 +15,7 @@ mod http;
 mod merging;
 mod network;
 mod process;
+mod progress;
 mod refusals;
 mod signals;
 mod snapshot;
@@ -23,18 +26,26 @@ mod working_set;
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use ramet_protocol::vmm::{Exit, State, Status};
 use ramet_snapshot::Context;
 
 use crate::{Error, Result, lock};
 use cgroup::Cgroup;
+use client::Client;
 use console::Console;
 pub use fork::CHILD_FLAG;
+use freezer::Freezer;
 use home::Home;
+use progress::Progress;
 use upkeep::Upkeep;
 use vm::Vm;
+
+/// How often a kill looks whether the request before it has ended.
+const KILL_POLL: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Options {
@@ -52,6 +63,10 @@ struct Launcher {
     console: Console,
     cgroup: Option<Cgroup>,
     upkeep: Upkeep,
+    freezer: Freezer,
+    progress: Progress,
+    /// Set once a kill has come, which then is the one to end the process.
+    is_killed: AtomicBool,
     /// Requests that change the VM take turns on this lock.
     vm: Mutex<Option<Vm>>,
     /// Apart from the VM, so that it can be read during a long request.
@@ -78,8 +93,8 @@ pub fn run(options: &Options) -> Result<()> {
     launcher.serve(signals)
 }
 
-/// Reports trouble that no request is waiting to hear of.
-fn warn(error: impl std::fmt::Display) {
+/// Reports trouble that no request is waiting to hear of. Unlike `eprintln!`, it survives a full disk.
+pub fn warn(error: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "ramet-vmm: {error}");
 }
 
@@ -91,12 +106,23 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
 impl Launcher {
     fn new(options: &Options) -> Result<Arc<Self>> {
         let upkeep = Upkeep::new()?;
+        let freezer = Freezer::new()?;
         let cgroup = options.cgroup.as_deref().map(Cgroup::create).transpose()?;
         let home = Home::claim(options)?;
         let console = Console::new(home.folder.path()).inspect_err(|_| home.leave(None))?;
         let path = cgroup.as_ref().map(|cgroup| cgroup.path().to_owned());
         let status = Status { pid: std::process::id(), cgroup: path, ..Status::default() };
-        Ok(Arc::new(Self { home, console, cgroup, upkeep, vm: Mutex::new(None), status: Mutex::new(status) }))
+        Ok(Arc::new(Self {
+            home,
+            console,
+            cgroup,
+            upkeep,
+            freezer,
+            progress: Progress::default(),
+            is_killed: AtomicBool::new(false),
+            vm: Mutex::new(None),
+            status: Mutex::new(status),
+        }))
     }
 
     fn serve(self: &Arc<Self>, signals: signals::Signals) -> Result<()> {
@@ -110,7 +136,25 @@ impl Launcher {
     }
 
     fn vm(&self) -> MutexGuard<'_, Option<Vm>> {
-        lock(&self.vm)
+        let vm = lock(&self.vm);
+        self.progress.note_turn();
+        vm
+    }
+
+    fn vm_if_free(&self) -> Option<MutexGuard<'_, Option<Vm>>> {
+        self.vm.try_lock().ok().inspect(|_| self.progress.note_turn())
+    }
+
+    /// Takes the lock for a kill, which ends a runner that the request before it is waiting for.
+    fn vm_to_kill(&self) -> MutexGuard<'_, Option<Vm>> {
+        self.is_killed.store(true, Ordering::SeqCst);
+        loop {
+            if let Some(vm) = self.vm_if_free() {
+                return vm;
+            }
+            process::kill_awaited_runner();
+            std::thread::sleep(KILL_POLL);
+        }
     }
 
     /// Runs `action` in its turn, on a VM that must exist.
@@ -120,20 +164,26 @@ impl Launcher {
         result
     }
 
-    fn set_paused(&self, paused: bool) -> Result<()> {
-        self.with_vm(|vm| {
-            vm.set_paused(paused)?;
-            lock(&self.status).state = if paused { State::Paused } else { State::Running };
-            Ok(())
-        })
+    /// As [`Self::with_vm`], unless the client leaves before its turn comes.
+    fn with_vm_for<T>(&self, client: Client, action: impl FnOnce(&mut Vm) -> Result<T>) -> Result<T> {
+        self.with_vm(|vm| client.check().and_then(|()| action(vm)))
+    }
+
+    fn set_paused(&self, vm: &mut Vm, paused: bool) -> Result<()> {
+        vm.set_paused(paused)?;
+        lock(&self.status).state = if paused { State::Paused } else { State::Running };
+        Ok(())
     }
 
     fn status(&self) -> Status {
         // During a long request, the counters are as they last were.
-        let counters = self.vm.try_lock().ok().and_then(|vm| vm.as_ref().map(Vm::counters));
+        let (counters, progress) = match self.vm_if_free() {
+            Some(vm) => (vm.as_ref().map(Vm::counters), self.progress.turns()),
+            None => (None, self.progress.of_holder()),
+        };
         let mut status = lock(&self.status);
         status.counters.extend(counters.into_iter().flatten());
-        status.clone()
+        Status { progress: Some(progress), ..status.clone() }
     }
 
     /// Ends the VM and gives up the directory and the sockets. The process must then exit, with the

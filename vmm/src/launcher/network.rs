@@ -13,6 +13,7 @@ use ramet_protocol::vmm::Allowance;
 use ramet_snapshot::Capture;
 
 use super::Launcher;
+use super::client::Client;
 use crate::orders::{Order, Wiring};
 use crate::{Error, Result, lock};
 
@@ -20,9 +21,9 @@ use crate::{Error, Result, lock};
 const TAP_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Launcher {
-    pub(super) fn change_network(&self, change: &Network) -> Result<()> {
+    pub(super) fn change_network(&self, change: &Network, client: Client) -> Result<()> {
         let folder = &self.home.folder;
-        self.with_vm(|vm| {
+        self.with_vm_for(client, |vm| {
             let settings = changed(&vm.machine.network, change)?;
             if settings.backend != vm.machine.network.backend {
                 return Err(Error::wrong_state(
@@ -40,8 +41,13 @@ impl Launcher {
     }
 
     /// This needs no VM, so that one can be held to it from its first instruction.
-    pub(super) fn allow(&self, Allowance { network_bytes, runner_pid }: Allowance) -> Result<()> {
+    pub(super) fn allow(
+        &self,
+        Allowance { network_bytes, runner_pid }: Allowance,
+        client: Client,
+    ) -> Result<()> {
         let vm = self.vm();
+        client.check()?;
         if runner_pid.is_some() && runner_pid != vm.as_ref().map(|vm| vm.runner.pid()) {
             return Err(Error::wrong_state("that allowance is for another runner"));
         }

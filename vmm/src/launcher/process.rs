@@ -1,8 +1,9 @@
 //! The runner's process, as its launcher sees it.
 
 use std::fs::File;
-use std::io::{self, PipeReader, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, PipeReader, PipeWriter, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Mutex;
 
 use ramet_protocol::vmm::Exit;
 use ramet_snapshot::Context;
@@ -14,7 +15,38 @@ use serde::de::DeserializeOwned;
 use super::cgroup::Cgroup;
 use crate::channel::{Channel, own_program};
 use crate::orders::Ending;
-use crate::{Result, runner};
+use crate::{Result, lock, runner};
+
+/// The runner whose answer the holder of the VM's lock is waiting for.
+static AWAITED: Mutex<Option<Pid>> = Mutex::new(None);
+
+pub fn awaited_runner() -> Option<Pid> {
+    *lock(&AWAITED)
+}
+
+pub fn kill_awaited_runner() {
+    if let Some(pid) = *lock(&AWAITED) {
+        let _ = kill_process(pid, Signal::KILL);
+    }
+}
+
+/// Has the kernel kill the runner when this pipe loses its reader, which is the launcher. A runner that
+/// is stopped or stuck would never notice that itself. `PR_SET_PDEATHSIG` would follow the thread that
+/// started it, which ends with its request.
+#[allow(unsafe_code)]
+fn end_with_launcher(runner: Pid, its_end: &PipeWriter) -> io::Result<()> {
+    /// From asm-generic/fcntl.h.
+    const F_SETSIG: i32 = 10;
+    for (command, value) in
+        [(libc::F_SETOWN, runner.as_raw_pid()), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)]
+    {
+        // SAFETY: each command takes a number.
+        if unsafe { libc::fcntl(its_end.as_raw_fd(), command, value) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(())
+}
 
 /// Sets what the runner inherits too.
 pub fn prepare_self() {
@@ -42,15 +74,21 @@ impl Runner {
                 let streams = [input.as_fd(), output.as_fd(), error_end.as_fd()];
                 let variable = format!("{}={}", runner::ONE_HEAP.0, runner::ONE_HEAP.1);
                 if let Some(pid) = cgroup.spawn(&["ramet-vmm", runner::FLAG], &variable, streams)? {
-                    return Ok((pid, errors, None));
+                    return Ok((pid, errors, error_end, None));
                 }
             }
             let mut command = own_program(input);
-            command.arg(runner::FLAG).env_clear().envs([runner::ONE_HEAP]).stdout(output).stderr(error_end);
-            Ok((Pid::from_child(&command.spawn()?), errors, cgroup))
+            command
+                .arg(runner::FLAG)
+                .env_clear()
+                .envs([runner::ONE_HEAP])
+                .stdout(output)
+                .stderr(error_end.try_clone()?);
+            Ok((Pid::from_child(&command.spawn()?), errors, error_end, cgroup))
         };
-        let (pid, errors, to_enter) = start().doing("start the VM's process")?;
+        let (pid, errors, error_end, to_enter) = start().doing("start the VM's process")?;
         let runner = Self { channel, pid, errors: Some(errors), reaped: false };
+        end_with_launcher(pid, &error_end).doing("start the VM's process")?;
         to_enter.map_or(Ok(()), |cgroup| cgroup.admit(pid)).map(|()| runner)
     }
 
@@ -63,8 +101,10 @@ impl Runner {
         message: &impl Serialize,
         descriptors: &[BorrowedFd<'_>],
     ) -> Result<T> {
-        self.channel.send(message, descriptors)?;
-        self.channel.answer()
+        *lock(&AWAITED) = Some(self.pid).filter(|_| !self.reaped);
+        let answer = self.channel.send(message, descriptors).and_then(|()| self.channel.answer());
+        *lock(&AWAITED) = None;
+        answer
     }
 
     pub fn kill(&self) {

@@ -1,6 +1,8 @@
 //! Waiting for the runner to end, or for a signal to end it.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::Ordering;
+
 use ramet_protocol::vmm::{Boot, Exit};
 use ramet_snapshot::Context;
 use rustix::process::{WaitOptions, wait};
@@ -41,10 +43,13 @@ impl Launcher {
             while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
                 let exit = match vm.as_mut().and_then(|vm| vm.runner.note_reaped(pid, status)) {
                     None => continue,
+                    Some(_) if self.is_killed.load(Ordering::SeqCst) => continue,
                     Some(Ok(Ending::PoweredOff)) => Exit::PoweredOff,
                     Some(Ok(Ending::Panicked)) => Exit::Panicked,
                     Some(Ok(Ending::Rebooted)) => {
-                        let stopped = vm.take().map_or(Ok(()), |vm| vm.commit(&self.home.folder));
+                        // A folder that is up to date is not written, so a guest can reboot on a full disk.
+                        let unsettled = vm.take().filter(|vm| vm.schedule.settle.is_some());
+                        let stopped = unsettled.map_or(Ok(()), |vm| vm.commit(&self.home.folder));
                         match stopped.and_then(|()| self.boot_into(&mut vm, &Boot::default())) {
                             Ok(()) => continue,
                             Err(error) => Exit::Crashed { message: error.during("reboot").to_string() },

@@ -1,22 +1,27 @@
-//! Snapshot and suspend: seal, then write the layers that are not on disk yet.
+//! Snapshot, suspend and page-out: seal into a file, then write the layers that are still in RAM.
 
 use std::path::Path;
 
 use ramet_protocol::vmm::Saved;
 use ramet_snapshot::{Capture, Folder};
 
-use super::vm::Vm;
-use super::{Launcher, no_vm};
+use super::client::Client;
+use super::vm::{Purpose, Vm};
+use super::{Launcher, no_vm, warn};
+use crate::orders::Order;
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Result};
 
 impl Launcher {
     /// The VM runs while its layers are written.
-    pub(super) fn snapshot(&self, path: &Path) -> Result<Saved> {
+    pub(super) fn snapshot(&self, path: &Path, client: Client) -> Result<Saved> {
         let folder = &self.home.folder;
-        let saved = self.with_vm(|vm| {
+        let saved = self.with_vm_for(client, |vm| {
             let target = Folder::create(path)?;
-            let saved = save(vm, folder, false, |capture| Ok(target.save(&target.hold_all(capture)?)?));
+            let saved = save(vm, folder, Purpose::Save, |capture| {
+                client.check()?;
+                Ok(target.save(&target.hold_all(capture)?)?)
+            });
             let saved = saved.inspect_err(|_| drop(std::fs::remove_dir_all(path)))?;
             Ok(Saved { written_bytes: saved.written_bytes + target.written_bytes(), ..saved })
         });
@@ -24,18 +29,39 @@ impl Launcher {
     }
 
     /// Leaves the VM paused, and safe in its own folder. On an error it runs on.
-    pub(super) fn suspend(&self, vm: &mut Option<Vm>) -> Result<Saved> {
+    pub(super) fn suspend(&self, vm: &mut Option<Vm>, client: Client) -> Result<Saved> {
         let (vm, folder) = (vm.as_mut().ok_or_else(no_vm)?, &self.home.folder);
         if self.home.is_temporary() {
             return Err(Error::wrong_state(
                 "a VM without --dir has nowhere to be suspended to; take a snapshot",
             ));
         }
-        save(vm, folder, true, |capture| Ok(folder.save(capture)?)).map_err(|error| {
+        client.check()?;
+        let saved = save(vm, folder, Purpose::Suspend, |capture| {
+            client.check()?;
+            Ok(folder.save(capture)?)
+        });
+        saved.map_err(|error| {
             let _ = vm.set_paused(vm.paused);
             self.upkeep.reschedule();
             error.during("suspend the VM")
         })
+    }
+
+    /// Moves the guest's memory into files, where it is page cache that the host can reclaim. The guest
+    /// keeps its process and its connections.
+    pub(super) fn page_out(&self, client: Client) -> Result<Saved> {
+        let saved = self.with_vm_for(client, |vm| {
+            let folder = &self.home.folder;
+            let saved = save(vm, folder, Purpose::Save, |_| Ok(()))?;
+            // Without it, less is freed.
+            vm.flatten_if_scattered(folder).unwrap_or_else(warn);
+            vm.rebase()?;
+            vm.runner.ask::<()>(&Order::RemapAll, &[])?;
+            vm.prune(folder);
+            Ok(saved)
+        });
+        saved.map_err(|error| error.during("page the VM out"))
     }
 }
 
@@ -43,13 +69,13 @@ impl Launcher {
 fn save(
     vm: &mut Vm,
     folder: &Folder,
-    stay_paused: bool,
+    purpose: Purpose,
     commit: impl FnOnce(&Capture) -> Result<()>,
 ) -> Result<Saved> {
     let before = folder.written_bytes();
-    let (mut capture, seal) = vm.seal(folder, stay_paused, &mut Stopwatch::start())?;
+    let (mut capture, seal) = vm.seal(folder, purpose, &mut Stopwatch::start())?;
     let write = || -> Result<Capture> {
-        if !stay_paused {
+        if purpose != Purpose::Suspend {
             // First, so that the guest's flushes need not wait for its memory to be written.
             vm.settle(folder)?;
         }
@@ -64,7 +90,7 @@ fn save(
     };
     // What was written before an error would only keep a full disk full.
     let held = { write }().inspect_err(|_| vm.prune(folder))?;
-    // Upkeep then moves the VM onto the files, and so frees the layers in RAM.
+    // A rebase then moves the VM onto the files, and so frees the layers in RAM.
     vm.memory = held.memory.map(|saved| saved.stack);
     Ok(Saved { written_bytes: folder.written_bytes() - before, seal })
 }

@@ -80,6 +80,9 @@ impl Launcher {
         self.home.clear_exit();
         let mut status = lock(&self.status);
         status.state = if paused { State::Paused } else { State::Running };
+        if status.frozen {
+            self.freezer.tell(true).unwrap_or_else(warn);
+        }
         status.runner_pid = Some(vm.runner.pid());
         status.cpus = vm.machine.cpus;
         status.memory_bytes = vm.machine.memory_pages * PAGE_SIZE;
@@ -122,6 +125,7 @@ impl Launcher {
             self.console.guest_end(),
             self.home.vsock.listener.as_fd(),
             self.upkeep.attention(),
+            self.freezer.runners_end(),
             tap.as_ref().map_or(self.upkeep.refusals.runners_end(), AsFd::as_fd),
         ];
         let drafts = top.iter().chain(&fresh_memory).map(|draft| draft.file.as_fd());
@@ -146,6 +150,7 @@ impl Launcher {
             working_set: working_set.unwrap_or_else(|| [boot::KERNEL_IMAGE].into_iter().collect()),
             paused,
             merging: Vec::new(),
+            settle_lacks_space: false,
             schedule,
         })
     }

@@ -3,8 +3,10 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use ramet_protocol::vmm::{Exit, SealReport};
-use ramet_snapshot::{Capture, Change, Draft, Folder, Layer, LayerId, Machine, Runs, SavedMemory, Stack};
+use ramet_protocol::vmm::{Exit, FailureCode, RAM_LAYER_BYTES, SealReport, WAITS_FOR_SPACE};
+use ramet_snapshot::{
+    Capture, Change, Draft, Folder, Layer, LayerId, Machine, Runs, SavedMemory, Stack, allocated_bytes,
+};
 
 use super::cgroup::Cgroup;
 use super::home::Home;
@@ -31,6 +33,19 @@ pub struct Vm {
     /// Files that a merge is writing.
     pub merging: Vec<LayerId>,
     pub schedule: Schedule,
+    /// Whether a full disk keeps the manifest, and so the guest's flushes, waiting.
+    pub settle_lacks_space: bool,
+}
+
+/// What a seal is for, which decides where the changed memory goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// Into RAM, which is quickest.
+    Share,
+    /// Straight into a file, which takes next to no memory.
+    Save,
+    /// The same, and the guest stays paused.
+    Suspend,
 }
 
 pub fn descriptors<'a>(
@@ -55,19 +70,35 @@ impl Vm {
     pub fn seal(
         &mut self,
         folder: &Folder,
-        stay_paused: bool,
+        purpose: Purpose,
+        watch: &mut Stopwatch,
+    ) -> Result<(Capture, SealReport)> {
+        // What was written before an error would only keep a full disk full.
+        self.try_to_seal(folder, purpose, watch).inspect_err(|_| self.prune(folder))
+    }
+
+    fn try_to_seal(
+        &mut self,
+        folder: &Folder,
+        purpose: Purpose,
         watch: &mut Stopwatch,
     ) -> Result<(Capture, SealReport)> {
         self.merge_if_deepest(folder)?;
         self.cgroup.iter().try_for_each(|cgroup| cgroup.limit_memory(&self.machine))?;
-        let layer = self.memory.as_ref().map(|stack| Draft::in_ram(stack.all().count())).transpose()?;
+        let draft =
+            |pages| if purpose == Purpose::Share { Draft::in_ram(pages) } else { folder.draft(pages) };
+        let layer = self.memory.as_ref().map(|stack| draft(stack.all().count())).transpose()?;
         let next_top = self.disk.as_ref().map(|stack| folder.top(stack.all().count())).transpose()?;
 
         let id = |draft: &Option<Draft>| draft.as_ref().map(|draft| draft.id);
-        let order = Order::Seal { memory: id(&layer), top: id(&next_top), stay_paused };
+        let order =
+            Order::Seal { memory: id(&layer), top: id(&next_top), stay_paused: purpose == Purpose::Suspend };
         let files: Vec<_> = layer.iter().chain(&next_top).map(|draft| draft.file.as_fd()).collect();
         self.schedule.after_seal();
         let sealed: Sealed = self.runner.ask(&order, &files)?;
+        if let Some(layer) = layer.as_ref().filter(|_| purpose != Purpose::Share) {
+            folder.count_written(&layer.file);
+        }
 
         let memory = self.follow(&sealed, layer, next_top).inspect_err(|_| self.abandon())?;
         watch.lap_around("prepare", sealed.phases);
@@ -107,7 +138,10 @@ impl Vm {
     /// Records durably that the VM runs on its present layers and top, and lets its flushes complete.
     pub fn settle(&mut self, folder: &Folder) -> Result<()> {
         if self.schedule.settle.is_some() {
-            self.commit(folder)?;
+            let committed = self.commit(folder);
+            self.settle_lacks_space =
+                committed.as_ref().is_err_and(|error| error.0.code == FailureCode::NoSpace);
+            committed?;
             self.runner.ask::<()>(&Order::Settled, &[])?;
             self.schedule.settle = None;
             self.prune(folder);
@@ -153,6 +187,11 @@ impl Vm {
             );
         }
         counters.insert("upkeepPending".to_owned(), self.schedule.is_busy().into());
+        *counters.entry(WAITS_FOR_SPACE.to_owned()).or_default() |= u64::from(self.settle_lacks_space);
+        let sealed = self.memory.iter().flat_map(Stack::layers).filter(|layer| layer.is_in_ram());
+        let in_ram =
+            sealed.map(|layer| layer.file()).chain(self.fresh_memory.iter().map(|draft| &draft.file));
+        counters.insert(RAM_LAYER_BYTES.to_owned(), in_ram.map(allocated_bytes).sum());
         counters
     }
 

@@ -3,6 +3,7 @@
 mod batching;
 mod board;
 mod confine;
+mod freezer;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod gate;
@@ -19,6 +20,7 @@ mod vm;
 mod warm_up;
 
 use std::fmt::Display;
+use std::io::Write;
 
 use ramet_snapshot::{Draft, LayerId, Stack, StackRecord};
 
@@ -81,6 +83,10 @@ fn obey(vm: &mut Vm, order: Order, mut descriptors: Descriptors, channel: &Chann
             let (disk, memory) = (stack(disk, &mut descriptors)?, stack(memory, &mut descriptors)?);
             answer(channel, vm.rebase(disk, memory))
         }
+        Order::RemapAll => {
+            vm.remap_all();
+            answer(channel, Ok(()))
+        }
         Order::Rewire(wiring) => {
             vm.board.limit(&wiring.limits);
             wiring.nat.into_iter().for_each(|config| vm.board.configure_nat(config));
@@ -106,6 +112,6 @@ fn stack(record: Option<StackRecord>, descriptors: &mut Descriptors) -> Result<O
 
 /// Ends a VM that cannot go on. The launcher reports the reason.
 fn die(reason: impl Display) -> ! {
-    eprintln!("{reason}");
+    let _ = writeln!(std::io::stderr(), "{reason}");
     std::process::exit(1)
 }

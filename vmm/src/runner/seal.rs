@@ -17,6 +17,8 @@ impl Vm {
         let mut watch = Stopwatch::start();
         self.rebase = None;
         let first = self.memory.is_fresh();
+        // A guest that is not to run again would only make more to copy.
+        let early_pause = stay_paused.then(|| self.threads.pause());
         let mut sealing = self.memory.begin_seal(layer, &self.ram)?;
         if first {
             self.ram.start_logging()?;
@@ -26,7 +28,7 @@ impl Vm {
         let _disk = self.threads.disk.hold();
         self.board.with_disk(|disk| disk.check()).transpose().doing("seal the disk")?;
         sealing.catch_up(&self.ram)?;
-        watch.lap("copyAhead");
+        let ahead_micros = watch.lap("copyAhead");
 
         let pause = self.threads.pause();
         // Devices before KVM, which holds the interrupts that they have raised.
@@ -40,6 +42,7 @@ impl Vm {
         };
         let pause = (stay_paused || self.check_seals).then_some(pause);
         let pause_micros = watch.lap("pause");
+        captured.write_back()?;
 
         // The launcher cannot follow a seal that is half done.
         let memory = captured.finish().unwrap_or_else(|error| die(error));
@@ -57,11 +60,15 @@ impl Vm {
         }
         watch.lap("stack");
 
-        let report = SealReport {
+        let mut report = SealReport {
             pause_micros,
             copied_before_pause_bytes: memory.pages_copied_before_pause * PAGE_SIZE,
             copied_in_pause_bytes: memory.pages_copied_in_pause * PAGE_SIZE,
         };
+        if early_pause.is_some() {
+            report.pause_micros += ahead_micros;
+            report.copied_in_pause_bytes += std::mem::take(&mut report.copied_before_pause_bytes);
+        }
         Ok(Sealed { memory: memory.change, disk, state, report, phases: watch.finish() })
     }
 

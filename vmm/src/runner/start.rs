@@ -1,7 +1,7 @@
 //! Making a VM, by boot or by restore. No half-made one is ever handed out.
 
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use ramet_devices::GuestRam;
@@ -13,6 +13,7 @@ use vm_memory::Bytes;
 
 use super::board::{Attention, Backends, Board};
 use super::confine::{Role, Spawner};
+use super::freezer::Freezer;
 use super::io_thread::IoThread;
 use super::ram::Ram;
 use super::state::{VcpuState, VmState};
@@ -34,6 +35,8 @@ pub fn start(order: &Start, mut descriptors: Descriptors, landlock: Option<u32>)
     let kvm = open_kvm(descriptors.take()?)?;
     let (console, vsock) = (descriptors.take()?, descriptors.take()?);
     let attention = Attention(Arc::new(descriptors.take()?));
+    let vcpus_to_freeze = Arc::new(OnceLock::new());
+    let freezer = Freezer::new(descriptors.take()?, vcpus_to_freeze.clone());
     let net = network::device(&order.wiring, &mut descriptors)?;
     let capture = Capture::from_manifest(&order.manifest, &mut |layer| descriptors.take_layer(layer))?;
     let Capture { machine, disk, memory: saved } = capture;
@@ -100,8 +103,11 @@ pub fn start(order: &Start, mut descriptors: Descriptors, landlock: Option<u32>)
     let spawner = Spawner::new();
     warm_up.map_or(Ok(()), |warm_up| warm_up.start(&spawner, &memory, spare))?;
     let (disk, _disk) = IoThread::spawn(&spawner, Role::Disk, "disk", board.disk_subscribers())?;
-    let (devices, _devices) = IoThread::spawn(&spawner, Role::Devices, "devices", board.other_subscribers())?;
+    let mut subscribers = board.other_subscribers();
+    subscribers.push(Box::new(freezer));
+    let (devices, _devices) = IoThread::spawn(&spawner, Role::Devices, "devices", subscribers)?;
     let (vcpus, held_vcpus) = Vcpus::spawn(&spawner, vcpus, &board)?;
+    let vcpus = vcpus_to_freeze.get_or_init(|| Arc::new(vcpus)).clone();
     let pause = Pause { vcpus: held_vcpus, _devices, _disk };
     spawner.finish();
     watch.lap("confine");

@@ -63,8 +63,18 @@ impl Vcpus {
         Ok((Self { gate, vcpus }, held))
     }
 
-    /// Stops every vCPU between two instructions.
+    /// As [`Self::stop`], and tells the guest that it has lost time.
     pub fn hold(&self) -> Closed {
+        let held = self.stop();
+        for vcpu in &self.vcpus {
+            // Keeps the guest's watchdogs quiet. It fails until the guest has set its clock up.
+            let _ = lock(vcpu.fd).kvmclock_ctrl();
+        }
+        held
+    }
+
+    /// Stops every vCPU between two instructions. It asks nothing of KVM, so any thread may call it.
+    pub fn stop(&self) -> Closed {
         let held = self.gate.close(|| {
             for vcpu in &self.vcpus {
                 vcpu.immediate_exit.store(1, Ordering::SeqCst);
@@ -74,8 +84,6 @@ impl Vcpus {
         });
         for vcpu in &self.vcpus {
             vcpu.immediate_exit.store(0, Ordering::SeqCst);
-            // Keeps the guest's watchdogs quiet. It fails until the guest has set its clock up.
-            let _ = lock(vcpu.fd).kvmclock_ctrl();
         }
         held
     }

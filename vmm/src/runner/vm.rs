@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use kvm_ioctls::VmFd;
+use ramet_protocol::vmm::COPIED_IN_BYTES;
 use ramet_snapshot::memory::Memory;
 use ramet_snapshot::{PAGE_SIZE, Runs, Stack};
 
@@ -32,7 +33,7 @@ pub struct Vm {
 pub struct Threads {
     pub disk: IoThread,
     pub devices: IoThread,
-    pub vcpus: Vcpus,
+    pub vcpus: Arc<Vcpus>,
 }
 
 /// While this lives, no instruction runs, no request is in flight and no page changes.
@@ -81,12 +82,18 @@ impl Vm {
         }
     }
 
+    pub fn remap_all(&mut self) {
+        let _pause = self.threads.pause();
+        self.rebase = None;
+        self.memory.remap_all(&self.ram).unwrap_or_else(|error| super::die(error));
+    }
+
     pub fn counters(&self) -> Counters {
         let (mappings, copied) = self.memory.layout();
         let put_off = self.rebase.as_ref().map(Rebasing::is_put_off);
         let own = [
             ("memory.mappings", mappings as u64),
-            ("memory.copiedInBytes", copied * PAGE_SIZE),
+            (COPIED_IN_BYTES, copied * PAGE_SIZE),
             ("memory.rebasing", (put_off == Some(false)).into()),
             ("memory.rebasePutOff", (put_off == Some(true)).into()),
         ];

@@ -44,9 +44,9 @@ const CALLS: &[(&[Role], &[c_long])] = &[
     (&[Main, Devices], &[libc::SYS_ppoll]),
     // It cannot bind or listen, and accepts only on the vsock listener that it was given.
     (&[Devices], &[libc::SYS_connect, libc::SYS_accept4, libc::SYS_readv, libc::SYS_writev]),
-    (&[Main, Disk], &[libc::SYS_pread64, libc::SYS_pwrite64, libc::SYS_fallocate]),
+    (&[Main, Disk], &[libc::SYS_pread64, libc::SYS_pwrite64, libc::SYS_fallocate, libc::SYS_fstatfs]),
     (&[Disk], &[libc::SYS_preadv, libc::SYS_pwritev, libc::SYS_fdatasync]),
-    (&[Main], &[libc::SYS_lseek, libc::SYS_fstat]),
+    (&[Main], &[libc::SYS_lseek, libc::SYS_fstat, libc::SYS_sync_file_range]),
     (ONLY_STARTING, &[libc::SYS_eventfd2, libc::SYS_epoll_create1, libc::SYS_timerfd_create]),
     (ONLY_STARTING, &[libc::SYS_rt_sigaction, libc::SYS_statx, libc::SYS_sched_getscheduler]),
     // The first steps of a thread, up to its own filter.
