@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ramet_protocol::api::{Code, Gateway, Life, Port, Vm, VmId};
-use tokio::sync::{Notify, RwLock, watch};
+use ramet_protocol::limits::MAX_SAVES_AT_ONCE;
+use tokio::sync::{Notify, RwLock, Semaphore, watch};
 
 use crate::access::Doorkeeper;
 use crate::actor::Actor;
@@ -57,6 +58,10 @@ pub struct Daemon {
     pub(crate) ssh: OnceLock<crate::ssh::Description>,
     /// Each verb shares it, and a shutdown takes it alone.
     pub(crate) gate: Arc<RwLock<()>>,
+    /// The same for kills and deletes, which a shutdown admits until its very end.
+    pub(crate) urgent_gate: Arc<RwLock<()>>,
+    /// A permit for each VM whose memory is being written.
+    saves: Semaphore,
     /// Set while a shutdown waits for the verbs that are under way. A long one should give up.
     pub(crate) closing: watch::Sender<bool>,
     /// Set when a shutdown has suspended every VM.
@@ -93,6 +98,8 @@ impl Daemon {
             cgroup: OnceLock::new(),
             ssh: OnceLock::new(),
             gate: Arc::default(),
+            urgent_gate: Arc::default(),
+            saves: Semaphore::new(MAX_SAVES_AT_ONCE),
             finished: watch::Sender::new(false),
         }))
     }
@@ -103,9 +110,33 @@ impl Daemon {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
+        self.carry_out_through(&self.gate, verb).await
+    }
+
+    /// As [`Self::carry_out`], for a kill or a delete.
+    pub(crate) async fn carry_out_urgently<T, F>(
+        self: &Arc<Self>,
+        verb: impl FnOnce(Arc<Self>) -> F,
+    ) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.carry_out_through(&self.urgent_gate, verb).await
+    }
+
+    async fn carry_out_through<T, F>(
+        self: &Arc<Self>,
+        gate: &Arc<RwLock<()>>,
+        verb: impl FnOnce(Arc<Self>) -> F,
+    ) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
         let closed =
             || Error::new(Code::ShuttingDown, "the daemon is shutting down; try again when it has ended");
-        let admitted = self.gate.clone().try_read_owned().map_err(|_| closed())?;
+        let admitted = gate.clone().try_read_owned().map_err(|_| closed())?;
         if *self.finished.borrow() {
             return Err(closed());
         }
@@ -115,6 +146,17 @@ impl Daemon {
             verb.await
         });
         task.await.map_err(Error::internal)?
+    }
+
+    /// Runs `save` once few enough other VMs are being saved. One whose VMM is stuck stops counting.
+    pub(crate) async fn saving<T>(&self, vmm: &Vmm, save: impl Future<Output = Result<T>>) -> Result<T> {
+        let permit = vmm.unless_overtaken(self.saves.acquire()).await?;
+        let mut save = Box::pin(save);
+        tokio::select! {
+            saved = &mut save => return saved,
+            () = vmm.until_it_seems_stuck() => drop(permit),
+        }
+        save.await
     }
 
     pub(crate) async fn until_finished(&self) {
@@ -160,6 +202,10 @@ impl Daemon {
 
     pub(crate) fn process(&self, vm: &VmId) -> Option<Arc<Vmm>> {
         locked(&self.processes).get(vm).cloned()
+    }
+
+    pub(crate) fn running(&self) -> Vec<(VmId, Arc<Vmm>)> {
+        locked(&self.processes).iter().map(|(id, vmm)| (id.clone(), vmm.clone())).collect()
     }
 
     pub(crate) fn describe(&self, mut vm: VmRecord) -> Vm {

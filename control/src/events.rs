@@ -5,7 +5,7 @@ use ramet_protocol::limits::MAX_EVENT_MESSAGE_CHARS;
 use tokio::sync::watch;
 
 use crate::actor::Actor;
-use crate::database::now;
+use crate::database::{Urgency, now};
 use crate::error::Result;
 use crate::{Daemon, log};
 
@@ -21,7 +21,7 @@ impl Events {
 }
 
 impl Daemon {
-    /// `subject` is the id of a VM or a snapshot. The thing has happened, so this cannot fail it.
+    /// For what changes no record. The thing has happened, so this cannot fail it.
     pub(crate) fn announce(&self, kind: EventKind, subject: &str, message: Option<&str>) {
         self.announce_with(kind, subject, message, EventDetails::default());
     }
@@ -33,8 +33,19 @@ impl Daemon {
         message: Option<&str>,
         details: EventDetails,
     ) {
-        self.lose_commands_at(kind, subject);
-        crate::bucket::replicate::note(self, kind, subject, &details);
+        if let Err(error) = self.record(&[self.event(kind, subject, message, details)], || Ok(())) {
+            log(format_args!("cannot record the event {kind} of {subject}: {error}"));
+        }
+    }
+
+    /// An event of this moment, for [`Self::record`]. `subject` is the id of a VM or a snapshot.
+    pub(crate) fn event(
+        &self,
+        kind: EventKind,
+        subject: &str,
+        message: Option<&str>,
+        details: EventDetails,
+    ) -> Event {
         let message = message.map(str::to_owned);
         let actor = Some(Actor::current().to_string());
         let mut event = Event { id: 0, time: now(), kind, subject: subject.into(), message, actor, details };
@@ -42,12 +53,33 @@ impl Daemon {
         event.message = event.message.map(|text| {
             text.chars().take(MAX_EVENT_MESSAGE_CHARS).collect::<String>().replace(char::is_control, " ")
         });
-        self.metrics.count(&event);
-        crate::logging::event(&event);
-        match self.database.add_event(&event) {
-            Ok(()) => self.events.0.send_replace(()),
-            Err(error) => log(format_args!("cannot record the event {kind} of {subject}: {error}")),
+        event
+    }
+
+    /// Stores a change in one transaction with its events, their webhooks and its replication, so that no
+    /// crash leaves one without the others. `change` should do nothing but use the database.
+    pub(crate) fn record<T>(&self, events: &[Event], change: impl FnOnce() -> Result<T>) -> Result<T> {
+        use EventKind::{Crashed, Deleted, Evicted, Killed, Started, Stopped, Suspended};
+        // Each of these has happened by now, whether it is recorded or not.
+        let is_urgent = |event: &Event| {
+            matches!(event.kind, Started | Suspended | Stopped | Killed | Crashed | Deleted | Evicted)
+        };
+        let urgency = if events.iter().any(is_urgent) { Urgency::Urgent } else { Urgency::Ordinary };
+        let result = self.database.transaction(urgency, || {
+            let result = change()?;
+            for event in events {
+                self.lose_commands_at(event.kind, &event.subject);
+                crate::bucket::replicate::note(self, event.kind, &event.subject, &event.details);
+                self.database.add_event(event)?;
+            }
+            Ok(result)
+        })?;
+        for event in events {
+            self.metrics.count(event);
+            crate::logging::event(event);
+            self.events.0.send_replace(());
         }
+        Ok(result)
     }
 
     /// An id is on disk before anyone learns of it, so that no power cut gives it to another event.

@@ -87,9 +87,10 @@ impl Line {
             EventKind::Progress => return None,
             EventKind::CommandStarted | EventKind::CommandExited => (Level::Info, None),
             EventKind::Crashed => (Level::Error, event.message.as_ref()),
-            EventKind::Evicted | EventKind::CheckpointFailed | EventKind::BudgetReached => {
-                (Level::Warn, event.message.as_ref())
-            }
+            EventKind::Evicted
+            | EventKind::CheckpointFailed
+            | EventKind::BudgetReached
+            | EventKind::DiskFull => (Level::Warn, event.message.as_ref()),
             _ => (Level::Info, event.message.as_ref()),
         };
         let why = why.map(|why| format!(": {why}")).unwrap_or_default();

@@ -116,11 +116,20 @@ impl Mask {
         for spelling in self.spellings.iter() {
             found.extend(text.match_indices(spelling).map(|(at, _)| at..at + spelling.len()));
         }
-        // They are sorted by length, so each piece of the text is hashed once for each length.
+        // They are sorted by length, so each piece of the text is hashed at most once for each length.
         for alike in self.former.chunk_by(|a, b| a.bytes == b.bytes) {
-            let is_former = |piece: &str| alike.contains(&FormerValue::of(piece));
-            let ranges = (0..text.len()).map(|at| at..at + alike[0].bytes);
-            found.extend(ranges.filter(|range| text.get(range.clone()).is_some_and(is_former)));
+            let (length, mut sum) = (alike[0].bytes, 0u8);
+            for (index, byte) in text.bytes().enumerate() {
+                sum = sum.wrapping_add(byte);
+                let Some(start) = (index + 1).checked_sub(length) else { continue };
+                let is_former = |piece: &str| alike.contains(&FormerValue::of(piece));
+                if alike.iter().any(|value| value.sum == sum)
+                    && text.get(start..=index).is_some_and(is_former)
+                {
+                    found.push(start..index + 1);
+                }
+                sum = sum.wrapping_sub(text.as_bytes()[start]);
+            }
         }
         found
     }
@@ -168,8 +177,7 @@ impl Daemon {
         Place { mask: self.mask(vm), ..self.home.place(&vm.folder) }
     }
 
-    /// Masks each field that a user or a guest can choose. It reads the database, so call it outside a
-    /// transaction, and before the message is cut.
+    /// Masks each field that a user or a guest can choose. Call it before the message is cut.
     pub(crate) fn mask_event(&self, event: &mut Event) {
         let EventDetails { name, command, user, .. } = &mut event.details;
         let texts: Vec<_> = [&mut event.message, name, command, user].into_iter().flatten().collect();

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use ramet_protocol::agent::Wishes;
-use ramet_protocol::api::{Code, EventDetails, EventKind, LastExit, Vm, VmState};
+use ramet_protocol::api::{Code, Event, EventDetails, EventKind, LastExit, Vm, VmState};
 use ramet_protocol::vmm::State;
 use ramet_snapshot::Folder;
 use tokio::time::timeout;
 
 use crate::actor::Actor;
-use crate::database::{VmRecord, unix_millis};
+use crate::database::{Kind, VmRecord, unix_millis};
 use crate::durable::{recover, triggers};
 use crate::error::{Error, Result};
 use crate::guest::{Gone, Guest};
@@ -22,8 +22,6 @@ use crate::verbs::delete::remove_if_over;
 use crate::vmm::{Identity, Vmm, recorded_end, remove_sockets, traffic_of, vanished};
 use crate::{Daemon, blocking, history, lifecycle, locked, log};
 
-/// How many times its patience a VMM gets for a request that writes a VM.
-const LONG_REQUEST: u32 = 12;
 const ENFORCE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// While this lives, other verbs on the VM wait. When it is handed out, the VM is running exactly
@@ -40,6 +38,12 @@ impl Daemon {
     pub(crate) async fn turn(self: &Arc<Self>, id_or_name: &str) -> Result<Turn> {
         let id = self.vm(id_or_name)?.id;
         self.begin_turn(id.as_str(), self.queues.alone(id.as_str()).await).await
+    }
+
+    /// The turn for a kill or a delete. The verb before it stops waiting for the VM's process.
+    pub(crate) async fn urgent_turn(self: &Arc<Self>, id_or_name: &str) -> Result<Turn> {
+        let id = self.vm(id_or_name)?.id;
+        self.begin_turn(id.as_str(), self.queues.alone_ahead_of_others(id.as_str()).await).await
     }
 
     /// The turn of a VM that no verb is using or waiting for.
@@ -95,22 +99,30 @@ impl Turn {
         if self.vm.state == VmState::Running { Ok(()) } else { self.save() }
     }
 
+    /// For what changes no record.
     pub fn announce(&self, kind: EventKind, message: Option<&str>) {
-        let mut details = self.timed();
-        match kind {
-            EventKind::Created => {
-                (details.snapshot_id, details.parent_id) =
-                    (self.vm.snapshot_id.clone(), self.vm.parent_id.clone())
-            }
-            EventKind::RolledBack => details.snapshot_id = self.vm.snapshot_id.clone(),
-            EventKind::Changed | EventKind::Crashed => details.duration_ms = None,
-            _ => {}
+        self.daemon.announce_with(kind, self.vm.id.as_str(), message, self.timed());
+    }
+
+    /// Saves the record, and stores the event that tells of its change with it.
+    pub fn save_with(&self, kind: EventKind, message: Option<&str>) -> Result<()> {
+        let is_timed = !matches!(kind, EventKind::Changed | EventKind::Crashed);
+        let details = if is_timed { self.timed() } else { EventDetails::default() };
+        self.daemon.record(&[self.daemon.event(kind, self.vm.id.as_str(), message, details)], || self.save())
+    }
+
+    /// The events that tell of a new VM: its own, and its parent's.
+    pub fn events_of_creation(&self) -> Result<Vec<Event>> {
+        let (daemon, vm) = (&self.daemon, &self.vm);
+        let details = EventDetails { snapshot_id: vm.snapshot_id.clone(), ..self.timed() };
+        let own = EventDetails { parent_id: vm.parent_id.clone(), ..details.clone() };
+        let mut events = vec![daemon.event(EventKind::Created, vm.id.as_str(), None, own)];
+        if let Some(parent) = &vm.parent_id {
+            let details = EventDetails { fork_id: Some(vm.id.clone()), ..details };
+            events.push(daemon.event(EventKind::Forked, parent.as_str(), None, details));
         }
-        self.daemon.announce_with(kind, self.vm.id.as_str(), message, details.clone());
-        if let Some(parent) = details.parent_id.take() {
-            details.fork_id = Some(self.vm.id.clone());
-            self.daemon.announce_with(EventKind::Forked, parent.as_str(), None, details);
-        }
+        events.extend(daemon.event_if_rebuilt(Kind::Vm, vm.id.as_str())?);
+        Ok(events)
     }
 
     /// The details of an event, with how long the verb has taken.
@@ -133,7 +145,7 @@ impl Turn {
     pub async fn hear_wishes(&mut self) -> Wishes {
         let Some(vmm) = self.process() else { return Wishes::default() };
         self.vm.alarms = self.vm.alarms.ahead();
-        let wishes = vmm.wishes().await;
+        let wishes = if vmm.is_frozen() { None } else { vmm.wishes().await };
         self.vm.alarms.guest = wishes.map_or(self.vm.alarms.guest, |wishes| wishes.wake_at);
         wishes.unwrap_or_default()
     }
@@ -141,6 +153,7 @@ impl Turn {
     /// Makes this the VM's process. If it ends by itself, the record follows.
     pub fn take_process(&self, vmm: Arc<Vmm>) {
         let (daemon, id) = (&self.daemon, &self.vm.id);
+        vmm.supervise(daemon, id);
         vmm.meter.limit(&self.vm.settings.policy.rate_limits);
         locked(&daemon.processes).insert(id.clone(), vmm.clone());
         daemon.ledger.enter(&self.vm);
@@ -183,7 +196,10 @@ impl Turn {
             return self.come_to_rest(recorded_end(&self.place()), None).await;
         };
         // A sync waits behind what the last daemon had asked for: a start, a fork, a snapshot or an end.
-        if let Ok(Err(_)) = timeout(vmm.patience() * LONG_REQUEST, vmm.sync()).await {
+        vmm.supervise(&self.daemon, &self.vm.id);
+        let is_given_up =
+            |error: &Error| matches!(error.code, Code::VmmStalled | Code::VmGone | Code::NoSpace);
+        if vmm.sync().await.is_err_and(|error| !is_given_up(&error)) {
             if vmm.read_counters().await.is_some_and(|status| status.state == State::Empty) {
                 vmm.kill(Gone::Killed).await;
                 return self
@@ -199,10 +215,18 @@ impl Turn {
         // The last daemon may have ended between recording a policy and passing it on.
         if let Err(error) = vmm.enforce(&self.vm.settings.policy).await {
             log(format_args!("cannot confirm the policy of {} yet: {error}", self.vm.label()));
-            tokio::spawn(insist_on_policy(self.daemon.clone(), self.vm.id.to_string(), vmm.clone()));
+            self.insist_on_policy(vmm.clone());
         }
         self.take_process(vmm);
+        if self.vm.last_exit.take().is_some() {
+            self.save_with(EventKind::Started, Some("it was starting when the daemon ended"))?;
+        }
         Ok(())
+    }
+
+    /// For a VMM that may not have the policy that is recorded.
+    pub fn insist_on_policy(&self, vmm: Arc<Vmm>) {
+        tokio::spawn(insist_on_policy(self.daemon.clone(), self.vm.id.to_string(), vmm));
     }
 
     async fn come_to_rest(&mut self, mut why: Gone, reason: Option<&str>) -> Result<()> {
@@ -219,20 +243,20 @@ impl Turn {
                 Some(exit.message.map_or(obstacle.clone(), |cause| format!("{obstacle}; {cause}")));
         }
         self.vm.used_at = unix_millis();
-        self.rest(Some(exit.clone())).await?;
-        self.announce(kind, exit.message.as_deref());
-        Ok(())
+        self.rest(Some(exit), Some(kind)).await
     }
 
-    /// Records that the VM has no process. A folder that cannot be read holds no memory to resume,
-    /// and the next start says what is wrong with it.
-    pub async fn rest(&mut self, last_exit: Option<LastExit>) -> Result<()> {
+    /// Records that the VM has no process, with an event unless it had none before either. A folder that
+    /// cannot be read holds no memory to resume, and the next start says what is wrong with it.
+    pub async fn rest(&mut self, last_exit: Option<LastExit>, event: Option<EventKind>) -> Result<()> {
         remove_sockets(&self.place());
         self.vm.state = self.state_on_disk().await.unwrap_or(VmState::Stopped);
         self.vm.last_exit = last_exit;
         self.vm.traffic = self.vm.traffic.plus(traffic_of(self.release_process().as_deref()));
         self.vm.interrupted &= self.vm.state == VmState::Stopped;
-        self.save().inspect(|()| self.daemon.vm_ended.notify_waiters())
+        let message = self.vm.last_exit.as_ref().and_then(|exit| exit.message.as_deref());
+        let saved = event.map_or_else(|| self.save(), |kind| self.save_with(kind, message));
+        saved.inspect(|()| self.daemon.vm_ended.notify_waiters())
     }
 
     /// For a VM with no process. After a power cut its record can be older than its folder.
@@ -264,7 +288,9 @@ async fn insist_on_policy(daemon: Arc<Daemon>, id: String, vmm: Arc<Vmm>) {
         if vmm.has_ended() {
             return;
         }
+        // The sync waits behind a change that was given up on, and may yet be carried out.
         if let Ok(vm) = daemon.vm(&id)
+            && vmm.sync().await.is_ok()
             && vmm.enforce(&vm.settings.policy).await.is_ok()
         {
             return log(format_args!("the policy of {} is in force", vm.label()));

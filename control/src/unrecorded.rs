@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ramet_protocol::api::{
-    Code, EventKind, Life, Name, Persistence, Policy, Recover, Recovered, Recovery, SnapshotId, Unrecorded,
-    VmId, VmState,
+    Code, Event, EventKind, Life, Name, Persistence, Policy, Recover, Recovered, Recovery, SnapshotId,
+    Unrecorded, VmId, VmState,
 };
 use ramet_protocol::unix;
 use ramet_snapshot::{Folder, Manifest, PAGE_SIZE};
@@ -212,8 +212,9 @@ async fn restore_vm(daemon: &Arc<Daemon>, id: &VmId, stray: &Stray) -> Result<Re
         (vm.id, vm.ports, lease) = (VmId::from_random(random()?), Vec::new(), None);
     }
     drop_name_if_taken(daemon, "vms", &mut vm.name, &mut notices);
-    daemon.database.restore_vm(&vm, lease.as_ref())?;
-    daemon.announce(EventKind::Created, vm.id.as_str(), Some(EVENT_MESSAGE));
+    daemon.record(&[event_of_recovery(daemon, vm.id.as_str())], || {
+        daemon.database.restore_vm(&vm, lease.as_ref())
+    })?;
     ports::restore_of(daemon, &vm).await;
     drop(alone);
     if is_running && let Err(error) = daemon.turn(vm.id.as_str()).await {
@@ -239,11 +240,14 @@ async fn restore_snapshot(daemon: &Daemon, id: &SnapshotId, stray: &Stray) -> Re
         snapshot.checkpoint = None;
     }
     drop_name_if_taken(daemon, "snapshots", &mut snapshot.name, &mut notices);
-    daemon.database.restore_snapshot(&snapshot)?;
-    if !snapshot.is_layer && snapshot.checkpoint.is_none() {
-        daemon.announce(EventKind::Created, id.as_str(), Some(EVENT_MESSAGE));
-    }
+    let is_listed = !snapshot.is_layer && snapshot.checkpoint.is_none();
+    let event = is_listed.then(|| event_of_recovery(daemon, id.as_str()));
+    daemon.record(event.as_slice(), || daemon.database.restore_snapshot(&snapshot))?;
     Ok(Recovered { id: id.to_string(), name: snapshot.name, notices })
+}
+
+fn event_of_recovery(daemon: &Daemon, id: &str) -> Event {
+    daemon.event(EventKind::Created, id, Some(EVENT_MESSAGE), Default::default())
 }
 
 /// Fails for a folder that lacks a layer, as one does that was half made or half removed.

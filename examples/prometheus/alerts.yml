@@ -61,11 +61,11 @@ groups:
           summary: "{{ $labels.instance }} is short of memory, and may refuse to start VMs"
 
       - alert: RametStorageLow
-        expr: ramet_storage_available_bytes / ramet_storage_bytes < 0.05 or ramet_storage_over_budget == 1
+        expr: ramet_storage_available_bytes / ramet_storage_bytes < 0.05 or ramet_storage_over_budget == 1 or ramet_disk_full == 1
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} is short of storage, and eviction does not help"
+          summary: "{{ $labels.instance }} is short of storage, and may refuse work or hold writes"
 
       - alert: RametWebhookBehind
         expr: ramet_webhook_oldest_age_seconds > 600 and ramet_webhook_disabled == 0

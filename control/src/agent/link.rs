@@ -130,10 +130,29 @@ pub async fn flush(guest: &Guest) -> Result<()> {
     let guest = &guest.clone().unrecorded();
     let (_, mut receiver, _sender) = request(guest, &Request::flush_for(guest.agent_version)).await?;
     in_time(guest, async {
-        while let Received::Data(..) = receiver.next().await? {}
-        Ok(())
+        loop {
+            if let Received::Reply(reply) = receiver.next().await? {
+                // An image with no `sync` has always taken files, and still does.
+                check_flushed(&reply).unwrap_or_else(crate::log);
+                return Ok(());
+            }
+        }
     })
     .await
+}
+
+/// For the last reply to [`Request::flush_for`].
+pub fn check_flushed(reply: &Reply) -> Result<()> {
+    match reply {
+        Reply::Exited(exit) if exit.exit_code != 0 => {
+            let status = exit.exit_code;
+            let message = format!(
+                "a guest's `sync` failed with status {status}; after a stop and a start it needs none"
+            );
+            Err(Error::new(Code::GuestFailed, message))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// For a request that takes data, and then says `Done`.

@@ -10,6 +10,7 @@ use ramet_protocol::api::{Code, EventKind, VmId};
 use ramet_protocol::limits::LEASE_GLANCE_MILLIS;
 
 use super::{promptly, replicate, silence};
+use crate::database::Urgency;
 use crate::database::leases::{LeaseRecord, Standing};
 use crate::database::{VmRecord, replicas::Wish};
 use crate::error::{Error, Result};
@@ -122,13 +123,15 @@ pub(super) fn is_own(holder: &Holder, record: &LeaseRecord, lease: &Lease) -> bo
 }
 
 pub(super) fn lose(daemon: &Daemon, vm: &VmId, record: &LeaseRecord, lease: &Lease) -> Result<()> {
-    if daemon.database.lose_lease(vm, record)? {
-        let message = format!("{} took it over", shown(&lease.holder));
-        log(format_args!("{vm}: {message}"));
-        daemon.announce(EventKind::Moved, vm.as_str(), Some(&message));
-        daemon.buckets.doubted.notify_one();
-    }
-    Ok(())
+    let message = format!("{} took it over", shown(&lease.holder));
+    daemon.database.transaction(Urgency::Urgent, || {
+        if daemon.database.lose_lease(vm, record)? {
+            log(format_args!("{vm}: {message}"));
+            daemon.announce(EventKind::Moved, vm.as_str(), Some(&message));
+            daemon.buckets.doubted.notify_one();
+        }
+        Ok(())
+    })
 }
 
 pub(super) fn shown(holder: &Holder) -> String {

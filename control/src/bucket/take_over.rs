@@ -300,9 +300,9 @@ fn install(
         let how = if lease.released || lease.holder.id == daemon.holder()?.id { "" } else { " by force" };
         let at = lease.saved.as_ref().map_or("", |saved| &saved.at);
         notices.insert(0, format!("taken over{how} from {}, as it was at {at}", shown(&lease.holder)));
-        turn.announce(EventKind::Moved, Some(&notices.join("; ")));
+        turn.save_with(EventKind::Moved, Some(&notices.join("; ")))?;
         daemon.stored_more.notify_one();
-        turn.save_durably().await?;
+        daemon.database.sync().await?;
         crate::durable::triggers::after_suspend(&turn).await;
         Ok(Some(notices))
     })

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use ramet_protocol::api::{BudgetKind, Code, EventDetails, EventKind, VmId};
+use ramet_protocol::api::{BudgetKind, Code, Event, EventDetails, EventKind, VmId};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -38,6 +38,8 @@ pub struct State {
     pub book: Book,
     /// What is counted as used, and may yet be refunded.
     pending: BTreeMap<BudgetKind, u64>,
+    /// They wait for the book to be stored.
+    unsaved_events: Vec<Event>,
     saved_at: Instant,
 }
 
@@ -73,7 +75,12 @@ impl Daemon {
             reached: watch::Sender::new(book.reached()),
             changed: watch::Sender::default(),
             shares: Mutex::default(),
-            state: Mutex::new(State { book, pending: BTreeMap::new(), saved_at: Instant::now() }),
+            state: Mutex::new(State {
+                book,
+                pending: BTreeMap::new(),
+                unsaved_events: Vec::new(),
+                saved_at: Instant::now(),
+            }),
         });
         open.retain(|_, account| account.strong_count() > 0);
         open.insert(id, Arc::downgrade(&account));
@@ -98,8 +105,18 @@ impl Account {
 
     /// The change holds even if it cannot be stored.
     pub fn write<T>(self: &Arc<Self>, save: Save, change: impl FnOnce(&mut State) -> T) -> T {
+        self.write_with(save, |state| (change(state), None))
+    }
+
+    /// As [`Self::write`]. `change` also returns its event, if it has one, and the two are stored together.
+    pub fn write_with<T>(
+        self: &Arc<Self>,
+        save: Save,
+        change: impl FnOnce(&mut State) -> (T, Option<Event>),
+    ) -> T {
         let mut state = locked(&self.state);
-        let result = change(&mut state);
+        let (result, event) = change(&mut state);
+        state.unsaved_events.extend(event);
         state.book.settle(unix_millis());
         let reached = state.book.reached();
         let is_news = self.reached.send_if_modified(|old| std::mem::replace(old, reached) != reached);
@@ -117,7 +134,9 @@ impl Account {
 
     fn store(self: &Arc<Self>, state: &mut State) -> Result<()> {
         state.saved_at = Instant::now();
-        let saved = self.daemon.database.save_book(&self.id, &state.book);
+        let save = || self.daemon.database.save_book(&self.id, &state.book);
+        let saved =
+            self.daemon.record(&state.unsaved_events, save).inspect(|()| state.unsaved_events.clear());
         let mut unsaved = locked(&self.daemon.budgets.unsaved);
         match &saved {
             Ok(()) => drop(unsaved.remove(&self.id)),
@@ -134,20 +153,18 @@ impl Account {
         if self.read(|book| book.reached().is_none() || book.told.contains(vm)) {
             return;
         }
-        let news = |state: &mut State| state.book.reached().filter(|_| state.book.told.insert(vm.clone()));
-        if let Some(reached) = self.write(Save::Now, news) {
-            let details = EventDetails {
-                name: Some(reached.kind.to_string()),
-                duration_ms: Some(reached.grace_millis),
-                ..EventDetails::default()
-            };
-            self.daemon.announce_with(
-                EventKind::BudgetReached,
-                vm.as_str(),
-                Some(&reached.reason()),
-                details,
-            );
-        }
+        self.write_with(Save::Now, |state| {
+            let news = state.book.reached().filter(|_| state.book.told.insert(vm.clone()));
+            let event = news.map(|reached| {
+                let details = EventDetails {
+                    name: Some(reached.kind.to_string()),
+                    duration_ms: Some(reached.grace_millis),
+                    ..EventDetails::default()
+                };
+                self.daemon.event(EventKind::BudgetReached, vm.as_str(), Some(&reached.reason()), details)
+            });
+            ((), event)
+        });
     }
 
     /// Takes all of `count`, or none.

@@ -53,9 +53,10 @@ pub async fn change(daemon: Arc<Daemon>, vm: String, change: ChangeBudget) -> Re
         change.check().map_err(Error::bad_request)?;
         give(&daemon, &vm.id, &change)?;
         let Some(account) = daemon.account(&vm.id)? else { return Ok(Budget::default()) };
-        account.write(Save::Now, |state| state.book.change(&change));
+        let event =
+            daemon.event(EventKind::Changed, vm.id.as_str(), Some(&summary(&change)), Default::default());
+        account.write_with(Save::Now, |state| (state.book.change(&change), Some(event)));
         account.changed.send_replace(());
-        daemon.announce(EventKind::Changed, vm.id.as_str(), Some(&summary(&change)));
         account.tell(&vm.id);
         account.save_durably().await?;
         if account.reached.borrow().is_none() {

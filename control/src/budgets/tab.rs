@@ -101,7 +101,7 @@ impl Tab {
         locked(&self.charged).port_bytes
     }
 
-    pub(super) fn is_paused(&self) -> bool {
+    pub fn is_paused(&self) -> bool {
         self.account.read(|book| book.marks.get(&self.folder).is_some_and(|mark| mark.paused))
     }
 

@@ -251,7 +251,7 @@ async fn a_vm_that_its_budget_holds_is_not_evicted_until_the_raise() {
     assert_eq!(set(&daemon, &vm, "cost=0").await.reached, Some(Cost));
     daemon.database.set_held(&vm.id, true).unwrap();
     set(&daemon, &vm, "time=1h").await;
-    assert_eq!(daemon.database.next_to_evict(&[]).unwrap(), None);
+    assert!(crate::database::tests::order_of_eviction(&daemon.database).is_empty());
     set(&daemon, &vm, "cost=1").await;
-    assert_eq!(daemon.database.next_to_evict(&[]).unwrap().unwrap().id, vm.id.as_str());
+    assert_eq!(crate::database::tests::order_of_eviction(&daemon.database), [vm.id.as_str()]);
 }

@@ -7,6 +7,7 @@ use ramet_protocol::api::{EventDetails, EventKind, SignalVm, SignaledVm, VmId, V
 use ramet_protocol::limits::MAX_SIGNAL_DATA_BYTES;
 
 use crate::attempt::Attempt;
+use crate::database::Urgency;
 use crate::error::{Context, Error, Result, one_line};
 use crate::turn::Turn;
 use crate::verbs::power;
@@ -46,13 +47,17 @@ async fn store(turn: &mut Turn, name: &str, data: &str, attempt: &Attempt) -> Re
         // A copy whose VM has moved to another host would keep it in vain.
         crate::bucket::lease::claim(&turn.daemon, &turn.vm).await?;
     }
-    if turn.daemon.database.add_signal(&turn.vm.id, name, data, &attempt.id("signal"))? {
-        let details = EventDetails { name: Some(name.into()), ..EventDetails::default() };
-        turn.daemon.announce_with(EventKind::Signaled, turn.vm.id.as_str(), None, details);
-    }
     // So it wakes even if the daemon dies now, or the host has no room yet.
     turn.vm.alarms.at_once |= turn.vm.is_asleep();
-    turn.save_durably().await
+    let (daemon, vm) = (&turn.daemon, &turn.vm.id);
+    daemon.database.transaction(Urgency::Ordinary, || {
+        if !daemon.database.add_signal(vm, name, data, &attempt.id("signal"))? {
+            return turn.save();
+        }
+        let details = EventDetails { name: Some(name.into()), ..EventDetails::default() };
+        daemon.record(&[daemon.event(EventKind::Signaled, vm.as_str(), None, details)], || turn.save())
+    })?;
+    daemon.database.sync().await
 }
 
 /// Has the signals that the guest took after this time given again. Call it before the VM gets the process

@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use ramet_protocol::cpu::CpuBaseline;
-use ramet_protocol::limits::MAX_CONFIG_BYTES;
+use ramet_protocol::limits::{MAX_CONFIG_BYTES, VMM_TIMEOUT_SECONDS};
 use ramet_protocol::size::Size;
 use serde::Deserialize;
 
@@ -43,8 +43,9 @@ pub struct Config {
     /// Of a VM that names none.
     pub cpu_baseline: CpuBaseline,
     pub bucket: bucket::BucketConfig,
+    /// Without one, nothing of a user's is evicted.
     #[serde(deserialize_with = "values::budget")]
-    pub storage_budget: Budget,
+    pub storage_budget: Option<Budget>,
     #[serde(deserialize_with = "values::size")]
     pub memory_budget: Option<Size>,
     #[serde(deserialize_with = "values::size")]
@@ -52,6 +53,8 @@ pub struct Config {
     /// Of a VM that names none. Nothing is never.
     #[serde(deserialize_with = "values::idle_timeout")]
     pub idle_timeout_seconds: Option<u64>,
+    #[serde(deserialize_with = "values::timeout")]
+    pub vmm_timeout_seconds: u64,
     /// What a spec's `owner/name` is relative to.
     #[serde(deserialize_with = "values::git_base")]
     pub git_base: String,
@@ -90,10 +93,11 @@ impl Default for Config {
             log_format: Default::default(),
             cpu_baseline: CpuBaseline::Host,
             bucket: bucket::BucketConfig::default(),
-            storage_budget: Budget::Percent(90),
+            storage_budget: None,
             memory_budget: None,
             memory_reserve: None,
             idle_timeout_seconds: Some(300),
+            vmm_timeout_seconds: VMM_TIMEOUT_SECONDS,
             git_base: "https://github.com".into(),
             revision_cache_seconds: 300,
             insecure_registries: Vec::new(),

@@ -14,7 +14,7 @@ fn load(bytes: &[u8]) -> Result<Config> {
 fn no_file_gives_the_defaults() {
     let directory = tempfile::tempdir().unwrap();
     let (config, _) = Config::load(&Home::at(&directory.path().join("new")).unwrap()).unwrap();
-    assert_eq!((config.storage_budget, config.idle_timeout_seconds), (Budget::Percent(90), Some(300)));
+    assert_eq!((config.storage_budget, config.idle_timeout_seconds), (None, Some(300)));
 }
 
 #[test]
@@ -22,7 +22,7 @@ fn the_example_in_the_manual_reads_the_same_as_windows_saves_it() {
     let manual = include_str!("../../../docs/configuration.md");
     let example = manual.split("```").find_map(|block| block.strip_prefix("toml\n")).unwrap();
     let plain = load(example.as_bytes()).unwrap();
-    assert_eq!(plain.storage_budget, Budget::Bytes(Size(200 * GIB)));
+    assert_eq!(plain.storage_budget, Some(Budget::Bytes(Size(200 * GIB))));
     let windows = load(format!("\u{feff}{}", example.replace('\n', "\r\n")).as_bytes()).unwrap();
     assert_eq!(format!("{windows:?}"), format!("{plain:?}"));
 }
@@ -32,7 +32,7 @@ fn a_value_has_several_spellings() {
     for size in ["'2G'", "'2GiB'", "'2 gb'", "2147483648"] {
         let config = Config::parse(&format!("memoryBudget = {size}\nstorageBudget = {size}")).unwrap();
         assert_eq!(config.memory_budget, Some(Size(2 * GIB)));
-        assert_eq!(config.storage_budget, Budget::Bytes(Size(2 * GIB)));
+        assert_eq!(config.storage_budget, Some(Budget::Bytes(Size(2 * GIB))));
     }
     for (text, seconds) in [("5", Some(5)), ("'5'", Some(5)), ("'never'", None)] {
         assert_eq!(
@@ -40,7 +40,7 @@ fn a_value_has_several_spellings() {
             seconds
         );
     }
-    assert_eq!(Config::parse("storageBudget = '100%'").unwrap().storage_budget, Budget::Percent(100));
+    assert_eq!(Config::parse("storageBudget = '100%'").unwrap().storage_budget, Some(Budget::Percent(100)));
 }
 
 #[test]

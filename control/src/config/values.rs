@@ -33,11 +33,12 @@ pub fn suffix<'de, D: Deserializer<'de>>(from: D) -> Result<Suffix, D::Error> {
     String::deserialize(from)?.parse().map_err(Error::custom)
 }
 
-pub fn budget<'de, D: Deserializer<'de>>(from: D) -> Result<Budget, D::Error> {
+pub fn budget<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Budget>, D::Error> {
     read(from, r#""1%" to "100%", or a size like "20G""#, |text| match text.strip_suffix('%') {
         Some(number) => number.trim().parse().ok().filter(|n| (1..=100).contains(n)).map(Budget::Percent),
         None => parse_size(text).filter(|size| size.0 > 0).map(Budget::Bytes),
     })
+    .map(Some)
 }
 
 pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Size>, D::Error> {
@@ -52,6 +53,11 @@ fn parse_size(text: &str) -> Option<Size> {
 
 pub fn seconds<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     read(from, "a number of seconds", |text| text.parse::<u32>().ok().map(u64::from))
+}
+
+pub fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    let is_enough = |seconds: &u32| *seconds >= 5;
+    read(from, "a number of seconds, at least 5", |text| text.parse().ok().filter(is_enough).map(u64::from))
 }
 
 pub fn idle_timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {

@@ -8,7 +8,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode};
 
 use super::mark::{Mark, hash_of};
-use super::{FILE, LOG_FILE, migrations};
+use super::{FILE, LOG_FILE, migrations, repair};
 use crate::error::{Error, Result};
 use crate::log;
 
@@ -26,6 +26,9 @@ pub(super) enum Condition {
 
 /// Damage is the error `Damaged`, which says what to do.
 pub(super) fn examine(directory: &Path) -> Result<Condition> {
+    if repair::was_interrupted(directory) {
+        return Err(damaged("its repair was interrupted".into()));
+    }
     let mark = Mark::read(directory);
     let has_entries = |name| fs::read_dir(directory.join(name)).is_ok_and(|mut all| all.next().is_some());
     let was_used = mark.is_some_and(|mark| mark.syncs > 0 || mark.hash.is_some())

@@ -106,7 +106,7 @@ mod tests {
     use ramet_protocol::api::CheckpointReason;
 
     use super::*;
-    use crate::database::tests::vm;
+    use crate::database::tests::{order_of_eviction, vm};
 
     fn take(database: &Database, vm: &VmRecord, number: u8) -> SnapshotId {
         let shown = Checkpoint { label: None, reason: CheckpointReason::Timer };
@@ -142,8 +142,7 @@ mod tests {
         let (first, second) = (take(&database, &vm, 1), take(&database, &vm, 2));
         assert_eq!(database.checkpoints(&vm.id, &Wanted::default()).unwrap().entries.len(), 2);
         assert!(database.snapshots(false, &Wanted::default()).unwrap().entries.is_empty());
-        assert_eq!(database.next_to_evict(&[]).unwrap().unwrap().id, first.as_str());
-        assert_eq!(database.next_to_evict(&[first.to_string()]).unwrap(), None);
+        assert_eq!(order_of_eviction(&database), [first.as_str()]);
 
         database.delete_vm(&vm, None).unwrap();
         assert_eq!(database.partial_snapshots().unwrap(), [first, second]);

@@ -9,11 +9,13 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use parking_lot::ReentrantMutex;
 use ramet_protocol::api::{Code, Traffic, VmState};
 use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 
 use super::images::ImageRecord;
+use super::transaction::Guarded;
 use super::{SnapshotRecord, VmRecord, images, snapshots, to_json, vms};
 use crate::error::{Error, Result};
 use crate::layout::unless_missing;
@@ -112,17 +114,21 @@ impl RecordCopy {
 }
 
 pub(super) struct Copies {
-    connection: Arc<Mutex<Connection>>,
+    connection: Arc<ReentrantMutex<Guarded>>,
     directory: PathBuf,
     /// So that an older copy is never written over a newer one.
     writing: Mutex<()>,
 }
 
 impl Copies {
-    pub fn new(connection: Arc<Mutex<Connection>>, directory: &Path, all_are_stale: bool) -> Result<Self> {
-        locked(&connection).execute_batch(TRIGGERS)?;
+    pub fn new(
+        connection: Arc<ReentrantMutex<Guarded>>,
+        directory: &Path,
+        all_are_stale: bool,
+    ) -> Result<Self> {
+        connection.lock().execute_batch(TRIGGERS)?;
         if all_are_stale {
-            locked(&connection).execute_batch(ALL_ARE_STALE)?;
+            connection.lock().execute_batch(ALL_ARE_STALE)?;
         }
         Ok(Self { connection, directory: directory.to_owned(), writing: Mutex::default() })
     }
@@ -130,12 +136,12 @@ impl Copies {
     /// Writes those that are out of date. It blocks. One that fails is tried again by the next call.
     pub fn refresh(&self) -> Result<()> {
         let query = "SELECT DISTINCT kind, folder FROM stale";
-        if !locked(&self.connection).prepare_cached(query)?.exists([])? {
+        if !self.connection.lock().prepare_cached(query)?.exists([])? {
             return Ok(());
         }
         let _alone = locked(&self.writing);
         let stale: Vec<(String, String)> = {
-            let connection = locked(&self.connection);
+            let connection = self.connection.lock();
             let stale = connection
                 .prepare_cached(query)?
                 .query_map([], |row| row.try_into())?
@@ -146,7 +152,7 @@ impl Copies {
         let mut result = Ok(());
         for (kind, folder) in stale {
             if let Err(error) = self.refresh_one(&kind, &folder) {
-                locked(&self.connection).execute("INSERT INTO stale VALUES (?, ?)", [kind, folder])?;
+                self.connection.lock().execute("INSERT INTO stale VALUES (?, ?)", [kind, folder])?;
                 result = Err(error);
             }
         }
@@ -154,7 +160,7 @@ impl Copies {
     }
 
     fn refresh_one(&self, kind: &str, folder: &str) -> Result<()> {
-        let copy = current(&locked(&self.connection), kind, folder)?;
+        let copy = current(&self.connection.lock(), kind, folder)?;
         let path = match kind {
             "images" => self.directory.join(IMAGES_FILE),
             _ => self.directory.join(kind).join(folder).join(FILE),

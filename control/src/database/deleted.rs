@@ -1,11 +1,14 @@
 //! What is remembered of VMs and snapshots that are gone, and which of the others goes next.
 
+use std::ops::RangeInclusive;
+
 use ramet_protocol::api::{Name, Persistence};
 use ramet_protocol::limits::MAX_REMEMBERED_DELETIONS;
 use rusqlite::{Connection, Row};
 
-use super::{Database, to_json};
+use super::Database;
 use crate::error::Result;
+use crate::life::{FOR_MEMORY, FOR_SHUTDOWN};
 
 /// The places in the order of eviction that come before priority 0.
 pub const LAYER_RANK: i8 = -2;
@@ -33,6 +36,8 @@ pub struct Victim {
     pub kind: Kind,
     pub id: String,
     pub rank: i8,
+    /// In Unix milliseconds.
+    pub used_at: u64,
 }
 
 impl Kind {
@@ -62,19 +67,32 @@ impl Database {
         self.write(|connection| Ok(connection.execute(update, [id]).map(drop)?))
     }
 
-    /// The lowest in rank, and of those the one that has gone unused for longest.
-    pub fn next_to_evict(&self, spared: &[String]) -> Result<Option<Victim>> {
-        let query = "SELECT id, rank, used_at, 1 FROM vms
-                     WHERE rank IS NOT NULL AND id NOT IN (SELECT value FROM json_each(?1))
-                       AND NOT EXISTS (SELECT 1 FROM budget_members WHERE vm = vms.id AND held)
-                     UNION ALL SELECT id, rank, used_at, 0 FROM snapshots
-                     WHERE rank IS NOT NULL AND whole AND id NOT IN (SELECT value FROM json_each(?1))
-                     ORDER BY rank, used_at LIMIT 1";
-        let read = |row: &Row| {
+    /// Those of these ranks, the lowest first, and among equals the one that has gone unused for longest.
+    pub fn evictable(&self, ranks: RangeInclusive<i8>) -> Result<Vec<Victim>> {
+        self.victims("rank BETWEEN ?3 AND ?4", (FOR_MEMORY, FOR_SHUTDOWN, ranks.start(), ranks.end()))
+    }
+
+    pub fn is_still_evictable(&self, victim: &Victim) -> Result<bool> {
+        Ok(self
+            .victims("rank IS NOT NULL AND id = ?3", (FOR_MEMORY, FOR_SHUTDOWN, &victim.id))?
+            .contains(victim))
+    }
+
+    /// A VM that rests although neither its user nor its idleness put it to rest is none. One that is to wake
+    /// at once is such a VM, even if no daemon saw why it was suspended.
+    fn victims(&self, condition: &str, params: impl rusqlite::Params) -> Result<Vec<Victim>> {
+        let query = format!(
+            "SELECT id, rank, used_at, 1 FROM vms
+             WHERE {condition} AND NOT interrupted AND coalesce(last_exit ->> 'message', '') NOT IN (?1, ?2)
+               AND wake_at IS NOT 0
+               AND NOT EXISTS (SELECT 1 FROM budget_members WHERE vm = vms.id AND held)
+             UNION ALL SELECT id, rank, used_at, 0 FROM snapshots WHERE {condition} AND whole
+             ORDER BY rank, used_at"
+        );
+        self.rows(&query, params, |row| {
             let kind = if row.get(3)? { Kind::Vm } else { Kind::Snapshot };
-            Ok(Victim { kind, id: row.get(0)?, rank: row.get(1)? })
-        };
-        Ok(self.rows(query, [to_json(&spared)?], read)?.pop())
+            Ok(Victim { kind, id: row.get(0)?, rank: row.get(1)?, used_at: row.get(2)? })
+        })
     }
 }
 

@@ -29,7 +29,7 @@ impl Database {
 
     /// With all that is its.
     pub fn delete_identity(&self, id: &str) -> Result<()> {
-        self.write(|connection| {
+        self.write_urgently(|connection| {
             check(connection, id)?;
             revoke(connection, "identities", "id = ?", [id]).map(drop)
         })
@@ -59,7 +59,9 @@ impl Database {
 
     pub fn delete_grant(&self, grant: &Grant) -> Result<()> {
         let key = [&grant.identity_id, grant.vm_id.as_str()];
-        self.write(|connection| revoke(connection, "grants", "identity = ? AND vm_id = ?", key).map(drop))
+        self.write_urgently(|connection| {
+            revoke(connection, "grants", "identity = ? AND vm_id = ?", key).map(drop)
+        })
     }
 }
 

@@ -90,7 +90,7 @@ mod tests {
     use ramet_protocol::api::{Persistence, VmState};
 
     use super::*;
-    use crate::database::{Database, VmRecord, tests::vm};
+    use crate::database::{Database, VmRecord, tests::order_of_eviction, tests::vm};
 
     #[test]
     fn a_vm_of_the_first_schema_gets_the_default_policy_and_no_ports_and_never_idles() {
@@ -108,6 +108,6 @@ mod tests {
         (vm.settings.life.persistence, vm.used_at) = (Persistence::Persistent {}, 0);
         assert_eq!(database.vm("a").unwrap(), Some(vm));
         assert_eq!(database.vm_counts().unwrap().suspended_count, 1);
-        assert_eq!(database.next_to_evict(&[]).unwrap(), None, "it was made with no word of eviction");
+        assert!(order_of_eviction(&database).is_empty(), "it was made with no word of eviction");
     }
 }

@@ -22,6 +22,7 @@ mod records;
 mod repair;
 pub mod replicas;
 pub mod requests;
+mod reserve;
 pub mod revisions;
 mod revocations;
 pub mod sandboxes;
@@ -32,6 +33,7 @@ mod ssh_keys;
 #[cfg(test)]
 pub mod tests;
 mod tokens;
+mod transaction;
 mod vms;
 pub mod webhooks;
 
@@ -39,15 +41,15 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
+use parking_lot::ReentrantMutex;
 use ramet_protocol::api::{Code, Name};
 use rusqlite::config::DbConfig;
 use rusqlite::types::Type;
 use rusqlite::{Connection, OptionalExtension, Row};
-use rustix::fs::{FallocateFlags, fallocate};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -58,22 +60,22 @@ pub use page::{Page, Wanted};
 pub use records::{Settings, SnapshotRecord, VmRecord};
 pub use repair::{recorded_folders, repair};
 pub use tokens::TokenRecord;
+pub use transaction::Urgency;
 
 use self::check::Condition;
 use self::copies::Copies;
 use self::mark::Mark;
+use self::reserve::Reserve;
+use self::transaction::Guarded;
+use crate::blocking;
 use crate::error::{Context, Error, Result};
-use crate::{blocking, locked};
 
 const FILE: &str = "ramet.db";
 const LOG_FILE: &str = "ramet.db-wal";
-/// More than SQLite's log grows to between checkpoints. With this set aside, a full disk still lets
-/// the user delete something.
-const RESERVED_LOG_BYTES: u64 = 5 << 20;
 
 pub struct Database {
     directory: PathBuf,
-    connection: Arc<Mutex<Connection>>,
+    connection: Arc<ReentrantMutex<Guarded>>,
     /// SQLite keeps this one file for as long as the connection is open.
     write_ahead_log: Arc<File>,
     mark: Arc<File>,
@@ -110,8 +112,8 @@ impl Database {
             repair::forget_unfinished(&mut connection)?;
         }
         let write_ahead_log = Arc::new(File::options().write(true).open(directory.join(LOG_FILE))?);
-        reserve(&write_ahead_log);
-        let connection = Arc::new(Mutex::new(connection));
+        let reserve = Reserve::open(directory, write_ahead_log.clone())?;
+        let connection = Arc::new(ReentrantMutex::new(Guarded::new(connection, reserve)));
         let database = Self {
             directory: directory.to_owned(),
             copies: Arc::new(Copies::new(connection.clone(), directory, condition != Condition::Closed)?),
@@ -146,7 +148,7 @@ impl Database {
 
     /// Nothing if there is no change to count, or no room to count it.
     fn count_sync(&self) -> Option<u64> {
-        let connection = locked(&self.connection);
+        let connection = self.lock();
         if connection.total_changes() == self.counted_changes.load(Ordering::Relaxed) {
             return None;
         }
@@ -158,24 +160,17 @@ impl Database {
     /// Moves all into `ramet.db`, and notes its hash. It blocks, and every later write fails.
     pub fn close(&self) -> Result<()> {
         let copied = self.copies.refresh();
-        let connection = locked(&self.connection);
+        let connection = self.lock();
         // The empty log stays, with its reserve.
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
         connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE); PRAGMA query_only = ON")?;
-        reserve(&self.write_ahead_log);
+        connection.allocate_emptied_log();
         self.write_ahead_log.sync_all()?;
-        // Without a hash, the next daemon looks at every copy again.
+        // The hash vouches for the copies too: without one, the next daemon looks at each again.
         copied.context("cannot copy a record to its folder")?;
+        rustix::fs::syncfs(&self.write_ahead_log).map_err(std::io::Error::from)?;
         let hash = mark::hash_of(&self.directory.join(FILE))?;
         Ok(Mark { syncs: check::count_of_syncs(&connection)?, hash: Some(hash) }.store(&self.directory)?)
-    }
-
-    fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-        let mut connection = locked(&self.connection);
-        let transaction = connection.transaction()?;
-        let result = change(&transaction)?;
-        transaction.commit()?;
-        Ok(result)
     }
 
     fn rows<T>(
@@ -184,15 +179,10 @@ impl Database {
         params: impl rusqlite::Params,
         read: impl FnMut(&Row) -> rusqlite::Result<T>,
     ) -> Result<Vec<T>> {
-        let connection = locked(&self.connection);
+        let connection = self.lock();
         let rows = connection.prepare_cached(query)?.query_map(params, read)?.collect::<Result<_, _>>()?;
         Ok(rows)
     }
-}
-
-/// Not every file system can do this, and a full one cannot.
-fn reserve(log: &File) {
-    let _ = fallocate(log, FallocateFlags::KEEP_SIZE, 0, RESERVED_LOG_BYTES);
 }
 
 fn check_name_is_free(connection: &Connection, table: &str, name: Option<&Name>) -> Result<()> {

@@ -48,6 +48,7 @@ pub struct VmRecord {
     pub created_at: String,
     pub parent_id: Option<VmId>,
     pub snapshot_id: Option<SnapshotId>,
+    /// A VM that starts keeps it until the event of its start is stored.
     pub last_exit: Option<LastExit>,
     pub ports: Vec<Published>,
     /// Of the VM's processes that have ended.

@@ -19,51 +19,67 @@ use super::{Database, FILE, LOG_FILE, SnapshotRecord, VmRecord, mark, now, snaps
 use crate::error::{Context, Result};
 use crate::home::private_directory;
 use crate::layout::unless_missing;
-use crate::{locked, log};
+use crate::log;
 
 /// What is taken over if it can be read. The tables of one line only make sense together.
-const KEPT: [(&str, &[&str]); 7] = [
+const KEPT: [(&str, &[&str]); 9] = [
     ("id in leases", &["holder"]),
-    ("secrets", &["secrets", "former_secrets"]),
+    ("secrets", &["secrets"]),
+    ("hashes of former secrets", &["former_secrets"]),
+    ("revocations", &["revocations"]),
     ("record of what was deleted", &["deleted"]),
     ("events and histories", &["events", "history", "ended_histories"]),
     ("webhooks", &["webhooks"]),
     ("budgets", &["budgets", "budget_members"]),
     ("signals", &["signals"]),
 ];
+/// The names of a damaged database's folder until its repair is complete.
+const MOVING: &str = "damaged-moving";
+const READING: &str = "damaged-reading";
 const RECORDED_FOLDERS: &str =
     "SELECT folder FROM vms UNION ALL SELECT folder FROM scrap UNION ALL SELECT id FROM snapshots";
 
-/// Does nothing to a sound database. The caller holds the directory's lock.
+pub(super) fn was_interrupted(directory: &Path) -> bool {
+    [MOVING, READING].iter().any(|name| directory.join(name).exists())
+}
+
+/// Does nothing to a sound database, and finishes a repair that was interrupted. The caller holds the directory's lock.
 pub fn repair(directory: &Path) -> Result<()> {
     match examine(directory) {
         Err(error) if error.code == Code::Damaged => {}
         sound => return sound.map(drop),
     }
-    let aside = directory.join(format!("damaged-{}", unix_millis()));
-    private_directory(&aside)?;
-    for name in [FILE, LOG_FILE, mark::FILE] {
-        unless_missing(fs::rename(directory.join(name), aside.join(name)))
-            .context(format!("cannot move {name} to {}", aside.display()))?;
+    let (moving, reading) = (directory.join(MOVING), directory.join(READING));
+    if !reading.exists() {
+        private_directory(&moving)?;
+        for name in [FILE, LOG_FILE, mark::FILE] {
+            unless_missing(fs::rename(directory.join(name), moving.join(name)))
+                .context(format!("cannot move {name} to {}", moving.display()))?;
+        }
+        fs::File::open(&moving)?.sync_all()?;
+        fs::rename(&moving, &reading)?;
+        fs::File::open(directory)?.sync_all()?;
     }
-    fs::File::open(&aside)?.sync_all()?;
+    let database = Database::open_as(directory, Condition::New)?;
+    keep_what_is_readable(&database.lock(), &reading.join(FILE))?;
+    database.close()?;
+    let aside = directory.join(format!("damaged-{}", unix_millis()));
+    fs::rename(&reading, &aside)?;
     log(format_args!(
         "the damaged database is now in {}; tokens and SSH keys must be made again",
         aside.display()
     ));
-    let database = Database::open_as(directory, Condition::New)?;
-    keep_what_is_readable(&mut locked(&database.connection), &aside.join(FILE))?;
-    database.close()
+    Ok(fs::File::open(directory)?.sync_all()?)
 }
 
-fn keep_what_is_readable(connection: &mut Connection, old: &Path) -> Result<()> {
+fn keep_what_is_readable(connection: &Connection, old: &Path) -> Result<()> {
     // SQLite would make a file that is missing, and remove the log of one that is empty.
     let is_there = fs::metadata(old).is_ok_and(|file| file.len() > 0);
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     let is_attached = is_there && connection.execute("ATTACH ? AS old", [old.to_string_lossy()]).is_ok();
     let mut lost = Vec::new();
     for (what, tables) in KEPT {
-        let transaction = connection.transaction()?;
+        let transaction = connection.unchecked_transaction()?;
         let copy = |table: &&str| {
             transaction.execute_batch(&format!(
                 "DELETE FROM main.{table}; INSERT INTO main.{table} SELECT * FROM old.{table} NOT INDEXED"
@@ -131,7 +147,7 @@ pub(super) fn forget_unfinished(connection: &mut Connection) -> Result<()> {
 impl Database {
     /// The names in `vms/` and `snapshots/` that have a row, of any kind.
     pub fn recorded_folders(&self) -> Result<HashSet<String>> {
-        read_folders(&locked(&self.connection))
+        read_folders(&self.lock())
     }
 
     /// In one step, since recovery would remove the folder of a VM that was left pending.
@@ -156,7 +172,7 @@ impl Database {
 
     /// Whether a row of `vms` or of `snapshots` has this name, finished or not.
     pub fn has_name(&self, table: &str, name: &Name) -> bool {
-        super::check_name_is_free(&locked(&self.connection), table, Some(name)).is_err()
+        super::check_name_is_free(&self.lock(), table, Some(name)).is_err()
     }
 }
 

@@ -3,6 +3,7 @@ CREATE TABLE former_secrets (
     position INTEGER PRIMARY KEY,
     name     TEXT NOT NULL,
     bytes    INTEGER NOT NULL,
+    sum      INTEGER NOT NULL,
     hash     BLOB NOT NULL,
     UNIQUE (name, hash)
 ) STRICT;

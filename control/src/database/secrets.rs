@@ -12,12 +12,15 @@ use crate::mask::spellings;
 #[derive(Clone, PartialEq, Eq)]
 pub struct FormerValue {
     pub bytes: usize,
+    /// Of its bytes. It rules out most of a text without a hash.
+    pub sum: u8,
     hash: [u8; 32],
 }
 
 impl FormerValue {
     pub fn of(value: &str) -> Self {
-        Self { bytes: value.len(), hash: blake3::hash(value.as_bytes()).into() }
+        let sum = value.bytes().fold(0, u8::wrapping_add);
+        Self { bytes: value.len(), sum, hash: blake3::hash(value.as_bytes()).into() }
     }
 }
 
@@ -34,9 +37,12 @@ impl Database {
 
     /// Of all these secrets, the shortest first.
     pub fn former_values(&self, names: &[String]) -> Result<Vec<FormerValue>> {
-        let query = "SELECT bytes, hash FROM former_secrets WHERE name IN (SELECT value FROM json_each(?))
+        let query =
+            "SELECT bytes, sum, hash FROM former_secrets WHERE name IN (SELECT value FROM json_each(?))
                      ORDER BY bytes";
-        self.rows(query, [to_json(&names)?], |row| Ok(FormerValue { bytes: row.get(0)?, hash: row.get(1)? }))
+        self.rows(query, [to_json(&names)?], |row| {
+            Ok(FormerValue { bytes: row.get(0)?, sum: row.get(1)?, hash: row.get(2)? })
+        })
     }
 
     pub fn set_secret(&self, name: &str, value: &str) -> Result<Secret> {
@@ -54,7 +60,7 @@ impl Database {
 
     /// Returns whether there was one.
     pub fn delete_secret(&self, name: &str) -> Result<bool> {
-        self.write(|connection| retire(connection, name))
+        self.write_urgently(|connection| retire(connection, name))
     }
 }
 
@@ -64,9 +70,10 @@ fn retire(connection: &Connection, name: &str) -> Result<bool> {
     let Some(value) = connection.query_row(remove, [name], |row| row.get::<_, String>(0)).optional()? else {
         return Ok(false);
     };
-    let add = "REPLACE INTO former_secrets (name, bytes, hash) VALUES (?, ?, ?)";
-    for FormerValue { bytes, hash } in spellings(&value).iter().map(|spelling| FormerValue::of(spelling)) {
-        connection.prepare_cached(add)?.execute((name, bytes, hash))?;
+    let add = "REPLACE INTO former_secrets (name, bytes, sum, hash) VALUES (?, ?, ?, ?)";
+    for FormerValue { bytes, sum, hash } in spellings(&value).iter().map(|spelling| FormerValue::of(spelling))
+    {
+        connection.prepare_cached(add)?.execute((name, bytes, sum, hash))?;
     }
     let forget = "DELETE FROM former_secrets WHERE position IN
                   (SELECT position FROM former_secrets WHERE name = ? ORDER BY position DESC LIMIT -1 OFFSET ?)";

@@ -68,8 +68,8 @@ impl Database {
 
     pub fn finish_snapshot(&self, id: &SnapshotId) -> Result<()> {
         self.write(|connection| {
-            let finish = "UPDATE snapshots SET whole = 1 WHERE id = ? RETURNING *";
-            mark_last(connection, &connection.query_row(finish, [id.as_str()], read)?)?;
+            let finish = "UPDATE snapshots SET whole = 1, used_at = ? WHERE id = ? RETURNING *";
+            mark_last(connection, &connection.query_row(finish, (unix_millis(), id.as_str()), read)?)?;
             unbury(connection, id.as_str())
         })
     }

@@ -49,7 +49,9 @@ impl Database {
 
     /// The one with this id, or all with this fingerprint. Returns whether there were any.
     pub fn delete_ssh_key(&self, name: &str) -> Result<bool> {
-        self.write(|connection| revoke(connection, "ssh_keys", "id = ?1 OR fingerprint = ?1", [name]))
+        self.write_urgently(|connection| {
+            revoke(connection, "ssh_keys", "id = ?1 OR fingerprint = ?1", [name])
+        })
     }
 }
 

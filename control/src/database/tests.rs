@@ -4,6 +4,10 @@ use ramet_protocol::api::{Persistence, SnapshotId, VmId, VmState};
 
 use super::*;
 
+pub fn order_of_eviction(database: &Database) -> Vec<String> {
+    database.evictable(i8::MIN..=i8::MAX).unwrap().into_iter().map(|victim| victim.id).collect()
+}
+
 pub fn vm(name: &str) -> VmRecord {
     let env = [("A".to_owned(), "b 'c'".to_owned())].into();
     let settings = Settings {
@@ -132,7 +136,7 @@ fn a_snapshot_is_listed_only_while_it_is_whole() {
 #[test]
 fn a_database_from_a_newer_release_is_refused() {
     let (directory, database) = open();
-    locked(&database.connection).pragma_update(None, "user_version", 999).unwrap();
+    database.lock().pragma_update(None, "user_version", 999).unwrap();
     drop(database);
     assert!(Database::open(directory.path()).err().unwrap().message.contains("newer Ramet"));
 }
@@ -192,11 +196,7 @@ fn eviction_goes_by_layers_then_priority_then_age_and_spares_the_persistent_and_
         add_snapshot("layer", true),
     ];
     expected.reverse();
-    let mut order = Vec::new();
-    while let Some(victim) = database.next_to_evict(&order).unwrap() {
-        order.push(victim.id);
-    }
-    assert_eq!(order, expected);
+    assert_eq!(order_of_eviction(&database), expected);
 }
 
 #[test]

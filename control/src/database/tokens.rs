@@ -58,7 +58,7 @@ impl Database {
     pub fn delete_token(&self, id: &str, hash: &str, identity: Option<&str>) -> Result<bool> {
         let condition = "(id = ? OR hash = ?) AND coalesce(identity = ?, 1)";
         let params = (id, hash, identity);
-        self.write(|connection| {
+        self.write_urgently(|connection| {
             Ok(revoke(connection, "tokens", condition, params)?
                 || revoke(connection, "expired_tokens", condition, params)?)
         })

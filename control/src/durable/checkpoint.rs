@@ -95,15 +95,17 @@ async fn store(turn: &Turn, id: SnapshotId, shown: Checkpoint, step: Option<Snap
     let checkpoint =
         CheckpointRecord { shown: shown.clone(), instance: vm.folder.clone(), taken_at: unix_millis(), step };
     let record = SnapshotRecord { checkpoint: Some(checkpoint), ..SnapshotRecord::new(id, vm) };
-    let stored = snapshot::store(turn, record).await?;
-    let (record, _held) = daemon.look_at_snapshot(stored.id.as_str()).await?;
-    let details = EventDetails {
-        snapshot_id: Some(record.id.clone()),
-        name: shown.label,
-        duration_ms: Some(begun.elapsed().as_millis() as u64),
-        ..EventDetails::default()
+    let tell = |record: &SnapshotRecord| {
+        let details = EventDetails {
+            snapshot_id: Some(record.id.clone()),
+            name: shown.label,
+            duration_ms: Some(begun.elapsed().as_millis() as u64),
+            ..EventDetails::default()
+        };
+        Some(daemon.event(EventKind::Checkpointed, vm.id.as_str(), Some(why(shown.reason)), details))
     };
-    daemon.announce_with(EventKind::Checkpointed, vm.id.as_str(), Some(why(shown.reason)), details);
+    let stored = snapshot::store_with(turn, record, tell).await?;
+    let (record, _held) = daemon.look_at_snapshot(stored.id.as_str()).await?;
     Ok(Held { record, _held })
 }
 

@@ -19,7 +19,7 @@ use crate::attempt::Attempt;
 use crate::calls::signals;
 use crate::database::{Settings, unix_millis};
 use crate::error::{Context, Error, Result};
-use crate::verbs::{delete, fork, rollback};
+use crate::verbs::{delete, fork};
 use crate::{Daemon, log};
 
 struct Racer {
@@ -132,9 +132,8 @@ async fn take_over(daemon: Arc<Daemon>, vm: VmId, winner: VmId, index: usize, be
     let state = checkpoint::take(&daemon.turn(winner.as_str()).await?, CheckpointReason::Race).await?;
     let mut turn = daemon.turn(vm.as_str()).await?;
     signals::untake_since(&daemon, &vm, began);
-    undo::replace(&mut turn, &state.record, Cause::Race).await?;
     let message = format!("command {} won a race in its fork {winner}", index + 1);
-    rollback::note(&turn, &state.record, &message).await;
+    undo::replace(&mut turn, &state.record, Cause::Race, &message).await?;
     Ok(())
 }
 

@@ -98,16 +98,18 @@ async fn go_back(turn: &mut Turn, checkpoint: &SnapshotId) -> Result<()> {
     let (checkpoint, _held) = daemon.look_at_snapshot(checkpoint.as_str()).await?;
     let disk = keep_disk(turn).await?;
     checkpoint.checkpoint.iter().for_each(|it| signals::untake_since(&daemon, &turn.vm.id, it.taken_at));
-    rollback::replace(turn, &checkpoint).await?;
-    let details = EventDetails {
-        snapshot_id: Some(checkpoint.id),
-        name: checkpoint.checkpoint.and_then(|checkpoint| checkpoint.shown.label),
-        duration_ms: Some(begun.elapsed().as_millis() as u64),
-        ..EventDetails::default()
+    let (vm, message) =
+        (turn.vm.id.clone(), format!("the disk that it had at the crash is the snapshot {disk}"));
+    let tell = || {
+        let details = EventDetails {
+            snapshot_id: Some(checkpoint.id.clone()),
+            name: checkpoint.checkpoint.as_ref().and_then(|checkpoint| checkpoint.shown.label.clone()),
+            duration_ms: Some(begun.elapsed().as_millis() as u64),
+            ..EventDetails::default()
+        };
+        daemon.event(EventKind::Recovered, vm.as_str(), Some(&message), details)
     };
-    let message = format!("the disk that it had at the crash is the snapshot {disk}");
-    daemon.announce_with(EventKind::Recovered, turn.vm.id.as_str(), Some(&message), details);
-    Ok(())
+    rollback::replace(turn, &checkpoint, tell).await
 }
 
 /// Its id comes from the crash, so that a second try keeps no second copy.

@@ -15,7 +15,6 @@ use crate::audience::{self, ClientHold};
 use crate::calls::signals;
 use crate::error::{Context, Error, Result};
 use crate::queue::Alone;
-use crate::verbs::rollback;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
@@ -110,8 +109,7 @@ impl Step {
         let gone_back = daemon.carry_out(|daemon| async move {
             let (mut turn, checkpoint) = (daemon.turn(self.vm.as_str()).await?, &self.checkpoint.record);
             checkpoint.checkpoint.iter().for_each(|it| signals::untake_since(&daemon, &self.vm, it.taken_at));
-            undo::replace(&mut turn, checkpoint, Cause::FailedTry).await?;
-            rollback::note(&turn, checkpoint, "a guarded command had failed").await;
+            undo::replace(&mut turn, checkpoint, Cause::FailedTry, "a guarded command had failed").await?;
             Ok(self)
         });
         gone_back.await.map(Self::holding).context(what)

@@ -22,8 +22,8 @@ pub enum Cause {
     Race,
 }
 
-/// As [`rollback::replace`]. It is refused if the present state cannot be kept, unless that is damaged.
-pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord, cause: Cause) -> Result<()> {
+/// As [`rollback::roll_back`]. It is refused if the present state cannot be kept, unless that is damaged.
+pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord, cause: Cause, why: &str) -> Result<()> {
     let (folder, vmm) = (turn.vm.folder.clone(), turn.process());
     crate::budgets::check(&turn.daemon, &turn.vm)?;
     // A request that began after the checkpoint would be acknowledged, and in neither state.
@@ -31,7 +31,7 @@ pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord, cause: Cause) -
     let mut kept = None;
     let replaced = async {
         kept = keep(turn, snapshot, cause).await.context("cannot keep its present state as a checkpoint")?;
-        rollback::replace(turn, snapshot).await
+        rollback::roll_back(turn, snapshot, why).await
     };
     let replaced = replaced.await;
     if turn.vm.folder == folder {

@@ -11,7 +11,8 @@ use ramet_protocol::limits::{MAX_AWAITED_COMMANDS, MAX_PAGE_ENTRIES, MAX_RUNNING
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::{Ending, RECORDING, is_session};
+use super::{Ending, is_session};
+use crate::Daemon;
 use crate::actor::Actor;
 use crate::agent::link::{self, Received, out_of_turn};
 use crate::database::history::{CommandRecord, Span};
@@ -19,7 +20,6 @@ use crate::error::Result;
 use crate::guest::Guest;
 use crate::turn::Turn;
 use crate::vmm::Vmm;
-use crate::{Daemon, locked};
 
 /// Between two looks at commands that have no connection to wait on, and after a failure.
 const LOOK_INTERVAL: Duration = Duration::from_secs(2);
@@ -122,7 +122,7 @@ impl Follower {
 
     /// A command that had ended, and runs, gets a second start.
     fn reopen(&self, id: &str) -> Result<Option<CommandRecord>> {
-        let (_recording, vm) = (locked(&RECORDING), self.guest.id.as_str());
+        let (_recording, vm) = (self.daemon.database.lock(), self.guest.id.as_str());
         let ended = self.daemon.database.command(vm, id)?.filter(|record| record.open_since.is_none());
         let Some(CommandRecord { start, .. }) = ended.filter(|record| !is_session(record)) else {
             return Ok(None);

@@ -8,7 +8,7 @@ mod follow;
 mod record;
 mod text;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ramet_protocol::agent::Exited;
@@ -19,16 +19,12 @@ use crate::actor::Actor;
 use crate::database::history::CommandRecord;
 use crate::database::unix_millis;
 use crate::error::{Context, Result};
-use crate::{Daemon, locked, log};
+use crate::{Daemon, log};
 pub use follow::follow;
 pub use record::{Recorder, Watch, Watches};
 
 const FORGETTING_INTERVAL: Duration = Duration::from_secs(60);
 const FORGETTING_PAUSE: Duration = Duration::from_millis(10);
-
-/// Held from the look at a command's record until its event is stored, so that two who learn of the same
-/// thing record it once.
-static RECORDING: Mutex<()> = Mutex::new(());
 
 enum Ending<'a> {
     /// With how long it took, in ms, if that was not until now.
@@ -56,7 +52,8 @@ impl Daemon {
 
     /// Returns who had asked for it, unless it had ended before.
     fn end_command(&self, vm: &str, id: &str, ending: Ending) -> Option<Actor> {
-        let _recording = locked(&RECORDING);
+        // Until the event is stored, so that two who learn of the same thing record it once.
+        let _recording = self.database.lock();
         let CommandRecord { start, open_since, .. } = logged(vm, self.database.command(vm, id))??;
         let (until_now, mut details) = (unix_millis().saturating_sub(open_since?), start.details);
         let message = match ending {

@@ -7,7 +7,7 @@ use ramet_protocol::api::{CommandMode, EventDetails, EventKind, VmId};
 use ramet_protocol::limits::MAX_COMMAND_ID_BYTES;
 use tokio::sync::Notify;
 
-use super::{RECORDING, logged, text};
+use super::{logged, text};
 use crate::actor::Actor;
 use crate::budgets::{Reservation, Tab};
 use crate::error::Result;
@@ -117,7 +117,7 @@ impl Entry {
         locked(&watches.ids).push(id.clone());
         self.reserved.into_iter().for_each(Reservation::keep);
         if let Some(start) = self.start {
-            let _recording = locked(&RECORDING);
+            let _recording = daemon.database.lock();
             if !self.may_attach || logged(vm, daemon.database.command(vm, &id)).flatten().is_none() {
                 let details = EventDetails { command_id: Some(id.clone()), ..start };
                 actor.clone().does_now(|| daemon.announce_with(EventKind::CommandStarted, vm, None, details));

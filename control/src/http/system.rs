@@ -54,7 +54,7 @@ async fn status(State(daemon): State<Arc<Daemon>>) -> Result<Json<DaemonStatus>>
         ssh_host_key: daemon.ssh.get().map(|ssh| ssh.host_key.clone()),
         gateway: daemon.gateway.get().cloned(),
         emulated: daemon.emulated,
-        data_bytes: stored.await?,
+        data_bytes: stored.await?.saturating_sub(daemon.database.reserved_bytes()),
         webhooks: crate::webhooks::status(&daemon)?,
         bucket: crate::bucket::watch::status(&daemon)?,
         unrecorded: unrecorded.await?,

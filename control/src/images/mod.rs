@@ -23,6 +23,7 @@ use crate::database::images::{Details, ImageRecord};
 use crate::database::now;
 use crate::error::{Context, Error, Result};
 use crate::fetcher::{Fetch, out_of_turn};
+use crate::life::space;
 use crate::progress::Progress;
 
 /// The image of this normal name, pulled if it is absent. Not for `default`, which is never fetched.
@@ -87,6 +88,7 @@ async fn fetch(
     if let Some(image) = known.clone().filter(|_| claim.waited && !refresh) {
         return Ok(image);
     }
+    space::check_room_for(daemon, 0).await?;
     let (origin, job) = if name == DEBIAN_IMAGE {
         (ImageOrigin::BuiltIn, Job::Debian { mirror: daemon.config.debian_mirror.clone(), refresh })
     } else {
@@ -117,6 +119,7 @@ pub fn name_for_import(text: &str) -> Result<String> {
 }
 
 pub async fn upload(daemon: &Daemon, archive: impl Stream<Item = Result<Bytes>>) -> Result<Fetch> {
+    space::check_room_for(daemon, 0).await?;
     let mut fetch = Fetch::start(daemon, &Job::Import { archive: PathBuf::new() }).await?;
     fetch.upload(archive).await?;
     Ok(fetch)
@@ -192,7 +195,7 @@ pub async fn delete(daemon: Arc<Daemon>, name: String) -> Result<String> {
 }
 
 /// Drops the oldest image that can be fetched again and that nothing links to. False if there is none.
-pub async fn evict_one(daemon: &Arc<Daemon>) -> Result<bool> {
+pub async fn evict_one(daemon: &Daemon) -> Result<bool> {
     let lock = store::lock(daemon).await;
     let images = daemon.database.images()?;
     let names_of = |id: &str| images.iter().filter(|image| image.id == id).cloned().collect::<Vec<_>>();

@@ -1,8 +1,8 @@
 //! Keeping the running VMs within the host's memory.
 //!
 //! A guest takes memory only as it touches it, and forks share theirs, so a VM's size says little of
-//! what it will take. A start therefore needs only a little room above a reserve, and a guard keeps
-//! that reserve free afterwards. An operator's budget counts whole sizes instead.
+//! what it will take. A start therefore needs only a little room above a reserve, and
+//! [`pressure`] keeps that reserve free afterwards. An operator's budget counts whole sizes instead.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -16,8 +16,8 @@ use ramet_protocol::limits::{MEMORY_RESERVE_PERCENT, MEMORY_TO_START, MIN_MEMORY
 use ramet_protocol::size::Size;
 use tokio::time::sleep;
 
-use super::host_memory::{HostMemory, unreclaimable_bytes};
-use super::idle;
+use super::host_memory::HostMemory;
+use super::{FOR_MEMORY, idle, pressure, space};
 use crate::actor::Actor;
 use crate::database::VmRecord;
 use crate::error::{Error, Result};
@@ -30,7 +30,6 @@ use crate::{Daemon, locked, log};
 const QUIET: Duration = Duration::from_millis(500);
 /// How many looks may find no such VM before a start is refused.
 const LOOKS: u32 = 3;
-const GUARD_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The size of each VM that runs or is starting.
 #[derive(Default)]
@@ -44,6 +43,14 @@ pub struct Ledger {
 struct Books {
     running: HashMap<VmId, u64>,
     starting: HashMap<VmId, u64>,
+    /// What forks that are under way may copy into RAM.
+    lent: u64,
+}
+
+/// Room for a fork to copy its parent's changes.
+pub struct Loan<'a> {
+    ledger: &'a Ledger,
+    bytes: u64,
 }
 
 /// Room for VMs that are starting. Keep it until they have their processes.
@@ -53,10 +60,10 @@ pub struct Ticket<'a> {
 }
 
 #[derive(Clone, Copy)]
-struct Room {
+pub(super) struct Room {
     budget: Option<Size>,
-    available: u64,
-    reserve: u64,
+    pub available: u64,
+    pub reserve: u64,
 }
 
 impl Ledger {
@@ -66,6 +73,17 @@ impl Ledger {
 
     pub fn leave(&self, id: &VmId) {
         locked(&self.books).running.remove(id);
+    }
+
+    pub fn running_bytes(&self) -> u64 {
+        locked(&self.books).running.values().sum()
+    }
+
+    fn lend(&self, bytes: u64, room: Room) -> Option<Loan<'_>> {
+        let mut books = locked(&self.books);
+        let spare = room.available.saturating_sub(room.reserve).saturating_sub(books.lent);
+        books.lent += (bytes <= spare).then_some(bytes)?;
+        Some(Loan { ledger: self, bytes })
     }
 
     fn ticket(&self, vms: &[VmRecord], room: Room) -> Result<Ticket<'_>, String> {
@@ -103,9 +121,15 @@ impl Drop for Ticket<'_> {
     }
 }
 
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        locked(&self.ledger.books).lent -= self.bytes;
+    }
+}
+
 impl Room {
-    fn of(daemon: &Daemon) -> Self {
-        let host = HostMemory::read().unwrap_or(HostMemory { total: 0, available: u64::MAX });
+    pub fn of(daemon: &Daemon) -> Self {
+        let host = HostMemory::read().unwrap_or(HostMemory { available: u64::MAX, ..HostMemory::default() });
         let usual = (host.total / 100 * MEMORY_RESERVE_PERCENT).max(MIN_MEMORY.0);
         let reserve = daemon.config.memory_reserve.map_or(usual, |reserve| reserve.0);
         Self { budget: daemon.config.memory_budget, available: host.available, reserve }
@@ -121,10 +145,18 @@ pub fn check_reserve(daemon: &Daemon) -> Result<()> {
     Ok(())
 }
 
-/// Makes room for all of these VMs by suspending idle ones, or refuses.
+/// Nothing if a copy of what this VM has changed would eat into the reserve.
+pub fn lend_for_fork<'a>(daemon: &'a Daemon, parent: &Vmm) -> Option<Loan<'a>> {
+    daemon.ledger.lend(parent.memory().unwrap_or_default().private, Room::of(daemon))
+}
+
+/// Makes room for all of these VMs by suspending idle ones or paging others out, or refuses.
 pub async fn admit<'a>(daemon: &'a Arc<Daemon>, vms: &[VmRecord]) -> Result<Ticket<'a>> {
     vms.iter().try_for_each(|vm| crate::budgets::check(daemon, vm))?;
+    space::check_not_full(daemon)?;
     let (mut looks, _seeking) = (0, daemon.ledger.seekers.clone());
+    // Guests that fill up again could otherwise be paged out for ever.
+    let mut page_outs = 0..locked(&daemon.ledger.books).running.len();
     loop {
         let room = Room::of(daemon);
         let lack = match daemon.ledger.ticket(vms, room) {
@@ -137,7 +169,11 @@ pub async fn admit<'a>(daemon: &'a Arc<Daemon>, vms: &[VmRecord]) -> Result<Tick
         if looks == LOOKS {
             return Err(Error::new(Code::NoMemory, format!("{lack}; no VM is idle, so suspend or stop one")));
         }
-        looks += u32::from(!Actor::Ramet.does(suspend_an_idle_vm(daemon)).await);
+        let is_within_budget = daemon.ledger.ticket(vms, Room { available: u64::MAX, ..room }).is_ok();
+        let has_freed =
+            is_within_budget && page_outs.next().is_some() && Box::pin(pressure::page_one_out(daemon)).await
+                || Actor::Ramet.does(Box::pin(suspend_an_idle_vm(daemon))).await;
+        looks += u32::from(!has_freed);
     }
 }
 
@@ -148,13 +184,13 @@ pub fn has_room(daemon: &Daemon, vm: &VmRecord) -> bool {
 }
 
 /// The VM may only have been waiting for something, so it goes on when there is room again.
-async fn put_aside(turn: &mut Turn) -> Result<()> {
+pub(super) async fn put_aside(turn: &mut Turn) -> Result<()> {
     turn.vm.alarms.at_once = true;
-    power::put_to_sleep(turn, Some("the host was short of memory")).await
+    power::put_to_sleep(turn, Some(FOR_MEMORY)).await
 }
 
 /// Watches the VMs that may idle, and suspends the one that has been quiet for longest.
-async fn suspend_an_idle_vm(daemon: &Arc<Daemon>) -> bool {
+pub(super) async fn suspend_an_idle_vm(daemon: &Arc<Daemon>) -> bool {
     let may_idle = |vm: VmRecord| {
         let vmm = daemon.process(&vm.id).filter(|_| vm.settings.life.idle_timeout_seconds.is_some())?;
         Some((vm, vmm))
@@ -181,46 +217,6 @@ async fn watch_briefly(daemon: &Daemon, vm: &VmRecord, vmm: &Vmm) {
     idle::look(daemon, vmm, first, vm.settings.life.activity_threshold_bytes).await;
 }
 
-/// Suspends VMs whenever guests have eaten into the reserve: idle ones first, and once half of it is
-/// gone, the largest. A suspend loses nothing, and the kernel's OOM killer would.
-pub(super) async fn guard(daemon: Arc<Daemon>) {
-    loop {
-        sleep(GUARD_INTERVAL).await;
-        if locked(&daemon.processes).is_empty() {
-            continue;
-        }
-        let room = Room::of(&daemon);
-        if room.available < room.reserve
-            && let Err(error) = daemon.carry_out(|daemon| relieve(daemon, room)).await
-            && error.code != Code::ShuttingDown
-        {
-            log(format_args!("cannot free memory: {error}"));
-            sleep(QUIET * 10).await;
-        }
-    }
-}
-
-async fn relieve(daemon: Arc<Daemon>, room: Room) -> Result<()> {
-    if suspend_an_idle_vm(&daemon).await || Room::of(&daemon).available >= room.reserve / 2 {
-        return Ok(());
-    }
-    let running: Vec<_> = locked(&daemon.processes).clone().into_iter().collect();
-    let sizes = running.iter().map(|(id, vmm)| async move {
-        let runner = vmm.read_counters().await.and_then(|status| status.runner_pid);
-        (runner.map_or(0, unreclaimable_bytes), id)
-    });
-    let mut sizes = join_all(sizes).await;
-    sizes.sort_by_key(|(bytes, _)| Reverse(*bytes));
-    for (_, id) in sizes {
-        if let Some(mut turn) = daemon.free_turn(id.as_str()).await {
-            log(format_args!("suspending {}, as the host is nearly out of memory", turn.vm.label()));
-            turn.hear_wishes().await;
-            return put_aside(&mut turn).await;
-        }
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -239,6 +235,15 @@ mod tests {
         assert!(ledger.ticket(&vms[2..], room).is_err());
         drop(second);
         assert!(ledger.ticket(&vms[2..], room).is_ok());
+    }
+
+    #[test]
+    fn forks_at_once_copy_no_more_into_ram_than_is_above_the_reserve() {
+        let (ledger, room) = (Ledger::default(), Room { available: 150, reserve: 100, ..PLENTY });
+        let first = ledger.lend(30, room).unwrap();
+        assert!(ledger.lend(30, room).is_none());
+        drop(first);
+        assert!(ledger.lend(50, room).is_some());
     }
 
     #[test]

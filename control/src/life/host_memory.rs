@@ -3,10 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HostMemory {
     pub total: u64,
     pub available: u64,
+    /// In files in RAM.
+    pub shared: u64,
 }
 
 impl HostMemory {
@@ -15,11 +17,18 @@ impl HostMemory {
         Self::under(Path::new("/"))
     }
 
+    pub fn in_use(self) -> u64 {
+        self.total.saturating_sub(self.available)
+    }
+
     fn under(root: &Path) -> Option<Self> {
         let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
         let info = read(&root.join("proc/meminfo"));
-        let mut memory =
-            Self { total: field(&info, "MemTotal:")? << 10, available: field(&info, "MemAvailable:")? << 10 };
+        let mut memory = Self {
+            total: field(&info, "MemTotal:")? << 10,
+            available: field(&info, "MemAvailable:")? << 10,
+            shared: field(&info, "Shmem:")? << 10,
+        };
         let groups = read(&root.join("proc/self/cgroup"));
         let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
         for group in Path::new(own).ancestors().map(|group| root.join("sys/fs/cgroup").join(group)) {
@@ -36,10 +45,19 @@ impl HostMemory {
     }
 }
 
-/// The memory that the host cannot reclaim from this process, and that a suspend of its VM would free.
-pub fn unreclaimable_bytes(pid: u32) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    ["RssAnon:", "RssShmem:"].iter().filter_map(|name| field(&status, name)).sum::<u64>() << 10
+/// The memory that the host cannot reclaim from a process.
+#[derive(Clone, Copy, Default)]
+pub struct ProcessMemory {
+    pub private: u64,
+    /// What it has mapped of files in RAM.
+    pub shared: u64,
+}
+
+impl ProcessMemory {
+    pub fn of(pid: u32) -> Option<Self> {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        Some(Self { private: field(&status, "RssAnon:")? << 10, shared: field(&status, "RssShmem:")? << 10 })
+    }
 }
 
 /// The memory that a process has mapped, with each shared page divided among those that map it.
@@ -63,13 +81,19 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         };
-        write("proc/meminfo", "MemTotal:  1000 kB\nMemFree:  1 kB\nMemAvailable:  600 kB\n");
-        assert_eq!(HostMemory::under(root.path()), Some(HostMemory { total: 1_024_000, available: 614_400 }));
+        write("proc/meminfo", "MemTotal:  1000 kB\nMemFree:  1 kB\nMemAvailable:  600 kB\nShmem:  2 kB\n");
+        assert_eq!(
+            HostMemory::under(root.path()),
+            Some(HostMemory { total: 1_024_000, available: 614_400, shared: 2048 })
+        );
         write("proc/self/cgroup", "0::/a/b\n");
         write("sys/fs/cgroup/a/b/memory.max", "max\n");
         write("sys/fs/cgroup/a/memory.max", "5000\n");
         write("sys/fs/cgroup/a/memory.current", "4000\n");
         write("sys/fs/cgroup/a/memory.stat", "shmem 2000\ninactive_file 300\nactive_file 200\n");
-        assert_eq!(HostMemory::under(root.path()), Some(HostMemory { total: 5000, available: 1500 }));
+        assert_eq!(
+            HostMemory::under(root.path()),
+            Some(HostMemory { total: 5000, available: 1500, shared: 2048 })
+        );
     }
 }

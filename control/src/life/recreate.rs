@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use ramet_protocol::api::EventKind;
+use ramet_protocol::api::{Event, EventDetails, EventKind};
 use serde::de::DeserializeOwned;
 
 use crate::database::{Kind, SnapshotRecord, VmRecord};
@@ -17,10 +17,8 @@ impl Daemon {
     pub(crate) fn turn_for_use<'a>(self: &'a Arc<Self>, vm: &'a str) -> BoxFuture<'a, Result<Turn>> {
         Box::pin(async move {
             if let Some((mut old, _alone)) = self.to_rebuild::<VmRecord>(Kind::Vm, vm).await? {
-                let id = old.id.clone();
                 old.name.take_if(|name| matches!(self.database.vm(name.as_str()), Ok(Some(_))));
                 verbs::recreate::vm(self.clone(), old).await.context(format!("cannot recreate {vm}"))?;
-                self.announce(EventKind::Recreated, id.as_str(), None);
             }
             self.turn(vm).await
         })
@@ -36,12 +34,10 @@ impl Daemon {
             if let Some((mut old, _alone)) =
                 self.to_rebuild::<SnapshotRecord>(Kind::Snapshot, snapshot).await?
             {
-                let id = old.id.clone();
                 old.name.take_if(|name| matches!(self.database.snapshot(name.as_str()), Ok(Some(_))));
                 verbs::recreate::snapshot(self.clone(), old)
                     .await
                     .context(format!("cannot recreate {snapshot}"))?;
-                self.announce(EventKind::Recreated, id.as_str(), None);
             }
             crate::bucket::snapshots::pull_if_missing(self, snapshot).await?;
             let (record, held) = self.look_at_snapshot(snapshot).await?;
@@ -49,6 +45,12 @@ impl Daemon {
             let _ = self.database.touch_snapshot(&record.id);
             Ok((record, held))
         })
+    }
+
+    /// The event of a rebuild, if what is about to be recorded under this id is one.
+    pub(crate) fn event_if_rebuilt(&self, kind: Kind, id: &str) -> Result<Option<Event>> {
+        let is_rebuilt = self.database.tombstone(kind, id)?.is_some_and(|stone| stone.record.is_some());
+        Ok(is_rebuilt.then(|| self.event(EventKind::Recreated, id, None, EventDetails::default())))
     }
 
     /// Waits out a rebuild, and holds off the next.

@@ -32,6 +32,7 @@ pub struct Metrics {
     durations: Family<Labels<1>, Histogram>,
     pub requests: Family<Labels<3>, Counter>,
     pub over_storage_budget: Gauge,
+    pub disk_full: Gauge,
 }
 
 impl Default for Metrics {
@@ -42,12 +43,14 @@ impl Default for Metrics {
             durations: Family::new_with_constructor(|| Histogram::new(SECONDS)),
             requests: Family::default(),
             over_storage_budget: Gauge::default(),
+            disk_full: Gauge::default(),
         };
         metrics.add("events", "Events of VMs and snapshots", metrics.events.clone());
         metrics.add("verb_duration_seconds", "How long verbs that succeeded took", metrics.durations.clone());
         metrics.add("http_requests", "Requests to the API", metrics.requests.clone());
         let over = metrics.over_storage_budget.clone();
         metrics.add("storage_over_budget", "1 if eviction cannot keep to the storage budget", over);
+        metrics.add("disk_full", "1 while the data directory's disk is full", metrics.disk_full.clone());
         let start = metrics.add("start_time_seconds", "When the daemon started", <Gauge>::default());
         start.set((unix_millis() / 1000) as i64);
         // Prometheus sees no increase in a series that begins at 1.

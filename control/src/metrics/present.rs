@@ -11,7 +11,7 @@ use ramet_protocol::api::{VmId, Webhook};
 
 use super::{Counter, Family, Gauge, Labels};
 use crate::error::{Context, Result};
-use crate::life::host_memory::{HostMemory, unreclaimable_bytes};
+use crate::life::host_memory::{HostMemory, ProcessMemory};
 use crate::vmm::Vmm;
 use crate::{Daemon, locked, webhooks};
 
@@ -94,7 +94,7 @@ async fn measure((id, vmm): (VmId, Arc<Vmm>)) -> Option<Running> {
     let traffic = vmm.meter.traffic();
     Some(Running {
         labels: [("vm", id.to_string())],
-        memory_bytes: unreclaimable_bytes(runner),
+        memory_bytes: ProcessMemory::of(runner).map(|memory| memory.private + memory.shared)?,
         cpu_seconds: cpu_seconds(runner)?,
         sent_bytes: traffic.sent_bytes,
         received_bytes: traffic.received_bytes,

@@ -89,8 +89,9 @@ pub async fn adopt(
         database.sync().await?;
         let path = daemon.home.snapshot(id);
         blocking(move || checked.move_to(&path)).await?;
-        database.finish_snapshot(id)?;
-        daemon.announce(EventKind::Created, id.as_str(), Some("from another host"));
+        let event =
+            daemon.event(EventKind::Created, id.as_str(), Some("from another host"), Default::default());
+        daemon.record(&[event], || database.finish_snapshot(id))?;
         database.sync().await
     };
     if let Err(error) = stored.await {

@@ -45,12 +45,12 @@ async fn record(turn: &Turn) -> Result<()> {
     if let Some(vmm) = turn.process() {
         vmm.activity.touch();
     }
-    let saved = turn.save_durably().await;
+    turn.save_with(EventKind::Changed, None)?;
     if let Some(vmm) = turn.process() {
         vmm.activity.rules_changed.notify_one();
     }
     turn.daemon.stored_more.notify_one();
-    saved.inspect(|()| turn.announce(EventKind::Changed, None))
+    turn.daemon.database.sync().await
 }
 
 pub async fn resize(daemon: Arc<Daemon>, vm: String, request: ResizeVm) -> Result<Vm> {

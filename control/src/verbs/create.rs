@@ -90,15 +90,19 @@ pub(super) async fn make_vm(
         bring_up(&turn, source).await?;
         daemon.metrics.took("create", began);
         drop((root, link));
-        let waited = match wait {
-            Wait::Nothing => return Ok(()),
-            Wait::StartUp(seconds) => {
-                progress.unless_cancelled(daemon, ready::started_up(&turn.guest()?, seconds)).await
-            }
-            Wait::Signal(seconds) => {
-                progress.unless_cancelled(daemon, ready::wait(&turn.guest()?, seconds)).await
+        let is_ready = async {
+            match wait {
+                Wait::Nothing => Ok(()),
+                Wait::StartUp(seconds) => {
+                    progress.unless_cancelled(daemon, ready::started_up(&turn.guest()?, seconds)).await
+                }
+                Wait::Signal(seconds) => {
+                    progress.unless_cancelled(daemon, ready::wait(&turn.guest()?, seconds)).await
+                }
             }
         };
+        let vmm = turn.process().ok_or_else(|| Error::internal("it has no process"))?;
+        let waited = vmm.unless_stalled(Box::pin(is_ready)).await?;
         waited.map_err(|error| Error::new(error.code, turn.place().with_console(&error.message)))
     };
     make_all(daemon, from_ref(&turn), make).await?;

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
-use ramet_protocol::api::{Code, DeleteEvent, EventKind, SnapshotId, VmId};
+use ramet_protocol::api::{Code, DeleteEvent, Event, EventDetails, EventKind, SnapshotId, VmId};
 use ramet_snapshot::Pool;
 
 use crate::database::{Kind, SnapshotRecord, Wanted};
@@ -18,7 +18,7 @@ use crate::{Daemon, blocking, log};
 /// With `forget`, it is not rebuilt even if it asked to be.
 pub async fn vm(daemon: Arc<Daemon>, vm: String, forget: bool) -> Result<VmId> {
     let _no_rebuild = daemon.bar_rebuild(Kind::Vm, &vm).await?;
-    let mut turn = match daemon.turn(&vm).await {
+    let mut turn = match daemon.urgent_turn(&vm).await {
         Ok(turn) => turn,
         Err(error) => return already(&daemon, Kind::Vm, &vm, forget, error).await,
     };
@@ -64,9 +64,9 @@ async fn already<T: FromStr>(
 pub async fn remove_vm(turn: &Turn, eviction: Option<String>) -> Result<()> {
     let daemon = &turn.daemon;
     let checkpoints = daemon.database.checkpoints(&turn.vm.id, &Wanted::default())?.entries;
-    daemon.database.delete_vm(&turn.vm, eviction.clone())?;
+    let event = event_of_removal(daemon, turn.vm.id.as_str(), eviction.as_deref());
+    daemon.record(&[event], || daemon.database.delete_vm(&turn.vm, eviction))?;
     daemon.ports.release(&turn.vm.id, |_| true).await;
-    announce(daemon, turn.vm.id.as_str(), eviction);
     let recorded = daemon.database.sync().await;
     clear_scrap(daemon, &turn.vm.folder, turn.release_process(), Gone::Deleted).await;
     daemon.vm_ended.notify_waiters();
@@ -95,21 +95,21 @@ pub async fn remove_snapshot(
     record: &SnapshotRecord,
     eviction: Option<String>,
 ) -> Result<()> {
-    daemon.database.delete_snapshot(record, eviction.clone())?;
-    if record.checkpoint.is_some() {
-        crate::bucket::replicate::withdraw(daemon, &record.id);
-    }
-    if !record.is_layer {
-        announce(daemon, record.id.as_str(), eviction);
-    }
+    let event = (!record.is_layer).then(|| event_of_removal(daemon, record.id.as_str(), eviction.as_deref()));
+    daemon.record(event.as_slice(), || {
+        if record.checkpoint.is_some() {
+            crate::bucket::replicate::withdraw(daemon, &record.id);
+        }
+        daemon.database.delete_snapshot(record, eviction)
+    })?;
     let recorded = daemon.database.sync().await;
     clear_snapshot(daemon, &record.id).await;
     recorded
 }
 
-fn announce(daemon: &Daemon, id: &str, eviction: Option<String>) {
+fn event_of_removal(daemon: &Daemon, id: &str, eviction: Option<&str>) -> Event {
     let kind = if eviction.is_some() { EventKind::Evicted } else { EventKind::Deleted };
-    daemon.announce(kind, id, eviction.as_deref());
+    daemon.event(kind, id, eviction, EventDetails::default())
 }
 
 /// Ends the process of a folder that is recorded as scrap, and removes the folder. What fails is

@@ -12,6 +12,7 @@ use super::rollback;
 use crate::attempt::Attempt;
 use crate::database::{Settings, SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
+use crate::life::admission;
 use crate::ports::{self, Published};
 use crate::queue::Shared;
 use crate::turn::Turn;
@@ -100,8 +101,11 @@ async fn fork_running(parent: Turn, vmm: &Vmm, children: &[Turn]) -> Result<u64>
         let place = turn.place();
         Child { socket: place.socket, dir: Some(place.dir), network: network(&turn.vm.settings.policy) }
     };
-    let request = Fork { children: children.iter().map(child).collect() };
+    let daemon = parent.daemon.clone();
+    let loan = admission::lend_for_fork(&daemon, vmm);
+    let request = Fork { children: children.iter().map(child).collect(), to_disk: loan.is_none() };
     let forked: Forked = vmm.post("/fork", request).await?;
+    drop(loan);
     // The children need nothing more from the parent, so its next verb need not wait for them.
     drop(parent);
     if forked.pids.len() != children.len() {
@@ -120,7 +124,16 @@ async fn greet(child: &Turn, pid: u32) -> Result<()> {
 /// A folder at rest is as good as a snapshot while its VM's turn is held.
 async fn fork_at_rest(parent: &Turn, children: &[Turn]) -> Result<()> {
     let has_memory = parent.state_on_disk().await? == VmState::Suspended;
-    start_all(children, || Source::Copy { dir: parent.place().dir, has_memory }).await
+    let queues = &parent.daemon.queues;
+    let overtaking = queues.overtaking(parent.vm.id.as_str());
+    let mut started = Box::pin(start_all(children, || Source::Copy { dir: parent.place().dir, has_memory }));
+    tokio::select! {
+        started = &mut started => return started,
+        () = overtaking.begun() => {}
+    }
+    // A kill or a delete of the parent waits for no child's VMM.
+    let _hurried: Vec<_> = children.iter().map(|child| queues.overtake(child.vm.id.as_str())).collect();
+    started.await
 }
 
 async fn start_all(children: &[Turn], source: impl Fn() -> Source) -> Result<()> {

@@ -5,7 +5,7 @@ use std::slice::from_ref;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use ramet_protocol::api::{EventKind, VmId};
+use ramet_protocol::api::VmId;
 use ramet_protocol::size::Size;
 use ramet_protocol::vmm::{Boot, Restore, Status};
 use ramet_snapshot::Folder;
@@ -16,6 +16,7 @@ use crate::durable::triggers;
 use crate::error::Result;
 use crate::guest::Gone;
 use crate::life::admission::admit;
+use crate::life::space;
 use crate::turn::Turn;
 use crate::vmm::{Vmm, network};
 use crate::{Daemon, blocking, imports, log, random};
@@ -45,13 +46,20 @@ pub async fn launch(daemon: &Daemon, vm: &VmRecord, source: Source) -> Result<Ar
         let (from, to) = (dir.clone(), place.dir.clone());
         blocking(move || Ok(Folder::open(&from)?.clone_to(&to)?)).await?;
     }
-    let vmm = Vmm::spawn(&daemon.home, daemon.cgroup.get().cloned(), place, daemon.slowness()).await?;
+    // A process that could not make its folder had no way to say so.
+    let vmm = Vmm::spawn(daemon, &vm.id, place)
+        .await
+        .or_else(|error| space::check_not_full(daemon).and(Err(error)))?;
+    vmm.supervise(daemon, &vm.id);
     let started = async {
         crate::budgets::prepare(daemon, &vm.id, &vmm).await?;
         start(daemon, &vmm, source, &vm.settings).await
     };
     match started.await {
-        Ok(_) => Ok(vmm),
+        Ok(status) => {
+            vmm.see(&status);
+            Ok(vmm)
+        }
         Err(error) => {
             vmm.kill(Gone::Killed).await;
             Err(error)
@@ -95,13 +103,14 @@ pub async fn make_all<T>(
     make: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let vms: Vec<VmRecord> = turns.iter().map(|turn| turn.vm.clone()).collect();
+    space::check_room_for(daemon, 0).await?;
     let _ticket = admit(daemon, &vms).await?;
     daemon.database.add_vms(&vms)?;
     let made = async {
         daemon.database.sync().await?;
         let made = make.await?;
-        daemon.database.finish_vms(&vms)?;
-        turns.iter().for_each(|turn| turn.announce(EventKind::Created, None));
+        let events = turns.iter().map(Turn::events_of_creation).collect::<Result<Vec<_>>>()?;
+        daemon.record(&events.concat(), || daemon.database.finish_vms(&vms))?;
         daemon.database.sync().await?;
         Ok(made)
     };
@@ -122,6 +131,7 @@ pub async fn with_builder<T>(
 ) -> Result<T> {
     let vm = VmRecord { hidden: true, ..VmRecord::new(VmId::from_random(random()?), None, settings) };
     let turn = daemon.first_turn(vm).await;
+    space::check_room_for(daemon, 0).await?;
     let ticket = admit(daemon, from_ref(&turn.vm)).await?;
     daemon.database.add_vms(from_ref(&turn.vm))?;
     let worked = async {

@@ -54,6 +54,8 @@ pub async fn change_policy(daemon: Arc<Daemon>, vm: String, change: ChangePolicy
     let new = old.with(&change).map_err(Error::bad_request).context(&what)?;
     if let Err(error) = set_policy(&mut turn, &new).await {
         set_policy(&mut turn, &old).await.unwrap_or_else(log);
+        // A VMM that was given up on may have taken the new one after all.
+        turn.process().into_iter().for_each(|vmm| turn.insist_on_policy(vmm));
         return Err(error).context(what);
     }
     Ok(new)

@@ -15,6 +15,7 @@ use crate::life::admission::admit;
 use crate::lifecycle::{Step, Verb, plan};
 use crate::specs::ready;
 use crate::turn::Turn;
+use crate::vmm::Vmm;
 use crate::{Daemon, blocking, e2b};
 
 pub struct Outcome {
@@ -60,7 +61,7 @@ pub async fn start(daemon: &Arc<Daemon>, vm: String, request: StartVm, is_freest
 
 /// A suspend, stop or kill that a user asks for.
 pub async fn end(daemon: Arc<Daemon>, vm: String, verb: Verb) -> Result<Outcome> {
-    let mut turn = daemon.turn(&vm).await?;
+    let mut turn = if verb == Verb::Kill { daemon.urgent_turn(&vm).await } else { daemon.turn(&vm).await }?;
     let what = format!("cannot {} {}", verb.word(), turn.vm.label());
     let event = if verb == Verb::Suspend { DeleteEvent::OnSuspend } else { DeleteEvent::OnStop };
     let deleted = turn.vm.settings.life.persistence.delete_event() == Some(event);
@@ -104,13 +105,13 @@ pub async fn wake(turn: &mut Turn) -> Result<()> {
 /// Suspends a VM, if it runs, and records why unless a user asked. Hear its wishes first.
 pub async fn put_to_sleep(turn: &mut Turn, why: Option<&str>) -> Result<()> {
     let Some(vmm) = turn.process() else { return Ok(()) };
-    vmm.flush_guest().await;
-    vmm.read_counters().await;
-    // The alarms must be on disk by the time that the VM is.
-    let suspended = async {
+    let suspended = turn.daemon.saving(&vmm, async {
+        vmm.flush_guest().await;
+        vmm.read_counters().await;
+        // The alarms must be on disk by the time that the VM is.
         turn.save_durably().await?;
         vmm.suspend().await
-    };
+    });
     let began = std::time::Instant::now();
     let suspended = suspended.await.inspect(|()| turn.daemon.metrics.took("suspend", began));
     if suspended.is_err() {
@@ -125,7 +126,10 @@ pub async fn put_to_sleep(turn: &mut Turn, why: Option<&str>) -> Result<()> {
 async fn take_steps(turn: &mut Turn, verb: Verb) -> Result<bool> {
     if turn.vm.state != VmState::Running {
         let state = turn.state_on_disk().await?;
-        if state != turn.vm.state {
+        if state == VmState::Stopped && turn.vm.state == VmState::Suspended {
+            // The last daemon ended in the middle of a kill.
+            rest_killed(turn).await?;
+        } else if state != turn.vm.state {
             turn.vm.state = state;
             turn.save()?;
         }
@@ -135,21 +139,20 @@ async fn take_steps(turn: &mut Turn, verb: Verb) -> Result<bool> {
         let done = match (step, turn.process()) {
             (Step::Boot, _) => boot(turn, verb).await,
             (Step::Resume, _) => run(turn, Source::OwnMemory).await,
-            (Step::DiscardMemory, _) => discard_memory(turn).await,
-            (Step::Suspend, Some(_)) => {
+            (Step::DiscardMemory, _) => {
+                discard_memory(turn).await?;
+                rest_killed(turn).await
+            }
+            (Step::Suspend, Some(vmm)) => {
+                vmm.until_thawed().await;
                 turn.hear_wishes().await;
                 put_to_sleep(turn, None).await
             }
             (Step::ShutDown, Some(vmm)) => {
                 vmm.read_counters().await;
-                forced = !vmm.shut_down().await;
-                Ok(())
+                vmm.shut_down().await.map(|in_time| forced = !in_time)
             }
-            (Step::CutPower, Some(vmm)) => {
-                vmm.read_counters().await;
-                vmm.kill(Gone::Killed).await;
-                Ok(())
-            }
+            (Step::CutPower, Some(vmm)) => cut_power(turn, &vmm).await,
             // It ended by itself after the step before.
             (Step::Suspend | Step::ShutDown | Step::CutPower, None) => Ok(()),
         };
@@ -179,7 +182,9 @@ async fn run(turn: &mut Turn, source: Source) -> Result<()> {
     if !resumes {
         daemon.database.unmark_last_checkpoint(&turn.vm.id)?;
     }
-    (turn.vm.state, turn.vm.last_exit, turn.vm.interrupted) = (VmState::Running, None, false);
+    // If the daemon ends before the start has its event, the next one sees that by this.
+    turn.vm.last_exit.get_or_insert(LastExit { reason: before.state.to_string(), message: None });
+    (turn.vm.state, turn.vm.interrupted) = (VmState::Running, false);
     turn.save()?;
     let recorded = daemon.database.sync();
 
@@ -187,7 +192,7 @@ async fn run(turn: &mut Turn, source: Source) -> Result<()> {
         Ok(vmm) => vmm,
         Err(error) => {
             turn.vm = before;
-            turn.rest(turn.vm.last_exit.clone()).await?;
+            turn.rest(turn.vm.last_exit.clone(), None).await?;
             return Err(if resumes { advise_discard(error) } else { error });
         }
     };
@@ -195,13 +200,14 @@ async fn run(turn: &mut Turn, source: Source) -> Result<()> {
     // Only now are its alarms used up: the daemon might have died before the launch.
     turn.vm.alarms = before.alarms.ahead();
     turn.vm.alarms.guest.take_if(|_| !resumes);
-    let saved = turn.save();
+    let mut saved = turn.save();
     let greeted = vmm.greet(turn.identity()).await;
     // A resumed guest is left running even if it is silent, as its memory is now nowhere else.
-    if greeted.is_err() && !resumes {
+    if !resumes && greeted.as_ref().is_err_and(|error| error.code != Code::VmmStalled) {
         vmm.kill(Gone::Killed).await;
     } else {
-        turn.announce(EventKind::Started, Some(if resumes { "it resumed" } else { "it booted" }));
+        turn.vm.last_exit = None;
+        saved = turn.save_with(EventKind::Started, Some(if resumes { "it resumed" } else { "it booted" }));
     }
     let verb = if resumes { "resume" } else { "boot" };
     greeted.and(saved).and(recorded.await).inspect(|()| daemon.metrics.took(verb, began))
@@ -217,17 +223,45 @@ fn advise_discard(error: Error) -> Error {
     }
 }
 
-async fn discard_memory(turn: &mut Turn) -> Result<()> {
-    let (dir, pool) = (turn.place().dir, Pool::new(&turn.daemon.home.pool()));
-    let discard = blocking(move || {
-        let folder = Folder::open(&dir)?.with_pool(Some(pool));
-        let mut capture = folder.load()?;
-        capture.memory = None;
-        folder.commit(&capture, None)?;
-        Ok(folder.prune(capture.layers().map(|layer| layer.id()))?)
-    });
-    discard.await?;
-    turn.rest(Some(LastExit { reason: "killed".to_owned(), message: None })).await?;
-    turn.announce(EventKind::Killed, None);
+async fn cut_power(turn: &Turn, vmm: &Vmm) -> Result<()> {
+    if !vmm.seems_stuck() {
+        vmm.read_counters().await;
+    }
+    vmm.kill(Gone::Killed).await;
+    if !vmm.has_ended() {
+        return Err(Error::new(
+            Code::VmmStalled,
+            "the kernel cannot end its process yet; does its disk hang?",
+        ));
+    }
+    // A process that is ended by force just after a resume, or as it suspends, leaves memory behind.
+    if turn.state_on_disk().await.is_ok_and(|state| state == VmState::Suspended) {
+        discard_memory(turn).await?;
+    }
     Ok(())
+}
+
+async fn discard_memory(turn: &Turn) -> Result<()> {
+    let discard = || {
+        let (dir, pool) = (turn.place().dir, Pool::new(&turn.daemon.home.pool()));
+        blocking(move || {
+            let folder = Folder::open(&dir)?.with_pool(Some(pool));
+            let mut capture = folder.load()?;
+            capture.memory = None;
+            folder.commit(&capture, None)?;
+            Ok(folder.prune(capture.layers().map(|layer| layer.id()))?)
+        })
+    };
+    match discard().await {
+        // The new manifest needs room before the old memory gives any back.
+        Err(error) if error.code == Code::NoSpace => {
+            turn.daemon.database.give_up_some_reserve();
+            discard().await
+        }
+        discarded => discarded,
+    }
+}
+
+async fn rest_killed(turn: &mut Turn) -> Result<()> {
+    turn.rest(Some(LastExit { reason: "killed".to_owned(), message: None }), Some(EventKind::Killed)).await
 }

@@ -4,7 +4,7 @@
 use std::slice::from_ref;
 use std::sync::Arc;
 
-use ramet_protocol::api::{EventDetails, EventKind, RollbackVm, Vm, VmState};
+use ramet_protocol::api::{Event, EventDetails, EventKind, RollbackVm, Vm, VmState};
 
 use super::delete::clear_scrap;
 use super::launch::{Source, launch};
@@ -25,16 +25,17 @@ pub async fn rollback(daemon: Arc<Daemon>, vm: String, request: RollbackVm) -> R
     let mut turn = daemon.turn_for_use(&vm).await?;
     let (snapshot, _held) = daemon.hold_snapshot(&request.snapshot_id).await?;
     let what = format!("cannot roll {} back to {}", turn.vm.label(), snapshot.label());
-    undo::replace(&mut turn, &snapshot, undo::Cause::Asked).await.context(what)?;
-    note(&turn, &snapshot, snapshot.id.as_str()).await;
+    undo::replace(&mut turn, &snapshot, undo::Cause::Asked, snapshot.id.as_str()).await.context(what)?;
     Ok(turn.describe())
 }
 
-/// What follows a [`replace`] that somebody asked for.
-pub async fn note(turn: &Turn, snapshot: &SnapshotRecord, message: &str) {
+/// A [`replace`] that somebody asked for. `why` is the message of its event.
+pub async fn roll_back(turn: &mut Turn, snapshot: &SnapshotRecord, why: &str) -> Result<()> {
+    let (daemon, id) = (turn.daemon.clone(), turn.vm.id.clone());
     let details = EventDetails { snapshot_id: Some(snapshot.id.clone()), ..EventDetails::default() };
-    turn.daemon.announce_with(EventKind::RolledBack, turn.vm.id.as_str(), Some(message), details);
+    replace(turn, snapshot, || daemon.event(EventKind::RolledBack, id.as_str(), Some(why), details)).await?;
     triggers::anchor(turn).await;
+    Ok(())
 }
 
 /// What was set from outside stays the VM's own.
@@ -49,7 +50,8 @@ pub fn settings_at(vm: &VmRecord, snapshot: &SnapshotRecord) -> Settings {
     }
 }
 
-pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
+/// `tell` makes the event, at the moment of the swap.
+pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord, tell: impl FnOnce() -> Event) -> Result<()> {
     let daemon = turn.daemon.clone();
     if let Some(vmm) = turn.process() {
         vmm.read_counters().await;
@@ -69,7 +71,7 @@ pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord) -> Result<()> {
     daemon.database.add_scrap(&new.folder)?;
     let swapped = async {
         let vmm = start_beside(&daemon, &new, snapshot).await?;
-        daemon.database.move_vm(&new, &turn.vm.folder)?;
+        daemon.record(&[tell()], || daemon.database.move_vm(&new, &turn.vm.folder))?;
         Ok(vmm)
     };
     let vmm = match swapped.await {

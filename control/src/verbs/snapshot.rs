@@ -4,15 +4,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ramet_protocol::api::{
-    EventDetails, EventKind, Snapshot, SnapshotDetails, SnapshotId, SnapshotVm, VmState, check_labels,
+    Event, EventDetails, EventKind, Snapshot, SnapshotDetails, SnapshotId, SnapshotVm, VmState, check_labels,
 };
 use ramet_protocol::vmm::{self, Saved};
 use ramet_snapshot::Folder;
 
 use super::delete::clear_snapshot;
 use crate::attempt::Attempt;
-use crate::database::{RecordCopy, SnapshotRecord};
+use crate::database::{Kind, RecordCopy, SnapshotRecord};
 use crate::error::{Context, Error, Result};
+use crate::life::space;
 use crate::turn::Turn;
 use crate::vmm::Vmm;
 use crate::{Daemon, blocking};
@@ -42,29 +43,45 @@ pub async fn take(
         settings.labels.extend(request.labels);
         check_labels(&settings.labels).map_err(Error::bad_request)?;
         let began = std::time::Instant::now();
-        store(&turn, record).await.inspect(|_| daemon.metrics.took("snapshot", began))
+        let tell = |taken: &SnapshotRecord| {
+            let name = taken.name.as_ref().map(ToString::to_string);
+            let details = EventDetails { snapshot_id: Some(taken.id.clone()), name, ..turn.timed() };
+            Some(daemon.event(EventKind::Snapshotted, turn.vm.id.as_str(), None, details))
+        };
+        store_with(&turn, record, tell).await.inspect(|_| daemon.metrics.took("snapshot", began))
     };
-    let taken = taken.await.context(format!("cannot snapshot {}", turn.vm.label()))?;
-    let name = taken.name.as_ref().map(ToString::to_string);
-    let details = EventDetails { snapshot_id: Some(taken.id.clone()), name, ..turn.timed() };
-    daemon.announce_with(EventKind::Snapshotted, turn.vm.id.as_str(), None, details);
-    Ok(taken.into_api())
+    Ok(taken.await.context(format!("cannot snapshot {}", turn.vm.label()))?.into_api())
 }
 
 /// Returns once the VM is safe on disk under this record.
-pub async fn store(turn: &Turn, mut record: SnapshotRecord) -> Result<SnapshotRecord> {
+pub async fn store(turn: &Turn, record: SnapshotRecord) -> Result<SnapshotRecord> {
+    store_with(turn, record, |_| None).await
+}
+
+/// As [`store`]. `tell` makes the event that the VM gets once the snapshot is whole.
+pub async fn store_with(
+    turn: &Turn,
+    mut record: SnapshotRecord,
+    tell: impl FnOnce(&SnapshotRecord) -> Option<Event>,
+) -> Result<SnapshotRecord> {
     record.has_memory = turn.process().is_some() || turn.state_on_disk().await? == VmState::Suspended;
-    write(&turn.daemon, turn.process().map_or(Origin::AtRest(turn.place().dir), Origin::Running), record)
-        .await
+    let origin = turn.process().map_or(Origin::AtRest(turn.place().dir), Origin::Running);
+    write(&turn.daemon, origin, record, tell).await
 }
 
 /// A second snapshot that shares all layers of one that the caller holds.
 pub async fn copy(daemon: &Daemon, from: &SnapshotRecord, record: SnapshotRecord) -> Result<SnapshotRecord> {
     let record = SnapshotRecord { has_memory: from.has_memory, ..record };
-    write(daemon, Origin::AtRest(daemon.home.snapshot(&from.id)), record).await
+    write(daemon, Origin::AtRest(daemon.home.snapshot(&from.id)), record, |_| None).await
 }
 
-async fn write(daemon: &Daemon, origin: Origin, record: SnapshotRecord) -> Result<SnapshotRecord> {
+async fn write(
+    daemon: &Daemon,
+    origin: Origin,
+    record: SnapshotRecord,
+    tell: impl FnOnce(&SnapshotRecord) -> Option<Event>,
+) -> Result<SnapshotRecord> {
+    space::check_not_full(daemon)?;
     let (database, id) = (&daemon.database, &record.id);
     let _alone = daemon.queues.alone(id.as_str()).await;
     // A retry or a rebuild uses an id again, and the VM may still be writing the last try.
@@ -80,13 +97,18 @@ async fn write(daemon: &Daemon, origin: Origin, record: SnapshotRecord) -> Resul
         database.sync().await?;
         let path = daemon.home.snapshot(id);
         match origin {
-            Origin::Running(vmm) => _ = vmm.post::<Saved>("/snapshot", vmm::Snapshot { path }).await?,
+            Origin::Running(vmm) => {
+                daemon.saving(&vmm, vmm.post::<Saved>("/snapshot", vmm::Snapshot { path })).await?;
+            }
             Origin::AtRest(dir) => _ = blocking(move || Ok(Folder::open(&dir)?.clone_to(&path)?)).await?,
         }
-        database.finish_snapshot(id)?;
+        let mut events = Vec::new();
         if !record.is_layer && record.checkpoint.is_none() {
-            daemon.announce(EventKind::Created, id.as_str(), None);
+            events.push(daemon.event(EventKind::Created, id.as_str(), None, EventDetails::default()));
         }
+        events.extend(daemon.event_if_rebuilt(Kind::Snapshot, id.as_str())?);
+        events.extend(tell(&record));
+        daemon.record(&events, || database.finish_snapshot(id))?;
         database.sync().await
     };
     if let Err(error) = written.await {

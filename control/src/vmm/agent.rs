@@ -1,6 +1,7 @@
 //! The daemon's own words with a guest's agent: the hello after each start, its wishes, the flush before a
 //! suspend, and the shutdown.
 
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -18,6 +19,8 @@ use tokio::io::AsyncReadExt;
 use tokio::time::{sleep, timeout};
 
 use super::Vmm;
+use super::request::stalled_for;
+use crate::agent::link::check_flushed;
 use crate::database::VmRecord;
 use crate::error::{Error, Result};
 use crate::guest::{Gone, Presence};
@@ -29,6 +32,8 @@ const HELLO_INTERVAL: Duration = Duration::from_millis(100);
 /// long as the hello took. The first is slow on a busy host, as the guest's memory is still cold.
 const MAX_CLOCK_LAG: Duration = Duration::from_millis(250);
 const MAX_HELLOS: usize = 4;
+/// A guest that the host has held up gets its time to start again, up to this often.
+const MAX_GREETINGS: usize = 4;
 /// How long a guest that hangs can put off its suspend.
 const WISHES_SECONDS: u64 = 1;
 /// How long a guest has to say that it has begun a flush.
@@ -69,7 +74,18 @@ impl Vmm {
     /// Returns once a command can run in the guest. Whatever the result, the guest is then greeted
     /// again after each reboot, for as long as the process lives.
     pub async fn greet(self: &Arc<Self>, identity: Identity) -> Result<()> {
-        let (connection, result) = match self.hello(&identity).await {
+        let mut tries = 1..MAX_GREETINGS;
+        let said = loop {
+            match self.noting_holds(self.hello(&identity)).await {
+                (Err(error), Some(hold)) if error.code == Code::GuestFailed && !self.has_ended() => {
+                    if tries.next().is_none() {
+                        break Err(hold);
+                    }
+                }
+                (said, _) => break said,
+            }
+        };
+        let (connection, result) = match said {
             Ok(connection) => (Some(connection), Ok(())),
             Err(error) => (None, Err(error)),
         };
@@ -145,9 +161,14 @@ impl Vmm {
                 agent.stream_mut().add_time(to_finish);
                 agent.next_reply()
             });
-            flushed.await?.map_err(|error| Error::new(Code::GuestFailed, error))
+            check_flushed(&flushed.await?.map_err(|error| Error::new(Code::GuestFailed, error))?)
         };
-        if let Err(error) = flush.await {
+        let flushed = tokio::select! {
+            biased;
+            hold = self.until_held_up() => Err(hold),
+            flushed = flush => flushed,
+        };
+        if let Err(error) = flushed {
             let folder = self.place.dir.display();
             log(format_args!(
                 "the guest in {folder} has not flushed its disk, so its last writes are only in its memory: {error}"
@@ -204,15 +225,23 @@ impl Vmm {
         })
     }
 
-    /// Returns once the process has ended: true if the guest shut down, false if its power was cut.
-    pub async fn shut_down(self: &Arc<Self>) -> bool {
+    /// Returns once the process has ended: true if the guest shut down, false if its power was cut. If it
+    /// is the host that keeps the guest from shutting down, this fails, and cuts no power.
+    pub async fn shut_down(self: &Arc<Self>) -> Result<bool> {
         self.intend(Presence::Leaving(Gone::Stopped));
         let limit = self.seconds(GUEST_STOP_SECONDS);
         let asked = self.with_agent(limit, |mut agent| agent.shutdown());
         // The guest may power off before its reply arrives, so only the end of the process counts.
-        let in_time = timeout(limit, async { tokio::join!(asked, self.gone()) }).await.is_ok();
+        let ended = timeout(limit, async { tokio::join!(asked, self.gone()) });
+        let (ended, hold) = self.noting_holds(self.unless_stalled(ended)).await;
+        let in_time = ended.inspect_err(|_| self.stay())?.is_ok();
+        let obstacle = self.seems_stuck().then(|| stalled_for(limit, self.pid)).or(hold);
+        if let Some(obstacle) = obstacle.filter(|_| !in_time) {
+            self.stay();
+            return Err(obstacle);
+        }
         self.kill(Gone::Killed).await;
-        in_time
+        Ok(in_time)
     }
 
     /// The guest has `limit` to accept the connection, and as long again for all that `talk` asks.
@@ -223,11 +252,18 @@ impl Vmm {
     ) -> Result<Result<T, client::Error>> {
         let vmm = self.clone();
         let vsock = vsock_path(&self.place.socket);
+        // The thread outlasts a wait that is given up, and must then say nothing to the guest.
+        let waiter = Arc::new(());
+        let waiting = Arc::downgrade(&waiter);
         let exchange = move || {
-            let stream = Client::connect_while(&vsock, limit, || !vmm.has_ended())?.stream().try_clone()?;
+            let is_wanted = || waiting.strong_count() > 0 && !vmm.has_ended();
+            let stream = Client::connect_while(&vsock, limit, is_wanted)?.stream().try_clone()?;
+            if !is_wanted() {
+                return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into());
+            }
             talk(Client::new(Rationed::new(stream, limit)))
         };
-        blocking(move || Ok(exchange())).await
+        self.unless_stalled(blocking(move || Ok(exchange()))).await?
     }
 
     fn silent(&self, limit: Duration) -> Error {

@@ -3,30 +3,32 @@
 use std::fs;
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{ChildStdout, Command, Stdio};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use ramet_protocol::vmm::{Status, client};
-use ramet_protocol::{environment, parts, unix};
+use ramet_protocol::api::{Code, VmId};
+use ramet_protocol::vmm::Status;
+use ramet_protocol::{environment, parts};
+use rustix::event::{PollFd, PollFlags, poll};
 use tokio::time::timeout;
 
-use super::{PATIENCE, Vmm};
-use crate::blocking;
+use super::request::{LOOK, connect, exchange, overtaken};
+use super::{KILL_PATIENCE, Vmm};
 use crate::error::{Context, Error, Result};
-use crate::home::{Home, open_log};
+use crate::home::open_log;
 use crate::layout::Place;
 use crate::process::detach;
+use crate::{Daemon, blocking};
 
 impl Vmm {
     /// Starts a process that holds no VM yet.
-    pub async fn spawn(
-        home: &Home,
-        cgroup: Option<PathBuf>,
-        place: Place,
-        slowness: u32,
-    ) -> Result<Arc<Self>> {
-        let (pool, log) = (home.pool(), home.vmm_log());
+    pub async fn spawn(daemon: &Daemon, vm: &VmId, place: Place) -> Result<Arc<Self>> {
+        let (pool, log) = (daemon.home.pool(), daemon.home.vmm_log());
+        let (cgroup, slowness) = (daemon.cgroup.get().cloned(), daemon.slowness());
+        // Until it listens, it cannot be asked about its progress.
+        let patience = Duration::from_secs(daemon.config.vmm_timeout_seconds) * slowness;
+        let overtaking = daemon.queues.overtaking(vm.as_str());
         blocking(move || {
             let program = parts::vmm()?;
             let mut command = Command::new(&program);
@@ -37,8 +39,21 @@ impl Vmm {
             environment::restrict(&mut command, environment::VMM);
             detach(&mut command).stdout(Stdio::piped()).stderr(open_log(&log)?);
             let mut child = command.spawn().context(format!("cannot run {}", program.display()))?;
-            let said = child.stdout.take().map(|stdout| BufReader::new(stdout).read_line(&mut String::new()));
-            if !matches!(said, Some(Ok(1..))) {
+            let output = child.stdout.take().ok_or_else(|| Error::internal("ramet-vmm has no output"))?;
+            let began = Instant::now();
+            while !stirs_within(&output, LOOK) {
+                if began.elapsed() < patience && !overtaking.has_begun() {
+                    continue;
+                }
+                // It holds no VM yet.
+                child.kill().and_then(|()| child.wait())?;
+                if overtaking.has_begun() {
+                    return Err(overtaken());
+                }
+                let message = format!("ramet-vmm has not started in {} seconds", patience.as_secs());
+                return Err(Error::new(Code::VmmStalled, message));
+            }
+            if !matches!(BufReader::new(output).read_line(&mut String::new()), Ok(1..)) {
                 let status = child.wait()?;
                 return Err(Error::internal(format!(
                     "ramet-vmm did not start ({status}); see {}",
@@ -53,10 +68,9 @@ impl Vmm {
 
     /// The process that serves this place, if one does.
     pub async fn find(place: Place, slowness: u32) -> Result<Option<Arc<Self>>> {
-        let socket = place.socket.clone();
-        let asked = blocking(move || Ok(client::get::<Status>(&socket, "/vm")));
-        let pid = match timeout(PATIENCE * slowness, asked).await {
-            Ok(Ok(Ok(status))) => Some(status.pid),
+        let asked = exchange::<Status>(&place.socket, "GET", "/vm", &());
+        let pid = match timeout(KILL_PATIENCE * slowness, asked).await {
+            Ok(Ok(status)) => Some(status.pid),
             // There is none, or it is ending, busy or hung.
             _ => listener(&place).context(format!("cannot reach {}", place.socket.display()))?,
         };
@@ -68,9 +82,14 @@ impl Vmm {
     }
 }
 
+fn stirs_within(output: &ChildStdout, patience: Duration) -> bool {
+    let wait = || poll(&mut [PollFd::new(output, PollFlags::IN)], patience.try_into().ok().as_ref());
+    rustix::io::retry_on_intr(wait) != Ok(0)
+}
+
 /// The process that listens on a place's socket and was started for it.
 fn listener(place: &Place) -> io::Result<Option<u32>> {
-    let stream = match unix::connect(&place.socket) {
+    let stream = match connect(&place.socket) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
             return Ok(None);
         }

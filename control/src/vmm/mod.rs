@@ -3,23 +3,24 @@
 
 mod agent;
 mod attach;
+mod memory;
 mod network;
+mod request;
 mod revocations;
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use ramet_protocol::size::Size;
-use ramet_protocol::vmm::{EXIT_FILE, Exit, ResizeDisk, client, vsock_path};
+use ramet_protocol::vmm::{EXIT_FILE, Exit, ResizeDisk, Status, vsock_path};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open, pidfd_send_signal, waitid,
 };
-use serde::Serialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::IgnoredAny;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -32,13 +33,19 @@ use crate::history::Watches;
 use crate::layout::Place;
 use crate::life::Activity;
 use crate::meter::Meter;
-use crate::{blocking, process};
+use crate::process;
 pub use agent::Identity;
+use memory::Seen;
 pub use network::{network, traffic_of};
+use request::{Stall, Supervision, exchange};
 pub use revocations::Revocations;
 
-/// How long a VMM has for what should take no time: to answer, or to end when told to.
+/// How long a VMM has for what should take no time: to answer, or to end once it has said that it will.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How long it has to end in good order when it is killed, before it gets SIGKILL.
+const KILL_PATIENCE: Duration = Duration::from_secs(1);
+/// How long the kernel may take to end it after that. Only a disk that hangs keeps it longer.
+const END_PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Vmm {
     pub pid: u32,
@@ -58,6 +65,11 @@ pub struct Vmm {
     greeted: watch::Sender<bool>,
     /// From the last hello, or zero.
     agent_version: AtomicU32,
+    supervision: OnceLock<Supervision>,
+    stall: Mutex<Stall>,
+    seen: Mutex<Seen>,
+    /// Whether its vCPUs are to stand still for lack of memory.
+    frozen: watch::Sender<bool>,
 }
 
 impl Vmm {
@@ -80,8 +92,13 @@ impl Vmm {
             presence: watch::Sender::new(Presence::Here),
             greeted: watch::Sender::new(false),
             agent_version: AtomicU32::new(0),
+            supervision: OnceLock::new(),
+            stall: Mutex::default(),
+            seen: Mutex::default(),
+            frozen: watch::Sender::new(false),
         });
         tokio::spawn(vmm.clone().announce_end());
+        tokio::spawn(vmm.clone().pass_on_freezes(vmm.frozen.subscribe()));
         Ok(vmm)
     }
 
@@ -130,29 +147,13 @@ impl Vmm {
         });
     }
 
-    pub async fn post<T>(&self, route: &'static str, body: impl Serialize + Send + 'static) -> Result<T>
-    where
-        T: DeserializeOwned + Send + 'static,
-    {
-        let socket = self.place.socket.clone();
-        match blocking(move || Ok(client::post(&socket, route, &body))).await? {
-            Err(error @ client::Error::Unreachable(_)) => match timeout(self.patience(), self.gone()).await {
-                Ok(why) => Err(Error::internal(format!("it {why}"))),
-                Err(_) => Err(error.into()),
-            },
-            reply => Ok(reply?),
-        }
-    }
-
     /// Returns once the VM's folder would survive a power cut.
     pub async fn sync(&self) -> Result<()> {
-        self.post::<IgnoredAny>("/sync", ()).await.map(drop)
+        self.post::<Status>("/sync", ()).await.map(|status| self.see(&status))
     }
 
     pub async fn grow_disk(&self, size: Size) -> Result<()> {
-        let socket = self.place.socket.clone();
-        blocking(move || Ok(client::put::<IgnoredAny>(&socket, "/disk", &ResizeDisk { size }).map(drop)?))
-            .await
+        self.request::<IgnoredAny>("PUT", "/disk", &ResizeDisk { size }).await.map(drop)
     }
 
     /// Makes new requests wait for the VM's turn, until it is suspended or told to [`Self::stay`].
@@ -169,34 +170,49 @@ impl Vmm {
         self.prepare_to_sleep();
         let saved = self.post::<IgnoredAny>("/suspend", ()).await;
         saved.inspect_err(|_| self.stay())?;
-        self.gone().await;
-        Ok(())
+        if timeout(self.patience(), self.gone()).await.is_err() {
+            // The VM is safe in its folder.
+            self.end_by_force();
+        }
+        self.until_ended().await
     }
 
-    /// Returns once the process has ended, by force if it does not do as it is told.
+    /// Returns once the process has ended, by force if it does not do as it is told. See
+    /// [`Self::has_ended`] for one that not even the kernel could end in time.
     pub async fn kill(&self, why: Gone) {
         self.was_killed.store(true, Ordering::Relaxed);
         if !self.has_ended() {
             self.intend(Presence::Leaving(why));
-            if self.meter.tab.get().is_some() {
-                self.read_counters().await;
-            }
-            let socket = self.place.socket.clone();
-            let asked = blocking(move || Ok(client::post::<IgnoredAny>(&socket, "/kill", &())?));
             let obeyed = async {
-                asked.await?;
+                if self.meter.tab.get().is_some() {
+                    self.read_counters().await;
+                }
+                exchange::<IgnoredAny>(&self.place.socket, "POST", "/kill", &()).await?;
                 Ok::<_, Error>(self.gone().await)
             };
-            if !matches!(timeout(self.patience(), obeyed).await, Ok(Ok(_))) {
-                // Its runner is in its process group, and may be the one that does not obey.
-                if let Some(group) = Pid::from_raw(self.pid.cast_signed()).filter(|_| !self.has_ended()) {
-                    let _ = kill_process_group(group, Signal::KILL);
-                }
-                // This fails if it has ended after all.
-                let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+            if self.seems_stuck()
+                || !matches!(timeout(KILL_PATIENCE * self.slowness, obeyed).await, Ok(Ok(_)))
+            {
+                self.end_by_force();
             }
         }
-        self.gone().await;
+        self.until_ended().await.unwrap_or_else(crate::log);
+    }
+
+    fn end_by_force(&self) {
+        // Its runner is in its process group, and may be the one that does not obey.
+        if let Some(group) = Pid::from_raw(self.pid.cast_signed()).filter(|_| !self.has_ended()) {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
+        // This fails if it has ended after all.
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    async fn until_ended(&self) -> Result<()> {
+        timeout(END_PATIENCE, self.gone())
+            .await
+            .map(drop)
+            .map_err(|_| request::stalled_for(END_PATIENCE, self.pid))
     }
 
     pub fn was_killed(&self) -> bool {

@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use ramet_protocol::api::{Policy, Traffic};
 use ramet_protocol::net::Network;
-use ramet_protocol::vmm::{Allowance, Status, client};
+use ramet_protocol::vmm::{Allowance, Status};
 use tokio::time::timeout;
 
 use super::Vmm;
-use crate::blocking;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// How long fresh counters are waited for.
 const COUNTERS_WAIT: Duration = Duration::from_millis(250);
@@ -31,10 +30,9 @@ pub fn traffic_of(vmm: Option<&Vmm>) -> Traffic {
 impl Vmm {
     /// Returns once the policy is in force.
     pub async fn enforce(&self, policy: &Policy) -> Result<()> {
-        let now = self.status(self.patience()).await?.network;
+        let now = self.unless_stalled(self.status()).await??.network;
         if (&now.egress, now.rate_limits) != (&policy.egress, policy.rate_limits) {
-            let (socket, change) = (self.place.socket.clone(), network(policy));
-            blocking(move || Ok(client::put::<Status>(&socket, "/network", &change)?)).await?;
+            self.request::<Status>("PUT", "/network", &network(policy)).await?;
         }
         self.meter.limit(&policy.rate_limits);
         Ok(())
@@ -42,7 +40,7 @@ impl Vmm {
 
     /// Brings the meter up to date. If the process is busy or gone, its last counters stand.
     pub async fn read_counters(&self) -> Option<Status> {
-        let status = self.status(COUNTERS_WAIT * self.slowness).await.ok();
+        let status = timeout(COUNTERS_WAIT * self.slowness, self.status()).await.ok().and_then(Result::ok);
         if let Some(tab) = self.meter.tab.get() {
             tab.take_in(status.as_ref(), self.meter.port_bytes());
         }
@@ -50,13 +48,6 @@ impl Vmm {
     }
 
     pub async fn allow(&self, allowance: Allowance) -> Result<()> {
-        let socket = self.place.socket.clone();
-        blocking(move || Ok(client::put::<Status>(&socket, "/allowance", &allowance).map(drop)?)).await
-    }
-
-    async fn status(&self, patience: Duration) -> Result<Status> {
-        let socket = self.place.socket.clone();
-        let asked = blocking(move || Ok(client::get(&socket, "/vm")?));
-        timeout(patience, asked).await.map_err(|_| Error::internal("its VMM does not answer"))?
+        self.request::<Status>("PUT", "/allowance", &allowance).await.map(drop)
     }
 }

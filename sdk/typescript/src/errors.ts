@@ -51,5 +51,6 @@ export class BudgetExceededError extends withCode("BUDGET_EXCEEDED") {}
 export class NoMemoryError extends withCode("NO_MEMORY") {}
 export class ShuttingDownError extends withCode("SHUTTING_DOWN") {}
 export class NoSpaceError extends withCode("NO_SPACE") {}
+export class VmmStalledError extends withCode("VMM_STALLED") {}
 export class InternalError extends withCode("INTERNAL") {}
 export class ConnectionError extends withCode("CONNECTION_FAILED") {}

@@ -64,6 +64,6 @@ pub async fn set_timeout(State(daemon): Shared, id: Id, asked: Asked<SetTimeout>
 pub async fn kill(State(daemon): Shared, id: Id) -> Result<StatusCode> {
     // Not in its queue, where a call to a guest that does not answer would hold it up.
     let id = Sandbox::get(&daemon, &id?.0)?.vm.id;
-    daemon.carry_out(|daemon| delete::vm(daemon, id.to_string(), true)).await?;
+    daemon.carry_out_urgently(|daemon| delete::vm(daemon, id.to_string(), true)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

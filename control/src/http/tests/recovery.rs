@@ -250,6 +250,24 @@ async fn a_recovered_vm_has_its_latest_settings_and_its_lease() {
 }
 
 #[tokio::test]
+async fn a_repair_that_was_interrupted_is_finished_and_keeps_the_secrets_of_an_older_database() {
+    for step in ["damaged-moving", "damaged-reading"] {
+        let api = Api::new();
+        api.daemon.database.set_secret("KEY", "value").unwrap();
+        api.daemon.database.lock().execute_batch("DROP TABLE former_secrets").unwrap();
+        api.daemon.database.close().unwrap();
+        let home = api.killed();
+        fs::create_dir(home.path().join(step)).unwrap();
+        let moved = if step == "damaged-moving" { 1 } else { 3 };
+        for name in &["ramet.db", "ramet.db-wal", "database.mark"][..moved] {
+            fs::rename(home.path().join(name), home.path().join(step).join(name)).unwrap();
+        }
+        let api = Api::repaired(home, "was interrupted").await;
+        assert_eq!(api.daemon.database.secret_value("KEY").unwrap().as_deref(), Some("value"), "{step}");
+    }
+}
+
+#[tokio::test]
 async fn a_database_that_was_edited_with_sqlite_is_accepted() {
     let api = Api::new();
     api.add_saved_vm("a").await;

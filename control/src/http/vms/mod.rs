@@ -118,7 +118,7 @@ async fn delete_vm(
     _: Body<Empty>,
 ) -> Result<Json<DeletedVm>> {
     Ok(Json(DeletedVm {
-        id: daemon.carry_out(|daemon| verbs::delete::vm(daemon, id, forget == Some(true))).await?,
+        id: daemon.carry_out_urgently(|daemon| verbs::delete::vm(daemon, id, forget == Some(true))).await?,
     }))
 }
 
@@ -201,7 +201,7 @@ async fn stop_vm(
 /// Cut the guest's power, and keep its disk.
 #[utoipa::path(post, path = "/v1/vms/{id}/kill", responses((status = OK, body = Vm)))]
 async fn kill_vm(State(daemon): Shared, Params(id): Params<String>, _: Body<Empty>) -> Result<Json<Vm>> {
-    Ok(Json(apply(&daemon, id, Verb::Kill).await?.vm))
+    Ok(Json(daemon.carry_out_urgently(|daemon| power::end(daemon, id, Verb::Kill)).await?.vm))
 }
 
 async fn apply(daemon: &Arc<Daemon>, id: String, verb: Verb) -> Result<Outcome> {

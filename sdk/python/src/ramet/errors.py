@@ -183,6 +183,12 @@ class NoSpaceError(RametError):
     code = "NO_SPACE"
 
 
+class VmmStalledError(RametError):
+    """The VM's process has stopped making progress. It is left as it is."""
+
+    code = "VMM_STALLED"
+
+
 class ShuttingDownError(RametError):
     """The daemon is ending."""
 

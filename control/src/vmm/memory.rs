@@ -1,0 +1,129 @@
+//! How much of the host's memory a VM holds, and the two ways to keep that down: freezing its vCPUs, and
+//! paging it out.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ramet_protocol::api::Code;
+use ramet_protocol::limits::GUEST_FLUSH_SECONDS;
+use ramet_protocol::vmm::{COPIED_IN_BYTES, RAM_LAYER_BYTES, Status, WAITS_FOR_SPACE};
+use serde::de::IgnoredAny;
+use tokio::time::{sleep, timeout};
+
+use super::Vmm;
+use super::request::exchange;
+use crate::budgets::Tab;
+use crate::error::{Error, Result};
+use crate::life::host_memory::ProcessMemory;
+use crate::locked;
+
+const FREEZE_RETRY: Duration = Duration::from_secs(1);
+const HOLD_LOOK: Duration = Duration::from_millis(100);
+
+/// From the VMM's last status.
+#[derive(Clone, Copy, Default)]
+pub struct Seen {
+    runner_pid: Option<u32>,
+    ram_layer_bytes: u64,
+    copied_in_bytes: u64,
+    waits_for_space: bool,
+}
+
+impl Vmm {
+    pub fn see(&self, status: &Status) {
+        let count = |name| status.counters.get(name).copied().unwrap_or(0);
+        *locked(&self.seen) = Seen {
+            runner_pid: status.runner_pid,
+            ram_layer_bytes: count(RAM_LAYER_BYTES),
+            copied_in_bytes: count(COPIED_IN_BYTES),
+            waits_for_space: count(WAITS_FOR_SPACE) > 0,
+        };
+        // As when the last daemon ended with it frozen.
+        self.frozen.send_if_modified(|wanted| *wanted != status.frozen);
+    }
+
+    /// As of the last time that its counters were read.
+    pub fn waits_for_space(&self) -> bool {
+        locked(&self.seen).waits_for_space
+    }
+
+    /// It asks the kernel, and not the VMM. Nothing if the runner is not known, as after a reboot.
+    pub fn memory(&self) -> Option<ProcessMemory> {
+        let runner = locked(&self.seen).runner_pid?;
+        ProcessMemory::of(runner)
+    }
+
+    /// What is in RAM and in no file, as the VM's own part and the part that forks may share. A save
+    /// writes about this much. Read the counters first.
+    pub fn unsaved_bytes(&self) -> (u64, u64) {
+        let (memory, seen) = (self.memory().unwrap_or_default(), *locked(&self.seen));
+        (memory.private.saturating_sub(seen.copied_in_bytes), seen.ram_layer_bytes.max(memory.shared))
+    }
+
+    /// Returns once the host can reclaim the guest's memory.
+    pub async fn page_out(&self) -> Result<()> {
+        self.post::<IgnoredAny>("/page-out", ()).await.map(drop)
+    }
+
+    /// Returns at once, and the VMM follows.
+    pub fn set_frozen(&self, frozen: bool) {
+        self.frozen.send_if_modified(|wanted| std::mem::replace(wanted, frozen) != frozen);
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        *self.frozen.borrow()
+    }
+
+    /// Returns when the guest may run again, or after as long as a flush may take.
+    pub async fn until_thawed(&self) {
+        let mut frozen = self.frozen.subscribe();
+        let thawed = timeout(self.seconds(GUEST_FLUSH_SECONDS), frozen.wait_for(|frozen| !frozen));
+        tokio::select! {
+            _ = self.gone() => {}
+            _ = self.unless_overtaken(async { drop(thawed.await) }) => {}
+        }
+    }
+
+    /// Returns why, once the host keeps the guest from running or from writing.
+    pub async fn until_held_up(&self) -> Error {
+        loop {
+            if self.waits_for_space() {
+                let message = "its guest's writes wait for room on the host's disk; free some space";
+                return Error::new(Code::NoSpace, message);
+            }
+            if self.is_frozen() || self.meter.tab.get().is_some_and(Tab::is_paused) {
+                let message = "its guest was paused for lack of memory or budget; try again later";
+                return Error::new(Code::WrongState, message);
+            }
+            sleep(HOLD_LOOK).await;
+        }
+    }
+
+    /// Also returns why, if the host held the guest up at some time during `work`.
+    pub async fn noting_holds<T>(&self, work: impl Future<Output = T>) -> (T, Option<Error>) {
+        let mut work = Box::pin(work);
+        let hold = tokio::select! {
+            done = &mut work => return (done, None),
+            hold = self.until_held_up() => hold,
+        };
+        (work.await, Some(hold))
+    }
+
+    /// Goes on for as long as the process does.
+    pub(super) async fn pass_on_freezes(self: Arc<Self>, mut wanted: tokio::sync::watch::Receiver<bool>) {
+        let pass_on = async {
+            while wanted.changed().await.is_ok() {
+                let route = if *wanted.borrow_and_update() { "/freeze" } else { "/thaw" };
+                let told = exchange::<IgnoredAny>(&self.place.socket, "POST", route, &());
+                if !matches!(timeout(self.patience(), told).await, Ok(Ok(_))) {
+                    sleep(FREEZE_RETRY).await;
+                    wanted.mark_changed();
+                }
+            }
+        };
+        tokio::select! {
+            _ = self.gone() => {}
+            () = pass_on => {}
+        }
+    }
+}
