@@ -3,7 +3,24 @@
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
-use std::{io, ptr};
+use std::time::Duration;
+use std::{io, ptr, thread};
+
+use crate::link::{Frame, Link, Message};
+
+const LOOK: Duration = Duration::from_millis(250);
+
+/// Tells the emulated host of each address that is not among those that it `knows`, until it has ended.
+pub(crate) fn report_new_addresses(link: &Link, mut knows: BTreeSet<Ipv4Addr>) -> io::Result<()> {
+    loop {
+        thread::sleep(LOOK);
+        for address in
+            own_addresses().unwrap_or_default().into_iter().filter(|address| knows.insert(*address))
+        {
+            link.send(&Frame::Message(Message::RealAddress(address)))?;
+        }
+    }
+}
 
 pub fn own_addresses() -> io::Result<BTreeSet<Ipv4Addr>> {
     let mut list = ptr::null_mut();

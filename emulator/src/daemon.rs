@@ -11,13 +11,14 @@ use ramet_protocol::parts::{self, GUEST_DIR_VARIABLE, PAGE_DIR_VARIABLE};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::addresses::own_addresses;
+use crate::addresses::{own_addresses, report_new_addresses};
 use crate::disk::Disk;
 use crate::error::{Context, Result};
 use crate::forwarder::Forwarder;
 use crate::host::Host;
 use crate::job::{DISK, Job, Kind, PROGRAMS, REAL_HOST};
 use crate::link::{Frame, Listener, Message, Target};
+use crate::real_disk::Reserve;
 
 /// The daemon's data directory, as the emulated host sees it.
 pub fn inner_home() -> PathBuf {
@@ -91,6 +92,7 @@ impl Daemon<'_> {
             let waiting = "waiting for the last emulated host to suspend its VMs";
             let _ = writeln!(self.log, "ramet: {waiting}; its pid is in {}", pid_file.display());
         }
+        let reserve = Reserve::open(directory).cannot("set some disk space aside")?;
         let disk = Disk::persistent(&path)?;
 
         let mut job = Job::new(Kind::Daemon, format!("{PROGRAMS}/ramet").into(), self.args);
@@ -103,6 +105,12 @@ impl Daemon<'_> {
         job.env.push((PAGE_DIR_VARIABLE.into(), parts::page_dir().into()));
         job.env.push((HOST_ADDRESS_VARIABLE.into(), REAL_HOST.to_string().into()));
         let mut host = Host::start(&kernel, &job, &[disk], &[vmm])?;
+        host.monitor().and_then(|monitor| reserve.watch(host.link(), monitor)).cannot(action)?;
+
+        let link = host.link();
+        thread::Builder::new()
+            .spawn(move || report_new_addresses(&link, job.real_addresses))
+            .cannot(action)?;
 
         let forwarder = Forwarder(host.link());
         let forward = |(listener, target)| forwarder.forward(listener, target).cannot("forward a port");

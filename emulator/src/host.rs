@@ -32,6 +32,7 @@ pub struct Host {
     kind: Kind,
     socket: BufReader<UnixStream>,
     link: Arc<Link>,
+    monitor: UnixStream,
     console: Option<JoinHandle<String>>,
 }
 
@@ -69,12 +70,14 @@ impl Host {
         let (socket, far_socket) = UnixStream::pair().cannot(action)?;
         socket.set_read_timeout(Some(EMULATOR_BOOT_TIMEOUT)).cannot(action)?;
         let link = Link::new(socket.try_clone().cannot(action)?, None);
+        let (monitor, far_monitor) = UnixStream::pair().cannot(action)?;
         let (console, far_console) = io::pipe().cannot(action)?;
         let console = thread::Builder::new().spawn(|| last_lines(console)).cannot(action)?;
         let qemu = Qemu {
             kernel: &kernel,
             initramfs: &initramfs,
             link: &far_socket,
+            monitor: &far_monitor,
             memory: machine::memory()?,
             tsc_khz: machine::tsc_khz(),
             disks,
@@ -92,6 +95,7 @@ impl Host {
             kind: job.kind,
             socket: BufReader::with_capacity(1 << 17, socket),
             link,
+            monitor,
             console: Some(console),
         })
     }
@@ -102,6 +106,11 @@ impl Host {
 
     pub fn link(&self) -> Arc<Link> {
         self.link.clone()
+    }
+
+    /// The connection to QEMU's own monitor, which speaks QMP.
+    pub fn monitor(&self) -> io::Result<UnixStream> {
+        self.monitor.try_clone()
     }
 
     /// Passes on the job's output and forwarded connections, and returns its exit status.

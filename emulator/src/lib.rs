@@ -17,6 +17,7 @@ mod link;
 mod machine;
 mod probe;
 mod qemu;
+mod real_disk;
 mod tools;
 
 pub use addresses::own_addresses;

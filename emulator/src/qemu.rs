@@ -32,6 +32,7 @@ pub struct Qemu<'a> {
     pub kernel: &'a File,
     pub initramfs: &'a File,
     pub link: &'a UnixStream,
+    pub monitor: &'a UnixStream,
     pub memory: Size,
     pub tsc_khz: u64,
     pub disks: &'a [Disk],
@@ -69,6 +70,8 @@ impl Qemu<'_> {
         option("-device", &"virtio-serial-pci,max_ports=2");
         option("-chardev", &format!("socket,id=link,fd={}", self.link.as_raw_fd()));
         option("-device", &"virtserialport,chardev=link,nr=1");
+        option("-chardev", &format!("socket,id=monitor,fd={}", self.monitor.as_raw_fd()));
+        option("-mon", &"chardev=monitor,mode=control");
         option("-device", &"virtio-rng-pci");
         option("-device", &"virtio-balloon-pci,free-page-reporting=on");
         option("-netdev", &"user,id=net,ipv6=off");
@@ -83,7 +86,8 @@ impl Qemu<'_> {
         }
 
         let files = [self.kernel, self.initramfs].into_iter().chain(self.disks.iter().map(|disk| &disk.file));
-        inherit(&mut command, files.map(File::as_raw_fd).chain([self.link.as_raw_fd()]).collect());
+        let sockets = [self.link, self.monitor].map(UnixStream::as_raw_fd);
+        inherit(&mut command, files.map(File::as_raw_fd).chain(sockets).collect());
         if self.may_outlive {
             command.process_group(0);
         } else {
@@ -103,8 +107,9 @@ fn drive(index: usize, disk: &Disk) -> String {
         let (bytes, operations) = (limit.bytes_per_second, limit.operations_per_second);
         format!(",throttling.bps-total={bytes},throttling.iops-total={operations}")
     });
-    // By default QEMU would stand still, without a word, once the real disk is full.
-    let fixed = "if=none,format=raw,file.locking=off,discard=unmap,werror=report";
+    // On a full real disk, QEMU stands still only where the supervisor will have it go on.
+    let on_error = if disk.durable { "enospc" } else { "report" };
+    let fixed = format!("if=none,format=raw,file.locking=off,discard=unmap,werror={on_error}");
     format!("id=disk{index},file={},cache={cache},{fixed}{throttle}", path_of(&disk.file))
 }
 

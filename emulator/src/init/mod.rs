@@ -1,6 +1,7 @@
 //! Process 1 of the emulated host.
 
 mod clock;
+mod free_space;
 mod mounts;
 mod network;
 mod process;
@@ -8,6 +9,7 @@ mod real_host;
 
 use std::fs::{self, File};
 use std::io::{self, BufReader};
+use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -34,11 +36,12 @@ pub fn init() -> Error {
         return Error("this command is only for the first process of an emulated host".into());
     }
     let runner = Arc::new(Runner::default());
-    let link = match open_link(&runner) {
+    let (gained, new_addresses) = mpsc::channel();
+    let link = match open_link(&runner, gained) {
         Ok(link) => link,
         Err(error) => return error,
     };
-    let last = match work(&link, &runner) {
+    let last = match work(&link, &runner, new_addresses) {
         Ok(status) => Message::Exited(status),
         Err(error) => Message::Failed(error.to_string()),
     };
@@ -50,12 +53,13 @@ pub fn init() -> Error {
     }
 }
 
-fn work(link: &Arc<Link>, runner: &Runner) -> Result<u8> {
+fn work(link: &Arc<Link>, runner: &Runner, new_addresses: mpsc::Receiver<Ipv4Addr>) -> Result<u8> {
     let job = fs::read(Path::new("/").join(JOB_FILE)).cannot("read its job")?;
     let job: Job = serde_json::from_slice(&job).cannot("read its job")?;
     mounts::enter_root(&job)?;
     network::start().cannot("set up its network")?;
     real_host::mark(&job.real_addresses).cannot("mark the real host's addresses")?;
+    thread::spawn(|| new_addresses.into_iter().for_each(|address| drop(real_host::mark(&[address].into()))));
     tune_kernel().cannot("tune its kernel")?;
     sethostname(b"localhost").cannot("set its name")?;
     let status = runner.run(&job, link)?;
@@ -65,7 +69,7 @@ fn work(link: &Arc<Link>, runner: &Runner) -> Result<u8> {
 }
 
 /// Returns once the clock is right.
-fn open_link(runner: &Arc<Runner>) -> Result<Arc<Link>> {
+fn open_link(runner: &Arc<Runner>, gained: mpsc::Sender<Ipv4Addr>) -> Result<Arc<Link>> {
     let action = "open the link to the supervisor";
     mounts::mount_devices()?;
     // The driver learns of its ports a moment after it has started.
@@ -93,6 +97,8 @@ fn open_link(runner: &Arc<Runner>) -> Result<Arc<Link>> {
                     clock::adjust(asked, now);
                     let _ = clock_set.try_send(());
                 }
+                Frame::Message(Message::RealAddress(address)) => drop(gained.send(address)),
+                Frame::Message(Message::RealFreeBytes(bytes)) => drop(free_space::follow(bytes)),
                 Frame::Message(Message::Stop) => runner.stop(),
                 _ => break,
             }

@@ -3,6 +3,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read};
+use std::net::Ipv4Addr;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -32,6 +33,10 @@ pub enum Message {
     AskTime { asked: Duration },
     /// The answer: the time since the Unix epoch.
     Time { asked: Duration, now: Duration },
+    /// To init: an address that the real host has gained.
+    RealAddress(Ipv4Addr),
+    /// To init: how much is free on the file system that holds the daemon's disk.
+    RealFreeBytes(u64),
     /// To init: send the job SIGTERM, and do not start it again.
     Stop,
     /// From init, last of all: the job's exit status. The disks are unmounted.
