@@ -45,7 +45,9 @@ impl<'a> InVm<'a> {
                 let text = argument.to_str().with_context(|| format!("{argument:?} is not UTF-8"))?;
                 let path = match &text[colon + 1..] {
                     // Only the guest knows a home's name, and it may not choose a name on the host.
-                    "~" | "~/" => "~/.".to_owned(),
+                    home if home.starts_with('~') && !home.trim_end_matches('/').contains('/') => {
+                        format!("{}/.", home.trim_end_matches('/'))
+                    }
                     path if path.starts_with(['/', '~']) => path.to_owned(),
                     relative => format!("./{relative}"),
                 };
@@ -155,7 +157,14 @@ mod tests {
 
     #[test]
     fn a_relative_path_is_marked_as_one() {
-        for (given, sent) in [("web:", "./"), ("web:a/b", "./a/b"), ("web:~/a", "~/a"), ("web:~", "~/.")] {
+        for (given, sent) in [
+            ("web:", "./"),
+            ("web:a/b", "./a/b"),
+            ("web:~/a", "~/a"),
+            ("web:~", "~/."),
+            ("web:~/", "~/."),
+            ("web:~root", "~root/."),
+        ] {
             assert_eq!(InVm::parse(Path::new(given)).unwrap().unwrap().path, sent);
         }
     }

@@ -40,12 +40,19 @@ pub fn run(home: &Home) -> Result<ExitCode> {
     let mut command = Command::new(env::current_exe().context("cannot find this program's file")?);
     // In a group of its own, it gets a Ctrl-C only once.
     command.args(env::args_os().skip(1)).env(SUPERVISED, "1").process_group(0);
-    let mut is_first = true;
+    let (mut is_first, mut is_stopping) = (true, false);
     loop {
         let started = Instant::now();
         let daemon = Pid::from_child(&command.spawn().context("cannot start the daemon")?);
+        if is_stopping {
+            sleep(LEAST_INTERVAL);
+            let _ = kill_process(daemon, Signal::TERM);
+        }
         let (status, was_stopped) = attend(daemon, &mut signals);
-        if status.success() || was_stopped || is_first && status.code().is_some() {
+        is_stopping |= was_stopped;
+        // It was not listening for the signal yet, so it has suspended none of the VMs that it was to adopt.
+        let was_too_early = !is_first && status.signal() == Some(SIGTERM);
+        if status.success() || is_stopping && !was_too_early || is_first && status.code().is_some() {
             let code = status.code().or(status.signal().map(|signal| 128 + signal));
             return Ok(ExitCode::from(code.unwrap_or(1) as u8));
         }

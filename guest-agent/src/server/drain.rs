@@ -61,6 +61,8 @@ impl Drain {
         }
         self.last_look = now;
         self.interval = (self.interval * 2).clamp(FIRST_INTERVAL, LONGEST_INTERVAL);
+        // Output that is held back may wait in a pipe that no process is seen to be busy with.
+        let expectation = if is_held { expectation.max(Expectation::Possible) } else { expectation };
         let before = self.expectation.replace(expectation);
         match expectation {
             // One look can miss data that moves from one process to the next while it is taken.
@@ -102,6 +104,7 @@ mod tests {
         assert_eq!(seconds(Expectation::Possible, 0), BACKGROUND_OUTPUT_SECONDS);
         assert_eq!(seconds(Expectation::Filter, 0), FILTER_IDLE_SECONDS);
         assert_eq!(seconds(Expectation::WorkingFilter, 0), FILTER_SECONDS);
+        assert_eq!(seconds(Expectation::Nothing, 500), 502);
         assert_eq!(seconds(Expectation::Filter, 500), 500 + FILTER_IDLE_SECONDS);
     }
 }
