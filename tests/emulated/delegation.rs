@@ -5,31 +5,15 @@ use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, thread};
 
 use ramet_tests::{Home, Job, MIB, host, programs, wait_until};
 use rustix::fs::{XattrFlags, setxattr};
 use serde_json::Value;
 
+use super::own_host::on_own_host;
+
 const NOBODY: u32 = 65534;
 const GROUP: &str = "/sys/fs/cgroup/service";
-
-/// Runs the calling test again as an emulated host's root, and there calls `test`.
-fn as_root(test: impl FnOnce()) {
-    as_root_with(Vec::new, test);
-}
-
-/// `prepare` runs on the real host, and gives variables for the emulated one.
-pub fn as_root_with(prepare: impl FnOnce() -> Vec<(&'static str, PathBuf)>, test: impl FnOnce()) {
-    if env::var_os("RAMET_EMULATED").is_some() {
-        return test();
-    }
-    let mut command = Command::new(programs().join("ramet"));
-    command.envs(prepare()).args(["on-kvm", "--emulate", "--"]).arg(env::current_exe().unwrap());
-    let ended = Job::run(command.args([thread::current().name().unwrap(), "--exact", "--include-ignored"]));
-    assert!(ended.status.success() && ended.text().contains("1 passed"), "{}{}", ended.text(), ended.stderr);
-}
 
 /// Does what systemd does for `User=nobody` and `Delegate=cpu memory pids`.
 fn serve_as_nobody(home: &Home) -> Job {
@@ -94,7 +78,7 @@ fn writable_files(runner: u32) -> Vec<PathBuf> {
 
 #[test]
 fn each_vm_of_a_daemon_without_root_has_landlock_and_limits_and_can_write_to_nothing_shared() {
-    as_root(|| {
+    on_own_host("2G", || {
         let home = Home::fresh();
         let daemon = serve_as_nobody(&home);
         let parent = home.boot(&[]);

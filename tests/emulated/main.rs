@@ -4,8 +4,11 @@
 
 mod cpu_models;
 mod delegation;
+mod full_disk;
+mod memory;
 mod monitoring;
 mod network;
+mod own_host;
 mod power_cuts;
 mod service;
 mod tls;

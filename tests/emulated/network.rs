@@ -3,9 +3,9 @@
 use std::net::{Ipv4Addr, TcpListener};
 
 use ramet_protocol::net::HOST_NAME;
-use ramet_tests::Home;
 use ramet_tests::web::{answer, ask, connect, get, serve_on, serve_on_host};
-use ramet_tests::world::{OWN, PRIVATE, World, isolated};
+use ramet_tests::world::{OWN, PRIVATE, World, ip, isolated};
+use ramet_tests::{Home, wait_until};
 
 use super::serve;
 
@@ -46,6 +46,8 @@ fn check_ports_and_egress(world: &World) {
     for closed in [&host, &own, &private, "10.0.2.2"] {
         assert_eq!(vm.fetch(closed), None, "{closed}");
     }
+    ip("address add 192.0.2.4/24 dev world");
+    wait_until("a new address of the host's is closed too", || vm.fetch("192.0.2.4").is_none());
     vm.attempt("network", &["--allow", &host, "--allow", &own]).ok();
     assert_eq!([vm.fetch(&host).unwrap(), vm.fetch(&own).unwrap()], ["loopback", "host"]);
 

@@ -10,7 +10,7 @@ use ramet_protocol::fetch::{Job as Fetch, Order, Report};
 use ramet_protocol::unix;
 use ramet_tests::{Home, Job, Vm, host, programs, source, wait_until};
 
-use crate::delegation::as_root_with;
+use crate::own_host::on_own_host_with;
 
 const IMAGE_VARIABLE: &str = "RAMET_TEST_DEBIAN_IMAGE";
 const GROUP: &str = "/sys/fs/cgroup/machine/system.slice/ramet.service";
@@ -61,7 +61,8 @@ fn the_unit_leaves_the_vms_to_its_daemon() {
 #[test]
 #[ignore = "slow"]
 fn under_systemd_vms_and_their_limits_outlive_a_killed_daemon_and_a_stop_suspends_them() {
-    as_root_with(
+    on_own_host_with(
+        "4G",
         || vec![(IMAGE_VARIABLE, debian_image())],
         || {
             let home = Home::fresh();

@@ -1,7 +1,8 @@
 //! A data directory and its daemon.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,18 +12,21 @@ use std::{env, fs, thread};
 
 use ramet_protocol::api::{self, DaemonStatus};
 use ramet_protocol::unix;
+use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
 
-use crate::{CHECK_SEALS, Ended, Job, Vm, host, programs, wait_until};
+use crate::{CHECK_SEALS, Ended, Job, Vm, host, programs, text, wait_until};
 
 /// Waits for the end of its input, which also comes if the tests exit or are interrupted.
 const JANITOR: &str = r#"read -r _; timeout 150 "$0" shutdown >/dev/null 2>&1; rm -rf "$1""#;
 pub(crate) const BASE: &str = "base";
-/// So that neither a slow test nor a full disk takes a VM away.
+/// So that a slow test takes no VM away, and a disk that other programs fill takes no cache.
 const SETTINGS: [(&str, &str); 2] = [("idleTimeoutSeconds", "86400"), ("storageBudget", "\"100%\"")];
 
 pub struct Home {
     path: PathBuf,
+    /// The process in whose mount namespace the programs run, and the directory's path there.
+    namespace: Option<(u32, PathBuf)>,
     check_seals: bool,
     base_taken: OnceLock<Instant>,
     janitor: Mutex<Option<Job>>,
@@ -60,7 +64,25 @@ impl Home {
         janitor.args(["-c", JANITOR]).arg(programs().join("ramet")).arg(&path).process_group(0);
         let janitor =
             Job::start(janitor.env("RAMET_HOME", &path).env_remove("RAMET_URL").env_remove("RAMET_API_KEY"));
-        Self { path, check_seals: true, base_taken: OnceLock::new(), janitor: Mutex::new(Some(janitor)) }
+        Self {
+            path,
+            namespace: None,
+            check_seals: true,
+            base_taken: OnceLock::new(),
+            janitor: Mutex::new(Some(janitor)),
+        }
+    }
+
+    /// For a directory that only this process, and those in its mount namespace, see at this path.
+    pub(crate) fn in_namespace_of(pid: u32, inside: PathBuf) -> Self {
+        let mut home = Self::at(format!("/proc/{pid}/root{}", text(&inside)).into());
+        home.namespace = Some((pid, inside));
+        home
+    }
+
+    /// The directory as its daemon names it.
+    pub fn daemons_path(&self) -> &Path {
+        self.namespace.as_ref().map_or(&self.path, |(_, inside)| inside)
     }
 
     /// For guests that are too large, or sealed too often, to read whole each time.
@@ -77,10 +99,18 @@ impl Home {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let inherited = env::var_os("PATH").unwrap_or_default();
         let path = env::join_paths([programs()].into_iter().chain(env::split_paths(&inherited))).unwrap();
-        let mut command = Command::new(program);
+        let mut command = match &self.namespace {
+            None => Command::new(program),
+            Some((pid, _)) => {
+                let user = if geteuid().is_root() { &[][..] } else { &["--user", "--preserve-credentials"] };
+                let mut enter = Command::new("nsenter");
+                enter.args(["--mount", "--target", &pid.to_string()]).args(user).arg(program);
+                enter
+            }
+        };
         command
             .env("PATH", path)
-            .env("RAMET_HOME", &self.path)
+            .env("RAMET_HOME", self.daemons_path())
             .env_remove("RAMET_URL")
             .env_remove("RAMET_API_KEY");
         command.envs(self.check_seals.then_some((CHECK_SEALS, "1")));
@@ -137,6 +167,29 @@ impl Home {
         })
     }
 
+    /// Ends the daemon but not its VMs, and starts another, for which all that is stored is an hour older.
+    pub fn restart_an_hour_later(&self, toml: &str) {
+        self.configure(toml);
+        host::kill(self.daemon_pid());
+        let age =
+            "UPDATE vms SET used_at = used_at - 3600000; UPDATE snapshots SET used_at = used_at - 3600000";
+        rusqlite::Connection::open(self.path.join("ramet.db")).unwrap().execute_batch(age).unwrap();
+        self.status();
+    }
+
+    /// What the layers of VMs and snapshots take, without those of the kernel and the images.
+    pub fn layer_bytes(&self) -> u64 {
+        let files = |paths: Vec<PathBuf>| -> BTreeMap<u64, u64> {
+            let found = paths.iter().filter_map(|path| path.metadata().ok());
+            found.map(|file| (file.ino(), file.blocks() * 512)).collect()
+        };
+        let parts =
+            files(["parts", "images"].iter().flat_map(|name| host::tree(&self.path.join(name))).collect());
+        let mut stored = self.stored_files();
+        stored.retain(|path| path.extension() == Some("layer".as_ref()));
+        files(stored).iter().filter(|(inode, _)| !parts.contains_key(inode)).map(|(_, bytes)| bytes).sum()
+    }
+
     pub fn snapshot_folder(&self, id: &str) -> PathBuf {
         self.path.join("snapshots").join(id)
     }
@@ -177,7 +230,7 @@ impl Home {
         wait_until("every VMM is listed or gone", || {
             self.status().vms.starting_count == 0 && {
                 let listed: BTreeSet<_> = self.list().iter().filter_map(|vm| vm.pid).collect();
-                listed == host::vmms_under(&self.path)
+                listed == host::vmms_under(self.daemons_path())
             }
         });
     }

@@ -22,6 +22,11 @@ pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 
+/// For a process that may have just ended by itself. Returns whether it had not.
+pub fn signal_if_alive(pid: u32, signal: Signal) -> bool {
+    is_alive(pid) && kill_process(Pid::from_raw(pid as i32).unwrap(), signal).is_ok()
+}
+
 /// SIGKILL, and the wait for it to take effect.
 pub fn kill(pid: u32) {
     signal(pid, Signal::KILL);
@@ -30,7 +35,7 @@ pub fn kill(pid: u32) {
 
 /// As [`kill`], for a process that may have just ended by itself. Returns whether it had not.
 pub fn kill_if_alive(pid: u32) -> bool {
-    let was_alive = is_alive(pid) && kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).is_ok();
+    let was_alive = signal_if_alive(pid, Signal::KILL);
     wait_until("a killed process is gone", || !is_alive(pid));
     was_alive
 }

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::thread;
+use std::time::Duration;
 
 use rustix::process::Signal;
 
@@ -11,6 +12,8 @@ use crate::{PATIENCE, host, wait_until};
 
 pub struct Job {
     name: String,
+    /// How long its output may be silent.
+    patience: Duration,
     child: Child,
     stdout: Receiver<Vec<u8>>,
     stderr: Receiver<Vec<u8>>,
@@ -42,7 +45,12 @@ impl Job {
             let mut all = Vec::new();
             let _ = (err.read_to_end(&mut all), to_stderr.send(all));
         });
-        Self { name, child, stdout, stderr, unread: Vec::new() }
+        Self { name, child, stdout, stderr, unread: Vec::new(), patience: PATIENCE }
+    }
+
+    pub fn with_patience(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
     }
 
     #[track_caller]
@@ -76,7 +84,7 @@ impl Job {
     /// Returns false at the end of the output.
     #[track_caller]
     pub fn read_more(&mut self) -> bool {
-        match self.stdout.recv_timeout(PATIENCE) {
+        match self.stdout.recv_timeout(self.patience) {
             Ok(chunk) => self.unread.extend(chunk),
             Err(RecvTimeoutError::Disconnected) => return false,
             Err(RecvTimeoutError::Timeout) => panic!("{} neither prints nor ends", self.name),

@@ -228,7 +228,7 @@ fn a_crash_or_a_recreate_refunds_nothing_and_a_recovery_waits_for_the_raise() {
 #[test]
 #[ignore = "boots a guest on a disk of its own"]
 fn a_vm_that_a_full_disk_keeps_from_suspending_is_paused() {
-    let disk = SmallDisk::new("192m");
+    let disk = SmallDisk::new("300m");
     let vm = disk.home.boot(&["--persistence", "persistent", "--budget", "grace=0"]);
     let (count, socket) = (vm.start_counter(), vm.socket());
     disk.fill(0);

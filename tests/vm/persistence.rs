@@ -1,5 +1,8 @@
 //! How long a VM is kept: the persistence modes, and eviction.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
 use ramet_tests::{Home, MIB, SmallDisk, host, id_of, shared, wait_until};
 use serde_json::{Value, json};
 
@@ -44,9 +47,7 @@ fn an_ephemeral_vm_is_deleted_when_it_idles_or_a_user_suspends_it_but_not_by_a_s
 
 /// The daemon looks at its budget when it starts.
 fn restart_with_budget(home: &Home, bytes: u64) {
-    home.configure(&format!("storageBudget = \"{}K\"", bytes >> 10));
-    host::kill(home.daemon_pid());
-    home.status();
+    home.restart_an_hour_later(&format!("storageBudget = {bytes}"));
 }
 
 #[test]
@@ -63,24 +64,37 @@ fn eviction_takes_the_lowest_priority_and_then_the_oldest_and_no_more_than_it_mu
     home.sh(&used_again, "true");
     home.apply(&used_again, "suspend");
     let snapshot = |persistence| {
-        id_of(&home.call(
-            "POST",
-            &format!("/v1/vms/{persistent}/snapshot"),
-            json!({ "persistence": persistence }),
-        ))
+        let route = format!("/v1/vms/{persistent}/snapshot");
+        id_of(&home.call("POST", &route, json!({ "persistence": persistence })))
     };
-    let (kept_snapshot, sticky_snapshot) = (snapshot(json!({"type": "persistent"})), snapshot(sticky(7)));
+    // This one frees nothing while the other stays.
+    let (kept_snapshot, shared_snapshot) = (snapshot(json!({"type": "persistent"})), snapshot(sticky(0)));
+    home.sh(&persistent, "dd if=/dev/urandom of=/dev/shm/own bs=1M count=2 status=none");
+    let sticky_snapshot = snapshot(sticky(7));
+    home.apply(&persistent, "kill");
     let running = home.make_small(json!({"persistence": sticky(0)}));
     home.ramet(&["snapshot", "delete", "base"]).ok();
+
+    // No eviction could meet this.
+    restart_with_budget(&home, MIB);
+    let log = || std::fs::read_to_string(home.path().join("daemon.log")).unwrap();
+    wait_until("the daemon has looked", || log().contains("nothing more can be evicted"));
+    assert_eq!(home.list().len(), 6);
 
     restart_with_budget(&home, home.status().data_bytes - MIB);
     home.wait_for_state(&low, "EVICTED");
     // This one's own data was enough, so the next look finds nothing to do.
-    home.apply(&persistent, "start");
-    home.apply(&persistent, "kill");
+    home.call("PATCH", &format!("/v1/vms/{persistent}"), json!({"labels": {"a": "b"}}));
     assert_eq!([&high, &used_again, &old].map(|vm| home.state(vm)), ["suspended"; 3]);
 
-    restart_with_budget(&home, MIB);
+    let own_bytes = |folder: PathBuf| -> u64 {
+        let files = host::tree(&folder).into_iter().map(|file| file.metadata().unwrap());
+        files.filter(|file| file.nlink() == 1).map(|file| file.blocks() * 512).sum()
+    };
+    let vms: u64 =
+        [&old, &used_again, &high].iter().map(|vm| own_bytes(home.path().join("vms").join(vm))).sum();
+    let freeable = vms + own_bytes(home.snapshot_folder(&sticky_snapshot));
+    restart_with_budget(&home, home.status().data_bytes - freeable + MIB);
     home.wait_for_state(&high, "EVICTED");
     let evicted = [&low, &old, &used_again, &sticky_snapshot, &high].map(|id| {
         wait_until("it is announced", || home.count_events(id, "evicted") == 1);
@@ -88,7 +102,9 @@ fn eviction_takes_the_lowest_priority_and_then_the_oldest_and_no_more_than_it_mu
     });
     assert!(evicted.is_sorted(), "{evicted:?}");
     assert_eq!([home.state(&persistent), home.state(&running)], ["stopped", "running"]);
-    home.ramet(&["snapshot", "verify", &kept_snapshot]).ok();
+    for snapshot in [&kept_snapshot, &shared_snapshot] {
+        home.ramet(&["snapshot", "verify", snapshot]).ok();
+    }
 
     // The record outlasts the daemon, and is shown to whoever asks.
     restart_with_budget(&home, 1 << 40);
@@ -102,19 +118,19 @@ fn eviction_takes_the_lowest_priority_and_then_the_oldest_and_no_more_than_it_mu
 }
 
 #[test]
-fn by_default_a_disk_over_nine_tenths_full_evicts_what_was_used_longest_ago() {
-    let disk = SmallDisk::new("300m");
+fn with_no_budget_a_disk_that_is_nearly_full_evicts_caches_and_nothing_of_a_users() {
+    let disk = SmallDisk::new("400m");
     let home = &disk.home;
-    let [template, unused] = [(); 2].map(|()| {
-        let vm = home.boot(&[]);
-        vm.go_through(&["suspend"]);
-        vm
-    });
-    drop(template.fork());
+    let vm = home.make(json!({"memory": "128M", "disk": "64M", "image": "default", "setup": ["true"]}));
+    let snapshot = id_of(&home.apply(&vm, "snapshot"));
+    home.apply(&vm, "suspend");
+    let snapshots = || home.path().join("snapshots").read_dir().unwrap().count();
+    assert!(snapshots() > 1);
 
-    disk.fill(28 * MIB);
-    // Any change makes the daemon look.
-    template.set(&["--label", "kind=template"]);
-    home.wait_for_state(unused.id(), "EVICTED");
-    assert_eq!(home.state(template.id()), "suspended");
+    disk.fill(20 * MIB);
+    wait_until("the cached layers are gone", || snapshots() == 1);
+    home.refuses("POST", "/v1/vms", json!({ "snapshotId": snapshot }), "NO_SPACE");
+    home.ramet(&["shutdown"]).ok();
+    assert_eq!(home.state(&vm), "suspended");
+    home.ramet(&["snapshot", "verify", &snapshot]).ok();
 }

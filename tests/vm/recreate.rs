@@ -47,9 +47,9 @@ fn a_deleted_or_evicted_vm_or_snapshot_is_rebuilt_under_its_id() {
 
     // This takes the cached layers too, so the spec has to be built again.
     vm.sh("echo changed >>/root/notes");
-    home.ramet(&["shutdown"]).ok();
-    home.configure("storageBudget = \"1M\"");
-    home.status();
+    vm.go_through(&["suspend"]);
+    let without_layers = home.status().data_bytes - home.layer_bytes();
+    home.restart_an_hour_later(&format!("storageBudget = {}", without_layers + (512 << 10)));
     wait_until("everything is evicted", || home.stored_files().is_empty());
     assert_eq!([home.count_events(vm.id(), "evicted"), home.count_events(&snapshot, "evicted")], [1, 1]);
     home.ramet(&["shutdown"]).ok();

@@ -40,7 +40,7 @@ fn deleting_every_vm_and_snapshot_returns_the_store_to_its_first_size() {
 
 #[test]
 fn a_full_disk_during_a_snapshot_or_suspend_is_a_clear_error_and_the_vm_runs_on() {
-    let disk = SmallDisk::new("192m");
+    let disk = SmallDisk::new("300m");
     let home = &disk.home;
     let vm = home.boot(&[]);
     let (mut count, pid) = (vm.start_counter(), vm.inspect().pid);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
+use super::events::Events;
 use crate::{Home, Mark, Random, id_of};
 
 /// Beyond these, some are checked one last time and deleted.
@@ -23,12 +24,16 @@ pub struct Ledger<'a> {
     pub vms: Vec<(String, Entry)>,
     /// The first is never deleted.
     pub snapshots: Vec<(String, Mark)>,
+    pub events: Events<'a>,
+    pub rollbacks: usize,
     last_mark: u32,
 }
 
 impl<'a> Ledger<'a> {
     pub fn new(home: &'a Home) -> Self {
-        let mut ledger = Self { home, vms: Vec::new(), snapshots: Vec::new(), last_mark: 0 };
+        let events = Events::follow(home);
+        let mut ledger =
+            Self { home, vms: Vec::new(), snapshots: Vec::new(), events, rollbacks: 0, last_mark: 0 };
         let vm = ledger.add_vm(home.make(json!({"memory": "128M", "disk": "64M"})), Mark::default());
         ledger.check(&vm, false);
         ledger.take_snapshot(&vm);
@@ -126,5 +131,7 @@ impl<'a> Ledger<'a> {
             self.home.call("POST", &format!("/v1/vms/snapshots/{snapshot}/verify"), json!({}));
             self.retire_snapshot(0);
         }
+        self.events.check(self.rollbacks);
+        self.events.check_webhook();
     }
 }

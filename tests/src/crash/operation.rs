@@ -13,6 +13,7 @@ pub enum Operation {
     Fork,
     Snapshot,
     Suspend,
+    Resume,
     Rollback,
     Delete,
     /// The delete of a snapshot, and the freeing of its layers that follows the reply.
@@ -32,11 +33,12 @@ pub struct Request {
 }
 
 impl Operation {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Create,
         Self::Fork,
         Self::Snapshot,
         Self::Suspend,
+        Self::Resume,
         Self::Rollback,
         Self::Delete,
         Self::Collect,
@@ -59,12 +61,16 @@ impl Operation {
         if let Some(vm) = vm.as_ref().filter(|_| self != Self::Rollback) {
             mark = ledger.entry(vm).mark;
         }
+        if self == Self::Resume {
+            ledger.home.apply(vm.as_ref().unwrap(), "suspend");
+        }
         let on_vm = |verb| format!("/v1/vms/{}{verb}", vm.as_deref().unwrap());
         let (method, route, body) = match self {
             Self::Create => ("POST", "/v1/vms".to_owned(), json!({ "snapshotId": snapshot })),
             Self::Fork => ("POST", on_vm("/fork"), json!({ "count": 1 + random.below(2) })),
             Self::Snapshot => ("POST", on_vm("/snapshot"), json!({})),
             Self::Suspend => ("POST", on_vm("/suspend"), json!({})),
+            Self::Resume => ("POST", on_vm("/start"), json!({})),
             Self::Rollback => ("POST", on_vm("/rollback"), json!({ "snapshotId": snapshot })),
             Self::Delete => ("DELETE", on_vm(""), Value::Null),
             Self::Collect => ("DELETE", format!("/v1/vms/snapshots/{snapshot}"), Value::Null),
@@ -111,11 +117,13 @@ impl Request {
                 exposed.retain(|id| *id != vm || reply.is_none());
                 vms[&vm]["state"] == "suspended"
             }
+            Operation::Resume => vms[&vm]["state"] == "running" || exposed.contains(&vm),
             Operation::Rollback => {
                 let entry = ledger.entry(&vm);
                 let has_moved = vms[&vm]["vmInstanceId"] != entry.listed["vmInstanceId"];
                 if has_moved {
                     entry.mark = self.mark;
+                    ledger.rollbacks += 1;
                 }
                 has_moved
             }
@@ -133,6 +141,7 @@ impl Request {
         assert_eq!(snapshots.keys().collect::<BTreeSet<_>>(), known, "the snapshots, and the ledger's");
         let known: BTreeSet<_> = ledger.vms.iter().map(|(id, _)| id).collect();
         assert_eq!(vms.keys().collect::<BTreeSet<_>>(), known, "the VMs, and the ledger's");
+        ledger.events.check(ledger.rollbacks);
 
         // So that later crashes meet suspended VMs too.
         let sleeps_on = random.below(2) == 0 && self.operation == Operation::Suspend && reply.is_some();
