@@ -82,7 +82,8 @@ impl<'a> Ramet<'a> {
             dir: Some(child.folder()),
             ..Child::default()
         });
-        let forked: Forked = self.api.call("POST", "/fork", vmm::Fork { children: places.collect() })?;
+        let forked: Forked =
+            self.api.call("POST", "/fork", vmm::Fork { children: places.collect(), to_disk: false })?;
         for (child, pid) in children.iter_mut().zip(forked.pids) {
             child.process = Some(Process::adopt(pid)?);
         }
