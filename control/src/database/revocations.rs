@@ -26,3 +26,26 @@ pub(super) fn revoke(
     )?;
     Ok(connection.execute(&format!("DELETE FROM {table} WHERE {condition}"), params)? > 0)
 }
+
+#[cfg(test)]
+mod tests {
+    use ramet_protocol::api::Identity;
+
+    use super::*;
+
+    #[test]
+    fn a_revocation_may_use_the_last_of_the_reserve() {
+        let directory = tempfile::tempdir().unwrap();
+        let database = Database::open(directory.path()).unwrap();
+        let id = "identity";
+        database.add_identity(&Identity { id: id.into(), managed: false }).unwrap();
+        // So that the revocation is one of those that need a new page.
+        let grow = "CREATE TABLE padding (bytes);
+                    CREATE TRIGGER pad AFTER INSERT ON revocations
+                    BEGIN INSERT INTO padding VALUES (zeroblob(100000)); END";
+        database.lock().execute_batch(grow).unwrap();
+        (0..8).for_each(|_| database.give_up_some_reserve());
+        database.delete_identity(id).unwrap();
+        assert!(database.is_any_revoked([id; 3]).unwrap());
+    }
+}

@@ -91,7 +91,7 @@ async fn what_would_free_nothing_stays_and_sharers_go_together() {
 
 #[tokio::test]
 async fn what_was_just_acknowledged_or_was_put_aside_by_ramet_stays() {
-    let store = Store::new(Some(10));
+    let store = Store::new(Some(12));
     let because = |why: &str| Some(LastExit { reason: "suspended".into(), message: Some(why.into()) });
     store.add("a", 0, 2, |vm| vm.used_at = unix_millis());
     store.add("bb", 0, 2, |vm| vm.last_exit = because(FOR_MEMORY));
