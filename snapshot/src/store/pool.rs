@@ -46,9 +46,11 @@ impl Pool {
         layer_path(&self.path, id).exists()
     }
 
-    /// Links the layer to `path`, if the pool has it.
+    /// Links the layer to `path`, if the pool has it. A save that was given up may have done so already.
     pub(super) fn fetch(&self, id: LayerId, path: &Path) -> bool {
-        fs::hard_link(layer_path(&self.path, id), path).is_ok()
+        let pooled = layer_path(&self.path, id);
+        let inode = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+        fs::hard_link(&pooled, path).is_ok() || inode(path).is_some_and(|own| inode(&pooled) == Some(own))
     }
 
     /// `path` must be durable already.

@@ -92,7 +92,8 @@ fn vms_that_share_a_layer_in_ram_write_it_once() {
     let capture = sample(&first);
     first.hold_all(&capture).unwrap();
     let before = stored_bytes(scratch.path()).unwrap();
-    second.hold_all(&capture).unwrap();
+    // The second time is as after a save that was given up.
+    (0..2).for_each(|_| drop(second.hold_all(&capture).unwrap()));
     assert_eq!((second.written_bytes(), stored_bytes(scratch.path()).unwrap()), (0, before));
 }
 
