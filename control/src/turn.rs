@@ -106,9 +106,13 @@ impl Turn {
 
     /// Saves the record, and stores the event that tells of its change with it.
     pub fn save_with(&self, kind: EventKind, message: Option<&str>) -> Result<()> {
+        self.daemon.record(&[self.event(kind, message)], || self.save())
+    }
+
+    fn event(&self, kind: EventKind, message: Option<&str>) -> Event {
         let is_timed = !matches!(kind, EventKind::Changed | EventKind::Crashed);
         let details = if is_timed { self.timed() } else { EventDetails::default() };
-        self.daemon.record(&[self.daemon.event(kind, self.vm.id.as_str(), message, details)], || self.save())
+        self.daemon.event(kind, self.vm.id.as_str(), message, details)
     }
 
     /// The events that tell of a new VM: its own, and its parent's.
@@ -255,7 +259,16 @@ impl Turn {
         self.vm.traffic = self.vm.traffic.plus(traffic_of(self.release_process().as_deref()));
         self.vm.interrupted &= self.vm.state == VmState::Stopped;
         let message = self.vm.last_exit.as_ref().and_then(|exit| exit.message.as_deref());
-        let saved = event.map_or_else(|| self.save(), |kind| self.save_with(kind, message));
+        let saved = match event {
+            // Whoever follows the events would otherwise take it for stopped.
+            Some(kind) if kind != EventKind::Suspended && self.vm.state == VmState::Suspended => {
+                let events = [(kind, message), (EventKind::Suspended, Some("its saved memory is intact"))];
+                let events = events.map(|(kind, message)| self.event(kind, message));
+                self.daemon.record(&events, || self.save())
+            }
+            Some(kind) => self.save_with(kind, message),
+            None => self.save(),
+        };
         saved.inspect(|()| self.daemon.vm_ended.notify_waiters())
     }
 

@@ -163,7 +163,7 @@ async fn suspend_one(daemon: Arc<Daemon>) -> Result<bool> {
 }
 
 async fn largest_first(daemon: &Daemon) -> Vec<(u64, VmId, Arc<Vmm>)> {
-    let sizes = daemon.running().into_iter().map(async |(id, vmm)| (unsaved_bytes(&vmm).await, id, vmm));
+    let sizes = daemon.running().into_iter().map(|(id, vmm)| async { (unsaved_bytes(&vmm).await, id, vmm) });
     let mut sizes = join_all(sizes).await;
     sizes.sort_by_key(|(bytes, ..)| Reverse(*bytes));
     sizes
