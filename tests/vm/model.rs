@@ -60,6 +60,8 @@ enum Outcome {
     NotFound,
     /// A command holds up no verb, so a later one can take its VM away.
     Interrupted,
+    /// It was slow, and failed so that a kill or a delete could go ahead.
+    Overtaken,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,6 +104,10 @@ impl Model {
             if *outcome == expected || was_cut && rest.iter().any(interrupts) {
                 ends.extend(next.ends(&rest));
             }
+            let overtakes = |(verb, _): &(Verb, _)| matches!(verb, Verb::Kill | Verb::Delete);
+            if *outcome == Outcome::Overtaken && rest.iter().any(overtakes) {
+                ends.extend(self.ends(&rest));
+            }
         }
         ends
     }
@@ -136,6 +142,7 @@ fn carry_out(home: &Home, vm: &str, snapshot: &str, verb: Verb) -> Outcome {
         (200, Verb::Exec, _) if reply["exitCode"] != 0 => Outcome::Interrupted,
         (200, ..) => Outcome::Done,
         (409, Verb::Exec, Some("VM_GONE")) => Outcome::Interrupted,
+        (409, _, Some("VM_GONE")) => Outcome::Overtaken,
         (409, _, Some("WRONG_STATE")) => Outcome::WrongState,
         (404, _, Some("VM_NOT_FOUND")) => Outcome::NotFound,
         _ => panic!("{verb:?} of {vm} gave {status}: {reply}"),
@@ -216,5 +223,7 @@ fn the_model_accepts_only_what_some_order_explains() {
     assert_eq!(states(&[kill.clone(), suspend.clone()]), [State::Stopped]);
     assert_eq!(states(&[(Verb::Suspend, Outcome::WrongState), suspend]), []);
     assert_eq!(states(&[(Verb::Exec, Outcome::Interrupted), (Verb::Start, Outcome::Done)]), []);
+    assert_eq!(states(&[(Verb::Fork, Outcome::Overtaken), kill.clone()]), [State::Stopped]);
+    assert_eq!(states(&[(Verb::Fork, Outcome::Overtaken), (Verb::Stop, Outcome::Done)]), []);
     assert_eq!(states(&[(Verb::Fork, Outcome::Child(Mark::default())), kill]), []);
 }
