@@ -23,8 +23,9 @@ def call(method, route, body=None):
 
 
 def mend_target():
-    """Earlier requests stop it and delete it. Its snapshot brings it back sooner than a boot."""
-    if call("GET", f"/v1/vms/{TARGET}").json().get("state") != "running":
+    """Earlier requests stop it, delete it and throttle it. Its snapshot brings it back sooner than a boot."""
+    vm = call("GET", f"/v1/vms/{TARGET}").json()
+    if vm.get("state") != "running" or any(vm["network"]["rateLimits"].values()):
         call("DELETE", f"/v1/vms/{TARGET}?forget=true")
         call("POST", "/v1/vms", {"name": TARGET, "snapshotId": TARGET}).raise_for_status()
 
