@@ -4,6 +4,7 @@
 //! replies, excerpts of its console, and commands. Every event is masked once more, so that none depends
 //! on its source to do so.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use ramet_protocol::limits::{LISTED_COMMAND_CHARS, MAX_MASKED_TEXT_BYTES, MIN_MA
 
 use crate::database::VmRecord;
 use crate::database::secrets::FormerValue;
-use crate::error::Result;
+use crate::error::Error;
 use crate::layout::Place;
 use crate::{Daemon, log};
 
@@ -150,10 +151,21 @@ impl fmt::Debug for Mask {
 impl Daemon {
     /// For the secrets that this VM has now.
     pub(crate) fn mask(&self, vm: &VmRecord) -> Mask {
-        self.read_mask(&vm.settings.secrets).unwrap_or_else(|error| {
-            log(format_args!("cannot read the secrets of {}, so all its text is masked: {error}", vm.id));
-            Mask { hides_all: true, ..Mask::default() }
-        })
+        match crate::secrets::values(self, &vm.settings.secrets) {
+            Ok(values) => self.mask_with(vm, &values),
+            Err(error) => hide_all(vm, &error),
+        }
+    }
+
+    /// As [`Self::mask`], for a caller that has read the secrets' values already.
+    pub(crate) fn mask_with(&self, vm: &VmRecord, values: &BTreeMap<String, String>) -> Mask {
+        if vm.settings.secrets.is_empty() {
+            return Mask::default();
+        }
+        match self.database.former_values(&vm.settings.secrets) {
+            Ok(former) => Mask::new(values.values().map(String::as_str), former),
+            Err(error) => hide_all(vm, &error),
+        }
     }
 
     /// As [`Self::mask`], by id. What is no VM, or no longer one, has no secrets.
@@ -162,14 +174,6 @@ impl Daemon {
             Ok(vm) => vm.map(|vm| self.mask(&vm)).unwrap_or_default(),
             Err(_) => Mask { hides_all: true, ..Mask::default() },
         }
-    }
-
-    fn read_mask(&self, names: &[String]) -> Result<Mask> {
-        if names.is_empty() {
-            return Ok(Mask::default());
-        }
-        let values = crate::secrets::values(self, names)?;
-        Ok(Mask::new(values.values().map(String::as_str), self.database.former_values(names)?))
     }
 
     /// The VM's place, for whoever may show its logs.
@@ -186,6 +190,11 @@ impl Daemon {
             texts.into_iter().for_each(|text| *text = mask.apply(text));
         }
     }
+}
+
+fn hide_all(vm: &VmRecord, error: &Error) -> Mask {
+    log(format_args!("cannot read the secrets of {}, so all its text is masked: {error}", vm.id));
+    Mask { hides_all: true, ..Mask::default() }
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! The sole right to change one VM, and keeping its record in step with its process and folder.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -72,8 +73,13 @@ impl Daemon {
 }
 
 impl Turn {
+    /// It reads the VM's secrets, for the mask.
     pub fn place(&self) -> Place {
         self.daemon.place_of(&self.vm)
+    }
+
+    pub fn dir(&self) -> PathBuf {
+        self.daemon.home.place(&self.vm.folder).dir
     }
 
     pub fn process(&self) -> Option<Arc<Vmm>> {
@@ -274,7 +280,7 @@ impl Turn {
 
     /// For a VM with no process. After a power cut its record can be older than its folder.
     pub async fn state_on_disk(&self) -> Result<VmState> {
-        let dir = self.place().dir;
+        let dir = self.dir();
         blocking(move || Ok(lifecycle::at_rest(Folder::open(&dir)?.manifest()?.has_memory()))).await
     }
 }

@@ -39,10 +39,8 @@ impl Reserve {
 
     /// `monitor` is QEMU's.
     pub fn watch(self, link: Arc<Link>, monitor: UnixStream) -> io::Result<()> {
-        let (for_link, for_monitor) = {
-            let reserve = Arc::new(self);
-            (reserve.clone(), reserve)
-        };
+        let for_link = Arc::new(self);
+        let for_monitor = for_link.clone();
         // Two threads, since the link takes nothing while QEMU stands still.
         thread::Builder::new().spawn(move || for_link.keep_telling(&link))?;
         thread::Builder::new().spawn(move || for_monitor.keep_continuing(&monitor)).map(drop)

@@ -10,7 +10,7 @@ use super::{OPERATOR, TOKEN_PREFIX, hash};
 use crate::attempt::Attempt;
 use crate::database::{TokenRecord, now, unix_millis};
 use crate::error::{Error, Result};
-use crate::{Daemon, locked, random};
+use crate::{Daemon, random};
 
 pub async fn identity(daemon: &Daemon, attempt: &Attempt) -> Result<Identity> {
     let identity = Identity { id: attempt.id("identity"), managed: false };
@@ -61,8 +61,7 @@ pub async fn revoke_token(daemon: &Daemon, token: &str, identity: Option<&str>) 
 pub async fn take_effect(daemon: &Daemon) -> Result<()> {
     let change = daemon.access_changed();
     let synced = daemon.database.sync();
-    let running: Vec<_> = locked(&daemon.processes).values().cloned().collect();
-    join_all(running.iter().map(|vmm| vmm.until_enforced(change))).await;
+    join_all(daemon.running().iter().map(|(_, vmm)| vmm.until_enforced(change))).await;
     synced.await
 }
 

@@ -1,6 +1,7 @@
 //! A connection to a guest's agent. The guest is not trusted: its frames are bounded, and so is the
 //! wait for anything that it should answer at once.
 
+use std::borrow::Cow;
 use std::io;
 use std::time::Duration;
 
@@ -60,9 +61,10 @@ pub async fn open(
     request: &Request,
     last_step: impl Future<Output = Result<()>>,
 ) -> Result<Operation> {
-    let mut sent = request.clone();
-    let mut owned = None;
-    if let (Some(starter), Request::Exec(exec) | Request::Session(exec)) = (&guest.starter, &mut sent) {
+    let (mut sent, mut owned) = (Cow::Borrowed(request), None);
+    if let Some(starter) = &guest.starter
+        && let Request::Exec(exec) | Request::Session(exec) = sent.to_mut()
+    {
         let owner = starter.owner_as(exec.user.as_deref());
         exec.owner = Some(owner.to_string());
         owned = Some((starter.clone(), owner));

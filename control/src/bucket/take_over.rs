@@ -347,7 +347,7 @@ async fn replace(turn: &mut Turn, new: VmRecord, checked: Checked) -> Result<()>
 }
 
 async fn add(turn: &Turn, checked: Checked) -> Result<()> {
-    let (database, vms, dir) = (&turn.daemon.database, from_ref(&turn.vm), turn.place().dir);
+    let (database, vms, dir) = (&turn.daemon.database, from_ref(&turn.vm), turn.dir());
     database.add_vms(vms)?;
     let added = async {
         database.sync().await?;

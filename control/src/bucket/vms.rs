@@ -82,7 +82,7 @@ pub(super) async fn save(daemon: &Arc<Daemon>, id: &VmId, wish: Save) -> Result<
     // Or an older state could overtake a newer one.
     let _only_save = daemon.queues.alone(&format!("save {id}")).await;
     let turn = daemon.turn(id.as_str()).await?;
-    let (vm, seen, dir) = (turn.vm.clone(), enrol(daemon, &bucket, id)?, turn.place().dir);
+    let (vm, seen, dir) = (turn.vm.clone(), enrol(daemon, &bucket, id)?, turn.dir());
     // The disk of a VM that has crashed is worth less than its last checkpoint.
     let is_at_rest = vm.state != VmState::Running && (wish.hand_over || !vm.interrupted);
     let capture =

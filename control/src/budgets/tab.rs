@@ -136,7 +136,7 @@ impl Tab {
 /// when it ended.
 pub fn close_unseen(turn: &Turn) -> Result<()> {
     let Some(account) = turn.daemon.account(&turn.vm.id)? else { return Ok(()) };
-    let ended = fs::metadata(turn.place().dir.join(EXIT_FILE)).ok().filter(|file| file.len() > 0);
+    let ended = fs::metadata(turn.dir().join(EXIT_FILE)).ok().filter(|file| file.len() > 0);
     let ended = ended.and_then(|file| file.modified().ok()?.duration_since(std::time::UNIX_EPOCH).ok());
     account.write(Save::Now, |state| {
         if let Some((mark, ended)) = state.book.marks.remove(&turn.vm.folder).zip(ended) {

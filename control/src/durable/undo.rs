@@ -60,6 +60,6 @@ async fn keep(turn: &Turn, target: &SnapshotRecord, cause: Cause) -> Result<Opti
 
 /// Whether it is at rest, and its files cannot be read or are not as they were written.
 async fn is_damaged(turn: &Turn) -> bool {
-    let dir = turn.place().dir;
+    let dir = turn.dir();
     turn.process().is_none() && blocking(move || Ok(Folder::open(&dir)?.verify()?)).await.is_err()
 }

@@ -12,7 +12,7 @@ use crate::Daemon;
 use crate::access::Pass;
 use crate::e2b::{TRAFFIC_TOKEN_HEADER, Tokens};
 use crate::error::{Error, Result};
-use crate::http::auth::{PROTOCOL_PREFIX, TOKEN_HEADER};
+use crate::http::auth::{PROTOCOL_PREFIX, TOKEN_HEADER, offered_protocols};
 
 /// Headers that may be meant for the guest's server as well as for the gateway.
 const SHARED_HEADERS: [&str; 3] = ["authorization", "x-api-key", "x-access-token"];
@@ -109,9 +109,8 @@ fn secret_in(value: &HeaderValue) -> String {
 }
 
 fn take_from_protocols(headers: &mut HeaderMap) -> Option<String> {
-    let lists = headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|list| list.to_str().ok());
-    let offered = lists.flat_map(|list| list.split(',')).map(str::trim);
-    let (ours, others): (Vec<_>, Vec<_>) = offered.partition(|name| name.starts_with(PROTOCOL_PREFIX));
+    let (ours, others): (Vec<_>, Vec<_>) =
+        offered_protocols(headers).partition(|name| name.starts_with(PROTOCOL_PREFIX));
     let secret = ours.first()?[PROTOCOL_PREFIX.len()..].to_owned();
     match HeaderValue::from_str(&others.join(", ")) {
         Ok(rest) if !rest.is_empty() => headers.insert(SEC_WEBSOCKET_PROTOCOL, rest),

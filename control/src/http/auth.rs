@@ -112,11 +112,14 @@ pub fn secret(headers: &HeaderMap) -> Option<&str> {
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let bearer = text(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
     let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, secret)| secret);
-    let offered = headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|value| value.to_str().ok());
-    let offered =
-        offered.flat_map(|list| list.split(',')).find_map(|name| name.trim().strip_prefix(PROTOCOL_PREFIX));
+    let offered = offered_protocols(headers).find_map(|name| name.strip_prefix(PROTOCOL_PREFIX));
     let is_meant = headers.contains_key(AUTHORIZATION) || headers.contains_key(TOKEN_HEADER);
     bearer.or(text(TOKEN_HEADER)).or(offered).map(str::trim).or(is_meant.then_some(""))
+}
+
+pub fn offered_protocols(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let lists = headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|list| list.to_str().ok());
+    lists.flat_map(|list| list.split(',')).map(str::trim)
 }
 
 /// Leaves a request that names the admitted VM by its id, which cannot pass to another VM as a name

@@ -54,6 +54,10 @@ pub struct ProcessMemory {
 }
 
 impl ProcessMemory {
+    pub fn total(self) -> u64 {
+        self.private + self.shared
+    }
+
     pub fn of(pid: u32) -> Option<Self> {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
         Some(Self { private: field(&status, "RssAnon:")? << 10, shared: field(&status, "RssShmem:")? << 10 })

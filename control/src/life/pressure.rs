@@ -71,7 +71,7 @@ impl Growth {
         if vmm.is_frozen() {
             // Or it would pass for idle.
             vmm.activity.touch();
-        } else if vmm.memory().is_none_or(|memory| self.has_grown(vmm.pid, memory.private + memory.shared)) {
+        } else if vmm.memory().is_none_or(|memory| self.has_grown(vmm.pid, memory.total())) {
             vmm.set_frozen(true);
         }
     }

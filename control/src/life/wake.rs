@@ -24,7 +24,7 @@ impl Daemon {
         let (record, mut guest) = self.reach(vm, action).await?;
         let values = secrets::values(self, &record.settings.secrets);
         let values = values.context(format!("cannot {action} {}", record.label()))?;
-        guest.mask = self.mask(&record);
+        guest.mask = self.mask_with(&record, &values);
         guest.recorder = Some(Recorder::new(self, &guest));
         guest.env.extend(values);
         Ok(guest)

@@ -13,7 +13,7 @@ use super::{Counter, Family, Gauge, Labels};
 use crate::error::{Context, Result};
 use crate::life::host_memory::{HostMemory, ProcessMemory};
 use crate::vmm::Vmm;
-use crate::{Daemon, locked, webhooks};
+use crate::{Daemon, webhooks};
 
 const VMS_AT_ONCE: usize = 32;
 
@@ -94,7 +94,7 @@ async fn measure((id, vmm): (VmId, Arc<Vmm>)) -> Option<Running> {
     let traffic = vmm.meter.traffic();
     Some(Running {
         labels: [("vm", id.to_string())],
-        memory_bytes: ProcessMemory::of(runner).map(|memory| memory.private + memory.shared)?,
+        memory_bytes: ProcessMemory::of(runner)?.total(),
         cpu_seconds: cpu_seconds(runner)?,
         sent_bytes: traffic.sent_bytes,
         received_bytes: traffic.received_bytes,
@@ -102,8 +102,8 @@ async fn measure((id, vmm): (VmId, Arc<Vmm>)) -> Option<Running> {
 }
 
 async fn add_running_vms(page: &mut Page, daemon: &Daemon) {
-    let processes = locked(&daemon.processes).clone();
-    let all: Vec<_> = stream::iter(processes).map(measure).buffer_unordered(VMS_AT_ONCE).collect().await;
+    let all: Vec<_> =
+        stream::iter(daemon.running()).map(measure).buffer_unordered(VMS_AT_ONCE).collect().await;
     let each =
         |value: fn(&Running) -> f64| all.iter().flatten().map(move |vm| (vm.labels.clone(), value(vm)));
     let memory = all.iter().flatten().map(|vm| (vm.labels.clone(), vm.memory_bytes));

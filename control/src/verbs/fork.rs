@@ -98,7 +98,7 @@ fn made_before(daemon: &Daemon, count: u32, attempt: &Attempt) -> Result<Option<
 /// Returns how long the parent was paused.
 async fn fork_running(parent: Turn, vmm: &Vmm, children: &[Turn]) -> Result<u64> {
     let child = |turn: &Turn| {
-        let place = turn.place();
+        let place = turn.daemon.home.place(&turn.vm.folder);
         Child { socket: place.socket, dir: Some(place.dir), network: network(&turn.vm.settings.policy) }
     };
     let daemon = parent.daemon.clone();
@@ -126,7 +126,7 @@ async fn fork_at_rest(parent: &Turn, children: &[Turn]) -> Result<()> {
     let has_memory = parent.state_on_disk().await? == VmState::Suspended;
     let queues = &parent.daemon.queues;
     let overtaking = queues.overtaking(parent.vm.id.as_str());
-    let mut started = Box::pin(start_all(children, || Source::Copy { dir: parent.place().dir, has_memory }));
+    let mut started = Box::pin(start_all(children, || Source::Copy { dir: parent.dir(), has_memory }));
     tokio::select! {
         started = &mut started => return started,
         () = overtaking.begun() => {}

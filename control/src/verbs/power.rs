@@ -243,7 +243,7 @@ async fn cut_power(turn: &Turn, vmm: &Vmm) -> Result<()> {
 
 async fn discard_memory(turn: &Turn) -> Result<()> {
     let discard = || {
-        let (dir, pool) = (turn.place().dir, Pool::new(&turn.daemon.home.pool()));
+        let (dir, pool) = (turn.dir(), Pool::new(&turn.daemon.home.pool()));
         blocking(move || {
             let folder = Folder::open(&dir)?.with_pool(Some(pool));
             let mut capture = folder.load()?;

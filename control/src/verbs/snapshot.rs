@@ -65,7 +65,7 @@ pub async fn store_with(
     tell: impl FnOnce(&SnapshotRecord) -> Option<Event>,
 ) -> Result<SnapshotRecord> {
     record.has_memory = turn.process().is_some() || turn.state_on_disk().await? == VmState::Suspended;
-    let origin = turn.process().map_or(Origin::AtRest(turn.place().dir), Origin::Running);
+    let origin = turn.process().map_or(Origin::AtRest(turn.dir()), Origin::Running);
     write(&turn.daemon, origin, record, tell).await
 }
 

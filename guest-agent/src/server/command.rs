@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use ramet_protocol::agent::frame::{Frame, Kind};
 use ramet_protocol::agent::{self, Exec, Exited, Input, Program, Started, TIMED_OUT_STATUS, WindowSize};
+use ramet_protocol::limits::LISTED_COMMAND_CHARS;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::Signal;
@@ -16,8 +17,6 @@ use super::kept::Kept;
 use super::{Interest, readable};
 use crate::process::{self, Leftovers, Process, Spawned};
 
-/// How much of a command's text is listed.
-const SUMMARY_CHARS: usize = ramet_protocol::limits::LISTED_COMMAND_CHARS;
 /// More than a terminal holds unread.
 const TERMINAL_BYTES: usize = 128 << 10;
 /// How long the report of a timeout waits for the killed descendants to be gone.
@@ -106,8 +105,8 @@ impl Command {
             }
         };
         let summary = match &exec.command {
-            Program::Shell(script) => script.chars().take(SUMMARY_CHARS).collect(),
-            Program::Argv(argv) => argv.join(" ").chars().take(SUMMARY_CHARS).collect(),
+            Program::Shell(script) => script.chars().take(LISTED_COMMAND_CHARS).collect(),
+            Program::Argv(argv) => argv.join(" ").chars().take(LISTED_COMMAND_CHARS).collect(),
         };
         let id = exec.id.clone().unwrap_or_else(random_id);
         let (user, terminal, started_at_ms) = (user_of(exec).into(), exec.terminal.clone(), unix_millis());

@@ -19,15 +19,6 @@ pub enum Error {
     Unreachable(#[from] io::Error),
 }
 
-pub fn get<T: DeserializeOwned>(socket: &Path, route: &str) -> Result<T, Error> {
-    decode(exchange(socket, "GET", route, &[])?)
-}
-
-/// Pass `&()` to a route that takes no body.
-pub fn post<T: DeserializeOwned>(socket: &Path, route: &str, body: &impl Serialize) -> Result<T, Error> {
-    decode(exchange(socket, "POST", route, &serde_json::to_vec(body).map_err(io::Error::from)?)?)
-}
-
 pub fn put<T: DeserializeOwned>(socket: &Path, route: &str, body: &impl Serialize) -> Result<T, Error> {
     decode(exchange(socket, "PUT", route, &serde_json::to_vec(body).map_err(io::Error::from)?)?)
 }
