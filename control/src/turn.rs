@@ -115,7 +115,8 @@ impl Turn {
         self.daemon.record(&[self.event(kind, message)], || self.save())
     }
 
-    fn event(&self, kind: EventKind, message: Option<&str>) -> Event {
+    /// An event of this VM, for [`Daemon::record`].
+    pub fn event(&self, kind: EventKind, message: Option<&str>) -> Event {
         let is_timed = !matches!(kind, EventKind::Changed | EventKind::Crashed);
         let details = if is_timed { self.timed() } else { EventDetails::default() };
         self.daemon.event(kind, self.vm.id.as_str(), message, details)

@@ -87,8 +87,16 @@ pub(super) fn queue(daemon: &Daemon, subject: &str, wish: Wish) {
     daemon.buckets.queued.notify_one();
 }
 
+/// Takes up what the last daemon left, which may have died in the middle of a hand-over.
+pub(super) fn resume(daemon: &Daemon) -> Result<()> {
+    for vm in daemon.database.unconfirmed_releases()? {
+        queue(daemon, vm.as_str(), Wish::default());
+    }
+    daemon.database.hasten_replicas()
+}
+
 pub(super) async fn work(daemon: Arc<Daemon>) {
-    daemon.database.hasten_replicas().unwrap_or_else(log);
+    resume(&daemon).unwrap_or_else(log);
     let mut failures = 0;
     loop {
         match step(&daemon).await {

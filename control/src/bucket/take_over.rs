@@ -280,7 +280,18 @@ fn install(
                 crate::budgets::take_in(&daemon, &id, &budget)?;
             }
             daemon.database.replace_signals(&id, &record.signals)?;
-            daemon.database.hold_lease(&id, &bucket.location().to_string(), epoch)
+            state::remember(&daemon, &bucket, &id, &outline)?;
+            let opened = open_ports(&turn, &record.ports, trust, &mut notices).await;
+            turn.vm.ports.extend(opened.iter().map(|port| port.published));
+            let how = if lease.released || lease.holder.id == daemon.holder()?.id { "" } else { " by force" };
+            let at = lease.saved.as_ref().map_or("", |saved| &saved.at);
+            notices.insert(0, format!("taken over{how} from {}, as it was at {at}", shown(&lease.holder)));
+            daemon.record(&[turn.event(EventKind::Moved, Some(&notices.join("; ")))], || {
+                daemon.database.hold_lease(&id, &bucket.location().to_string(), epoch)?;
+                turn.save()
+            })?;
+            daemon.ports.keep(&id, opened);
+            Ok(())
         };
         if let Err(error) = placed.await {
             // It has not run here, so the lease can be as free as it was.
@@ -293,14 +304,6 @@ fn install(
             }
             return Err(error);
         }
-        let opened = open_ports(&turn, &record.ports, trust, &mut notices).await;
-        turn.vm.ports.extend(opened.iter().map(|port| port.published));
-        daemon.ports.keep(&id, opened);
-        state::remember(&daemon, &bucket, &id, &outline)?;
-        let how = if lease.released || lease.holder.id == daemon.holder()?.id { "" } else { " by force" };
-        let at = lease.saved.as_ref().map_or("", |saved| &saved.at);
-        notices.insert(0, format!("taken over{how} from {}, as it was at {at}", shown(&lease.holder)));
-        turn.save_with(EventKind::Moved, Some(&notices.join("; ")))?;
         daemon.stored_more.notify_one();
         daemon.database.sync().await?;
         crate::durable::triggers::after_suspend(&turn).await;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use ramet_bucket::{Bucket, Lease, Push, Saved};
-use ramet_protocol::api::{Code, EventKind, PushVm, Pushed, SnapshotId, VmId, VmState};
+use ramet_protocol::api::{Code, EventDetails, EventKind, PushVm, Pushed, SnapshotId, VmId, VmState};
 use ramet_snapshot::{Folder, Outline};
 use serde::{Deserialize, Serialize};
 
@@ -198,14 +198,20 @@ async fn publish(
         let released = released && (news.is_at_rest || old.released);
         let new = Lease { released, deleted: false, name: vm.name.clone(), saved, ..old.clone() };
         if (version.is_some() && new == old) || bucket.write_lease(&vm.id, &new, version.as_ref()).await? {
-            if released && !old.released {
-                let message = format!("it is in {}, and any daemon there may take it over", record.bucket);
-                daemon.announce(EventKind::Moved, vm.id.as_str(), Some(&message));
-            }
-            return Ok(());
+            return if released { note_offer(daemon, &vm.id, &record) } else { Ok(()) };
         }
     }
     Err(contested())
+}
+
+/// Records that the bucket offers the VM to other daemons, unless that is known.
+fn note_offer(daemon: &Daemon, vm: &VmId, record: &LeaseRecord) -> Result<()> {
+    if record.is_offered {
+        return Ok(());
+    }
+    let message = format!("it is in {}, and any daemon there may take it over", record.bucket);
+    let event = daemon.event(EventKind::Moved, vm.as_str(), Some(&message), EventDetails::default());
+    daemon.record(&[event], || daemon.database.mark_offered(vm))
 }
 
 /// For a VM that is no longer here. It leaves the bucket if it was deleted, unless it was pushed there

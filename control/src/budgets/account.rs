@@ -114,6 +114,16 @@ impl Account {
         save: Save,
         change: impl FnOnce(&mut State) -> (T, Option<Event>),
     ) -> T {
+        self.write_together(save, change, || Ok(()))
+    }
+
+    /// As [`Self::write_with`]. What `also` writes to the database shares the transaction.
+    pub fn write_together<T>(
+        self: &Arc<Self>,
+        save: Save,
+        change: impl FnOnce(&mut State) -> (T, Option<Event>),
+        also: impl FnOnce() -> Result<()>,
+    ) -> T {
         let mut state = locked(&self.state);
         let (result, event) = change(&mut state);
         state.unsaved_events.extend(event);
@@ -121,20 +131,20 @@ impl Account {
         let reached = state.book.reached();
         let is_news = self.reached.send_if_modified(|old| std::mem::replace(old, reached) != reached);
         if save == Save::Now || is_news || state.saved_at.elapsed() >= SAVE_INTERVAL {
-            let _ = self.store(&mut state);
+            let _ = self.store(&mut state, also);
         }
         result
     }
 
     /// Returns once the budget as it is now would survive a power cut.
     pub async fn save_durably(self: &Arc<Self>) -> Result<()> {
-        self.store(&mut locked(&self.state))?;
+        self.store(&mut locked(&self.state), || Ok(()))?;
         self.daemon.database.sync().await
     }
 
-    fn store(self: &Arc<Self>, state: &mut State) -> Result<()> {
+    fn store(self: &Arc<Self>, state: &mut State, also: impl FnOnce() -> Result<()>) -> Result<()> {
         state.saved_at = Instant::now();
-        let save = || self.daemon.database.save_book(&self.id, &state.book);
+        let save = || self.daemon.database.save_book(&self.id, &state.book).and_then(|()| also());
         let saved =
             self.daemon.record(&state.unsaved_events, save).inspect(|()| state.unsaved_events.clear());
         let mut unsaved = locked(&self.daemon.budgets.unsaved);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ramet_protocol::amount::Money;
-use ramet_protocol::api::{BudgetKind, VmId};
+use ramet_protocol::api::{BudgetKind, Event, VmId};
 use ramet_protocol::net::counter;
 use ramet_protocol::vmm::{EXIT_FILE, Status};
 use tokio::time::Instant;
@@ -118,8 +118,9 @@ impl Tab {
         is_over.then(|| refusal(&reached.reason(), &self.label, reached.kind))
     }
 
-    pub fn spend(&self, amount: Money) {
-        self.account.write(Save::Now, |state| state.book.spend(amount));
+    /// The charge is stored in one transaction with `event`, and with what `also` writes.
+    pub fn spend(&self, amount: Money, event: Option<Event>, also: impl FnOnce() -> Result<()>) {
+        self.account.write_together(Save::Now, |state| (state.book.spend(amount), event), also);
     }
 
     pub async fn save_durably(&self) -> Result<()> {

@@ -11,14 +11,19 @@ use crate::locked;
 pub async fn spend(caller: &Caller, id: CallId, amount: Money, note: Option<String>) -> Result<Answer> {
     let Caller { daemon, vm, vmm, .. } = caller;
     let tab = vmm.meter.tab.get();
-    // It awaits nothing, so the charge and the answer are stored one right after the other.
     let charge = async {
-        if locked(&vmm.line.state).spent_events.take().is_ok() {
+        let has_event = locked(&vmm.line.state).spent_events.take().is_ok();
+        let event = has_event.then(|| {
             let message = note.map_or(amount.to_string(), |note| format!("{amount}: {note}"));
             let details = EventDetails { amount: Some(amount), ..EventDetails::default() };
-            daemon.announce_with(EventKind::Spent, vm.as_str(), Some(&message), details);
+            daemon.event(EventKind::Spent, vm.as_str(), Some(&message), details)
+        });
+        // Stored apart from its answer, a call that comes again after a crash would be charged again.
+        let answer = || daemon.database.add_answer(vm, id, &Answer::Done);
+        match tab {
+            Some(tab) => tab.spend(amount, event, answer),
+            None => daemon.record(event.as_slice(), answer)?,
         }
-        tab.iter().for_each(|tab| tab.spend(amount));
         vmm.activity.touch();
         Ok(Answer::Done)
     };

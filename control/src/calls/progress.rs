@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use ramet_protocol::agent::{Answer, CallId};
-use ramet_protocol::api::{EventDetails, EventKind, VmProgress};
+use ramet_protocol::api::{Event, EventDetails, EventKind, VmProgress};
 use ramet_protocol::limits::MAX_EVENT_MESSAGE_CHARS;
 
 use super::Caller;
 use crate::database::now;
 use crate::error::Result;
-use crate::locked;
+use crate::{locked, log};
 
 /// It awaits nothing, so reports keep their order.
 pub fn report(caller: &Caller, id: CallId, percent: Option<u8>, message: Option<String>) -> Result<Answer> {
@@ -20,11 +20,17 @@ pub fn report(caller: &Caller, id: CallId, percent: Option<u8>, message: Option<
             text.chars().take(MAX_EVENT_MESSAGE_CHARS).collect::<String>().replace(char::is_control, " ")
         });
         let report = VmProgress { percent, message, time: now() };
-        daemon.database.set_progress(vm, &report)?;
-        locked(&vmm.line.state).unannounced = Some(report);
-        announce(caller);
+        let event = {
+            let mut state = locked(&vmm.line.state);
+            let is_due = state.progress_events.take().is_ok();
+            state.unannounced = (!is_due).then(|| report.clone());
+            is_due.then(|| event_of(caller, &report))
+        };
+        daemon.record(event.as_slice(), || {
+            daemon.database.set_progress(vm, &report)?;
+            daemon.database.add_answer(vm, id, &Answer::Done)
+        })?;
         vmm.activity.touch();
-        daemon.database.add_answer(vm, id, &Answer::Done)?;
     }
     Ok(Answer::Done)
 }
@@ -37,9 +43,13 @@ pub fn announce(caller: &Caller) -> Option<Duration> {
     if let Err(delay) = state.progress_events.take() {
         return Some(delay);
     }
-    let VmProgress { percent, message, .. } = state.unannounced.take()?;
+    let report = state.unannounced.take()?;
     drop(state);
-    let details = EventDetails { percent, ..EventDetails::default() };
-    caller.daemon.announce_with(EventKind::Progress, caller.vm.as_str(), message.as_deref(), details);
+    caller.daemon.record(&[event_of(caller, &report)], || Ok(())).unwrap_or_else(log);
     None
+}
+
+fn event_of(caller: &Caller, report: &VmProgress) -> Event {
+    let details = EventDetails { percent: report.percent, ..EventDetails::default() };
+    caller.daemon.event(EventKind::Progress, caller.vm.as_str(), report.message.as_deref(), details)
 }

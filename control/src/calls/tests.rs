@@ -2,7 +2,7 @@
 
 use ramet_protocol::agent::frame::{self, HEADER_BYTES};
 use ramet_protocol::agent::{Reply, Request, Wait};
-use ramet_protocol::api::{EventKind, SignalVm, SignaledVm};
+use ramet_protocol::api::{BudgetKind, EventKind, SignalVm, SignaledVm};
 use ramet_protocol::limits::{GUEST_EVENT_RATE, MAX_SIGNAL_DATA_BYTES, MAX_SIGNALS, MAX_WAITS};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -10,6 +10,7 @@ use tokio::net::UnixStream;
 use super::*;
 use crate::attempt::Attempt;
 use crate::database::VmRecord;
+use crate::database::tests::refuse_events;
 use crate::locked;
 use crate::ports::tests::{add_vm, daemon};
 
@@ -218,4 +219,26 @@ async fn no_secret_in_a_call_or_a_signals_name_is_shown_or_recorded() {
     let events = guest.daemon.database.events(None, 0, 1000, true).unwrap().events;
     let all = serde_json::json!([described, events]).to_string();
     assert_eq!((all.matches("***").count(), all.contains("hunt")), (6, false), "{all}");
+}
+
+#[tokio::test]
+async fn a_call_is_stored_with_its_event_and_its_answer_or_not_at_all() {
+    let mut guest = Guest::new().await;
+    let (daemon, vm) = (guest.daemon.clone(), guest.vm.id.clone());
+    let spend = || Call::Spend { amount: "2".parse().unwrap(), note: None };
+    refuse_events(&daemon.database, true);
+    for (id, call) in [(1, spend()), (2, report(2)), (3, wait(None))] {
+        assert!(matches!(guest.call(id, call).await, Answer::Failed(_)));
+        assert_eq!(daemon.database.answer(&vm, id).unwrap(), None);
+    }
+    assert_eq!((guest.described().progress, guest.described().waiting_for), (None, vec![]));
+
+    let limits = serde_json::from_str(r#"{"cost": "5"}"#).unwrap();
+    crate::budgets::give(&daemon, &vm, &limits).unwrap();
+    let stored = || daemon.database.book(&vm).unwrap().unwrap().used(BudgetKind::Cost);
+    assert!(matches!(guest.call(4, spend()).await, Answer::Failed(_)));
+    assert_eq!(stored(), 0);
+    refuse_events(&daemon.database, false);
+    assert_eq!(guest.call(4, spend()).await, Answer::Done);
+    assert_eq!((stored(), guest.events(EventKind::Spent).len()), (2_000_000_000, 1));
 }

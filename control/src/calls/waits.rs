@@ -7,7 +7,7 @@ use ramet_protocol::api::{EventDetails, EventKind};
 use ramet_protocol::limits::MAX_WAITS;
 
 use super::Caller;
-use crate::database::unix_millis;
+use crate::database::{Urgency, unix_millis};
 use crate::error::{Error, Result};
 use crate::locked;
 
@@ -25,10 +25,13 @@ pub fn begin(caller: &Caller, id: CallId, wait: Wait) -> Result<Option<Answer>> 
     if state.waits.len() >= MAX_WAITS || daemon.database.wait_count(vm)? >= 2 * MAX_WAITS {
         return Err(Error::bad_request(format!("a VM has at most {MAX_WAITS} waits at once")));
     }
-    if daemon.database.add_wait(vm, id, &wait.name)? && state.waiting_events.take().is_ok() {
-        let details = EventDetails { name: Some(wait.name.clone()), ..EventDetails::default() };
-        daemon.announce_with(EventKind::Waiting, vm.as_str(), None, details);
-    }
+    daemon.database.transaction(Urgency::Ordinary, || {
+        if daemon.database.add_wait(vm, id, &wait.name)? && state.waiting_events.take().is_ok() {
+            let details = EventDetails { name: Some(wait.name.clone()), ..EventDetails::default() };
+            daemon.record(&[daemon.event(EventKind::Waiting, vm.as_str(), None, details)], || Ok(()))?;
+        }
+        Ok(())
+    })?;
     state.waits.push((id, wait));
     vmm.activity.touch();
     vmm.activity.rules_changed.notify_one();

@@ -23,6 +23,8 @@ pub struct LeaseRecord {
     pub starts: u64,
     /// Whether `vm push` gave it up, and not replication.
     pub is_pushed: bool,
+    /// Whether the bucket is known to say that it is released.
+    pub is_offered: bool,
 }
 
 impl Database {
@@ -44,6 +46,7 @@ impl Database {
                 epoch: row.get("epoch")?,
                 starts: row.get("starts")?,
                 is_pushed: row.get("is_pushed")?,
+                is_offered: row.get("is_offered")?,
             })
         });
         Ok(found?.pop())
@@ -53,7 +56,7 @@ impl Database {
     pub fn hold_lease(&self, vm: &VmId, bucket: &str, epoch: u64) -> Result<()> {
         let upsert = "INSERT INTO leases (vm, bucket, standing, epoch) VALUES (?1, ?2, 'held', ?3)
                       ON CONFLICT DO UPDATE SET bucket = ?2, standing = 'held', epoch = ?3, starts = starts + 1,
-                                                is_pushed = 0";
+                                                is_pushed = 0, is_offered = 0";
         self.changes(upsert, (vm.as_str(), bucket, epoch)).map(drop)
     }
 
@@ -67,6 +70,16 @@ impl Database {
     /// False if the lease has not been given up.
     pub fn mark_pushed(&self, vm: &VmId) -> Result<bool> {
         self.changes("UPDATE leases SET is_pushed = 1 WHERE vm = ? AND standing = 'released'", [vm.as_str()])
+    }
+
+    pub fn mark_offered(&self, vm: &VmId) -> Result<()> {
+        self.changes("UPDATE leases SET is_offered = 1 WHERE vm = ?", [vm.as_str()]).map(drop)
+    }
+
+    /// The VMs whose lease was given up here, with no word yet from the bucket.
+    pub fn unconfirmed_releases(&self) -> Result<Vec<VmId>> {
+        let query = "SELECT vm FROM leases WHERE standing = 'released' AND NOT is_offered";
+        self.rows(query, [], |row| parsed(row, "vm"))
     }
 
     /// For a record that was just begun, of a lease that was not.

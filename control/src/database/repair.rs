@@ -180,8 +180,8 @@ fn restore_lease(connection: &Connection, vm: &VmId, lease: &LeaseCopy) -> Resul
     let LeaseCopy { holder, bucket, standing, epoch, is_pushed } = lease;
     // The bucket knows this daemon by its old id.
     connection.execute("UPDATE holder SET id = ? WHERE NOT EXISTS (SELECT 1 FROM leases)", [holder])?;
-    let insert =
-        "INSERT OR IGNORE INTO leases (vm, bucket, standing, epoch, is_pushed) VALUES (?, ?, ?, ?, ?)";
+    let insert = "INSERT OR IGNORE INTO leases (vm, bucket, standing, epoch, is_pushed, is_offered)
+                  VALUES (?1, ?2, ?3, ?4, ?5, ?3 = 'released')";
     connection.execute(insert, (vm.as_str(), bucket, standing, epoch, is_pushed))?;
     Ok(())
 }

@@ -23,3 +23,7 @@ CREATE TABLE expired_tokens (
     identity TEXT NOT NULL,
     hash     TEXT NOT NULL
 ) STRICT;
+
+-- Whether the bucket is known to say that the lease is released. It is set together with the `moved` event.
+ALTER TABLE leases ADD COLUMN is_offered INTEGER NOT NULL DEFAULT 0;
+UPDATE leases SET is_offered = 1 WHERE standing = 'released';

@@ -8,6 +8,13 @@ pub fn order_of_eviction(database: &Database) -> Vec<String> {
     database.evictable(i8::MIN..=i8::MAX).unwrap().into_iter().map(|victim| victim.id).collect()
 }
 
+/// While `refused`, every transaction fails at its first event, as if the daemon had died there.
+pub fn refuse_events(database: &Database, refused: bool) {
+    let refuse =
+        "CREATE TEMP TRIGGER refuse BEFORE INSERT ON events BEGIN SELECT RAISE(ABORT, 'refused'); END";
+    database.lock().execute_batch(if refused { refuse } else { "DROP TRIGGER refuse" }).unwrap();
+}
+
 pub fn vm(name: &str) -> VmRecord {
     let env = [("A".to_owned(), "b 'c'".to_owned())].into();
     let settings = Settings {

@@ -1,5 +1,5 @@
 use futures_util::future::join_all;
-use ramet_protocol::api::{PullVm, PushVm, SignalVm, Vm};
+use ramet_protocol::api::{EventKind, PullVm, PushVm, SignalVm, Vm};
 
 use super::*;
 use crate::attempt::Attempt;
@@ -143,4 +143,31 @@ async fn a_delete_leaves_a_vm_in_the_bucket_only_if_it_was_pushed() {
         let left = host.daemon.own_bucket().await.unwrap().lease(&id).await.unwrap();
         assert_eq!(left.map(|(lease, _)| lease.saved.is_some()), is_pushed.then_some(true));
     }
+}
+
+#[tokio::test]
+async fn no_move_is_left_without_its_event() {
+    let [first, second] = hosts("");
+    let id = first.add_vm();
+    let moves = |host: &Host| {
+        let events = host.daemon.database.events(Some(id.as_str()), 0, 100, true).unwrap().events;
+        events.iter().filter(|event| event.kind == EventKind::Moved).count()
+    };
+    records::refuse_events(&first.daemon.database, true);
+    let wish = vms::Save { hand_over: true, ..vms::Save::default() };
+    assert!(vms::save(&first.daemon, &id, wish).await.is_err());
+    records::refuse_events(&first.daemon.database, false);
+    for _restart in 0..2 {
+        replicate::resume(&first.daemon).unwrap();
+        first.replicate().await;
+        assert_eq!(moves(&first), 1);
+    }
+
+    records::refuse_events(&second.daemon.database, true);
+    assert!(second.take(&id, false).await.is_err());
+    assert!(second.may_start(&id).await.is_err());
+    records::refuse_events(&second.daemon.database, false);
+    second.take(&id, false).await.unwrap();
+    second.may_start(&id).await.unwrap();
+    assert_eq!(moves(&second), 1);
 }
