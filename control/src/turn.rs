@@ -161,6 +161,14 @@ impl Turn {
         wishes.unwrap_or_default()
     }
 
+    /// As [`Self::hear_wishes`], for a suspend that can wait until a frozen guest runs again.
+    pub async fn wait_for_wishes(&mut self) -> Wishes {
+        if let Some(vmm) = self.process() {
+            vmm.until_thawed().await;
+        }
+        self.hear_wishes().await
+    }
+
     /// Makes this the VM's process. If it ends by itself, the record follows.
     pub fn take_process(&self, vmm: Arc<Vmm>) {
         let (daemon, id) = (&self.daemon, &self.vm.id);

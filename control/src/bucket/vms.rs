@@ -53,7 +53,7 @@ pub async fn push(daemon: &Arc<Daemon>, vm: &str, request: PushVm) -> Result<Pus
         let target = id.clone();
         let rested = daemon.carry_out(|daemon| async move {
             let mut turn = daemon.turn(target.as_str()).await?;
-            turn.hear_wishes().await;
+            turn.wait_for_wishes().await;
             power::put_to_sleep(&mut turn, Some("it is being pushed")).await
         });
         rested.await?;

@@ -143,9 +143,8 @@ async fn take_steps(turn: &mut Turn, verb: Verb) -> Result<bool> {
                 discard_memory(turn).await?;
                 rest_killed(turn).await
             }
-            (Step::Suspend, Some(vmm)) => {
-                vmm.until_thawed().await;
-                turn.hear_wishes().await;
+            (Step::Suspend, Some(_)) => {
+                turn.wait_for_wishes().await;
                 put_to_sleep(turn, None).await
             }
             (Step::ShutDown, Some(vmm)) => {

@@ -33,10 +33,7 @@ async fn suspend(daemon: &Arc<Daemon>, id: &VmId) -> Result<Option<VmId>> {
             Err(_) if daemon.database.vm(id.as_str())?.is_none() => return Ok(None),
             turn => turn?,
         };
-        if let Some(vmm) = turn.process() {
-            vmm.until_thawed().await;
-        }
-        let wishes = turn.hear_wishes().await;
+        let wishes = turn.wait_for_wishes().await;
         turn.vm.alarms.at_once = wishes.keep_awake || turn.vm.settings.life.idle_timeout_seconds.is_none();
         match power::put_to_sleep(&mut turn, Some(FOR_SHUTDOWN)).await {
             // A kill or a delete has gone ahead.

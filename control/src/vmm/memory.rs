@@ -127,3 +127,47 @@ impl Vmm {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::home::Home;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// This process stands for the VMM.
+    fn vmm(home: &tempfile::TempDir) -> Arc<Vmm> {
+        Vmm::watch(std::process::id(), Home::at(home.path()).unwrap().place("vm"), 1).unwrap()
+    }
+
+    async fn freeze_for(vmm: &Vmm, time: Duration) {
+        vmm.set_frozen(true);
+        sleep(time).await;
+        vmm.set_frozen(false);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_wait_for_a_thaw_ends_with_the_thaw_or_after_as_long_as_a_flush() {
+        let home = tempfile::tempdir().unwrap();
+        let vmm = vmm(&home);
+        for (frozen, waited) in [(3, 3), (10 * GUEST_FLUSH_SECONDS, GUEST_FLUSH_SECONDS)] {
+            let began = Instant::now();
+            let wait = async {
+                vmm.until_thawed().await;
+                began.elapsed().as_secs()
+            };
+            assert_eq!(tokio::join!(biased; freeze_for(&vmm, Duration::from_secs(frozen)), wait).1, waited);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_guest_that_the_host_held_up_for_a_while_is_not_blamed_for_being_late() {
+        let home = tempfile::tempdir().unwrap();
+        let vmm = vmm(&home);
+        assert!(vmm.noting_holds(sleep(SECOND)).await.1.is_none());
+        let (_, hold) = vmm.noting_holds(freeze_for(&vmm, SECOND)).await;
+        assert_eq!(hold.unwrap().code, Code::WrongState);
+    }
+}
