@@ -176,8 +176,9 @@ impl Turn {
         vmm.meter.limit(&self.vm.settings.policy.rate_limits);
         locked(&daemon.processes).insert(id.clone(), vmm.clone());
         daemon.ledger.enter(&self.vm);
-        vmm.line.open(daemon, &self.vm);
         crate::budgets::follow(daemon, &self.vm, &vmm);
+        // Only now, or a spend that is waiting would find no budget.
+        vmm.line.open(daemon, &self.vm);
         tokio::spawn(idle::watch(daemon.clone(), id.clone(), vmm.clone()));
         tokio::spawn(triggers::keep_time(daemon.clone(), id.clone(), vmm.clone()));
         history::follow(self, vmm.clone());

@@ -141,7 +141,7 @@ async fn carry_out(daemon: &Arc<Daemon>, job: &Replica) -> Result<()> {
     let done = match (job.subject.parse::<VmId>(), job.subject.parse::<SnapshotId>()) {
         (Ok(vm), _) if daemon.database.vm(vm.as_str())?.is_none() => vms::forget(daemon, &vm).await,
         (Ok(vm), _) => {
-            let wish = Save { snapshot: job.snapshot.clone(), hand_over: job.hand_over, resend: false };
+            let wish = Save { snapshot: job.snapshot.clone(), hand_over: job.hand_over, ..Save::default() };
             vms::save(daemon, &vm, wish).await.map(drop)
         }
         (_, Ok(snapshot)) => replicate_snapshot(daemon, &snapshot, job.remove).await,

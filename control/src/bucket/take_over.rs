@@ -142,13 +142,12 @@ async fn bring(daemon: &Arc<Daemon>, id: &VmId, force: bool) -> Result<Vec<Strin
             }
             None if is_here && force => {
                 let _right = daemon.right_to_lease(id).await;
-                let taken = take_lease(daemon, &bucket, id, &lease, &version).await?;
-                taken
-                    .map(|epoch| database.hold_lease(id, &bucket.location().to_string(), epoch))
-                    .transpose()?
-                    .map(|()| {
-                        vec!["the bucket has no state of it, so the copy that was here goes on".to_owned()]
-                    })
+                let Some(epoch) = take_lease(daemon, &bucket, id, &lease, &version).await? else { continue };
+                let notice = "the bucket has no state of it, so the copy that was here goes on";
+                let message = format!("taken over by force from {}; {notice}", shown(&lease.holder));
+                let event = daemon.event(EventKind::Moved, id.as_str(), Some(&message), Default::default());
+                daemon.record(&[event], || database.hold_lease(id, &bucket.location().to_string(), epoch))?;
+                Some(vec![notice.to_owned()])
             }
             // Its start says why not.
             None if is_here => return Ok(Vec::new()),

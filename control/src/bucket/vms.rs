@@ -41,6 +41,8 @@ pub(super) struct Save {
     /// What stands for the VM if it is running.
     pub snapshot: Option<SnapshotId>,
     pub hand_over: bool,
+    /// Whether `vm push` asks for it, and not replication.
+    pub is_push: bool,
     pub resend: bool,
 }
 
@@ -57,8 +59,12 @@ pub async fn push(daemon: &Arc<Daemon>, vm: &str, request: PushVm) -> Result<Pus
             power::put_to_sleep(&mut turn, Some("it is being pushed")).await
         });
         rested.await?;
-        let saved =
-            save(&daemon, &id, Save { snapshot: None, hand_over: true, resend: request.resend }).await;
+        let saved = save(
+            &daemon,
+            &id,
+            Save { snapshot: None, hand_over: true, is_push: true, resend: request.resend },
+        )
+        .await;
         let is_released = daemon.database.mark_pushed(&id)?;
         daemon.database.sync().await?;
         match saved {
@@ -84,7 +90,8 @@ pub(super) async fn save(daemon: &Arc<Daemon>, id: &VmId, wish: Save) -> Result<
     let turn = daemon.turn(id.as_str()).await?;
     let (vm, seen, dir) = (turn.vm.clone(), enrol(daemon, &bucket, id)?, turn.dir());
     // The disk of a VM that has crashed is worth less than its last checkpoint.
-    let is_at_rest = vm.state != VmState::Running && (wish.hand_over || !vm.interrupted);
+    let is_leaving = wish.hand_over || seen.standing == Standing::Released;
+    let is_at_rest = vm.state != VmState::Running && (is_leaving || !vm.interrupted);
     let capture =
         if is_at_rest { Some(blocking(move || Ok(Folder::open(&dir)?.load()?)).await?) } else { None };
     drop(turn);
@@ -125,7 +132,7 @@ pub(super) async fn save(daemon: &Arc<Daemon>, id: &VmId, wish: Save) -> Result<
         let signals = daemon.database.untaken_signals(id)?;
         let record = Portable { settings, created_at, parent_id, ports, alarms, data_bytes, budget, signals };
         let saved = Saved { state, at, record: serde_json::to_string(&record).map_err(Error::internal)? };
-        let news = News { saved: Some(saved), is_at_rest, hand_over: wish.hand_over };
+        let news = News { saved: Some(saved), is_at_rest, hand_over: wish.hand_over, is_push: wish.is_push };
         promptly(daemon, publish(daemon, push.bucket(), &vm, &seen, news)).await?;
         pushed = push.end().await;
     } else {
@@ -171,6 +178,7 @@ struct News {
     /// Whether `saved` is the VM itself, and not a snapshot of it.
     is_at_rest: bool,
     hand_over: bool,
+    is_push: bool,
 }
 
 async fn publish(
@@ -188,7 +196,7 @@ async fn publish(
         };
         let (old, version) = read_own(daemon, bucket, &vm.id, &record).await?;
         let released = record.standing == Standing::Released
-            || (news.is_at_rest && news.hand_over && database.release_lease(&vm.id, seen)?);
+            || (news.is_at_rest && news.hand_over && database.release_lease(&vm.id, seen, news.is_push)?);
         if released {
             database.sync().await?;
         }
@@ -198,17 +206,15 @@ async fn publish(
         let released = released && (news.is_at_rest || old.released);
         let new = Lease { released, deleted: false, name: vm.name.clone(), saved, ..old.clone() };
         if (version.is_some() && new == old) || bucket.write_lease(&vm.id, &new, version.as_ref()).await? {
-            return if released { note_offer(daemon, &vm.id, &record) } else { Ok(()) };
+            let is_news = released && !(old.released && record.is_offered);
+            return if is_news { note_offer(daemon, &vm.id, &record) } else { Ok(()) };
         }
     }
     Err(contested())
 }
 
-/// Records that the bucket offers the VM to other daemons, unless that is known.
+/// Records that the bucket offers the VM to other daemons.
 fn note_offer(daemon: &Daemon, vm: &VmId, record: &LeaseRecord) -> Result<()> {
-    if record.is_offered {
-        return Ok(());
-    }
     let message = format!("it is in {}, and any daemon there may take it over", record.bucket);
     let event = daemon.event(EventKind::Moved, vm.as_str(), Some(&message), EventDetails::default());
     daemon.record(&[event], || daemon.database.mark_offered(vm))

@@ -1,10 +1,13 @@
 //! A budget that is in use: one copy in memory for all who share it, written through to the database.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use ramet_protocol::agent::{Answer, CallId};
+use ramet_protocol::amount::Money;
 use ramet_protocol::api::{BudgetKind, Code, Event, EventDetails, EventKind, VmId};
+use ramet_protocol::limits::MAX_OPEN_CALLS;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -40,6 +43,8 @@ pub struct State {
     pending: BTreeMap<BudgetKind, u64>,
     /// They wait for the book to be stored.
     unsaved_events: Vec<Event>,
+    /// The guests' calls that the book has been charged for, whose answers wait likewise.
+    unsaved_calls: VecDeque<(VmId, CallId)>,
     saved_at: Instant,
 }
 
@@ -79,6 +84,7 @@ impl Daemon {
                 book,
                 pending: BTreeMap::new(),
                 unsaved_events: Vec::new(),
+                unsaved_calls: VecDeque::new(),
                 saved_at: Instant::now(),
             }),
         });
@@ -114,16 +120,6 @@ impl Account {
         save: Save,
         change: impl FnOnce(&mut State) -> (T, Option<Event>),
     ) -> T {
-        self.write_together(save, change, || Ok(()))
-    }
-
-    /// As [`Self::write_with`]. What `also` writes to the database shares the transaction.
-    pub fn write_together<T>(
-        self: &Arc<Self>,
-        save: Save,
-        change: impl FnOnce(&mut State) -> (T, Option<Event>),
-        also: impl FnOnce() -> Result<()>,
-    ) -> T {
         let mut state = locked(&self.state);
         let (result, event) = change(&mut state);
         state.unsaved_events.extend(event);
@@ -131,22 +127,46 @@ impl Account {
         let reached = state.book.reached();
         let is_news = self.reached.send_if_modified(|old| std::mem::replace(old, reached) != reached);
         if save == Save::Now || is_news || state.saved_at.elapsed() >= SAVE_INTERVAL {
-            let _ = self.store(&mut state, also);
+            let _ = self.store(&mut state);
         }
         result
     }
 
+    /// Charges a guest's call once. Its event and its answer are stored with the charge, so a call that comes
+    /// again after a crash is either known or was never counted.
+    pub fn spend(self: &Arc<Self>, vm: &VmId, call: CallId, amount: Money, event: Option<Event>) {
+        self.write_with(Save::Now, |state| {
+            let call = (vm.clone(), call);
+            if state.unsaved_calls.contains(&call) {
+                return ((), None);
+            }
+            if state.unsaved_calls.len() >= MAX_OPEN_CALLS {
+                state.unsaved_calls.pop_front();
+            }
+            state.unsaved_calls.push_back(call);
+            (state.book.spend(amount), event)
+        });
+    }
+
     /// Returns once the budget as it is now would survive a power cut.
     pub async fn save_durably(self: &Arc<Self>) -> Result<()> {
-        self.store(&mut locked(&self.state), || Ok(()))?;
+        self.store(&mut locked(&self.state))?;
         self.daemon.database.sync().await
     }
 
-    fn store(self: &Arc<Self>, state: &mut State, also: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn store(self: &Arc<Self>, state: &mut State) -> Result<()> {
         state.saved_at = Instant::now();
-        let save = || self.daemon.database.save_book(&self.id, &state.book).and_then(|()| also());
-        let saved =
-            self.daemon.record(&state.unsaved_events, save).inspect(|()| state.unsaved_events.clear());
+        let database = &self.daemon.database;
+        let saved = self.daemon.record(&state.unsaved_events, || {
+            for (vm, call) in &state.unsaved_calls {
+                database.add_answer(vm, *call, &Answer::Done)?;
+            }
+            database.save_book(&self.id, &state.book)
+        });
+        if saved.is_ok() {
+            state.unsaved_events.clear();
+            state.unsaved_calls.clear();
+        }
         let mut unsaved = locked(&self.daemon.budgets.unsaved);
         match &saved {
             Ok(()) => drop(unsaved.remove(&self.id)),

@@ -1,13 +1,14 @@
 //! Giving a VM a budget, and changing one.
 
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use ramet_protocol::api::{Budget, BudgetKind, ChangeBudget, Code, EventKind, VmId};
+use ramet_protocol::api::{Budget, BudgetKind, ChangeBudget, Code, Event, EventKind, VmId};
 
 use super::account::Save;
 use super::{Book, Statement};
-use crate::database::unix_millis;
+use crate::database::{Urgency, unix_millis};
 use crate::error::{Context, Error, Result};
 use crate::life::admission::has_room;
 use crate::verbs::power;
@@ -17,21 +18,30 @@ const WAKES_AT_ONCE: usize = 8;
 
 /// For a VM that is recorded and has no budget. Those who get it are charged from now on.
 pub fn give(daemon: &Arc<Daemon>, vm: &VmId, limits: &ChangeBudget) -> Result<()> {
+    give_with(daemon, vm, limits, &[]).map(drop)
+}
+
+/// As [`give`]. Returns whether the VM got a budget, with which `events` were then stored.
+fn give_with(daemon: &Arc<Daemon>, vm: &VmId, limits: &ChangeBudget, events: &[Event]) -> Result<bool> {
     if !limits.sets_anything() {
-        return Ok(());
+        return Ok(false);
     }
     let mut book = Book::default();
     book.change(limits);
     book.settle(unix_millis());
+    let members = daemon.database.transaction(Urgency::Ordinary, || {
+        let members = daemon.database.add_budget(vm, &book)?;
+        daemon.record(if members.is_empty() { &[] } else { events }, || Ok(members))
+    })?;
     // A start takes its process and then looks for a budget, so one of the two sees the other.
-    for id in daemon.database.add_budget(vm, &book)? {
-        if let Some(vmm) = daemon.process(&id)
+    for id in &members {
+        if let Some(vmm) = daemon.process(id)
             && let Some(member) = daemon.database.vm(id.as_str())?
         {
             super::open_tab(daemon, &member, &vmm, true)?;
         }
     }
-    Ok(())
+    Ok(!members.is_empty())
 }
 
 /// For a VM at rest that has come from another host. Where others here share its budget, their
@@ -51,11 +61,11 @@ pub async fn change(daemon: Arc<Daemon>, vm: String, change: ChangeBudget) -> Re
     let vm = daemon.vm(&vm)?;
     let changed = async {
         change.check().map_err(Error::bad_request)?;
-        give(&daemon, &vm.id, &change)?;
-        let Some(account) = daemon.account(&vm.id)? else { return Ok(Budget::default()) };
         let event =
             daemon.event(EventKind::Changed, vm.id.as_str(), Some(&summary(&change)), Default::default());
-        account.write_with(Save::Now, |state| (state.book.change(&change), Some(event)));
+        let is_first = give_with(&daemon, &vm.id, &change, from_ref(&event))?;
+        let Some(account) = daemon.account(&vm.id)? else { return Ok(Budget::default()) };
+        account.write_with(Save::Now, |state| (state.book.change(&change), (!is_first).then_some(event)));
         account.changed.send_replace(());
         account.tell(&vm.id);
         account.save_durably().await?;

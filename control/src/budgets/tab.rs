@@ -4,6 +4,7 @@ use std::fs;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ramet_protocol::agent::CallId;
 use ramet_protocol::amount::Money;
 use ramet_protocol::api::{BudgetKind, Event, VmId};
 use ramet_protocol::net::counter;
@@ -118,9 +119,8 @@ impl Tab {
         is_over.then(|| refusal(&reached.reason(), &self.label, reached.kind))
     }
 
-    /// The charge is stored in one transaction with `event`, and with what `also` writes.
-    pub fn spend(&self, amount: Money, event: Option<Event>, also: impl FnOnce() -> Result<()>) {
-        self.account.write_together(Save::Now, |state| (state.book.spend(amount), event), also);
+    pub fn spend(&self, call: CallId, amount: Money, event: Option<Event>) {
+        self.account.spend(&self.vm, call, amount, event);
     }
 
     pub async fn save_durably(&self) -> Result<()> {

@@ -16,6 +16,7 @@ use ramet_protocol::api::{Code, Vm, VmId, VmState};
 
 use crate::Daemon;
 use crate::error::{Error, Result};
+use crate::queue::Alone;
 use crate::vmm::Vmm;
 pub use line::{Line, attend};
 
@@ -27,6 +28,13 @@ pub struct Caller {
     pub vmm: Arc<Vmm>,
     /// Whether it only builds layers.
     is_builder: bool,
+}
+
+impl Caller {
+    /// A call can come again, on a new connection, while it is still under way.
+    async fn alone_with(&self, id: CallId) -> Alone {
+        self.daemon.queues.alone(&format!("{} call {id}", self.vm)).await
+    }
 }
 
 /// Calls begin in the guest's order, and one that awaits something holds up no other. Nothing means that the
@@ -53,7 +61,7 @@ async fn dispatch(caller: &Caller, id: CallId, call: Call) -> Result<Option<Answ
 /// For a call with an effect. If it comes again it gets its first answer, unless that was an error.
 async fn once(caller: &Caller, id: CallId, act: impl Future<Output = Result<Answer>>) -> Result<Answer> {
     let Caller { daemon, vm, .. } = caller;
-    let _alone = daemon.queues.alone(&format!("{vm} call {id}")).await;
+    let _alone = caller.alone_with(id).await;
     if let Some(answer) = daemon.database.answer(vm, id)? {
         return Ok(answer);
     }

@@ -20,16 +20,13 @@ pub fn report(caller: &Caller, id: CallId, percent: Option<u8>, message: Option<
             text.chars().take(MAX_EVENT_MESSAGE_CHARS).collect::<String>().replace(char::is_control, " ")
         });
         let report = VmProgress { percent, message, time: now() };
-        let event = {
-            let mut state = locked(&vmm.line.state);
-            let is_due = state.progress_events.take().is_ok();
-            state.unannounced = (!is_due).then(|| report.clone());
-            is_due.then(|| event_of(caller, &report))
-        };
+        let is_due = locked(&vmm.line.state).progress_events.take().is_ok();
+        let event = is_due.then(|| event_of(caller, &report));
         daemon.record(event.as_slice(), || {
             daemon.database.set_progress(vm, &report)?;
             daemon.database.add_answer(vm, id, &Answer::Done)
         })?;
+        locked(&vmm.line.state).unannounced = (!is_due).then_some(report);
         vmm.activity.touch();
     }
     Ok(Answer::Done)

@@ -237,7 +237,7 @@ async fn a_call_is_stored_with_its_event_and_its_answer_or_not_at_all() {
     crate::budgets::give(&daemon, &vm, &limits).unwrap();
     let stored = || daemon.database.book(&vm).unwrap().unwrap().used(BudgetKind::Cost);
     assert!(matches!(guest.call(4, spend()).await, Answer::Failed(_)));
-    assert_eq!(stored(), 0);
+    assert_eq!((stored(), daemon.database.answer(&vm, 4).unwrap()), (0, None));
     refuse_events(&daemon.database, false);
     assert_eq!(guest.call(4, spend()).await, Answer::Done);
     assert_eq!((stored(), guest.events(EventKind::Spent).len()), (2_000_000_000, 1));

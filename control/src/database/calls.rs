@@ -13,10 +13,8 @@ impl Database {
         Ok(self.rows(query, (vm.as_str(), call.cast_signed()), |row| from_json(row, "answer"))?.pop())
     }
 
-    /// A call keeps its first answer.
     pub fn add_answer(&self, vm: &VmId, call: CallId, answer: &Answer) -> Result<()> {
-        let add = "INSERT INTO answers (vm, call, answer) SELECT id, ?2, ?3 FROM vms WHERE id = ?1
-                   AND NOT EXISTS (SELECT 1 FROM answers WHERE vm = ?1 AND call = ?2)";
+        let add = "INSERT INTO answers (vm, call, answer) SELECT id, ?2, ?3 FROM vms WHERE id = ?1";
         let forget = "DELETE FROM answers WHERE vm = ?1 AND position <=
                       (SELECT position FROM answers WHERE vm = ?1 ORDER BY position DESC LIMIT 1 OFFSET ?2)";
         self.write(|connection| {

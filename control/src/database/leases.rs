@@ -73,7 +73,8 @@ impl Database {
     }
 
     pub fn mark_offered(&self, vm: &VmId) -> Result<()> {
-        self.changes("UPDATE leases SET is_offered = 1 WHERE vm = ?", [vm.as_str()]).map(drop)
+        self.changes("UPDATE leases SET is_offered = 1 WHERE vm = ? AND standing = 'released'", [vm.as_str()])
+            .map(drop)
     }
 
     /// The VMs whose lease was given up here, with no word yet from the bucket.
@@ -96,10 +97,10 @@ impl Database {
     }
 
     /// False if the VM has started since `seen` was read.
-    pub fn release_lease(&self, vm: &VmId, seen: &LeaseRecord) -> Result<bool> {
-        let update =
-            "UPDATE leases SET standing = 'released' WHERE vm = ? AND starts = ? AND standing = 'held'";
-        self.changes(update, (vm.as_str(), seen.starts))
+    pub fn release_lease(&self, vm: &VmId, seen: &LeaseRecord, is_pushed: bool) -> Result<bool> {
+        let update = "UPDATE leases SET standing = 'released', is_pushed = ?
+                      WHERE vm = ? AND starts = ? AND standing = 'held'";
+        self.changes(update, (is_pushed, vm.as_str(), seen.starts))
     }
 
     /// False if that is no news, or if the VM has been taken back since `seen` was read.

@@ -131,7 +131,7 @@ async fn take_steps(turn: &mut Turn, verb: Verb) -> Result<bool> {
             rest_killed(turn).await?;
         } else if state != turn.vm.state {
             turn.vm.state = state;
-            turn.save()?;
+            turn.save_with(EventKind::Suspended, Some("its folder holds its memory"))?;
         }
     }
     let mut forced = false;

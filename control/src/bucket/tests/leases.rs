@@ -154,7 +154,7 @@ async fn no_move_is_left_without_its_event() {
         events.iter().filter(|event| event.kind == EventKind::Moved).count()
     };
     records::refuse_events(&first.daemon.database, true);
-    let wish = vms::Save { hand_over: true, ..vms::Save::default() };
+    let wish = vms::Save { hand_over: true, is_push: true, ..vms::Save::default() };
     assert!(vms::save(&first.daemon, &id, wish).await.is_err());
     records::refuse_events(&first.daemon.database, false);
     for _restart in 0..2 {
@@ -162,6 +162,8 @@ async fn no_move_is_left_without_its_event() {
         first.replicate().await;
         assert_eq!(moves(&first), 1);
     }
+    // It was pushed, so it stays in the bucket.
+    first.delete(&id).await;
 
     records::refuse_events(&second.daemon.database, true);
     assert!(second.take(&id, false).await.is_err());
