@@ -237,11 +237,22 @@ impl Turn {
             log(format_args!("cannot confirm the policy of {} yet: {error}", self.vm.label()));
             self.insist_on_policy(vmm.clone());
         }
-        self.take_process(vmm);
+        self.take_process(vmm.clone());
+        // The last daemon may have ended in the middle of a rollback.
+        if vmm.read_counters().await.is_none_or(|status| status.state == State::Paused) {
+            self.unpause(vmm).await;
+        }
         if self.vm.last_exit.take().is_some() {
             self.save_with(EventKind::Started, Some("it was starting when the daemon ended"))?;
         }
         Ok(())
+    }
+
+    /// Lets a paused guest go on. If its VMM does not answer, that is tried again until it does.
+    pub async fn unpause(&self, vmm: Arc<Vmm>) {
+        if vmm.seems_stuck() || vmm.unpause().await.is_err() {
+            tokio::spawn(insist_on_unpausing(self.daemon.clone(), self.vm.id.to_string(), vmm));
+        }
     }
 
     /// For a VMM that may not have the policy that is recorded.
@@ -323,6 +334,17 @@ async fn insist_on_policy(daemon: Arc<Daemon>, id: String, vmm: Arc<Vmm>) {
             && vmm.enforce(&vm.settings.policy).await.is_ok()
         {
             return log(format_args!("the policy of {} is in force", vm.label()));
+        }
+    }
+}
+
+async fn insist_on_unpausing(daemon: Arc<Daemon>, id: String, vmm: Arc<Vmm>) {
+    loop {
+        tokio::time::sleep(ENFORCE_INTERVAL).await;
+        // Another rollback may have paused it.
+        let _turn = daemon.queues.alone(&id).await;
+        if vmm.unpause().await.is_ok() {
+            return;
         }
     }
 }

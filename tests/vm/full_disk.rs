@@ -23,6 +23,8 @@ fn a_guests_write_waits_with_an_event_and_holds_up_no_pause_and_goes_on_when_the
     for verb in ["fork", "snapshot"] {
         home.refuses("POST", &format!("/v1/vms/{}/{verb}", vm.id()), json!({}), "NO_SPACE");
     }
+    let rollback = format!("/v1/vms/{}/rollback", vm.id());
+    home.refuses("POST", &rollback, json!({ "snapshotId": snapshot }), "NO_SPACE");
 
     disk.make_room();
     write.finish().ok();

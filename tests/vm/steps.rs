@@ -1,5 +1,7 @@
 //! Guarded commands and races.
 
+use std::os::unix::fs::MetadataExt;
+
 use ramet_protocol::api::{ExecResult, RaceResult};
 use ramet_tests::{Home, Vm, host, shared, wait_until};
 use rustix::process::Signal;
@@ -73,15 +75,40 @@ fn a_vm_takes_over_the_state_of_the_first_command_to_succeed_and_no_fork_is_left
     home.assert_nothing_stored();
 }
 
+fn newest_checkpoint(vm: &Vm, reason: &str) -> String {
+    let listed = shared().get(&format!("/v1/vms/snapshots?checkpoints={}", vm.id()));
+    let mut all = listed["snapshots"].as_array().unwrap().iter();
+    all.rfind(|one| one["checkpoint"]["reason"] == reason).unwrap()["id"].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn what_a_rollback_replaces_has_all_that_a_running_command_reported_and_a_disk_whose_memory_is_damaged() {
+    let vm = shared().vm();
+    let blank = vm.snapshot();
+    let mut job = vm.begin_sh("for i in $(seq 99999); do echo $i >>/root/done; echo $i; sleep 0.02; done");
+    job.line();
+    vm.attempt("rollback", &[&blank]).ok();
+    let reported: u32 = job.finish().text().lines().last().map_or(1, |last| last.parse().unwrap());
+    vm.attempt("rollback", &[&newest_checkpoint(&vm, "rollback")]).ok();
+    let kept: u32 = vm.sh("tail -n 1 /root/done").parse().unwrap();
+    assert!(kept >= reported, "{kept} of {reported}");
+
+    vm.note("kept");
+    vm.sh("ramet-guest load fill 32M");
+    vm.go_through(&["suspend"]);
+    let own = host::tree(&shared().path().join("vms").join(vm.inspect().vm_instance_id));
+    let memory = own.iter().filter(|file| file.metadata().unwrap().nlink() == 1);
+    std::fs::remove_file(memory.max_by_key(|file| file.metadata().unwrap().blocks()).unwrap()).unwrap();
+    vm.attempt("rollback", &[&blank]).ok();
+    vm.attempt("rollback", &[&newest_checkpoint(&vm, "rollback")]).ok();
+    assert_eq!(vm.notes(), ["", "kept"]);
+}
+
 #[test]
 fn what_a_race_a_guarded_command_or_a_rollback_replaces_is_a_checkpoint_even_if_the_vm_keeps_none() {
-    let (home, vm) = (shared(), shared().vm());
+    let vm = shared().vm();
     vm.set(&["--checkpoint-keep", "0"]);
-    let newest = |reason: &str| {
-        let listed = home.get(&format!("/v1/vms/snapshots?checkpoints={}", vm.id()));
-        let mut all = listed["snapshots"].as_array().unwrap().iter();
-        all.rfind(|one| one["checkpoint"]["reason"] == reason).unwrap()["id"].as_str().unwrap().to_owned()
-    };
+    let newest = |reason| newest_checkpoint(&vm, reason);
     vm.note("a");
     vm.attempt("race", &[&format!("WORD=won; {NOTE}")]).ok();
     vm.attempt("exec", &["--rollback-on-failure", &format!("WORD=bad; {NOTE}; false")]).exits(1);

@@ -110,7 +110,7 @@ async fn enforce(vmm: &Arc<Vmm>, tab: &Tab) {
         if !matches!(early, Some(Ok(()))) {
             // Recorded first, so that no daemon's death leaves it paused for good.
             tab.set_paused(true);
-            let _ = vmm.post::<IgnoredAny>("/pause", ()).await;
+            let _ = vmm.pause().await;
         }
         let retry = async {
             let suspended = match early {

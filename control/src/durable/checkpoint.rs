@@ -80,17 +80,28 @@ pub async fn try_to_take(turn: &Turn, reason: CheckpointReason) {
 async fn take_as(turn: &Turn, id: SnapshotId, shown: Checkpoint) -> Result<Held> {
     recover::refuse_if_due(turn)?;
     let begun = Instant::now();
-    let taken = store(turn, id, shown, None).await;
+    let taken = store(turn, id, shown, None, true).await;
     turn.process().iter().for_each(|vmm| vmm.checkpoints.note(taken.is_ok().then_some(begun)));
     taken.inspect(|_| retention::apply(turn).unwrap_or_else(crate::log))
 }
 
 /// For a state that the VM is about to leave. No crash goes back to it, and it pushes no other out yet.
-pub(super) async fn take_for_undo(turn: &Turn, shown: Checkpoint, step: Option<SnapshotId>) -> Result<Held> {
-    store(turn, SnapshotId::from_random(random()?), shown, step).await
+pub(super) async fn take_for_undo(
+    turn: &Turn,
+    shown: Checkpoint,
+    step: Option<SnapshotId>,
+    with_memory: bool,
+) -> Result<Held> {
+    store(turn, SnapshotId::from_random(random()?), shown, step, with_memory).await
 }
 
-async fn store(turn: &Turn, id: SnapshotId, shown: Checkpoint, step: Option<SnapshotId>) -> Result<Held> {
+async fn store(
+    turn: &Turn,
+    id: SnapshotId,
+    shown: Checkpoint,
+    step: Option<SnapshotId>,
+    with_memory: bool,
+) -> Result<Held> {
     let (daemon, vm, begun) = (&turn.daemon, &turn.vm, Instant::now());
     let checkpoint =
         CheckpointRecord { shown: shown.clone(), instance: vm.folder.clone(), taken_at: unix_millis(), step };
@@ -104,7 +115,7 @@ async fn store(turn: &Turn, id: SnapshotId, shown: Checkpoint, step: Option<Snap
         };
         Some(daemon.event(EventKind::Checkpointed, vm.id.as_str(), Some(why(shown.reason)), details))
     };
-    let stored = snapshot::store_with(turn, record, tell).await?;
+    let stored = snapshot::store_with(turn, record, with_memory, tell).await?;
     let (record, _held) = daemon.look_at_snapshot(stored.id.as_str()).await?;
     Ok(Held { record, _held })
 }

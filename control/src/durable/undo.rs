@@ -3,8 +3,8 @@
 //! `vm rollback`, a guarded command and a race all replace the whole VM, with whatever other clients and
 //! programs did in it meanwhile. Crash recovery and a take-over keep a snapshot instead.
 
-use ramet_protocol::api::{Checkpoint, CheckpointReason, SnapshotId};
-use ramet_snapshot::Folder;
+use ramet_protocol::api::{Checkpoint, CheckpointReason, Code, SnapshotId};
+use ramet_snapshot::{Capture, Folder};
 
 use super::{checkpoint, retention};
 use crate::database::SnapshotRecord;
@@ -30,12 +30,19 @@ pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord, cause: Cause, w
     vmm.iter().for_each(|vmm| vmm.prepare_to_sleep());
     let mut kept = None;
     let replaced = async {
+        // So would the end of one that is under way.
+        if let Some(vmm) = &vmm {
+            vmm.pause().await?;
+        }
         kept = keep(turn, snapshot, cause).await.context("cannot keep its present state as a checkpoint")?;
         rollback::roll_back(turn, snapshot, why).await
     };
     let replaced = replaced.await;
     if turn.vm.folder == folder {
-        vmm.iter().for_each(|vmm| vmm.stay());
+        if let Some(vmm) = vmm {
+            turn.unpause(vmm.clone()).await;
+            vmm.stay();
+        }
         // Or failures would push out the checkpoints of states that are really gone.
         retention::discard(&turn.daemon, kept.into_iter().collect()).unwrap_or_else(log);
     } else {
@@ -47,19 +54,26 @@ pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord, cause: Cause, w
 async fn keep(turn: &Turn, target: &SnapshotRecord, cause: Cause) -> Result<Option<SnapshotId>> {
     let reason = if cause == Cause::Race { CheckpointReason::Race } else { CheckpointReason::Rollback };
     let step = (cause == Cause::FailedTry).then(|| target.id.clone());
-    match checkpoint::take_for_undo(turn, Checkpoint { label: None, reason }, step).await {
-        Ok(kept) => Ok(Some(kept.release())),
-        // A rollback is how such a VM is mended.
-        Err(error) if is_damaged(turn).await => {
-            log(format_args!("{} is replaced with no checkpoint of it: {error}", turn.vm.label()));
-            Ok(None)
-        }
-        Err(error) => Err(error),
+    let take = |with_memory| {
+        checkpoint::take_for_undo(turn, Checkpoint { label: None, reason }, step.clone(), with_memory)
+    };
+    let error = match take(true).await {
+        Err(error) if is_damaged(turn, Folder::load).await => error,
+        taken => return taken.map(|kept| Some(kept.release())),
+    };
+    // A rollback is how such a VM is mended.
+    if is_damaged(turn, Folder::load_without_memory).await {
+        log(format_args!("{} is replaced with no checkpoint of it: {error}", turn.vm.label()));
+        return Ok(None);
     }
+    log(format_args!("the checkpoint of {} has only its disk: {error}", turn.vm.label()));
+    take(false).await.map(|kept| Some(kept.release()))
 }
 
-/// Whether it is at rest, and its files cannot be read or are not as they were written.
-async fn is_damaged(turn: &Turn) -> bool {
+/// Whether it is at rest, and the files that `load` needs are gone or make no sense.
+async fn is_damaged(turn: &Turn, load: fn(&Folder) -> ramet_snapshot::Result<Capture>) -> bool {
     let dir = turn.dir();
-    turn.process().is_none() && blocking(move || Ok(Folder::open(&dir)?.verify()?)).await.is_err()
+    let is_whole = move || Ok(dir.try_exists()? && load(&Folder::open(&dir)?).map(|_| true)?);
+    turn.process().is_none()
+        && blocking(is_whole).await.map_or_else(|error| error.code == Code::Damaged, |is_whole| !is_whole)
 }

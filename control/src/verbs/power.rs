@@ -245,8 +245,7 @@ async fn discard_memory(turn: &Turn) -> Result<()> {
         let (dir, pool) = (turn.dir(), Pool::new(&turn.daemon.home.pool()));
         blocking(move || {
             let folder = Folder::open(&dir)?.with_pool(Some(pool));
-            let mut capture = folder.load()?;
-            capture.memory = None;
+            let capture = folder.load_without_memory()?;
             folder.commit(&capture, None)?;
             Ok(folder.prune(capture.layers().map(|layer| layer.id()))?)
         })

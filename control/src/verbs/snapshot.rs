@@ -48,23 +48,26 @@ pub async fn take(
             let details = EventDetails { snapshot_id: Some(taken.id.clone()), name, ..turn.timed() };
             Some(daemon.event(EventKind::Snapshotted, turn.vm.id.as_str(), None, details))
         };
-        store_with(&turn, record, tell).await.inspect(|_| daemon.metrics.took("snapshot", began))
+        store_with(&turn, record, true, tell).await.inspect(|_| daemon.metrics.took("snapshot", began))
     };
     Ok(taken.await.context(format!("cannot snapshot {}", turn.vm.label()))?.into_api())
 }
 
 /// Returns once the VM is safe on disk under this record.
 pub async fn store(turn: &Turn, record: SnapshotRecord) -> Result<SnapshotRecord> {
-    store_with(turn, record, |_| None).await
+    store_with(turn, record, true, |_| None).await
 }
 
-/// As [`store`]. `tell` makes the event that the VM gets once the snapshot is whole.
+/// As [`store`]. `tell` makes the event that the VM gets once the snapshot is whole. Only a VM at rest can
+/// be stored without its memory.
 pub async fn store_with(
     turn: &Turn,
     mut record: SnapshotRecord,
+    with_memory: bool,
     tell: impl FnOnce(&SnapshotRecord) -> Option<Event>,
 ) -> Result<SnapshotRecord> {
-    record.has_memory = turn.process().is_some() || turn.state_on_disk().await? == VmState::Suspended;
+    record.has_memory =
+        turn.process().is_some() || with_memory && turn.state_on_disk().await? == VmState::Suspended;
     let origin = turn.process().map_or(Origin::AtRest(turn.dir()), Origin::Running);
     write(&turn.daemon, origin, record, tell).await
 }
@@ -100,7 +103,10 @@ async fn write(
             Origin::Running(vmm) => {
                 daemon.saving(&vmm, vmm.post::<Saved>("/snapshot", vmm::Snapshot { path })).await?;
             }
-            Origin::AtRest(dir) => _ = blocking(move || Ok(Folder::open(&dir)?.clone_to(&path)?)).await?,
+            Origin::AtRest(dir) => {
+                let load = if record.has_memory { Folder::load } else { Folder::load_without_memory };
+                blocking(move || Ok(Folder::create_with(&path, &load(&Folder::open(&dir)?)?)?)).await?;
+            }
         }
         let mut events = Vec::new();
         if !record.is_layer && record.checkpoint.is_none() {

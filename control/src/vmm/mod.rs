@@ -25,6 +25,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::budgets::Tab;
 use crate::calls::Line;
 use crate::durable::triggers::Clock;
 use crate::error::{Context, Error, Result};
@@ -163,6 +164,18 @@ impl Vmm {
 
     pub fn stay(&self) {
         self.intend(Presence::Here);
+    }
+
+    pub async fn pause(&self) -> Result<()> {
+        self.post::<IgnoredAny>("/pause", ()).await.map(drop)
+    }
+
+    /// Lets a paused guest go on, unless its budget has paused it.
+    pub async fn unpause(&self) -> Result<()> {
+        if self.has_ended() || self.meter.tab.get().is_some_and(Tab::is_paused) {
+            return Ok(());
+        }
+        self.post::<IgnoredAny>("/resume", ()).await.map(drop)
     }
 
     /// If this fails, the VM goes on running.
