@@ -137,6 +137,7 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
         ramet_control::Options {
             emulated: is_emulated,
             has_outer,
+            is_last: has_outer || supervisor::has_started_us(),
             gateway,
             tls,
             config,

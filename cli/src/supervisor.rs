@@ -22,7 +22,11 @@ const SUPERVISED: &str = "RAMET_SUPERVISED";
 const LEAST_INTERVAL: Duration = Duration::from_secs(1);
 
 pub fn is_wanted(asked: bool) -> bool {
-    (asked || getpid().is_init()) && env::var_os(SUPERVISED).is_none()
+    (asked || getpid().is_init()) && !has_started_us()
+}
+
+pub fn has_started_us() -> bool {
+    env::var_os(SUPERVISED).is_some()
 }
 
 /// Whether a supervisor is about to start a daemon, so that no command should.

@@ -22,6 +22,7 @@ use crate::{Daemon, database, gateway, http, life, log, ports, recovery};
 const RECOVERY_WAIT: Duration = Duration::from_secs(3);
 /// How long the last replies have to reach their clients.
 const LAST_REPLIES: Duration = Duration::from_secs(1);
+const SHUTDOWN_RETRY: Duration = Duration::from_secs(5);
 /// Each guest that is starting takes a thread, and none may wait for another's.
 const MAX_BLOCKING_THREADS: usize = 8192;
 
@@ -30,6 +31,8 @@ pub struct Options {
     pub emulated: bool,
     /// Whether an outer process takes ports on the real host for this one; see [`ports::outer`].
     pub has_outer: bool,
+    /// Whether its VMs would end with this process, as they do in a container or an emulated host.
+    pub is_last: bool,
     pub gateway: gateway::Options,
     /// Of the TCP port.
     pub tls: Option<Pem>,
@@ -98,8 +101,8 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
 
     let result = tokio::select! {
         () = finished(daemon.clone()) => Ok(()),
-        _ = terminate.recv() => shutdown(daemon.clone()).await.map(drop),
-        _ = interrupt.recv() => shutdown(daemon.clone()).await.map(drop),
+        _ = terminate.recv() => obey_signal(&daemon, options.is_last).await,
+        _ = interrupt.recv() => obey_signal(&daemon, options.is_last).await,
     };
     crate::webhooks::finish(&daemon).await;
     // A stale socket is harmless, and a client that lingers is not waited for.
@@ -108,6 +111,22 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     // All is safe in the log, so the next daemon loses nothing if this fails.
     daemon.database.close().context("cannot close the database").unwrap_or_else(log);
     result
+}
+
+/// A VM that cannot be suspended is left to the next daemon. If it would not live to see one, this daemon goes
+/// on serving, so that room can be made or the VM killed, and tries again.
+async fn obey_signal(daemon: &Arc<Daemon>, is_last: bool) -> Result<()> {
+    loop {
+        match shutdown(daemon.clone()).await {
+            Err(error) if is_last => {
+                log(format_args!("{error}; trying again, as ending now would cut its power"))
+            }
+            outcome => return outcome.map(drop),
+        }
+        if timeout(SHUTDOWN_RETRY, daemon.until_finished()).await.is_ok() {
+            return Ok(());
+        }
+    }
 }
 
 async fn finished(daemon: Arc<Daemon>) {

@@ -1,7 +1,7 @@
 //! A VMM that makes no progress fails its own VM's verbs, and harms nothing.
 
 use ramet_protocol::api::VmState;
-use ramet_tests::{Home, Pending, host, wait_until};
+use ramet_tests::{Home, Job, Pending, host, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -69,4 +69,24 @@ fn kill_and_delete_go_ahead_of_all_that_waits_for_a_stopped_vmm() {
     assert_eq!(killed.inspect().state, VmState::Stopped);
     killed.go_through(&["start"]);
     assert_eq!(killed.notes(), ["", "flushed"]);
+}
+
+#[test]
+fn a_containers_daemon_that_is_told_to_end_waits_for_a_vm_that_it_cannot_suspend_yet() {
+    let home = Home::configured("vmmTimeoutSeconds = 10");
+    let mut container = Job::start(home.command("ramet").args(["serve", "--supervise"]));
+    container.line();
+    let vm = home.boot(&[]);
+    let count = vm.start_counter();
+    let launcher = vm.socket().settled().pid;
+    let is_shutting_down = || home.api("PATCH", "/v1/vms/none", json!({})).1["code"] == "SHUTTING_DOWN";
+
+    host::signal(launcher, Signal::STOP);
+    container.signal(Signal::TERM);
+    wait_until("the shutdown is under way", is_shutting_down);
+    wait_until("it has failed", || !is_shutting_down());
+    host::signal(launcher, Signal::CONT);
+    assert!(container.finish().stderr.contains("trying again"));
+    assert!(!host::is_alive(launcher));
+    assert_eq!(vm.count(), count.plus(1));
 }
