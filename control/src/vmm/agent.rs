@@ -13,7 +13,9 @@ use ramet_protocol::agent::{
     Request, Wishes,
 };
 use ramet_protocol::api::Code;
-use ramet_protocol::limits::{GUEST_FLUSH_SECONDS, GUEST_START_SECONDS, GUEST_STOP_SECONDS};
+use ramet_protocol::limits::{
+    GUEST_FLUSH_SECONDS, GUEST_START_SECONDS, GUEST_STOP_SECONDS, MAX_WRITING_FACTOR,
+};
 use ramet_protocol::vmm::vsock_path;
 use tokio::io::AsyncReadExt;
 use tokio::time::{sleep, timeout};
@@ -158,7 +160,7 @@ impl Vmm {
             let request = Request::flush_for(self.agent_version());
             let flushed = self.with_agent(to_start, move |mut agent| {
                 agent.request(&request)?;
-                agent.stream_mut().add_time(to_finish);
+                agent.stream_mut().add_time(to_finish * MAX_WRITING_FACTOR);
                 agent.next_reply()
             });
             check_flushed(&flushed.await?.map_err(|error| Error::new(Code::GuestFailed, error))?)
@@ -167,6 +169,7 @@ impl Vmm {
             biased;
             hold = self.until_held_up() => Err(hold),
             flushed = flush => flushed,
+            () = self.until_time_is_up(to_finish) => Err(self.silent(to_finish)),
         };
         if let Err(error) = flushed {
             let folder = self.place.dir.display();
@@ -232,9 +235,15 @@ impl Vmm {
         let limit = self.seconds(GUEST_STOP_SECONDS);
         let asked = self.with_agent(limit, |mut agent| agent.shutdown());
         // The guest may power off before its reply arrives, so only the end of the process counts.
-        let ended = timeout(limit, async { tokio::join!(asked, self.gone()) });
+        let ended = async {
+            tokio::select! {
+                biased;
+                _ = async { tokio::join!(asked, self.gone()) } => true,
+                () = self.until_time_is_up(limit) => false,
+            }
+        };
         let (ended, hold) = self.noting_holds(self.unless_stalled(ended)).await;
-        let in_time = ended.inspect_err(|_| self.stay())?.is_ok();
+        let in_time = ended.inspect_err(|_| self.stay())?;
         let obstacle = self.seems_stuck().then(|| stalled_for(limit, self.pid)).or(hold);
         if let Some(obstacle) = obstacle.filter(|_| !in_time) {
             self.stay();

@@ -7,6 +7,7 @@ mod memory;
 mod network;
 mod request;
 mod revocations;
+mod writes;
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};

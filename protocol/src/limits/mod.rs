@@ -138,6 +138,8 @@ pub const MAX_VM_ENV_BYTES: usize = 64 << 10;
 pub const GUEST_START_SECONDS: u64 = 30;
 /// How long a guest has to shut down before its power is cut. Ten times this on an emulated host.
 pub const GUEST_STOP_SECONDS: u64 = 30;
+/// A guest that is still writing to its disk has up to this many times as long to flush or to shut down.
+pub const MAX_WRITING_FACTOR: u32 = 10;
 /// How many deleted VMs and snapshots are remembered, so that deleting one again succeeds.
 pub const MAX_REMEMBERED_DELETIONS: u32 = 10_000;
 /// The longest idle timeout, short of never: a year.

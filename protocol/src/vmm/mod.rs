@@ -47,6 +47,8 @@ pub const CGROUP_LIMIT_ATTRIBUTE: &str = "user.ramet.";
 
 /// A counter that is 1 while a write of the guest's waits for room on the host's disk.
 pub const WAITS_FOR_SPACE: &str = "block.waitsForSpace";
+/// A counter of what the guest has written to its disk.
+pub const WRITTEN_BYTES: &str = "block.writtenBytes";
 /// A counter: how much of the guest's memory is in layers in RAM, which its forks may share.
 pub const RAM_LAYER_BYTES: &str = "memory.ramLayerBytes";
 /// A counter: how much memory is in pieces too small to map, and so was copied in.
