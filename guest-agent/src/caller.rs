@@ -59,7 +59,7 @@ impl Caller {
 
     /// A restored guest runs for a moment before its hello, and the files are stale until then.
     pub fn status(&self) -> io::Result<Status> {
-        self.call(&Call::Ping, Some(PATIENCE))?;
+        self.call(&Call::Ping, None)?;
         Status::read(&self.0)
     }
 

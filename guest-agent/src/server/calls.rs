@@ -26,6 +26,8 @@ pub struct Calls {
     pending: Vec<Pending>,
     /// When the daemon's connection ended, if there is none.
     alone_since: Option<Instant>,
+    /// Whether a daemon has ever taken this guest's calls. One that only `ramet-vmm` runs has none to wait for.
+    has_had_daemon: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -60,7 +62,7 @@ impl Calls {
     pub fn open(directory: &Path) -> Self {
         let listener = listen(&directory.join(SOCKET_FILE)).map_err(cannot("listen for calls"));
         let (listener, alone_since) = (listener.map_err(log).ok(), Some(Instant::now()));
-        Self { listener, callers: Vec::new(), pending: Vec::new(), alone_since }
+        Self { listener, callers: Vec::new(), pending: Vec::new(), alone_since, has_had_daemon: false }
     }
 
     pub fn interests(&self) -> impl Iterator<Item = (Event, Interest<'_>)> {
@@ -73,8 +75,18 @@ impl Calls {
     /// When those who can do without the daemon stop waiting for it. The wait is for the hello that
     /// follows a resume or a fork.
     pub fn due(&self) -> Option<Instant> {
-        let waits = |pending: &Pending| !pending.call.is_patient() && self.has_caller(pending.id);
+        let waits = |pending: &Pending| !self.is_patient(&pending.call) && self.has_caller(pending.id);
         Some(self.alone_since? + PATIENCE).filter(|_| self.pending.iter().any(waits))
+    }
+
+    /// Whether its caller waits for as long as no daemon runs.
+    fn is_patient(&self, call: &Call) -> bool {
+        match call {
+            // Until it is greeted, a copy would take itself for the original.
+            Call::Ping => self.has_had_daemon,
+            Call::Progress { .. } | Call::Budget => false,
+            _ => true,
+        }
     }
 
     /// The Unix second by which the first wait has timed out.
@@ -114,6 +126,7 @@ impl Calls {
 
     /// Returns the first reply.
     pub fn begin_connection(&mut self) -> Reply {
+        self.has_had_daemon = true;
         self.pending.iter_mut().for_each(|pending| pending.is_due = true);
         let ids = self.pending.iter().filter_map(|pending| match pending.call {
             Call::Wait(_) => Some(pending.id),
@@ -160,7 +173,7 @@ impl Calls {
         let is_alone = !daemon.is_some_and(|daemon| daemon.carries_calls);
         self.alone_since = is_alone.then(|| self.alone_since.unwrap_or_else(Instant::now));
         if self.due().is_some_and(|due| due <= Instant::now()) {
-            let impatient = self.pending.iter().filter(|pending| !pending.call.is_patient());
+            let impatient = self.pending.iter().filter(|pending| !self.is_patient(&pending.call));
             for id in impatient.map(|pending| pending.id).collect::<Vec<_>>() {
                 self.tell(id, &Answer::NoDaemon);
             }

@@ -148,6 +148,19 @@ fn with_no_daemon_the_newest_reports_are_kept_in_order_and_nobody_waits_for_long
 }
 
 #[test]
+fn a_copy_that_is_greeted_late_never_shows_the_originals_generation() {
+    let agent = Agent::start();
+    drop(agent.attend("a", "a", None));
+    let status = agent.call_with(|caller| caller.status());
+    // This returns once those who can do without a daemon have stopped waiting.
+    assert_eq!(Caller::within(&agent.1).call(&Call::Budget, None).unwrap(), Answer::NoDaemon);
+    let mut daemon = agent.attend("b", "b", Some("a"));
+    let (ping, _) = daemon.hear();
+    daemon.answer(ping, Answer::Done);
+    assert_eq!(status.join().unwrap().origin, Origin::Forked);
+}
+
+#[test]
 fn bad_callers_and_too_many_are_turned_away() {
     let agent = Agent::start();
     let _daemon = agent.attend("a", "a", None);

@@ -116,11 +116,6 @@ impl Call {
             _ => Ok(()),
         }
     }
-
-    /// Whether its caller waits for as long as no daemon runs.
-    pub fn is_patient(&self) -> bool {
-        !matches!(self, Self::Ping | Self::Progress { .. } | Self::Budget)
-    }
 }
 
 pub fn check_signal_name(name: &str) -> Result<(), String> {
