@@ -28,7 +28,7 @@ fn a_branch_is_looked_up_once_in_a_while_and_a_warm_create_needs_no_server() {
     assert_eq!(git.requests(), requests);
 
     home.ramet(&["shutdown"]).ok();
-    home.configure(&format!("{config}revisionCacheSeconds = 0"));
+    home.configure(&config);
     assert_eq!(outcome(spec("main").create(&[])), "building two");
     assert!(outcome(spec(&first).create(&[])).ends_with(" one"));
     spec("no-such-branch").attempt(&[]).fails(1, "no-such-branch");

@@ -99,7 +99,7 @@ impl Default for Config {
             idle_timeout_seconds: Some(300),
             vmm_timeout_seconds: VMM_TIMEOUT_SECONDS,
             git_base: "https://github.com".into(),
-            revision_cache_seconds: 300,
+            revision_cache_seconds: 0,
             insecure_registries: Vec::new(),
             debian_mirror: None,
             rates: Default::default(),

@@ -6,7 +6,7 @@ use super::{Database, from_json, to_json};
 use crate::error::Result;
 
 impl Database {
-    /// With when it was looked up, in Unix seconds. An empty `rev` is the default branch.
+    /// With when its lookup began, in Unix seconds. An empty `rev` is the default branch.
     pub fn revision(&self, url: &str, rev: &str) -> Result<Option<(Revision, u64)>> {
         let query = "SELECT revision, resolved_at FROM revisions WHERE url = ? AND rev = ?";
         Ok(self.rows(query, [url, rev], |row| Ok((from_json(row, "revision")?, row.get(1)?)))?.pop())

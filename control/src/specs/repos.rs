@@ -27,12 +27,13 @@ pub async fn resolve(
     if is_commit(rev) {
         return Ok(Revision { commit: rev.to_ascii_lowercase(), branch: None });
     }
-    // So that identical builds at once get one commit.
+    let asked_at = unix_millis() / 1000;
+    // So that builds at once share their lookups.
     let claim = progress.claim(daemon, &format!("revision {url} {rev}"), None).await?;
     let recorded = daemon.database.revision(url, rev)?.filter(|_| !afresh);
-    let is_recent = |at| {
-        (unix_millis() / 1000).checked_sub(at).is_some_and(|age| age < daemon.config.revision_cache_seconds)
-    };
+    let now = unix_millis() / 1000;
+    // A lookup that began after this request has seen every push that came before the request.
+    let is_recent = |at| at <= now && (at > asked_at || now - at < daemon.config.revision_cache_seconds);
     let job = Job::Resolve { url: url.clone(), revision: checkout.rev.clone(), credentials };
     let lookup = Fetch::run(daemon, &job, &claim.progress);
     let found = match recorded {
@@ -58,7 +59,7 @@ pub async fn resolve(
         }
     };
     let (Report::Revision(revision), _) = found else { return Err(out_of_turn()) };
-    daemon.database.record_revision(url, rev, &revision, unix_millis() / 1000)?;
+    daemon.database.record_revision(url, rev, &revision, now)?;
     Ok(revision)
 }
 
