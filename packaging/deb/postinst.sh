@@ -19,8 +19,13 @@ done
 
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || true
-    # The old daemon suspends the VMs, and the new one resumes them.
     if [ -n "$2" ] && systemctl --quiet is-active ramet.service; then
-        deb-systemd-invoke restart ramet.service || true
+        if dpkg --compare-versions "$2" gt 0.1.0; then
+            # The old daemon suspends the VMs, and the new one resumes them.
+            deb-systemd-invoke restart ramet.service || true
+        else
+            # That daemon would copy all their memory at once, and the kernel would kill some for it.
+            echo "ramet.service still runs $2. Restart it as /usr/share/doc/ramet/CHANGELOG.md says." >&2
+        fi
     fi
 fi
