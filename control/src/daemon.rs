@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ramet_protocol::api::{Code, Gateway, Life, Port, Vm, VmId};
@@ -64,6 +65,8 @@ pub struct Daemon {
     saves: Semaphore,
     /// Set while a shutdown waits for the verbs that are under way. A long one should give up.
     pub(crate) closing: watch::Sender<bool>,
+    /// Set once a signal has told it to end. Between two tries at that, it admits only kills and deletes.
+    pub(crate) is_ending: AtomicBool,
     /// Set when a shutdown has suspended every VM.
     pub(crate) finished: watch::Sender<bool>,
 }
@@ -100,6 +103,7 @@ impl Daemon {
             gate: Arc::default(),
             urgent_gate: Arc::default(),
             saves: Semaphore::new(MAX_SAVES_AT_ONCE),
+            is_ending: AtomicBool::new(false),
             finished: watch::Sender::new(false),
         }))
     }
@@ -110,6 +114,9 @@ impl Daemon {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
+        if self.is_ending.load(Ordering::Relaxed) {
+            return Err(closed());
+        }
         self.carry_out_through(&self.gate, verb).await
     }
 
@@ -134,8 +141,6 @@ impl Daemon {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let closed =
-            || Error::new(Code::ShuttingDown, "the daemon is shutting down; try again when it has ended");
         let admitted = gate.clone().try_read_owned().map_err(|_| closed())?;
         if *self.finished.borrow() {
             return Err(closed());
@@ -238,4 +243,8 @@ impl Daemon {
     pub(crate) fn slowness(&self) -> u32 {
         if self.emulated { EMULATED_SLOWNESS } else { 1 }
     }
+}
+
+fn closed() -> Error {
+    Error::new(Code::ShuttingDown, "the daemon is shutting down; try again when it has ended")
 }

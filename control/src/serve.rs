@@ -1,6 +1,7 @@
 //! Running the daemon on listeners that are already open.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -113,12 +114,13 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     result
 }
 
-/// A VM that cannot be suspended is left to the next daemon. If it would not live to see one, this daemon goes
-/// on serving, so that room can be made or the VM killed, and tries again.
+/// A VM that cannot be suspended is left to the next daemon. If it would not live to see one, this daemon stays,
+/// so that room can be made or the VM killed, and tries again.
 async fn obey_signal(daemon: &Arc<Daemon>, is_last: bool) -> Result<()> {
+    daemon.is_ending.store(true, Ordering::Relaxed);
     loop {
         match shutdown(daemon.clone()).await {
-            Err(error) if is_last => {
+            Err(error) if is_last && !daemon.running().is_empty() => {
                 log(format_args!("{error}; trying again, as ending now would cut its power"))
             }
             outcome => return outcome.map(drop),

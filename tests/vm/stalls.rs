@@ -74,19 +74,18 @@ fn kill_and_delete_go_ahead_of_all_that_waits_for_a_stopped_vmm() {
 #[test]
 fn a_containers_daemon_that_is_told_to_end_waits_for_a_vm_that_it_cannot_suspend_yet() {
     let home = Home::configured("vmmTimeoutSeconds = 10");
-    let mut container = Job::start(home.command("ramet").args(["serve", "--supervise"]));
-    container.line();
+    let mut container = Job::start(home.command("sh").args(["-c", "exec ramet serve --supervise 2>&1"]));
+    while !container.line().contains("http://") {}
     let vm = home.boot(&[]);
-    let count = vm.start_counter();
+    let (healthy, count) = (vm.fork(), vm.start_counter());
     let launcher = vm.socket().settled().pid;
-    let is_shutting_down = || home.api("PATCH", "/v1/vms/none", json!({})).1["code"] == "SHUTTING_DOWN";
 
     host::signal(launcher, Signal::STOP);
     container.signal(Signal::TERM);
-    wait_until("the shutdown is under way", is_shutting_down);
-    wait_until("it has failed", || !is_shutting_down());
+    while !container.line().contains("trying again") {}
+    home.refuses("POST", &format!("/v1/vms/{}/start", healthy.id()), json!({}), "SHUTTING_DOWN");
     host::signal(launcher, Signal::CONT);
-    assert!(container.finish().stderr.contains("trying again"));
+    container.finish().ok();
     assert!(!host::is_alive(launcher));
     assert_eq!(vm.count(), count.plus(1));
 }

@@ -11,6 +11,7 @@ use super::{change, delete};
 use crate::durable::{recover, triggers};
 use crate::error::{Context, Error, Result};
 use crate::guest::Gone;
+use crate::life::FOR_SHUTDOWN;
 use crate::life::admission::admit;
 use crate::lifecycle::{Step, Verb, plan};
 use crate::specs::ready;
@@ -106,7 +107,8 @@ pub async fn wake(turn: &mut Turn) -> Result<()> {
 pub async fn put_to_sleep(turn: &mut Turn, why: Option<&str>) -> Result<()> {
     let Some(vmm) = turn.process() else { return Ok(()) };
     let suspended = turn.daemon.saving(&vmm, async {
-        vmm.flush_guest().await;
+        // Whoever waits for a shutdown has a deadline too, and cuts the power at that.
+        vmm.flush_guest(why == Some(FOR_SHUTDOWN)).await;
         vmm.read_counters().await;
         // The alarms must be on disk by the time that the VM is.
         turn.save_durably().await?;

@@ -152,7 +152,8 @@ impl Vmm {
 
     /// Has the guest write its dirty pages to its disk, so that the disk is complete without the memory.
     /// A guest that fails to, or takes too long, is only logged: nothing may keep a VM from being suspended.
-    pub async fn flush_guest(self: &Arc<Self>) {
+    /// In a hurry, one that is still writing gets no more time.
+    pub async fn flush_guest(self: &Arc<Self>, is_in_a_hurry: bool) {
         let to_start = self.seconds(FLUSH_START_SECONDS);
         let to_finish = self.seconds(GUEST_FLUSH_SECONDS);
         let flush = async {
@@ -169,6 +170,7 @@ impl Vmm {
             biased;
             hold = self.until_held_up() => Err(hold),
             flushed = flush => flushed,
+            () = sleep(to_finish), if is_in_a_hurry => Err(self.silent(to_finish)),
             () = self.until_time_is_up(to_finish) => Err(self.silent(to_finish)),
         };
         if let Err(error) = flushed {
