@@ -40,7 +40,7 @@ pub fn await_warning(caller: &Caller) -> io::Result<Vec<u8>> {
     let path = Path::new(RUN_DIRECTORY).join("notices").join(BUDGET_NOTICE);
     loop {
         // A guest that has just resumed still has the warning that it was suspended with.
-        caller.call(&Call::Ping, None)?;
+        caller.call(&Call::Budget, None)?;
         match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => await_file(&path, true)?,
             text => return text.map_err(cannot("read the warning")),

@@ -3,8 +3,9 @@
 //! `vm rollback`, a guarded command and a race all replace the whole VM, with whatever other clients and
 //! programs did in it meanwhile. Crash recovery and a take-over keep a snapshot instead.
 
-use ramet_protocol::api::{Checkpoint, CheckpointReason, Code, SnapshotId};
-use ramet_snapshot::{Capture, Folder};
+use ramet_protocol::api::{Checkpoint, CheckpointReason, SnapshotId};
+use ramet_snapshot::{Capture, Context as _, Folder};
+use rustix::io::Errno;
 
 use super::{checkpoint, retention};
 use crate::database::SnapshotRecord;
@@ -70,10 +71,19 @@ async fn keep(turn: &Turn, target: &SnapshotRecord, cause: Cause) -> Result<Opti
     take(false).await.map(|kept| Some(kept.release()))
 }
 
-/// Whether it is at rest, and the files that `load` needs are gone or make no sense.
+/// Whether it is at rest, and the files that `load` needs are gone, make no sense or cannot be read.
 async fn is_damaged(turn: &Turn, load: fn(&Folder) -> ramet_snapshot::Result<Capture>) -> bool {
     let dir = turn.dir();
-    let is_whole = move || Ok(dir.try_exists()? && load(&Folder::open(&dir)?).map(|_| true)?);
-    turn.process().is_none()
-        && blocking(is_whole).await.map_or_else(|error| error.code == Code::Damaged, |is_whole| !is_whole)
+    let read = move || {
+        let capture = load(&Folder::open(&dir)?)?;
+        capture.layers().try_for_each(|layer| layer.read_all(|_, _| Ok(())).map(drop).doing("read a layer"))
+    };
+    let is_unreadable = move || Ok(read().is_err_and(|error| !is_shortage(&error)));
+    turn.process().is_none() && blocking(is_unreadable).await.unwrap_or(false)
+}
+
+/// Whether it only says that the host lacks descriptors or memory for now.
+fn is_shortage(error: &ramet_snapshot::Error) -> bool {
+    let ramet_snapshot::Error::Io { cause, .. } = error else { return false };
+    matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
 }
