@@ -1,5 +1,7 @@
 //! Recording what happens, and telling those who wait for it.
 
+use std::slice::from_ref;
+
 use ramet_protocol::api::{Event, EventDetails, EventKind, EventList};
 use ramet_protocol::limits::MAX_EVENT_MESSAGE_CHARS;
 use tokio::sync::watch;
@@ -33,8 +35,12 @@ impl Daemon {
         message: Option<&str>,
         details: EventDetails,
     ) {
-        if let Err(error) = self.record(&[self.event(kind, subject, message, details)], || Ok(())) {
-            log(format_args!("cannot record the event {kind} of {subject}: {error}"));
+        self.announce_event(&self.event(kind, subject, message, details));
+    }
+
+    pub(crate) fn announce_event(&self, event: &Event) {
+        if let Err(error) = self.record(from_ref(event), || Ok(())) {
+            log(format_args!("cannot record the event {} of {}: {error}", event.kind, event.subject));
         }
     }
 

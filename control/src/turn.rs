@@ -206,14 +206,15 @@ impl Turn {
 
     /// For a VM that an earlier daemon left running.
     async fn adopt(&mut self) -> Result<()> {
-        let Some(vmm) = Vmm::find(self.place(), self.daemon.slowness()).await? else {
+        let place = self.place();
+        let Some(vmm) = Vmm::find(place.clone(), self.daemon.slowness()).await? else {
             // It ended with no daemon watching, as it does when the host or a container goes down.
             crate::budgets::close_unseen(self)?;
-            if vanished(&self.place()) {
+            if vanished(&place) {
                 self.vm.interrupted = true;
                 self.vm.alarms.at_once = self.vm.settings.life.idle_timeout_seconds.is_none();
             }
-            return self.come_to_rest(recorded_end(&self.place()), None).await;
+            return self.come_to_rest(recorded_end(&place), None).await;
         };
         // A sync waits behind what the last daemon had asked for: a start, a fork, a snapshot or an end.
         vmm.supervise(&self.daemon, &self.vm.id);
@@ -251,13 +252,17 @@ impl Turn {
     /// Lets a paused guest go on. If its VMM does not answer, that is tried again until it does.
     pub async fn unpause(&self, vmm: Arc<Vmm>) {
         if vmm.seems_stuck() || vmm.unpause().await.is_err() {
-            tokio::spawn(insist_on_unpausing(self.daemon.clone(), self.vm.id.to_string(), vmm));
+            let (daemon, id) = (self.daemon.clone(), self.vm.id.to_string());
+            tokio::spawn(async move { insist(&daemon, &id, &vmm, || vmm.unpause()).await });
         }
     }
 
     /// For a VMM that may not have the policy that is recorded.
     pub fn insist_on_policy(&self, vmm: Arc<Vmm>) {
-        tokio::spawn(insist_on_policy(self.daemon.clone(), self.vm.id.to_string(), vmm));
+        let (daemon, id) = (self.daemon.clone(), self.vm.id.to_string());
+        tokio::spawn(async move {
+            insist(&daemon, &id, &vmm, || enforce_recorded_policy(&daemon, &id, &vmm)).await
+        });
     }
 
     async fn come_to_rest(&mut self, mut why: Gone, reason: Option<&str>) -> Result<()> {
@@ -280,7 +285,7 @@ impl Turn {
     /// Records that the VM has no process, with an event unless it had none before either. A folder that
     /// cannot be read holds no memory to resume, and the next start says what is wrong with it.
     pub async fn rest(&mut self, last_exit: Option<LastExit>, event: Option<EventKind>) -> Result<()> {
-        remove_sockets(&self.place());
+        remove_sockets(&self.daemon.home.place(&self.vm.folder));
         self.vm.state = self.state_on_disk().await.unwrap_or(VmState::Stopped);
         self.vm.last_exit = last_exit;
         self.vm.traffic = self.vm.traffic.plus(traffic_of(self.release_process().as_deref()));
@@ -319,34 +324,25 @@ fn follow(daemon: Arc<Daemon>, id: String, vmm: Arc<Vmm>) -> BoxFuture<'static, 
     })
 }
 
-/// Goes on until the VM's recorded policy is in force, or its process has ended.
-async fn insist_on_policy(daemon: Arc<Daemon>, id: String, vmm: Arc<Vmm>) {
+/// Repeats an order until it is carried out, or the process has ended. Each try has the VM's turn, since a verb
+/// may be giving the opposite order.
+async fn insist<F: Future<Output = Result<()>>>(daemon: &Daemon, id: &str, vmm: &Vmm, order: impl Fn() -> F) {
     loop {
         tokio::time::sleep(ENFORCE_INTERVAL).await;
-        // A verb may be changing the policy.
-        let _turn = daemon.queues.alone(&id).await;
-        if vmm.has_ended() {
+        let _turn = daemon.queues.alone(id).await;
+        if vmm.has_ended() || order().await.is_ok() {
             return;
-        }
-        // The sync waits behind a change that was given up on, and may yet be carried out.
-        if let Ok(vm) = daemon.vm(&id)
-            && vmm.sync().await.is_ok()
-            && vmm.enforce(&vm.settings.policy).await.is_ok()
-        {
-            return log(format_args!("the policy of {} is in force", vm.label()));
         }
     }
 }
 
-async fn insist_on_unpausing(daemon: Arc<Daemon>, id: String, vmm: Arc<Vmm>) {
-    loop {
-        tokio::time::sleep(ENFORCE_INTERVAL).await;
-        // Another rollback may have paused it.
-        let _turn = daemon.queues.alone(&id).await;
-        if vmm.unpause().await.is_ok() {
-            return;
-        }
-    }
+async fn enforce_recorded_policy(daemon: &Daemon, id: &str, vmm: &Vmm) -> Result<()> {
+    let vm = daemon.vm(id)?;
+    // The sync waits behind a change that was given up on, and may yet be carried out.
+    vmm.sync().await?;
+    vmm.enforce(&vm.settings.policy).await?;
+    log(format_args!("the policy of {} is in force", vm.label()));
+    Ok(())
 }
 
 fn last_exit(why: Gone, own_reason: Option<&str>) -> (EventKind, LastExit) {

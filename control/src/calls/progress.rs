@@ -9,7 +9,7 @@ use ramet_protocol::limits::MAX_EVENT_MESSAGE_CHARS;
 use super::Caller;
 use crate::database::now;
 use crate::error::Result;
-use crate::{locked, log};
+use crate::locked;
 
 /// It awaits nothing, so reports keep their order.
 pub fn report(caller: &Caller, id: CallId, percent: Option<u8>, message: Option<String>) -> Result<Answer> {
@@ -42,7 +42,7 @@ pub fn announce(caller: &Caller) -> Option<Duration> {
     }
     let report = state.unannounced.take()?;
     drop(state);
-    caller.daemon.record(&[event_of(caller, &report)], || Ok(())).unwrap_or_else(log);
+    caller.daemon.announce_event(&event_of(caller, &report));
     None
 }
 
