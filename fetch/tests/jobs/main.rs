@@ -7,6 +7,7 @@ mod git;
 mod host;
 mod layers;
 mod registry;
+mod retries;
 mod server;
 
 use std::io::{BufRead, BufReader, Write};

@@ -7,7 +7,7 @@ use crate::fixtures::{Blobs, digest, gzip, tar};
 use crate::server::{Request, reply, serve};
 
 /// `app:latest` for two platforms, and `app:arm` for one.
-fn registry(blobs: &mut Blobs) -> impl Fn(&Blobs, &Request) -> Vec<u8> + use<> {
+pub fn registry(blobs: &mut Blobs) -> impl Fn(&Blobs, &Request) -> Vec<u8> + use<> {
     let ours = blobs.image(&layers(), Value::Null);
     let other = blobs.image(&[], Value::Null);
     let tags = json!({
@@ -24,11 +24,11 @@ fn registry(blobs: &mut Blobs) -> impl Fn(&Blobs, &Request) -> Vec<u8> + use<> {
     }
 }
 
-fn layers() -> [Vec<u8>; 3] {
+pub fn layers() -> [Vec<u8>; 3] {
     ["gzip", "zstd", "plain"].map(|name| tar().file(name, name).end())
 }
 
-fn pull(reference: String, credentials: Option<Credentials>, known: Option<String>) -> Job {
+pub fn pull(reference: String, credentials: Option<Credentials>, known: Option<String>) -> Job {
     Job::Pull { reference, credentials, insecure: Vec::new(), known }
 }
 
@@ -131,4 +131,23 @@ fn credentials_come_from_the_order_dockers_file_or_its_helper() {
         &format!("[ \"$1 $(cat)\" = 'get {address}' ] && echo '{login}'"),
     );
     host.image(job(None));
+}
+
+#[test]
+fn a_password_goes_to_the_registry_and_not_to_where_its_blobs_are() {
+    let mut blobs = Blobs::default();
+    let answer = registry(&mut blobs);
+    let storage = serve(move |request| match request.header("authorization") {
+        "" => answer(&blobs, request),
+        _ => reply(400, "", b""),
+    });
+    let address = serve(move |request| {
+        if request.is_from("ann:secret") {
+            reply(307, &format!("Location: http://{storage}{}\r\n", request.path), b"")
+        } else {
+            reply(401, "WWW-Authenticate: Basic realm=\"mock\"\r\n", b"")
+        }
+    });
+    let credentials = Credentials { username: "ann".into(), password: "secret".into() };
+    Host::new().image(pull(format!("{address}/app"), Some(credentials), None));
 }

@@ -22,6 +22,10 @@ pub const MAX_ARCHIVE_MEMBERS: usize = 16_384;
 pub const MAX_FETCH_MEMORY: Size = Size(4 * GIB);
 /// How long a registry may be silent, and a credential helper may take.
 pub const REGISTRY_TIMEOUT: Duration = Duration::from_secs(60);
+/// How often a manifest or a blob is asked for again, after a busy registry or a broken connection.
+pub const MAX_REGISTRY_RETRIES: u32 = 5;
+/// The most that the waits before those retries come to. A longer `Retry-After` fails the pull at once.
+pub const MAX_REGISTRY_WAIT: Duration = Duration::from_secs(120);
 /// How long the `debian` image may take to build.
 pub const DEBIAN_TIMEOUT: Duration = Duration::from_secs(3600);
 /// How long it may take to look a branch or tag up.
