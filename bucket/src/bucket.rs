@@ -6,17 +6,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
+use crate::conditions::TagForm;
 use crate::envelope::{self, FORMAT};
 use crate::error::explain;
 use crate::{Error, Key, Location, ObjectName, Result, blocking};
 
-const MARKER: &str = "ramet.json";
-const MAX_MARKER_BYTES: usize = 4096;
+pub(crate) const MARKER: &str = "ramet.json";
+pub(crate) const MAX_MARKER_BYTES: usize = 4096;
 
 /// Of bodies, as they went over the network.
 #[derive(Debug, Default)]
@@ -35,7 +36,8 @@ pub struct Bucket {
     totals: Arc<Counters>,
     /// Of this value and its clones.
     pub(crate) own: Arc<Counters>,
-    honours_conditions: Arc<OnceCell<()>>,
+    /// Set once the service has shown that it can keep leases.
+    pub(crate) tag_form: Arc<OnceCell<TagForm>>,
 }
 
 /// What says that a prefix is Ramet's. A later format may add fields, and keeps these.
@@ -53,7 +55,7 @@ impl Bucket {
         key: Option<Key>,
         totals: Arc<Counters>,
     ) -> Self {
-        Self { store, location, key, totals, own: Arc::default(), honours_conditions: Arc::default() }
+        Self { store, location, key, totals, own: Arc::default(), tag_form: Arc::default() }
     }
 
     pub fn location(&self) -> &Location {
@@ -92,28 +94,21 @@ impl Bucket {
 
     /// As [`Self::check`], before a write.
     pub(crate) async fn prepare(&self) -> Result<()> {
-        if !self.check().await? && self.put_bytes(MARKER, self.marker()?, PutMode::Create).await?.is_none() {
-            self.check().await?;
+        if self.check().await? {
+            return Ok(());
         }
-        Ok(())
+        match self.write_marker(PutMode::Create).await {
+            Ok(true) => Ok(()),
+            Ok(false) => self.check().await.map(drop),
+            // The service has no conditional writes, which only leases need.
+            Err(Error::Misused(_)) => self.write_marker(PutMode::Overwrite).await.map(drop),
+            Err(error) => Err(error),
+        }
     }
 
-    /// Some services take a condition and ignore it, which would let two hosts hold one lease.
-    pub async fn check_conditions(&self) -> Result<()> {
-        let probe = async || {
-            self.prepare().await?;
-            let wrong = UpdateVersion { e_tag: Some(format!("\"{:032}\"", 0)), version: None };
-            for mode in [PutMode::Create, PutMode::Update(wrong)] {
-                if self.put_bytes(MARKER, self.marker()?, mode).await?.is_some() {
-                    let location = &self.location;
-                    return Err(Error::Misused(format!(
-                        "the service behind {location} ignores If-None-Match or If-Match, so it cannot keep leases"
-                    )));
-                }
-            }
-            Ok(())
-        };
-        self.honours_conditions.get_or_try_init(probe).await.copied()
+    /// False if the condition did not hold.
+    pub(crate) async fn write_marker(&self, mode: PutMode) -> Result<bool> {
+        Ok(self.put_bytes(MARKER, self.marker()?, mode).await?.is_some())
     }
 
     fn marker(&self) -> Result<Vec<u8>> {
@@ -173,7 +168,11 @@ impl Bucket {
         named.boxed()
     }
 
-    async fn get_bytes(&self, path: &str, limit: usize) -> Result<Option<(Vec<u8>, Option<String>)>> {
+    pub(crate) async fn get_bytes(
+        &self,
+        path: &str,
+        limit: usize,
+    ) -> Result<Option<(Vec<u8>, Option<String>)>> {
         let Some(reply) = self.unless_missing(self.store.get(&self.path(path)).await)? else {
             return Ok(None);
         };
@@ -200,6 +199,9 @@ impl Bucket {
                 if has_condition && !lacks_bucket(&error) =>
             {
                 Ok(None)
+            }
+            Err(error) if has_condition && explain(&error).starts_with("NotImplemented") => {
+                Err(self.keeps_no_leases("has no conditional writes"))
             }
             Err(error) => Err(self.failed(&error)),
         }

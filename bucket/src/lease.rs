@@ -1,7 +1,7 @@
 //! A VM's lease: who may run it, and its last saved state. It changes only by a conditional write.
 
 use futures_util::TryStreamExt;
-use object_store::{PutMode, UpdateVersion};
+use object_store::PutMode;
 use ramet_protocol::api::{Name, VmId};
 use ramet_protocol::limits::MAX_BUCKET_ENTRY_BYTES;
 use serde::{Deserialize, Serialize};
@@ -66,9 +66,9 @@ impl Bucket {
     /// Replaces the lease that was read as `over`, or makes the first. False if another write came
     /// first. After an error the write may have happened, or may yet.
     pub async fn write_lease(&self, vm: &VmId, lease: &Lease, over: Option<&Version>) -> Result<bool> {
-        self.check_conditions().await?;
+        let form = self.tag_form().await?;
         let mode = match over {
-            Some(Version(e_tag)) => PutMode::Update(UpdateVersion { e_tag: e_tag.clone(), version: None }),
+            Some(Version(tag)) => form.if_match(tag.as_deref()),
             None => self.prepare().await.map(|()| PutMode::Create)?,
         };
         let stored = Stored { lease: lease.clone(), nonce: ByteArray::new(random()?) };

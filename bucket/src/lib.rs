@@ -7,6 +7,7 @@
 //! Whatever is read is untrusted: each object has a limit, and is checked against its name.
 
 mod bucket;
+mod conditions;
 mod entries;
 mod envelope;
 mod error;
@@ -16,8 +17,11 @@ mod lock;
 mod prune;
 mod pull;
 mod push;
+mod role;
 pub mod s3;
 mod tasks;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 pub use bucket::{Bucket, Counters};
@@ -29,6 +33,7 @@ pub use location::Location;
 pub use object_store;
 pub use prune::Pruned;
 pub use push::{Push, Pushed};
+pub use role::Role;
 
 /// Runs work that takes the CPU or the disk on a thread that may block.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

@@ -2,7 +2,7 @@
 
 use futures_util::future::BoxFuture;
 use ramet_bucket::object_store::client::{HttpClient, HttpError, HttpRequest, HttpResponse, HttpService};
-use ramet_bucket::{Bucket, Key, Location, s3};
+use ramet_bucket::{Bucket, Key, Location, Role, s3};
 use ramet_protocol::api::BucketAccess;
 
 use crate::Daemon;
@@ -58,7 +58,8 @@ impl Daemon {
         let key = access.key.as_ref().or(config.key.as_ref()).filter(|key| !key.is_empty());
         let key = key.map(|key| Key::new(key)).transpose()?;
         let http = HttpClient::new(Routed(self.outbound.client().await?));
-        let store = s3::connect(&location, &access, config.instance_role && !is_elsewhere, http)?;
+        let role = (config.instance_role && !is_elsewhere).then(Role::from_env);
+        let store = s3::connect(&location, &access, role.as_ref(), http)?;
         Ok(Bucket::new(store, location, key, self.buckets.counters.clone()))
     }
 

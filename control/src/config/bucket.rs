@@ -28,7 +28,7 @@ pub struct BucketConfig {
     pub region: Option<String>,
     pub access_key_id: Option<String>,
     pub secret_access_key: Option<String>,
-    /// Whether, with no other credentials, the cloud's metadata service is asked for some.
+    /// Whether, with no other credentials, those of the pod's, task's or machine's role are used.
     pub instance_role: bool,
     /// Relative to the data directory.
     pub key_file: Option<PathBuf>,
