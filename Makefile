@@ -3,6 +3,7 @@
 # make deb       a Debian package, in target/deb
 # make lint      rustfmt, clippy, cargo-deny, Kubernetes' schemas, shellcheck, ruff, mypy, eslint and tsc
 # make test      the unit tests, then the tests with real guests; test-all adds the slow ones, and schemathesis
+# make test-hosts the engine on a parallel AMD host and on an Intel host, both emulated; part of test-all
 # make bench     the benchmarks
 # make fuzz      each fuzzer, or those in FUZZ_TARGETS, for FUZZ_SECONDS (600)
 #
@@ -24,7 +25,11 @@ ifneq ($(origin RUSTFLAGS),undefined)
 export RUSTFLAGS += -C target-feature=+crt-static
 endif
 
-# An emulated host has one CPU, which more tests at once would only share.
+# A daemon refuses a /dev/kvm that this user may not open. The demo and the tests then emulate.
+ifeq ($(shell test ! -e /dev/kvm || test -w /dev/kvm || echo closed),closed)
+export RAMET_EMULATE ?= 1
+endif
+
 TEST_THREADS ?= 2
 TEST_ARGS ?=
 # Folders of tests/clients; none is all.
@@ -36,7 +41,7 @@ LATE_MODULES := policy ports recreate resume scale store vmm
 ON_KVM := --config 'target.$(TRIPLE).runner = ["tests/on-kvm.sh"]'
 
 .PHONY: all tools programs demo lint test test-all test-unit test-guests test-vm test-vm-early test-vm-late
-.PHONY: test-emulated test-linux test-clients test-tools test-api test-deb test-install releases deb bench fuzz clean
+.PHONY: test-hosts test-emulated test-linux test-clients test-tools test-api test-deb test-install releases deb bench fuzz clean
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
@@ -95,7 +100,7 @@ test: test-unit test-guests
 
 test-all: override TEST_ARGS += --include-ignored
 test-all: export RAMET_TEST_ALL := 1
-test-all: releases test test-api test-install
+test-all: releases test test-hosts test-api test-install
 
 test-unit: all
 	cargo test --locked --workspace --exclude ramet-tests -- $(TEST_ARGS)
@@ -118,6 +123,11 @@ test-emulated: all
 
 test-linux: all test-tools
 	$(GUEST_TESTS) --test linux -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
+
+test-hosts: all
+	@scripts/install-packages.sh g++ patch xorriso
+	for part in qemu bochs linux-6.1 linux-6.12; do tests/hosts/debian.sh $$part >/dev/null || exit; done
+	$(GUEST_TESTS) --test hosts -- --test-threads=$(TEST_THREADS) $(TEST_ARGS)
 
 test-clients: all test-tools
 	tests/clients/run.sh $(SUITES)

@@ -1,10 +1,12 @@
 //! The machine that the benchmarks run on.
 
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
-use ramet_emulator::{EMULATED_VARIABLE, Throttle};
+use ramet_emulator::Throttle;
+use ramet_protocol::cpu::CpuBaseline;
+pub use ramet_protocol::environment::is_emulated;
 use ramet_protocol::size::{GIB, KIB, MIB};
 
 use crate::wait;
@@ -16,8 +18,9 @@ pub const THROTTLE: Throttle = Throttle { bytes_per_second: 125 * MIB, operation
 const STEADY_BAND: u64 = 8 * MIB;
 const STEADY_SAMPLES: usize = 7;
 
-pub fn is_emulated() -> bool {
-    env::var_os(EMULATED_VARIABLE).is_some_and(|value| value == "1")
+/// What Ramet's guests boot with here, for its peers'.
+pub fn kernel_args() -> String {
+    ramet_protocol::vmm::kernel_args(is_emulated(), CpuBaseline::Host)
 }
 
 pub fn cpu_model() -> String {

@@ -12,7 +12,6 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsCredential, AwsCredentialProvider};
-use ramet_protocol::environment::EMULATED_VARIABLE;
 use url::{Host, Url};
 
 use crate::s3::{checked, checked_endpoint};
@@ -89,12 +88,9 @@ impl Role {
     /// The library reads the file again for each renewal, since the token in it is replaced too.
     fn token_file(&self, name: &str, needed_by: &str) -> Result<&str> {
         let path = self.needed(name, needed_by)?;
-        let Err(error) = File::open(path) else { return Ok(path) };
-        let mut message = format!("cannot read {path}, which {name} names: {error}");
-        if self.get(EMULATED_VARIABLE) == Some("1") {
-            message += "; an emulated host has its own /run and /var/run, so mount the token elsewhere";
-        }
-        Err(Error::Misused(message))
+        File::open(path)
+            .map_err(|error| Error::Misused(format!("cannot read {path}, which {name} names: {error}")))?;
+        Ok(path)
     }
 }
 

@@ -17,6 +17,7 @@ use ramet_control::logging;
 use ramet_control::tls::Pem;
 use ramet_control::unrecorded;
 use ramet_protocol::api::{DaemonStatus, Empty, Failure, ShutDown};
+use ramet_protocol::environment::{EMULATE_VARIABLE, is_emulated};
 use ramet_protocol::size::MIB;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, pidfd_open};
@@ -55,7 +56,7 @@ pub struct Serve {
     #[arg(long, value_name = "ADDR")]
     ssh_listen: Option<SocketAddr>,
     /// Run the VMs in an emulated host even if KVM works
-    #[arg(long)]
+    #[arg(long, env = EMULATE_VARIABLE, value_parser = clap::builder::FalseyValueParser::new())]
     emulate: bool,
     /// Log as text, or as one JSON object a line [default: text]
     #[arg(long, value_name = "text|json")]
@@ -130,12 +131,11 @@ pub fn serve(options: Serve) -> Result<ExitCode> {
         }
         None => {}
     }
-    let is_emulated = env::var_os(ramet_emulator::EMULATED_VARIABLE).is_some_and(|value| value == "1");
     ramet_control::serve(
         home,
         listeners,
         ramet_control::Options {
-            emulated: is_emulated,
+            emulated: is_emulated(),
             has_outer,
             is_last: has_outer || supervisor::has_started_us(),
             gateway,

@@ -8,14 +8,17 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 use std::{env, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use ramet_control::config::Config;
 use ramet_control::fetcher::{self, runner};
 use ramet_control::home::Home;
 use ramet_control::listen::{Access, Listeners};
 use ramet_control::tls::Pem;
 use ramet_control::{gateway, logging, ports::outer};
-use ramet_emulator::{Daemon, Forwarder, Listener, Target, has_disk, inner_home, probe_kvm};
+use ramet_emulator::{
+    Daemon, Forwarder, Listener, NoKvm, Target, cpu_has_virtualization, has_disk, inner_home, probe_kvm,
+};
+use ramet_protocol::environment::EMULATE_VARIABLE;
 use ramet_protocol::parts;
 
 use crate::output::notice;
@@ -30,6 +33,9 @@ pub fn is_chosen(home: &Home, asked: bool) -> Result<bool> {
     if has_disk(home.path()) {
         if !asked {
             notice("starting the emulated host that holds this data directory's VMs");
+            if cpu_has_virtualization() && probe_kvm().is_ok() {
+                notice("KVM works here; `ramet move-to-native` takes the VMs out of the emulated host");
+            }
         }
         return Ok(true);
     }
@@ -38,9 +44,24 @@ pub fn is_chosen(home: &Home, asked: bool) -> Result<bool> {
         return Ok(true);
     }
     let Err(why) = probe_kvm() else { return Ok(false) };
+    if let NoKvm::Forbidden(group) = why {
+        bail!("{why}; {}", how_to_open_kvm(group));
+    }
     check_nothing_is_hidden(home).map_err(|error| error.context(why.to_string()))?;
     notice(format_args!("{why}, so VMs run in an emulated host, which is slower; see ramet doctor"));
     Ok(true)
+}
+
+/// For a `/dev/kvm` that belongs to `group`.
+pub fn how_to_open_kvm(group: u32) -> String {
+    let access = match group {
+        0 => "run sudo setfacl -m u:$USER:rw /dev/kvm".to_owned(),
+        _ => format!(
+            "run sudo usermod -aG {group} $USER and log in again, or give a container the group {group} \
+             (--group-add, supplementalGroups)"
+        ),
+    };
+    format!("{access}; or set {EMULATE_VARIABLE}=1 for an emulated host, which is many times slower")
 }
 
 /// An emulated host has a disk of its own, and would show none of what a native daemon has stored.

@@ -16,6 +16,7 @@ mod export;
 mod image;
 mod life;
 mod manual;
+mod move_to_native;
 mod network;
 mod on_kvm;
 mod output;
@@ -99,7 +100,9 @@ enum Command {
     /// Set a damaged database aside, and bring back the VMs and snapshots that have no record
     Recover(recover::Options),
     /// Show what this host can do, and how to fix what it cannot
-    Doctor,
+    Doctor(doctor::Options),
+    /// Take the VMs and snapshots out of an emulated host, once KVM works
+    MoveToNative(move_to_native::Options),
     /// Measure boot, resume and fork on this host, beside QEMU and Firecracker
     Bench(bench::Bench),
     /// Run a command where KVM works: here if it does, or else in an emulated host
@@ -114,6 +117,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    ramet_protocol::resolver::use_built_in_sources();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         // The first line names the option and the fault; the usage would add nothing.
@@ -131,7 +135,14 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, output: Output) -> Result<ExitCode> {
-    if matches!(command, Command::Serve(_) | Command::Doctor | Command::Bench(_) | Command::OnKvm(_)) {
+    if matches!(
+        command,
+        Command::Serve(_)
+            | Command::Doctor(_)
+            | Command::MoveToNative(_)
+            | Command::Bench(_)
+            | Command::OnKvm(_)
+    ) {
         packed::restart_unpacked()?;
     }
     match command {
@@ -149,7 +160,8 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Status => daemon::status(output)?,
         Command::Shutdown => daemon::shutdown(output)?,
         Command::Recover(options) => recover::run(options, output)?,
-        Command::Doctor => return doctor::run(output),
+        Command::Doctor(options) => return doctor::run(options, output),
+        Command::MoveToNative(options) => move_to_native::run(options, output)?,
         Command::Bench(options) => return bench::run(options, output),
         Command::OnKvm(options) => {
             ramet_control::imports::map_images();

@@ -57,7 +57,7 @@ impl Command {
             job.has_throttled_disk = true;
             job.env.push((THROTTLED_DIR_VARIABLE.into(), THROTTLED_DISK.into()));
         }
-        Host::start(&kernel, &job, &disks, &[])?.supervise(&mut std::io::stderr())
+        Host::start(&kernel, crate::cpus(None)?, &job, &disks, &[])?.supervise(&mut std::io::stderr())
     }
 }
 

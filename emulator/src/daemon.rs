@@ -49,11 +49,29 @@ pub fn is_disk_in_use(home: &Path) -> bool {
         .is_ok_and(|disk| matches!(disk.try_lock_shared(), Err(fs::TryLockError::WouldBlock)))
 }
 
+/// Whether this data directory's disk may hold guests whose kernel has jump labels, as that of 0.1.0 has.
+/// On parallel CPUs, QEMU before 8.1 can crash those.
+pub(crate) fn may_hold_old_kernels(home: &Path) -> bool {
+    has_disk(home) && !parallel_mark(home).exists()
+}
+
+fn parallel_mark(home: &Path) -> PathBuf {
+    home.join("emulated/parallel")
+}
+
+/// Where the tokens of a pod's AWS role are. That is under `/run`, of which an emulated host has its own.
+fn token_directories(variables: impl Iterator<Item = (OsString, OsString)>) -> Vec<OsString> {
+    let is_token = |name: &str| name.starts_with("AWS_") && name.ends_with("_TOKEN_FILE");
+    let files = variables.filter(|(name, _)| name.to_str().is_some_and(is_token));
+    files.filter_map(|(_, file)| Some(Path::new(&file).parent()?.canonicalize().ok()?.into())).collect()
+}
+
 fn pid_path(home: &Path) -> PathBuf {
     home.join("emulated/qemu.pid")
 }
 
-fn disk_path(home: &Path) -> PathBuf {
+/// The file that holds an emulated host's data.
+pub fn disk_path(home: &Path) -> PathBuf {
     home.join("emulated/disk.ext4")
 }
 
@@ -77,11 +95,12 @@ impl Daemon<'_> {
     pub fn run(self) -> Result<u8> {
         let action = "start an emulated host";
         let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).cannot(action)?;
-        // A disk makes the directory an emulated one for good, so first see that nothing is lacking.
+        // A disk makes the directory an emulated one, so first see that nothing is lacking.
         let kernel = parts::kernel().cannot(action)?;
         let vmm = parts::vmm().cannot(action)?;
         crate::find_qemu()?;
         crate::memory()?;
+        let cpus = crate::cpus(Some(self.home))?;
 
         let path = disk_path(self.home);
         let directory = path.parent().unwrap_or(self.home);
@@ -93,18 +112,23 @@ impl Daemon<'_> {
             let _ = writeln!(self.log, "ramet: {waiting}; its pid is in {}", pid_file.display());
         }
         let reserve = Reserve::open(directory).cannot("set some disk space aside")?;
+        if !path.exists() {
+            let mark = parallel_mark(self.home);
+            fs::write(&mark, "").cannot(format_args!("write {}", mark.display()))?;
+        }
         let disk = Disk::persistent(&path)?;
 
         let mut job = Job::new(Kind::Daemon, format!("{PROGRAMS}/ramet").into(), self.args);
         job.needed.push(self.home.into());
         job.needed.extend([parts::guest_dir().into(), parts::page_dir().into()]);
+        job.needed.extend(token_directories(std::env::vars_os()));
         job.real_addresses = own_addresses().cannot("list this host's addresses")?;
         job.env.extend(self.env);
         job.env.push(("RAMET_HOME".into(), inner_home().into()));
         job.env.push((GUEST_DIR_VARIABLE.into(), parts::guest_dir().into()));
         job.env.push((PAGE_DIR_VARIABLE.into(), parts::page_dir().into()));
         job.env.push((HOST_ADDRESS_VARIABLE.into(), REAL_HOST.to_string().into()));
-        let mut host = Host::start(&kernel, &job, &[disk], &[vmm])?;
+        let mut host = Host::start(&kernel, cpus, &job, &[disk], &[vmm])?;
         host.monitor().and_then(|monitor| reserve.watch(host.link(), monitor)).cannot(action)?;
 
         let link = host.link();
@@ -134,6 +158,26 @@ impl Daemon<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_disk_without_the_mark_may_hold_old_kernels() {
+        let home = tempfile::tempdir().unwrap();
+        fs::create_dir(home.path().join("emulated")).unwrap();
+        let after = [disk_path, parallel_mark].map(|file| {
+            let before = may_hold_old_kernels(home.path());
+            fs::write(file(home.path()), "").unwrap();
+            (before, may_hold_old_kernels(home.path()))
+        });
+        assert_eq!(after, [(false, true), (true, false)]);
+    }
+
+    #[test]
+    fn the_directory_of_a_roles_token_stays_in_sight() {
+        let variables =
+            [("AWS_WEB_IDENTITY_TOKEN_FILE", "/dev/../run/token"), ("OTHER_TOKEN_FILE", "/dev/token")];
+        let variables = variables.into_iter().map(|(name, file)| (name.into(), file.into()));
+        assert_eq!(token_directories(variables), ["/run"]);
+    }
 
     #[test]
     fn a_power_cut_shows_at_once() {

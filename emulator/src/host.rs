@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
+use ramet_protocol::environment::{EMULATE_VARIABLE, EMULATED_VARIABLE};
 use ramet_protocol::limits::EMULATOR_BOOT_TIMEOUT;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -19,8 +20,8 @@ use crate::error::{Context, Error, Result};
 use crate::initramfs::Initramfs;
 use crate::job::{INITRAMFS_PROGRAMS, JOB_FILE, Job, Kind, TMPDIR};
 use crate::link::{Frame, Link, Message};
+use crate::machine;
 use crate::qemu::Qemu;
-use crate::{EMULATED_VARIABLE, machine};
 
 const CONSOLE_TAIL_BYTES: usize = 8192;
 const CONSOLE_TAIL_LINES: usize = 60;
@@ -41,7 +42,7 @@ impl Job {
     pub(crate) fn new(kind: Kind, program: OsString, args: Vec<OsString>) -> Self {
         let workdir = std::env::current_dir().unwrap_or_else(|_| "/".into());
         let installed = std::env::current_exe().ok().and_then(|path| Some(path.parent()?.to_owned()));
-        let own = [(EMULATED_VARIABLE, "1"), ("TMPDIR", TMPDIR)];
+        let own = [(EMULATED_VARIABLE, "1"), (EMULATE_VARIABLE, "0"), ("TMPDIR", TMPDIR)];
         Self {
             kind,
             program,
@@ -58,8 +59,14 @@ impl Job {
 }
 
 impl Host {
-    /// `programs` are put in the emulated host's memory, beside this executable.
-    pub fn start(kernel: &Path, job: &Job, disks: &[Disk], programs: &[PathBuf]) -> Result<Self> {
+    /// `programs` are put in the emulated host's memory, beside this executable. `cpus` run guests.
+    pub fn start(
+        kernel: &Path,
+        cpus: usize,
+        job: &Job,
+        disks: &[Disk],
+        programs: &[PathBuf],
+    ) -> Result<Self> {
         // QEMU holds a descriptor for each shared file in use, and we one for each connection.
         let files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
@@ -79,6 +86,7 @@ impl Host {
             link: &far_socket,
             monitor: &far_monitor,
             memory: machine::memory()?,
+            cpus,
             tsc_khz: machine::tsc_khz(),
             disks,
             writable: &job.writable,

@@ -5,6 +5,7 @@
 
 mod addresses;
 mod command;
+mod copy_out;
 mod daemon;
 mod disk;
 mod error;
@@ -22,17 +23,16 @@ mod tools;
 
 pub use addresses::own_addresses;
 pub use command::{Command, THROTTLED_DIR_VARIABLE};
-pub use daemon::{Daemon, has_disk, inner_home, is_disk_in_use, is_losing_power};
+pub use copy_out::copy_out;
+pub use daemon::{Daemon, disk_path, has_disk, inner_home, is_disk_in_use, is_losing_power};
 pub use disk::Throttle;
 pub use error::{Error, Result};
 pub use forwarder::{Forwarder, Forwarding};
 pub use init::init;
 pub use link::{Listener, Target};
-pub use machine::memory;
+pub use machine::{cpus, memory};
 pub use probe::{NoKvm, cpu_has_virtualization, kvm_runs_guests, probe_kvm};
 pub use tools::{find_mke2fs, find_qemu};
 
-/// Is `1` for every process in an emulated host.
-pub const EMULATED_VARIABLE: &str = "RAMET_EMULATED";
 /// The one argument with which the executable is started as init. It must then call [`init`].
 pub const INIT_SUBCOMMAND: &str = "emulated-init";

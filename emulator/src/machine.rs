@@ -4,12 +4,33 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use ramet_protocol::limits::{MAX_DEFAULT_EMULATOR_MEMORY, MAX_EMULATOR_MEMORY, MIN_EMULATOR_MEMORY};
+use ramet_protocol::limits::{
+    MAX_DEFAULT_EMULATOR_CPUS, MAX_DEFAULT_EMULATOR_MEMORY, MAX_EMULATOR_CPUS, MAX_EMULATOR_MEMORY,
+    MIN_EMULATOR_MEMORY,
+};
 use ramet_protocol::size::{MIB, Size};
 
+use crate::daemon::may_hold_old_kernels;
 use crate::error::{Context, Error, Result};
 
 const MEMORY_VARIABLE: &str = "RAMET_EMULATOR_MEMORY";
+const CPUS_VARIABLE: &str = "RAMET_EMULATOR_CPUS";
+
+/// How many of the emulated host's CPUs run guests. A daemon's host has a data directory.
+pub fn cpus(home: Option<&Path>) -> Result<usize> {
+    let wanted = env::var_os(CPUS_VARIABLE).filter(|value| !value.is_empty());
+    let real = thread::available_parallelism().map_or(1, usize::from);
+    let usable = if home.is_some_and(may_hold_old_kernels) { 1 } else { real };
+    choose_cpus(wanted.as_ref().map(|value| value.to_string_lossy()).as_deref(), usable)
+}
+
+fn choose_cpus(wanted: Option<&str>, real: usize) -> Result<usize> {
+    let Some(text) = wanted else { return Ok(real.min(MAX_DEFAULT_EMULATOR_CPUS)) };
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_EMULATOR_CPUS).contains(count));
+    count.ok_or_else(|| {
+        Error(format!("{CPUS_VARIABLE} is {text:?}, but an emulated host has 1 to {MAX_EMULATOR_CPUS} CPUs"))
+    })
+}
 
 /// The emulated host's memory. The real host pays only for the part that is in use.
 pub fn memory() -> Result<Size> {
@@ -73,6 +94,15 @@ mod tests {
         assert_eq!(choose_memory(None, 512 * GIB).unwrap(), MAX_DEFAULT_EMULATOR_MEMORY);
         assert_eq!(choose_memory(None, MIB).unwrap(), MIN_EMULATOR_MEMORY);
         assert_eq!(choose_memory(Some("40G"), 8 * GIB).unwrap(), Size(40 * GIB));
+    }
+
+    #[test]
+    fn the_cpus_follow_the_real_host_within_limits() {
+        assert_eq!([1, 4, 96].map(|real| choose_cpus(None, real).unwrap()), [1, 4, 8]);
+        assert_eq!(choose_cpus(Some(" 12\r"), 2).unwrap(), 12);
+        for text in ["0", "32", "-1", "two", "1.5"] {
+            assert!(choose_cpus(Some(text), 2).unwrap_err().to_string().contains(CPUS_VARIABLE), "{text}");
+        }
     }
 
     #[test]

@@ -4,22 +4,23 @@
 //! virtualization, and runs an ordinary kernel at a crawl or not at all.
 
 use std::io::{PipeReader, Read, Seek};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, io};
 
-use ramet_protocol::environment::{VMM, restrict};
+use ramet_protocol::environment::{VMM, is_emulated, restrict};
 use ramet_protocol::parts;
 use ramet_protocol::size::{MIB, Size};
 use ramet_protocol::vmm::Boot;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 
-use crate::EMULATED_VARIABLE;
 use crate::initramfs::Initramfs;
 use crate::tools::tie_to_this_thread;
 
+const DEVICE: &str = "/dev/kvm";
 /// What Linux prints when the probe's init has run: see [`exiting_program`].
 const MARKER: &str = "Attempted to kill init! exitcode=0x00002a00";
 const MAX_CONSOLE_BYTES: usize = 1 << 16;
@@ -32,6 +33,9 @@ const PATIENCE_WITHOUT: Duration = Duration::from_secs(4);
 pub enum NoKvm {
     #[error("cannot open /dev/kvm: {0}")]
     Closed(io::Error),
+    /// It is there, and this user may not open it. The number is its group.
+    #[error("this user may not open /dev/kvm")]
+    Forbidden(u32),
     #[error("a guest on /dev/kvm did not start within {} s", .0.as_secs())]
     TooSlow(Duration),
     #[error("a guest on /dev/kvm failed: {0}")]
@@ -46,8 +50,11 @@ pub fn kvm_runs_guests() -> bool {
 
 /// Runs a guest, unless this user has the verdict from earlier in this boot.
 pub fn probe_kvm() -> Result<(), NoKvm> {
-    fs::File::options().read(true).write(true).open("/dev/kvm").map_err(NoKvm::Closed)?;
-    if env::var_os(EMULATED_VARIABLE).is_some_and(|value| value == "1") {
+    fs::File::options().read(true).write(true).open(DEVICE).map_err(|error| match fs::metadata(DEVICE) {
+        Ok(device) if error.kind() == io::ErrorKind::PermissionDenied => NoKvm::Forbidden(device.gid()),
+        _ => NoKvm::Closed(error),
+    })?;
+    if is_emulated() {
         return Ok(());
     }
     let memo = Memo::find();

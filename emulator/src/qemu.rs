@@ -34,6 +34,8 @@ pub struct Qemu<'a> {
     pub link: &'a UnixStream,
     pub monitor: &'a UnixStream,
     pub memory: Size,
+    /// Those that run guests.
+    pub cpus: usize,
     pub tsc_khz: u64,
     pub disks: &'a [Disk],
     pub writable: &'a [OsString],
@@ -53,8 +55,11 @@ impl Qemu<'_> {
         option("-accel", &"tcg,thread=multi");
         option("-machine", &"q35,memory-backend=ram,sata=off,smbus=off,smm=off,vmport=off");
         option("-cpu", &std::env::var_os(CPU_VARIABLE).filter(|cpu| !cpu.is_empty()).unwrap_or(CPU.into()));
-        // With two CPUs, guests hang or reset and the emulated host's kernel crashes.
-        option("-smp", &"1");
+        // Whenever any CPU restores its FPU, QEMU rewrites a word of CPU 0's state without a lock
+        // (`cpu_clear_ignne`), and that word also says whether CPU 0 runs a guest. So where there are
+        // several, CPU 0 is an extra one, which the kernel keeps every process off.
+        let (cpus, isolation) = if self.cpus == 1 { (1, "") } else { (self.cpus + 1, "isolcpus=0") };
+        option("-smp", &cpus.to_string());
         let mebibytes = self.memory.0 / MIB;
         option("-m", &format!("{mebibytes}M"));
         option("-object", &format!("memory-backend-ram,id=ram,size={mebibytes}M,reserve=off"));
@@ -63,7 +68,11 @@ impl Qemu<'_> {
         option("-initrd", &path_of(self.initramfs));
         let clock = format!("{TIMER_ARGS} tsc_early_khz={}", self.tsc_khz);
         let init = format!("rdinit=/{INITRAMFS_PROGRAMS}/ramet -- {INIT_SUBCOMMAND}");
-        option("-append", &format!("console=ttyS0 quiet panic=-1 {clock} {init}"));
+        // An emulated CPU does not speculate.
+        option(
+            "-append",
+            &format!("console=ttyS0 quiet panic=-1 mitigations=off {isolation} {clock} {init}"),
+        );
         option("-serial", &"file:/proc/self/fd/1");
 
         // First, so that init knows the name of its device.

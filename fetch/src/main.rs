@@ -11,6 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 const MAX_ORDER_BYTES: u64 = 1 << 20;
 
 fn main() -> ExitCode {
+    ramet_protocol::resolver::use_built_in_sources();
     if std::env::args_os().len() > 1 {
         eprintln!("ramet-fetch is run by the daemon, and takes no arguments; see `ramet image --help`");
         return ExitCode::from(2);

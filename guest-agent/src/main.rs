@@ -35,6 +35,7 @@ usage: ramet-guest id                      print this VM's id, which is new in e
 A DURATION is like 90s, 10m or 2h30m. A TIME is like 2030-01-31T09:00:00Z, or Unix seconds.";
 
 fn main() -> ExitCode {
+    ramet_protocol::resolver::use_built_in_sources();
     let arguments: Vec<_> = env::args_os().skip(1).collect();
     let words: Vec<_> = arguments.iter().map(|argument| argument.to_string_lossy()).collect();
     let board = Board::within(RUN_DIRECTORY);

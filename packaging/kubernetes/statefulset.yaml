@@ -27,6 +27,9 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        # The group of /dev/kvm on the nodes (`stat -c %g /dev/kvm`), unless it is open to all there.
+        # A daemon that may not open it ends with an error that has the number.
+        supplementalGroups: []
         # Otherwise each start would make the sealed layers writable, and the keys readable, for the group.
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile:

@@ -13,8 +13,21 @@ use crate::parts::GUEST_DIR_VARIABLE;
 /// Lists more variables for git and Docker's credential helpers, with commas between them.
 pub const FETCH_VARIABLE: &str = "RAMET_FETCH_ENV";
 
-pub const VMM: &[&str] =
-    &["TMPDIR", "RUST_BACKTRACE", "RAMET_CHECK_SEALS", GUEST_DIR_VARIABLE, HOST_ADDRESS_VARIABLE];
+/// Is `1` for every process in an emulated host.
+pub const EMULATED_VARIABLE: &str = "RAMET_EMULATED";
+/// Asks `ramet serve` for an emulated host, as `--emulate` does.
+pub const EMULATE_VARIABLE: &str = "RAMET_EMULATE";
+/// Makes a VMM compare all memory with the sealed stack inside each pause, and die if they differ.
+pub const CHECK_SEALS_VARIABLE: &str = "RAMET_CHECK_SEALS";
+
+pub const VMM: &[&str] = &[
+    "TMPDIR",
+    "RUST_BACKTRACE",
+    CHECK_SEALS_VARIABLE,
+    EMULATED_VARIABLE,
+    GUEST_DIR_VARIABLE,
+    HOST_ADDRESS_VARIABLE,
+];
 /// What any of the host's programs may need in order to run.
 pub const PROGRAM: &[&str] = &["PATH", "LD_LIBRARY_PATH", "TMPDIR", "TZ", "LANG", "LC_*"];
 
@@ -56,6 +69,11 @@ const PACKAGE_INDEXES: &[&str] = &[
     "npm_config_registry",
     "npm_config_userconfig",
 ];
+
+/// Whether this process runs in an emulated host.
+pub fn is_emulated() -> bool {
+    env::var_os(EMULATED_VARIABLE).is_some_and(|value| value == "1")
+}
 
 /// Leaves `command` only these of this process's variables. Call it before adding any.
 pub fn restrict<'a>(command: &'a mut Command, allowed: &[&str]) -> &'a mut Command {

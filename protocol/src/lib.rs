@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod amount;
 pub mod api;
+pub mod avic;
 pub mod cpu;
 pub mod environment;
 pub mod exchange;
@@ -11,6 +12,7 @@ pub mod json;
 pub mod limits;
 pub mod net;
 pub mod parts;
+pub mod resolver;
 pub mod size;
 pub mod text;
 pub mod unix;

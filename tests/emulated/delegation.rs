@@ -101,8 +101,10 @@ fn each_vm_of_a_daemon_without_root_has_landlock_and_limits_and_can_write_to_not
             let read = |name| fs::read_to_string(group.join(name)).unwrap().trim().to_owned();
             assert_eq!(
                 ["cgroup.procs", "cpu.max", "pids.max"].map(read),
-                [&runner.to_string(), "200000 100000", "17"]
+                [&runner.to_string(), "600000 100000", "17"]
             );
+            // With a CPU of quota for each thread, no seal or download can use up the guest's.
+            assert!(host::process_field(runner, "Threads").unwrap().parse::<u32>().unwrap() <= 6);
             read("memory.max").parse::<u64>().unwrap()
         };
         let usual = (3 * 128 + 256) * MIB;

@@ -5,10 +5,12 @@
 mod cpu_models;
 mod delegation;
 mod full_disk;
+mod kvm_access;
 mod memory;
 mod monitoring;
 mod network;
 mod own_host;
+mod parallel;
 mod power_cuts;
 mod service;
 mod tls;

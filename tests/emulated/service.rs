@@ -80,7 +80,7 @@ fn under_systemd_vms_and_their_limits_outlive_a_killed_daemon_and_a_stop_suspend
             let old = home.boot(&[]);
             let count = old.start_counter();
             let before = (old.inspect().pid, limits(&old));
-            assert_eq!(before.1[..2], ["200000 100000\n", "17\n"]);
+            assert_eq!(before.1[..2], ["600000 100000\n", "17\n"]);
             for round in 1..=2 {
                 host::kill(home.daemon_pid());
                 await_daemon(&home);

@@ -9,6 +9,7 @@ mod files;
 mod host_settings;
 mod images;
 mod layers;
+mod name_lookup;
 mod postgres;
 mod ready;
 mod repos;

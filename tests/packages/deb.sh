@@ -42,6 +42,9 @@ if [ "$(id -u)" = 0 ]; then
     kvm=$(getent group kvm | cut -d : -f 3) || true
     unprivileged=(setpriv --reuid 65534 --regid 65534 --groups "${kvm:-65534}")
 fi
+# A user who may not open /dev/kvm has to ask for an emulated host.
+emulate=$("${unprivileged[@]}" sh -c '[ -w /dev/kvm ] || echo 1')
 "$here/apart.sh" "${unprivileged[@]}" env --ignore-environment PATH="$root/usr/bin:/usr/bin:/bin" \
+    RAMET_EMULATE="$emulate" \
     HOME="$work/home" RAMET_HOME="$work/home/data" RAMET_EMULATOR_MEMORY="${RAMET_EMULATOR_MEMORY:-}" \
     timeout 900 "$work/lifecycle.sh"

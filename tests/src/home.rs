@@ -11,11 +11,12 @@ use std::time::Instant;
 use std::{env, fs, thread};
 
 use ramet_protocol::api::{self, DaemonStatus};
+use ramet_protocol::environment::CHECK_SEALS_VARIABLE;
 use ramet_protocol::unix;
 use rustix::process::geteuid;
 use serde::de::DeserializeOwned;
 
-use crate::{CHECK_SEALS, Ended, Job, Vm, host, programs, text, wait_until};
+use crate::{Ended, Job, Vm, host, programs, text, wait_until};
 
 /// Waits for the end of its input, which also comes if the tests exit or are interrupted.
 const JANITOR: &str = r#"read -r _; timeout 150 "$0" shutdown >/dev/null 2>&1; rm -rf "$1""#;
@@ -113,7 +114,7 @@ impl Home {
             .env("RAMET_HOME", self.daemons_path())
             .env_remove("RAMET_URL")
             .env_remove("RAMET_API_KEY");
-        command.envs(self.check_seals.then_some((CHECK_SEALS, "1")));
+        command.envs(self.check_seals.then_some((CHECK_SEALS_VARIABLE, "1")));
         command
     }
 

@@ -9,6 +9,7 @@ mod home;
 pub mod host;
 mod job;
 mod random;
+pub mod saved_state;
 mod small_disk;
 mod vm;
 mod vmm;
@@ -31,8 +32,6 @@ pub use vmm::{Socket, Vmm};
 pub const MIB: u64 = 1 << 20;
 /// How long any one step may take. It tells a hang from a busy emulated host, and no more.
 pub const PATIENCE: Duration = Duration::from_secs(400);
-/// Makes a VMM compare all memory with the sealed stack inside each pause, and die if they differ.
-const CHECK_SEALS: &str = "RAMET_CHECK_SEALS";
 
 /// A file of the checkout.
 pub fn source(path: &str) -> PathBuf {

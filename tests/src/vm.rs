@@ -2,6 +2,8 @@
 
 use std::thread;
 
+use std::path::PathBuf;
+
 use ramet_protocol::api::{self, VmState};
 
 use crate::{Ended, Home, Job, Socket};
@@ -90,6 +92,11 @@ impl<'a> Vm<'a> {
     #[track_caller]
     pub fn wait_for(&self, state: VmState) {
         self.home.wait_for_state(&self.id, &state.to_string());
+    }
+
+    #[track_caller]
+    pub fn folder(&self) -> PathBuf {
+        self.home.path().join("vms").join(self.inspect().vm_instance_id)
     }
 
     /// The socket of the VM's present process.

@@ -5,11 +5,12 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::{io, thread};
 
+use ramet_protocol::environment::CHECK_SEALS_VARIABLE;
 use ramet_protocol::vmm::{Status, client};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{CHECK_SEALS, Job, PATIENCE, guest_file, programs, wait_until};
+use crate::{Job, PATIENCE, guest_file, programs, wait_until};
 
 pub struct Socket(pub PathBuf);
 
@@ -76,7 +77,7 @@ pub struct Vmm {
 impl Vmm {
     pub fn command() -> Command {
         let mut command = Command::new(programs().join("ramet-vmm"));
-        command.env(CHECK_SEALS, "1");
+        command.env(CHECK_SEALS_VARIABLE, "1");
         command
     }
 

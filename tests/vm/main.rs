@@ -7,6 +7,7 @@ mod budgets;
 mod calls;
 mod checkpoints;
 mod confinement;
+mod cpus;
 mod crashes;
 mod daemon;
 mod disk;

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use ramet_tests::{Home, Job, Vm, host, source, text};
+use ramet_tests::{Home, Job, Vm, host, saved_state, source, text};
 use serde_json::{Value, json};
 
 fn releases() -> Vec<PathBuf> {
@@ -68,6 +68,8 @@ fn the_guests_that_each_release_has_saved_go_on() {
 
         check_records(&home, said.path());
         let [sleeper, stopped] = [0, 1].map(|index| Vm::new(&home, home.list().remove(index).id.to_string()));
+        // As that release saved it on an Intel host.
+        saved_state::change_vcpus(&sleeper.folder(), |vcpu| vcpu.set_msr(0x345, 0x2000));
         assert_eq!(sleeper.sh(REPORT), "first second first second sleep");
         assert_eq!(sleeper.sh("echo $GREETING/$STORED"), "hello, \"world\"/a value");
         assert_eq!(sleeper.fork().sh(REPORT), "first second first second sleep");

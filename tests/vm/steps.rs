@@ -96,7 +96,7 @@ fn what_a_rollback_replaces_has_all_that_a_running_command_reported_and_a_disk_w
     vm.note("kept");
     vm.sh("ramet-guest load fill 32M");
     vm.go_through(&["suspend"]);
-    let own = host::tree(&shared().path().join("vms").join(vm.inspect().vm_instance_id));
+    let own = host::tree(&vm.folder());
     let memory = own.iter().filter(|file| file.metadata().unwrap().nlink() == 1);
     std::fs::remove_file(memory.max_by_key(|file| file.metadata().unwrap().blocks()).unwrap()).unwrap();
     vm.attempt("rollback", &[&blank]).ok();

@@ -25,6 +25,9 @@ pub struct Start {
     pub paused: bool,
     /// A test mode: compare all memory with its stack inside the pause of each seal.
     pub check_seals: bool,
+    pub is_emulated: bool,
+    /// Whether KVM may be asked to fill a restored guest's page tables ahead.
+    pub may_pre_fault: bool,
 }
 
 /// A VM's network settings, as they apply on this host.

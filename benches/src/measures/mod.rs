@@ -45,6 +45,7 @@ pub const ALL: &[Measure] = &[
     Measure { names: &["depth"], run: depth::run },
     Measure { names: &["idle-forks"], run: space::idle_forks },
     Measure { names: &["speed"], run: speed::after_fork },
+    Measure { names: &["parallel"], run: speed::two_at_once },
     Measure { names: &["snapshot"], run: space::snapshot },
     Measure { names: &["checkpoints"], run: compile::run },
     Measure { names: &["free-booted", "free-forked"], run: space::free },

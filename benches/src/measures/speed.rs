@@ -1,15 +1,19 @@
 //! How fast a guest computes and reaches its disk, by its own clock.
 
-use anyhow::Result;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use ramet_protocol::agent::Exec;
 use ramet_protocol::size::{MIB, Size};
 
-use super::steps::{self, GUEST, entrants};
+use super::steps::{self, GUEST, entrants, millis};
 use super::{FIRECRACKER, LEVEL};
 use crate::host;
 use crate::lab::Lab;
-use crate::products::{AnyVm, Product};
+use crate::products::{self, AnyVm, Product};
 use crate::race::{Entrant, race};
-use crate::report::{Row, Unit};
+use crate::report::{Row, Target, Unit};
 
 /// How many times more work hardware gets than an emulated host, so that a run is not over at once.
 fn scale() -> u64 {
@@ -41,6 +45,27 @@ pub fn after_fork(lab: &Lab) -> Vec<Row> {
         Row::times("work on CPU and memory after a fork, parent", &times, 2, LEVEL),
         Row::times("work on CPU and memory after a fork, child", &times[1..], 1, LEVEL),
     ]
+}
+
+/// By the host's clock, from the first start to the last end.
+pub fn two_at_once(lab: &Lab) -> Vec<Row> {
+    let order = format!("spin {}", 20_000_000 * scale());
+    let guests = |count| (0..count).map(|_| steps::guest(lab, Product::Ramet, GUEST, "1M")).collect();
+    let mut entrants =
+        [("two at once", 2), ("one alone", 1)].map(|(name, count)| Entrant::new(name, guests(count)));
+    let [times] = race(lab.runs, &mut entrants, |vms: &mut Vec<AnyVm>| {
+        let agents = vms.iter().map(|vm| vm.agent()).collect::<Result<Vec<_>>>()?;
+        let work = |mut agent| products::run(&mut agent, Exec::argv(["ramet-guest", "load", &order]));
+        let start = Instant::now();
+        thread::scope(|scope| {
+            let workers: Vec<_> = agents.into_iter().map(|agent| scope.spawn(move || work(agent))).collect();
+            workers
+                .into_iter()
+                .try_for_each(|worker| worker.join().map_err(|_| anyhow!("a thread panicked"))?.map(drop))
+        })?;
+        Ok([millis(start.elapsed())])
+    });
+    vec![Row::times("two busy guests against one", &times, 1, Target::RatioAtMost(1.3))]
 }
 
 pub fn disk(lab: &Lab) -> Vec<Row> {

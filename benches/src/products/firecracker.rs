@@ -11,7 +11,6 @@ use anyhow::{Context, Result, ensure};
 use ramet_protocol::agent::client::Client;
 use ramet_protocol::size::{MIB, Size};
 use ramet_protocol::unix;
-use ramet_protocol::vmm::KERNEL_ARGS;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tempfile::TempDir;
@@ -50,7 +49,7 @@ impl<'a> Firecracker<'a> {
     pub fn prepare(lab: &'a Lab, memory: Size, parent: &Path, snapshots: Snapshots) -> Result<Self> {
         let vm = Self::with_disk(lab, memory, parent, snapshots, &lab.image)?;
         let config = json!({
-            "boot-source": {"kernel_image_path": lab.kernel, "initrd_path": lab.initrd, "boot_args": KERNEL_ARGS},
+            "boot-source": {"kernel_image_path": lab.kernel, "initrd_path": lab.initrd, "boot_args": crate::host::kernel_args()},
             "machine-config": {
                 "vcpu_count": 1,
                 "mem_size_mib": memory.0 / MIB,

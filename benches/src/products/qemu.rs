@@ -13,7 +13,6 @@ use ramet_protocol::agent::SERIAL_PORT_ARG;
 use ramet_protocol::agent::client::Client;
 use ramet_protocol::net::{GATEWAY_ADDRESS, GUEST_ADDRESS, GUEST_NETWORK};
 use ramet_protocol::size::{MIB, Size, TIB};
-use ramet_protocol::vmm::KERNEL_ARGS;
 use serde_json::json;
 use tempfile::{TempDir, tempfile_in};
 
@@ -98,7 +97,7 @@ impl<'a> Qemu<'a> {
             command.args(["-incoming", "defer"]);
         } else {
             command.arg("-kernel").arg(&self.lab.kernel).arg("-initrd").arg(&self.lab.initrd);
-            command.arg("-append").arg(format!("{KERNEL_ARGS} {SERIAL_PORT_ARG}=agent"));
+            command.arg("-append").arg(format!("{} {SERIAL_PORT_ARG}=agent", crate::host::kernel_args()));
         }
         let ((monitor, its_monitor), (agent, its_agent)) = (UnixStream::pair()?, UnixStream::pair()?);
         agent.set_read_timeout(Some(wait::patience()))?;

@@ -6,7 +6,6 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::IntoResponse;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
-use ramet_protocol::environment::EMULATED_VARIABLE;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -121,7 +120,6 @@ fn a_source_that_cannot_work_is_refused_by_name() {
     let arn = ("AWS_ROLE_ARN", "arn");
     refuses(&[missing], "AWS_ROLE_ARN is not");
     refuses(&[missing, arn], "which AWS_WEB_IDENTITY_TOKEN_FILE names");
-    refuses(&[missing, arn, (EMULATED_VARIABLE, "1")], "an emulated host has its own /run");
     refuses(&[("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", ".invalid/")], "does not start with a slash");
 
     let remote = ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "http://agent.invalid/");

@@ -1,17 +1,22 @@
 //! What `ramet doctor` looks at.
 
-use std::fs;
-use std::io::ErrorKind;
+use std::ffi::OsString;
 use std::path::Path;
+use std::{env, fs};
 
+use clap::Command;
+use clap::builder::{FalseyValueParser, TypedValueParser};
+use ramet_control::config::Config;
 use ramet_control::home::Home;
 use ramet_emulator::{self as emulator, NoKvm};
+use ramet_protocol::environment::{EMULATE_VARIABLE, is_emulated};
 use ramet_protocol::parts;
 use ramet_protocol::size::GIB;
 use rustix::fs::{Access, access, statvfs};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Check, Report, Status};
+use crate::emulated::how_to_open_kvm;
 
 /// Room to suspend a few VMs of the usual sizes.
 const WANTED_FREE_BYTES: u64 = 4 * GIB;
@@ -23,8 +28,10 @@ const WANTED_OPEN_FILES: u64 = 4096;
 pub fn examine() -> Report {
     let home = Home::from_env();
     let native = emulator::probe_kvm();
-    let emulated = native.is_err() || home.as_ref().is_ok_and(|home| emulator::has_disk(home.path()));
-    let mut checks = vec![kvm(native), emulation(emulated), guest_parts()];
+    let is_chosen = home.as_ref().is_ok_and(is_emulation_chosen);
+    let emulated = is_chosen || native.is_err();
+    let path = home.as_ref().ok().map(Home::path);
+    let mut checks = vec![kvm(native, is_chosen), emulation(emulated, path), guest_parts()];
     checks.push(match &home {
         Ok(home) => data_directory(home, emulated),
         Err(error) => Check::failed("data directory", Status::Error, error, "set RAMET_HOME"),
@@ -33,20 +40,40 @@ pub fn examine() -> Report {
     checks.extend([map_count(), open_files()]);
     checks.extend(super::confinement::examine(home.as_ref().ok(), emulated));
     checks.extend(super::images::examine());
-    let already_inside = std::env::var_os(emulator::EMULATED_VARIABLE).is_some();
-    Report::new(emulated || already_inside, checks)
+    if !emulated {
+        checks.extend(super::speed::examine(path));
+    }
+    Report::new(emulated || is_emulated(), checks)
 }
 
-fn kvm(native: Result<(), NoKvm>) -> Check {
-    let Err(why) = native else { return Check::passed("KVM", "/dev/kvm runs guests") };
+/// Whether a daemon would use an emulated host whatever KVM there is.
+fn is_emulation_chosen(home: &Home) -> bool {
+    let is_true =
+        |value: OsString| FalseyValueParser::new().parse_ref(&Command::default(), None, &value).ok();
+    emulator::has_disk(home.path())
+        || env::var_os(EMULATE_VARIABLE).and_then(is_true) == Some(true)
+        || Config::load(home).is_ok_and(|(config, _)| config.emulate)
+}
+
+fn kvm(native: Result<(), NoKvm>, is_emulation_chosen: bool) -> Check {
+    let why = match native {
+        Ok(()) if is_emulation_chosen => {
+            let detail = "/dev/kvm runs guests, but this data directory uses an emulated host";
+            let fix = "turn `emulate` off; if the directory has an emulated disk, run ramet move-to-native";
+            return Check::failed("KVM", Status::Warning, detail, fix);
+        }
+        Ok(()) => return Check::passed("KVM", "/dev/kvm runs guests"),
+        Err(why) => why,
+    };
     let fix = match &why {
+        NoKvm::Forbidden(group) => {
+            let status = if is_emulation_chosen { Status::Warning } else { Status::Error };
+            return Check::failed("KVM", status, &why, how_to_open_kvm(*group));
+        }
         NoKvm::Untried(_) => "fix that, then run ramet doctor again",
         _ if !emulator::cpu_has_virtualization() => {
             "this CPU shows neither VT-x nor AMD-V; turn it on in the firmware or, in a VM, turn on nested \
              virtualization"
-        }
-        NoKvm::Closed(error) if error.kind() == ErrorKind::PermissionDenied => {
-            "run sudo usermod -aG kvm \"$USER\", then log in again"
         }
         NoKvm::Closed(_) => "load kvm_intel or kvm_amd with modprobe; give a container --device /dev/kvm",
         NoKvm::TooSlow(_) | NoKvm::Failed(_) => {
@@ -56,14 +83,16 @@ fn kvm(native: Result<(), NoKvm>) -> Check {
     Check::failed("KVM", Status::Warning, why, fix)
 }
 
-fn emulation(needed: bool) -> Check {
+fn emulation(needed: bool, home: Option<&Path>) -> Check {
     let name = "emulated host";
     let status = if needed { Status::Error } else { Status::Warning };
-    match (emulator::find_mke2fs().and_then(|_| emulator::find_qemu()), emulator::memory()) {
-        (Ok(qemu), Ok(memory)) => Check::passed(name, format!("{}, with up to {memory}", qemu.display())),
+    let size = emulator::cpus(home)
+        .and_then(|cpus| Ok(format!("{cpus} of the CPUs and up to {}", emulator::memory()?)));
+    match (emulator::find_mke2fs().and_then(|_| emulator::find_qemu()), size) {
+        (Ok(qemu), Ok(size)) => Check::passed(name, format!("{}, with {size}", qemu.display())),
         (Err(_), _) if !needed => Check::passed(name, "not installed, and not needed"),
         (Err(error), _) => Check::failed(name, status, error, "sudo apt install qemu-system-x86 e2fsprogs"),
-        (_, Err(error)) => Check::failed(name, status, error, "unset RAMET_EMULATOR_MEMORY"),
+        (_, Err(error)) => Check::failed(name, status, error, "unset that variable"),
     }
 }
 

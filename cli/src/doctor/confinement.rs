@@ -11,7 +11,7 @@ use super::{Check, Status};
 pub fn examine(home: Option<&Home>, emulated: bool) -> [Check; 3] {
     if emulated {
         let inside = "in force inside the emulated host";
-        let no_limits = "none for each VM; the emulated host as a whole has one CPU and a fixed memory";
+        let no_limits = "none for each VM; the emulated host as a whole has fixed CPUs and memory";
         return [
             Check::passed("seccomp", inside),
             Check::passed("Landlock", inside),

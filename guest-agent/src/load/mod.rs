@@ -15,10 +15,13 @@
 //! | `read-random SIZE`, `write-random SIZE` | the same, 4 KiB at a time anywhere in that file | nanoseconds |
 //! | `download SIZE SERVER`, `upload SIZE SERVER` | moves that much over TCP | nanoseconds |
 //! | `connect COUNT SERVER` | has that many connections at once echo four bytes | nanoseconds |
+//! | `verify` | keeps checking memory, disk, clocks and registers; fails if any has changed | how often it was ordered |
+//! | `registers` | | the bits of XCR0 whose registers `verify` holds |
 
 mod disk;
 mod memory;
 mod network;
+mod verify;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -34,6 +37,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::cannot;
 use disk::{Direction, Pattern};
 use memory::Memory;
+use verify::Verifier;
 
 /// An abstract socket, so that nothing is written to the disk.
 const SOCKET: &str = "ramet-load";
@@ -81,6 +85,7 @@ struct Load {
     memory: Memory,
     trickle: Option<Trickle>,
     longest_gap: Duration,
+    verifier: Option<Verifier>,
 }
 
 struct Trickle {
@@ -129,6 +134,11 @@ impl Load {
             "download" => network::download(server()?, amount()?).map(timed),
             "upload" => network::upload(server()?, amount()?).map(timed),
             "connect" => network::connect(server()?, amount()?).map(timed),
+            "verify" => match &self.verifier {
+                Some(verifier) => verifier.verify().map(Some),
+                None => self.verifier.insert(Verifier::start()?).verify().map(Some),
+            },
+            "registers" => Ok(Some(verify::held_components())),
             _ => Err(io::Error::other("there is no such order")),
         }
     }

@@ -49,8 +49,10 @@ pub const MAX_DISK: Size = Size(1024 * GIB);
 pub const RUNNER_MEMORY_FACTOR: u64 = 3;
 /// And this much more, for itself and its sockets.
 pub const RUNNER_SPARE_MEMORY: Size = Size(256 * MIB);
-/// The CPUs that its devices may use beside its vCPUs.
-pub const RUNNER_SPARE_CPUS: u32 = 1;
+/// The CPUs that it may use beside its vCPUs: one each for its main, disk, devices and warm-up threads,
+/// and one for KVM's own. A cgroup that has spent its quota stops all its threads, so with any less a
+/// seal or a download would stall the guest.
+pub const RUNNER_SPARE_CPUS: u32 = 5;
 /// The threads that it and KVM may have beside its vCPUs.
 pub const RUNNER_SPARE_THREADS: u32 = 16;
 /// The most children of one fork.
@@ -159,6 +161,10 @@ pub const MAX_LABELS: usize = 64;
 pub const MAX_LABEL_BYTES: usize = 256;
 /// The most entries that one page of a list can be asked to have.
 pub const MAX_PAGE_ENTRIES: u32 = 1000;
+/// The most CPUs for guests that an emulated host gets unasked; each takes 250 timer ticks a second.
+pub const MAX_DEFAULT_EMULATOR_CPUS: usize = 8;
+/// The most CPUs for guests in an emulated host, whose kernel has 32 with the one that runs none.
+pub const MAX_EMULATOR_CPUS: usize = 31;
 /// The least memory of an emulated host.
 pub const MIN_EMULATOR_MEMORY: Size = Size(512 * MIB);
 /// The most memory that an emulated host gets unasked; each GiB adds to its boot time.

@@ -55,8 +55,17 @@ pub const RAM_LAYER_BYTES: &str = "memory.ramLayerBytes";
 pub const COPIED_IN_BYTES: &str = "memory.copiedInBytes";
 
 /// What every guest's kernel command line starts with. A warm reset tells a panic from a reboot,
-/// and no device needs a bounce buffer, which would take 64 MiB in a guest of over 3 GiB.
-pub const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 reboot=acpi,panic_warm pci=off swiotlb=noforce";
+/// and no device needs a bounce buffer, which would take 64 MiB in a guest of over 3 GiB. The kernel
+/// has PCI and `kvm_amd` for the emulated host, and in a guest each would only print an error.
+const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 reboot=acpi,panic_warm pci=off swiotlb=noforce \
+                           initcall_blacklist=pci_arch_init,svm_init";
+
+/// The start of a guest's kernel command line. An emulated CPU does not speculate, so its guests are
+/// spared the mitigations, except those at a baseline: their memory may move to hardware.
+pub fn kernel_args(is_emulated: bool, baseline: CpuBaseline) -> String {
+    let mitigations = if is_emulated && baseline.is_host() { " mitigations=off" } else { "" };
+    format!("{KERNEL_ARGS}{mitigations}")
+}
 
 /// The socket that reaches the guest's vsock ports, beside the VMM's own. A client sends
 /// `CONNECT <port>\n`, and reads `OK <number>\n` or, if nothing listens there, the end of the stream.
@@ -77,7 +86,7 @@ pub struct Boot {
     /// A vmlinux or a bzImage.
     pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
-    /// Appended to [`KERNEL_ARGS`].
+    /// Appended to [`kernel_args`].
     pub args: Option<String>,
     /// Default 1.
     pub cpus: Option<u32>,

@@ -5,6 +5,8 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
+use ramet_protocol::avic;
+use ramet_protocol::environment::{self, CHECK_SEALS_VARIABLE};
 use ramet_protocol::limits::{MAX_KERNEL_ARGS_BYTES, check_machine};
 use ramet_protocol::size::{MIB, Size};
 use ramet_protocol::vmm::{Boot, Restore, State};
@@ -20,8 +22,6 @@ use crate::x86::{boot, kernel};
 use crate::{Error, Result, lock};
 
 const DEFAULT_MEMORY: Size = Size(512 * MIB);
-/// Turns on [`Start::check_seals`].
-const CHECK_SEALS_VARIABLE: &str = "RAMET_CHECK_SEALS";
 
 impl Launcher {
     pub(super) fn boot(&self, request: &Boot) -> Result<()> {
@@ -119,6 +119,8 @@ impl Launcher {
             has_allowance: lock(&self.status).network_allowance.is_some(),
             paused,
             check_seals: std::env::var_os(CHECK_SEALS_VARIABLE).is_some(),
+            is_emulated: environment::is_emulated(),
+            may_pre_fault: capture.memory.is_some() && avic::may_pre_fault(),
         };
         let fixed = [
             kvm.as_fd(),

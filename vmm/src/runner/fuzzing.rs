@@ -40,9 +40,10 @@ fn run(input: &[u8]) -> bool {
     let Ok(offered) = baseline::apply(OFFERED.clone(), level, 1 << 18) else { return false };
     state.vcpus.iter().all(|vcpu| {
         let shown = shown(vcpu);
-        let (Ok(()), Ok((_, msrs))) = (cpuid::check(&shown, &offered), vcpu.cpu.checked(level)) else {
+        if cpuid::check(&shown, &offered).is_err() {
             return false;
-        };
+        }
+        let (_, msrs) = vcpu.cpu.checked(level);
         check_cpuid(&shown, &offered);
         check_msrs(&msrs);
         true
@@ -75,14 +76,19 @@ fn check_cpuid(shown: &[Entry], offered: &[Entry]) {
     assert_eq!(find(shown, 0x8000_0001).ecx & 1 << 2, 0, "it has SVM");
     assert_eq!(find(shown, 0xa).eax, 0, "it has performance counters");
     assert_ne!(find(shown, 0x4000_0001).eax.to_le_bytes(), *b"Hv#1", "it has Hyper-V");
-    assert_eq!(find(shown, 7).ebx & !find(offered, 7).ebx, 0, "it has instructions that the host lacks");
+    // ERMS is only a hint, and RDSEED works where it is withdrawn.
+    let lacking = find(shown, 7).ebx & !find(offered, 7).ebx & !(1 << 9 | 1 << 18);
+    assert_eq!(lacking, 0, "it has instructions that the host lacks");
     assert_eq!(find(shown, 0xd).eax & !find(offered, 0xd).eax, 0, "it has registers that the host lacks");
 }
 
 fn check_msrs(msrs: &[(u32, u64)]) {
     const TSC_DEADLINE: u32 = 0x6e0;
     for (place, (index, _)) in msrs.iter().enumerate() {
-        assert!(!matches!(index, 0x480..=0x493 | 0x4000_0000..=0x4000_01ff), "it sets MSR {index:#x}");
+        assert!(
+            !matches!(index, 0x345 | 0x480..=0x493 | 0x4000_0000..=0x4000_01ff),
+            "it sets MSR {index:#x}"
+        );
         assert!(*index != TSC_DEADLINE || place == msrs.len() - 1, "the deadline is set too early");
     }
 }

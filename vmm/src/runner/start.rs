@@ -8,8 +8,9 @@ use ramet_devices::GuestRam;
 use ramet_snapshot::disk::Disk;
 use ramet_snapshot::memory::Memory;
 use ramet_snapshot::{Capture, Context, Machine, cbor};
+use rustix::io::{Errno, retry_on_intr};
 use rustix::rand::{GetRandomFlags, getrandom};
-use vm_memory::Bytes;
+use vm_memory::{Bytes, GuestAddress};
 
 use super::board::{Attention, Backends, Board};
 use super::confine::{Role, Spawner};
@@ -24,7 +25,7 @@ use super::{draft, network};
 use crate::channel::Descriptors;
 use crate::orders::{Start, Started};
 use crate::stopwatch::Stopwatch;
-use crate::x86::{baseline, boot, chipset, cpu, cpuid, layout};
+use crate::x86::{baseline, boot, chipset, cpu, cpuid, layout, msr};
 use crate::{Error, Result};
 
 const NEEDED: [Cap; 7] =
@@ -66,7 +67,8 @@ pub fn start(order: &Start, mut descriptors: Descriptors, landlock: Option<u32>)
     };
     watch.lap("mapMemory");
 
-    let fd = Arc::new(kvm.create_vm().doing("create a VM")?);
+    let fd = Arc::new(create_vm(&kvm)?);
+    cpu::turn_counters_off(&fd)?;
     // Memory first: later, a change of slots waits for the grace periods that other calls start.
     let ram = Ram::attach(fd.clone(), &memory)?;
     chipset::create(&fd)?;
@@ -88,15 +90,18 @@ pub fn start(order: &Start, mut descriptors: Descriptors, landlock: Option<u32>)
     watch.lap("devices");
 
     let (vcpus, spare) = match &state {
-        Some(state) => restore(&kvm, &fd, &machine, state)?,
-        None => (boot(&kvm, &fd, &machine, ram.guest(), &board)?, None),
+        Some(state) => restore(&kvm, &fd, &machine, state, order.may_pre_fault)?,
+        None => {
+            let entry = boot::load(ram.guest(), &machine, &board.slots(), order.is_emulated)?;
+            (boot(&kvm, &fd, &machine, entry)?, None)
+        }
     };
     let tsc_khz = match &state {
         Some(state) => state.tsc_khz,
         None => vcpus[0].0.get_tsc_khz().doing("read the TSC's rate")?,
     };
     new_generation(&fd, ram.guest(), generation, state.is_some())?;
-    let msr_list = cpu::msr_list(&kvm, machine.cpu_baseline)?;
+    let msr_list = msr::list(&kvm, machine.cpu_baseline)?;
     watch.lap(if state.is_some() { "restoreVcpus" } else { "loadKernel" });
 
     drop(kvm);
@@ -141,8 +146,14 @@ fn open_kvm(descriptor: OwnedFd) -> Result<Kvm> {
     }
 }
 
-fn boot(kvm: &Kvm, vm: &VmFd, machine: &Machine, ram: &GuestRam, board: &Board) -> Result<Vec<Prepared>> {
-    let entry = boot::load(ram, machine, &board.slots())?;
+/// KVM gives up if anything is pending for this thread while it locks all of the process's mappings:
+/// a stop, a cgroup's freeze, or the kernel's live patching.
+fn create_vm(kvm: &Kvm) -> Result<VmFd> {
+    let create = || kvm.create_vm().map_err(|error| Errno::from_raw_os_error(error.errno()));
+    Ok(retry_on_intr(create).doing("create a VM")?)
+}
+
+fn boot(kvm: &Kvm, vm: &VmFd, machine: &Machine, entry: GuestAddress) -> Result<Vec<Prepared>> {
     let offered = baseline::apply(cpuid::offered(kvm)?, machine.cpu_baseline, machine.memory_pages)?;
     let prepare = |id: u32| {
         let (vcpu, shown) =
@@ -163,6 +174,7 @@ fn restore(
     vm: &VmFd,
     machine: &Machine,
     state: &VmState,
+    may_pre_fault: bool,
 ) -> Result<(Vec<Prepared>, Option<VcpuFd>)> {
     if state.vcpus.len() != machine.cpus as usize {
         return Err(Error::bad_request("its saved vCPUs do not match its machine"));
@@ -177,7 +189,8 @@ fn restore(
         Ok((vcpu, shown))
     };
     let vcpus = state.vcpus.iter().zip(0..).map(create).collect::<Result<Vec<_>>>()?;
-    let spare = warm_up::wants_spare_vcpu(vm).then(|| create((&state.vcpus[0], machine.cpus.into())));
+    let wants_spare = may_pre_fault && warm_up::wants_spare_vcpu(vm);
+    let spare = wants_spare.then(|| create((&state.vcpus[0], machine.cpus.into())));
     let spare = spare.transpose()?.map(|(vcpu, _)| vcpu);
     // Only once all exist: creating a vCPU writes its TSC, which would part it from those set before.
     cpu::prepare_tsc(&vcpus[0].0, spare.as_ref(), &state.vcpus[0].cpu)?;

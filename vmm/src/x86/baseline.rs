@@ -5,7 +5,7 @@ use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2 as Entry};
 use ramet_protocol::cpu::CpuBaseline::{self, Host, V2, V3, V4};
 
 use super::cpuid::Register::{Eax, Ebx, Ecx, Edx};
-use super::cpuid::{KVM_FEATURES, Word, read, update};
+use super::cpuid::{KVM_FEATURES, Word, is_intel, read, update};
 use super::layout;
 use crate::{Error, Result};
 
@@ -42,9 +42,15 @@ const FEATURES: &[(CpuBaseline, Word, Bits)] = &[
 
 /// The maker, the sizes of the caches, and KVM's name. No program depends on a cache staying as it was.
 const HOST_LEAVES: [u32; 7] = [0, 2, 4, 0x4000_0000, 0x8000_0000, 0x8000_0005, 0x8000_0006];
-/// Family 15, model 107, stepping 1, as QEMU's generic CPU. A real model would make a guest use that
-/// model's own registers.
-const SIGNATURE: u32 = 0x0006_0fb1;
+/// Haswell-EP and the first EPYC. Linux uses Intel's fast string instructions only on family 6, and
+/// chooses its mitigations by model, so each is an old one that has the flaws of its successors.
+const INTEL_SIGNATURE: u32 = 0x0003_06f2;
+const AMD_SIGNATURE: u32 = 0x0080_0f12;
+/// Shown where the host has them: ERMS and FSRM. They only say that string instructions are fast.
+const HINTS: [(Word, u32); 2] = [((7, 0, Ebx), 1 << 9), ((7, 0, Edx), 1 << 4)];
+/// PCID and INVPCID, which every Intel CPU of level 3 has. Without them, a guest that guards against
+/// Meltdown flushes its TLB in each system call.
+const INTEL_FROM_V3: [(Word, u32); 2] = [((1, 0, Ecx), 1 << 17), ((7, 0, Ebx), 1 << 10)];
 /// In leaf 1: a cache line has 64 bytes.
 const CLFLUSH_SIZE: u32 = 8 << 8;
 /// The legacy area and the header.
@@ -76,6 +82,10 @@ pub fn apply(offered: Vec<Entry>, level: CpuBaseline, memory_pages: u64) -> Resu
             update(&mut shown, word, |word| word | 1 << bit);
         }
     }
+    let for_intel = INTEL_FROM_V3.into_iter().filter(|_| is_intel(&offered) && level >= V3);
+    for (word, bits) in HINTS.into_iter().chain(for_intel) {
+        update(&mut shown, word, |value| value | read(&offered, word) & bits);
+    }
 
     // Each component has its size and its offset, which all CPUs of one maker share.
     let components = read(&shown, (0xd, 0, Eax));
@@ -93,7 +103,7 @@ pub fn apply(offered: Vec<Entry>, level: CpuBaseline, memory_pages: u64) -> Resu
     }
     for (word, value) in [
         ((0, 0, Eax), 0xd),
-        ((1, 0, Eax), SIGNATURE),
+        ((1, 0, Eax), if is_intel(&offered) { INTEL_SIGNATURE } else { AMD_SIGNATURE }),
         ((1, 0, Ebx), CLFLUSH_SIZE),
         ((0xd, 0, Ebx), xsave_bytes),
         ((0xd, 0, Ecx), xsave_bytes),
@@ -184,18 +194,27 @@ mod tests {
     }
 
     #[test]
-    fn every_host_of_a_level_shows_the_same_cpu_and_restores_anothers() {
+    fn every_host_of_a_level_restores_the_guests_of_every_other() {
         for level in [V2, V3, V4] {
             let able: Vec<_> = hosts().into_iter().filter(|(own, _)| *own >= level).collect();
             let shown: Vec<_> =
                 able.iter().map(|(_, host)| apply(host.clone(), level, PAGES).unwrap()).collect();
-            assert!(shown.len() > 1 && shown.iter().all(|other| *other == shown[0]), "{level}");
-            for (_, host) in &able {
-                assert!(check(&for_vcpu(&shown[0], 1, 2), host).is_ok(), "{level}");
+            assert!(shown.len() > 1, "{level}");
+            for (from, to) in shown.iter().flat_map(|from| shown.iter().map(move |to| (from, to))) {
+                assert!(check(&for_vcpu(from, 1, 2), to).is_ok(), "{level}");
             }
         }
         let [.., (_, older), (_, newer)] = hosts();
         assert!(check(&apply(newer, Host, PAGES).unwrap(), &older).is_err());
+    }
+
+    #[test]
+    fn an_intel_guest_keeps_its_fast_strings_and_its_pcids() {
+        let shown = apply(hosts()[2].1.clone(), V3, PAGES).unwrap();
+        let family = read(&shown, (1, 0, Eax)) >> 8 & 0xf;
+        let [erms, pcid] =
+            [((7, 0, Ebx), 9), ((1, 0, Ecx), 17)].map(|(word, bit)| read(&shown, word) >> bit & 1);
+        assert_eq!([family, erms, pcid], [6, 1, 1]);
     }
 
     #[test]
@@ -219,8 +238,8 @@ mod tests {
 
     #[test]
     fn the_msrs_that_describe_a_host_are_not_saved() {
-        // The microcode's revision, ARCH_CAPABILITIES, PERF_CAPABILITIES and SPEC_CTRL.
-        for index in [0x8b, 0x10a, 0x345, 0x48] {
+        // The microcode's revision, ARCH_CAPABILITIES and SPEC_CTRL.
+        for index in [0x8b, 0x10a, 0x48] {
             assert!(has_msr(Host, index) && !has_msr(V4, index));
         }
     }

@@ -6,7 +6,7 @@ use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use ramet_devices::GuestRam;
-use ramet_protocol::vmm::KERNEL_ARGS;
+use ramet_protocol::vmm::kernel_args;
 use ramet_snapshot::{Context, Machine, PAGE_SIZE, Pages};
 use vm_memory::{Bytes, GuestAddress};
 
@@ -39,7 +39,7 @@ pub fn filled_at_boot(memory_pages: u64) -> [Pages; 2] {
 }
 
 /// Puts the kernel and all that it reads at boot into memory, and returns its entry point.
-pub fn load(ram: &GuestRam, machine: &Machine, slots: &[Slot]) -> Result<GuestAddress> {
+pub fn load(ram: &GuestRam, machine: &Machine, slots: &[Slot], is_emulated: bool) -> Result<GuestAddress> {
     let kernel = kernel::load(ram, machine.kernel.file())?;
     let banks: Vec<_> =
         layout::banks(machine.memory_pages).map(|(start, pages)| (start.0, pages.bytes())).collect();
@@ -92,8 +92,9 @@ pub fn load(ram: &GuestRam, machine: &Machine, slots: &[Slot]) -> Result<GuestAd
         .for_each(|(entry, index)| *entry = index << 21 | LARGE_PAGE | PRESENT_WRITABLE);
 
     let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<u8>>();
+    let own_args = kernel_args(is_emulated, machine.cpu_baseline);
     let pieces = [
-        (layout::COMMAND_LINE, format!("{KERNEL_ARGS}{root} {}\0", machine.args).into_bytes()),
+        (layout::COMMAND_LINE, format!("{own_args}{root} {}\0", machine.args).into_bytes()),
         (layout::ACPI_TABLES, acpi::tables(machine.cpus, slots)),
         (layout::PAGE_TABLES, words(&tables)),
         (layout::GDT, words(&GDT)),

@@ -1,21 +1,21 @@
 //! Setting up, saving and restoring one vCPU. The order of the calls matters throughout.
 
 use kvm_bindings::{
-    CpuId, KVM_MAX_MSR_ENTRIES, Msrs, kvm_cpuid_entry2, kvm_debugregs, kvm_lapic_state, kvm_mp_state,
-    kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    CpuId, KVM_CAP_PMU_CAPABILITY, KVM_MAX_MSR_ENTRIES, KVM_PMU_CAP_DISABLE, Msrs, kvm_cpuid_entry2,
+    kvm_debugregs, kvm_enable_cap, kvm_lapic_state, kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs,
+    kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
-use kvm_ioctls::{Kvm, VcpuFd};
+use kvm_ioctls::{VcpuFd, VmFd};
 use ramet_protocol::cpu::CpuBaseline;
 use ramet_snapshot::Context;
 use serde::{Deserialize, Serialize};
 
-use super::baseline;
 use super::raw::Raw;
+use super::{baseline, msr};
 use crate::{Error, Result};
 
 const MSR_TSC: u32 = 0x10;
 const MSR_MISC_ENABLE: u32 = 0x1a0;
-const MSR_MTRR_DEFAULT: u32 = 0x2ff;
 const MSR_TSC_DEADLINE: u32 = 0x6e0;
 const FAST_STRINGS: u64 = 1;
 const MTRR_ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
@@ -40,22 +40,15 @@ pub struct CpuState {
     events: Raw<kvm_vcpu_events>,
 }
 
-/// The MSRs that make up a vCPU's state on this host.
-pub fn msr_list(kvm: &Kvm, level: CpuBaseline) -> Result<Vec<u32>> {
-    let listed = kvm.get_msr_index_list().doing("ask KVM for its MSRs")?;
-    // KVM keeps the MTRRs without listing them.
-    let shown = listed
-        .as_slice()
-        .iter()
-        .copied()
-        .filter(|index| !is_hidden(*index) && baseline::has_msr(level, *index));
-    let mtrrs = (0x200..=0x20f).chain([0x250, 0x258, 0x259]).chain(0x268..=0x26f).chain([MSR_MTRR_DEFAULT]);
-    Ok(shown.chain(mtrrs).collect())
-}
-
-/// A guest is shown neither VMX nor Hyper-V.
-fn is_hidden(index: u32) -> bool {
-    matches!(index, 0x480..=0x49f | 0x4000_0000..=0x4000_01ff)
+/// Comes before the vCPUs. On AMD, KVM gives a guest four performance counters whatever its CPUID says.
+pub fn turn_counters_off(vm: &VmFd) -> Result<()> {
+    // The capability is absent before Linux 5.18, and where the host has turned them off itself.
+    if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0 {
+        let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
+        let request = kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() };
+        vm.enable_cap(&request).doing("turn the performance counters off")?;
+    }
+    Ok(())
 }
 
 /// Comes first: KVM checks the rest of a vCPU's state against it.
@@ -68,7 +61,7 @@ pub fn set_cpuid(vcpu: &VcpuFd, entries: &[kvm_cpuid_entry2]) -> Result<()> {
 /// What firmware would have left.
 pub fn reset(vcpu: &VcpuFd) -> Result<()> {
     let misc = read_msrs(vcpu, &[MSR_MISC_ENABLE])?.first().map_or(0, |(_, value)| *value);
-    write_msrs(vcpu, &[(MSR_MISC_ENABLE, misc | FAST_STRINGS), (MSR_MTRR_DEFAULT, MTRR_ENABLED_WRITE_BACK)])
+    write_msrs(vcpu, &[(MSR_MISC_ENABLE, misc | FAST_STRINGS), (msr::MTRR_DEFAULT, MTRR_ENABLED_WRITE_BACK)])
 }
 
 /// The vCPU must have finished its last port or MMIO exit.
@@ -89,24 +82,20 @@ pub fn save(vcpu: &VcpuFd, msr_list: &[u32]) -> Result<CpuState> {
 }
 
 impl CpuState {
-    /// The vector registers and the MSRs as KVM is to get them, or why it must not.
-    pub fn checked(&self, level: CpuBaseline) -> Result<(kvm_xsave, Vec<Msr>)> {
-        // KVM lets a VMM write what it would refuse a guest.
-        if let Some((index, _)) = self.msrs.iter().find(|(index, _)| is_hidden(*index)) {
-            return Err(Error::bad_request(format_args!(
-                "its snapshot sets MSR {index:#x}, which no guest has"
-            )));
-        }
+    /// The vector registers and the MSRs as KVM is to get them.
+    pub fn checked(&self, level: CpuBaseline) -> (kvm_xsave, Vec<Msr>) {
+        // This also guards against a forged state: KVM lets a VMM write what it would refuse a guest.
+        let msrs: Vec<_> = self.msrs.iter().copied().filter(|(index, _)| !msr::is_hidden(*index)).collect();
         // Some kernels mark their host's components as saved, which another host's would refuse.
         let mut xsave = kvm_xsave { region: self.xsave.0.region, ..Default::default() };
         xsave.region[XSAVE_COMPONENTS_WORD] &= baseline::xsave_components(level);
-        Ok((xsave, in_restore_order(&self.msrs)))
+        (xsave, in_restore_order(&msrs))
     }
 }
 
 #[allow(unsafe_code)]
 pub fn restore(vcpu: &VcpuFd, state: &CpuState, level: CpuBaseline) -> Result<()> {
-    let (xsave, msrs) = state.checked(level)?;
+    let (xsave, msrs) = state.checked(level);
     vcpu.set_mp_state(state.mp_state.0).doing("restore a vCPU's run state")?;
     // Before the events, since this drops a pending exception.
     vcpu.set_regs(&state.regs.0).doing("restore a vCPU's registers")?;

@@ -4,6 +4,7 @@ use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_c
 use kvm_ioctls::{Cap, Kvm};
 use ramet_snapshot::Context;
 
+use super::withdrawn;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,8 +26,9 @@ const MANY_CORES: u32 = 1 << 28;
 
 /// What a guest never sees, because a snapshot would not carry it or could not leave the host.
 const HIDDEN: &[(Word, u32)] = &[
-    // Nested virtualization (VMX, SVM), and performance counters (PDCM, PerfCtrExtCore).
-    ((1, 0, Ecx), 1 << 5 | 1 << 15),
+    // Nested virtualization (VMX, SVM), and performance counters (PDCM, DTES64, DS, PerfCtrExtCore).
+    ((1, 0, Ecx), 1 << 5 | 1 << 15 | 1 << 2),
+    ((1, 0, Edx), 1 << 21),
     ((0x8000_0001, 0, Ecx), 1 << 2 | 1 << 23),
     // SGX; shadow stacks and branch tracking; AMX, whose state outgrows the 4 KiB XSAVE area.
     ((7, 0, Ebx), 1 << 2),
@@ -140,7 +142,8 @@ pub fn check(shown: &[Entry], offered: &[Entry]) -> Result<()> {
                 && (entry.index == subleaf || entry.flags & KVM_CPUID_FLAG_SIGNIFCANT_INDEX == 0)
         };
         let words = shown.iter().filter(answers).map(|entry| read(&[*entry], (leaf, entry.index, register)));
-        words.fold(0, |all, word| all | word) & !read(offered, (leaf, subleaf, register))
+        let word = (leaf, subleaf, register);
+        words.fold(0, |all, word| all | word) & !read(offered, word) & !withdrawn::bits(word, shown, offered)
     };
     let refuse =
         |what: &str| Err(Error::bad_request(format_args!("its snapshot needs {what}, which this CPU lacks")));
@@ -171,6 +174,10 @@ pub fn check(shown: &[Entry], offered: &[Entry]) -> Result<()> {
         )),
         None => Ok(()),
     }
+}
+
+pub(super) fn is_intel(entries: &[Entry]) -> bool {
+    read(entries, (0, 0, Ebx)).to_le_bytes() == *b"Genu"
 }
 
 pub(super) fn read(entries: &[Entry], word: Word) -> u32 {

@@ -8,4 +8,6 @@ pub mod cpu;
 pub mod cpuid;
 pub mod kernel;
 pub mod layout;
+pub mod msr;
 pub mod raw;
+mod withdrawn;
