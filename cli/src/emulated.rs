@@ -1,6 +1,7 @@
 //! `ramet serve` on a host where no guest runs natively: this process keeps the lock and the
 //! sockets, and another `ramet serve`, in an emulated host, answers what comes in.
 
+use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
@@ -8,7 +9,9 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 use std::{env, fs};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use clap::Command;
+use clap::builder::{FalseyValueParser, TypedValueParser};
 use ramet_control::config::Config;
 use ramet_control::fetcher::{self, runner};
 use ramet_control::home::Home;
@@ -40,7 +43,7 @@ pub fn is_chosen(home: &Home, asked: bool) -> Result<bool> {
         return Ok(true);
     }
     if asked {
-        check_nothing_is_hidden(home)?;
+        check_nothing_is_hidden(home).context("an emulated host was asked for")?;
         return Ok(true);
     }
     let Err(why) = probe_kvm() else { return Ok(false) };
@@ -50,6 +53,14 @@ pub fn is_chosen(home: &Home, asked: bool) -> Result<bool> {
     check_nothing_is_hidden(home).map_err(|error| error.context(why.to_string()))?;
     notice(format_args!("{why}, so VMs run in an emulated host, which is slower; see ramet doctor"));
     Ok(true)
+}
+
+/// Whether the environment or the directory's settings ask a daemon for an emulated host.
+pub fn is_asked_for(home: &Home) -> bool {
+    let is_true =
+        |value: OsString| FalseyValueParser::new().parse_ref(&Command::default(), None, &value).ok();
+    env::var_os(EMULATE_VARIABLE).and_then(is_true) == Some(true)
+        || Config::load(home).is_ok_and(|(config, _)| config.emulate)
 }
 
 /// For a `/dev/kvm` that belongs to `group`.
@@ -170,7 +181,7 @@ mod tests {
         fs::create_dir(root.path().join("vms")).unwrap();
         assert!(is_chosen(&home, true).unwrap());
         fs::create_dir(root.path().join("vms/vm-000000000001")).unwrap();
-        assert!(is_chosen(&home, true).unwrap_err().to_string().contains("native daemon"));
+        assert!(is_chosen(&home, true).unwrap_err().root_cause().to_string().contains("native daemon"));
     }
 
     #[test]

@@ -5,7 +5,6 @@
 
 mod addresses;
 mod command;
-mod copy_out;
 mod daemon;
 mod disk;
 mod error;
@@ -20,10 +19,10 @@ mod probe;
 mod qemu;
 mod real_disk;
 mod tools;
+mod visit;
 
 pub use addresses::own_addresses;
 pub use command::{Command, THROTTLED_DIR_VARIABLE};
-pub use copy_out::copy_out;
 pub use daemon::{Daemon, disk_path, has_disk, inner_home, is_disk_in_use, is_losing_power};
 pub use disk::Throttle;
 pub use error::{Error, Result};
@@ -33,6 +32,7 @@ pub use link::{Listener, Target};
 pub use machine::{cpus, memory};
 pub use probe::{NoKvm, cpu_has_virtualization, kvm_runs_guests, probe_kvm};
 pub use tools::{find_mke2fs, find_qemu};
+pub use visit::run_on_disk;
 
 /// The one argument with which the executable is started as init. It must then call [`init`].
 pub const INIT_SUBCOMMAND: &str = "emulated-init";

@@ -4,21 +4,21 @@
 //! deletes the memory slot of the APIC's page. That drops all page tables, so the work is in vain. On
 //! Linux 6.11 to 6.14 the call that fills them also retries for ever, and the vCPU waits for that call.
 
-use std::arch::x86_64::__cpuid;
 use std::fs;
+
+use crate::cpu::host_cpuid;
 
 const PARAMETER: &str = "/sys/module/kvm_amd/parameters/avic";
 const SVM_LEAF: u32 = 0x8000_000a;
 const AVIC: u32 = 1 << 13;
 const X2AVIC: u32 = 1 << 18;
 
-// `__cpuid` is a safe function in newer versions of Rust.
-#[allow(unsafe_code, unused_unsafe)]
 pub fn may_pre_fault() -> bool {
     let parameter = fs::read_to_string(PARAMETER).ok();
     decide(parameter.as_deref(), || {
-        // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
-        unsafe { if __cpuid(0x8000_0000).eax >= SVM_LEAF { __cpuid(SVM_LEAF).edx } else { 0 } }
+        let [last_leaf, ..] = host_cpuid(0x8000_0000, 0);
+        let [.., features] = host_cpuid(SVM_LEAF, 0);
+        if last_leaf >= SVM_LEAF { features } else { 0 }
     })
 }
 

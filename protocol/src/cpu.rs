@@ -21,6 +21,15 @@ pub enum CpuBaseline {
     Host,
 }
 
+/// EAX, EBX, ECX and EDX of a CPUID leaf, on the CPU that this runs on.
+// `__cpuid_count` is a safe function in newer versions of Rust.
+#[allow(unsafe_code, unused_unsafe)]
+pub fn host_cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
+    let found = unsafe { std::arch::x86_64::__cpuid_count(leaf, subleaf) };
+    [found.eax, found.ebx, found.ecx, found.edx]
+}
+
 impl CpuBaseline {
     pub fn is_host(&self) -> bool {
         *self == Self::Host

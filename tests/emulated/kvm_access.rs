@@ -4,6 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 
 use ramet_tests::{Home, Job, MIB, host, programs, text};
+use rustix::process::geteuid;
 
 use super::own_host::on_own_host;
 
@@ -41,12 +42,21 @@ fn an_emulated_directory_becomes_a_native_one_with_all_that_it_holds() {
     let (child_id, key) = (child.id().to_owned(), home.status().api_key);
     // They are to outlive their daemon.
     std::mem::forget((parent, child));
-    home.ramet(&["move-to-native", "--force"]).fails(1, "ramet shutdown");
+    let move_it = |emulate: &str| {
+        // Like any other user, root is to be refused a write to a read-only file.
+        let limits = if geteuid().is_root() { &["--bounding-set=-dac_override"][..] } else { &[] };
+        let mut command = home.command("setpriv");
+        Job::run(
+            command.args(limits).args(["ramet", "move-to-native", "--force"]).env("RAMET_EMULATE", emulate),
+        )
+    };
+    move_it("0").fails(1, "ramet shutdown");
     home.ramet(&["shutdown"]).ok();
     daemon.finish().ok();
 
-    assert!(home.ramet(&["move-to-native", "--force"]).ok().contains("was-emulated-"));
-    home.ramet(&["move-to-native", "--force"]).fails(1, "not an emulated data directory");
+    move_it("1").fails(1, "unset RAMET_EMULATE");
+    assert!(move_it("0").ok().contains("was-emulated-"));
+    move_it("0").fails(1, "not an emulated data directory");
     let layers = home.stored_files().into_iter().filter(|path| path.extension() == Some("layer".as_ref()));
     assert!(layers.into_iter().any(|path| path.metadata().unwrap().nlink() > 1));
     assert!(home.layer_bytes() < 150 * MIB, "the holes were filled");

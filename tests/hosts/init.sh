@@ -3,7 +3,7 @@
 # The first process of a test host. It runs /script with Ramet's disk at /disk.
 # The script's output goes to the second serial port, and then one line with its status.
 
-/bin/busybox mkdir -p /proc /sys /dev /disk /tmp /etc
+/bin/busybox mkdir -p /proc /sys /dev /disk /tmp /var/tmp /etc
 /bin/busybox --install -s /bin
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys

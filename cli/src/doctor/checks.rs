@@ -1,22 +1,18 @@
 //! What `ramet doctor` looks at.
 
-use std::ffi::OsString;
+use std::fs;
 use std::path::Path;
-use std::{env, fs};
 
-use clap::Command;
-use clap::builder::{FalseyValueParser, TypedValueParser};
-use ramet_control::config::Config;
 use ramet_control::home::Home;
 use ramet_emulator::{self as emulator, NoKvm};
-use ramet_protocol::environment::{EMULATE_VARIABLE, is_emulated};
+use ramet_protocol::environment::is_emulated;
 use ramet_protocol::parts;
 use ramet_protocol::size::GIB;
 use rustix::fs::{Access, access, statvfs};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Check, Report, Status};
-use crate::emulated::how_to_open_kvm;
+use crate::emulated::{how_to_open_kvm, is_asked_for};
 
 /// Room to suspend a few VMs of the usual sizes.
 const WANTED_FREE_BYTES: u64 = 4 * GIB;
@@ -28,7 +24,7 @@ const WANTED_OPEN_FILES: u64 = 4096;
 pub fn examine() -> Report {
     let home = Home::from_env();
     let native = emulator::probe_kvm();
-    let is_chosen = home.as_ref().is_ok_and(is_emulation_chosen);
+    let is_chosen = home.as_ref().is_ok_and(|home| emulator::has_disk(home.path()) || is_asked_for(home));
     let emulated = is_chosen || native.is_err();
     let path = home.as_ref().ok().map(Home::path);
     let mut checks = vec![kvm(native, is_chosen), emulation(emulated, path), guest_parts()];
@@ -44,15 +40,6 @@ pub fn examine() -> Report {
         checks.extend(super::speed::examine(path));
     }
     Report::new(emulated || is_emulated(), checks)
-}
-
-/// Whether a daemon would use an emulated host whatever KVM there is.
-fn is_emulation_chosen(home: &Home) -> bool {
-    let is_true =
-        |value: OsString| FalseyValueParser::new().parse_ref(&Command::default(), None, &value).ok();
-    emulator::has_disk(home.path())
-        || env::var_os(EMULATE_VARIABLE).and_then(is_true) == Some(true)
-        || Config::load(home).is_ok_and(|(config, _)| config.emulate)
 }
 
 fn kvm(native: Result<(), NoKvm>, is_emulation_chosen: bool) -> Check {

@@ -58,7 +58,7 @@ fn in_kernel(read: &dyn Fn(&str) -> String) -> Vec<(&'static str, &'static str)>
                 && parameter("kvm", "nx_huge_pages") != "never"
                 && !read("/proc/mounts").contains("favordynmods"),
             "KVM moves a thread into each new VM's cgroup, which can wait for tens of milliseconds",
-            "sudo mount -o remount,favordynmods /sys/fs/cgroup, or use Linux 6.13 or later",
+            "sudo mount -o remount,favordynmods /sys/fs/cgroup, or use Linux 6.12 or later",
         ),
         (
             is_before([6, 11]),

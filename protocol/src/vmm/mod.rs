@@ -55,10 +55,10 @@ pub const RAM_LAYER_BYTES: &str = "memory.ramLayerBytes";
 pub const COPIED_IN_BYTES: &str = "memory.copiedInBytes";
 
 /// What every guest's kernel command line starts with. A warm reset tells a panic from a reboot,
-/// and no device needs a bounce buffer, which would take 64 MiB in a guest of over 3 GiB. The kernel
-/// has PCI and `kvm_amd` for the emulated host, and in a guest each would only print an error.
+/// and no device needs a bounce buffer, which would take 64 MiB in a guest of over 3 GiB. A guest has
+/// no PCI, performance counters or AMD-V, and to look for them would only put errors in its log or the host's.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 reboot=acpi,panic_warm pci=off swiotlb=noforce \
-                           initcall_blacklist=pci_arch_init,svm_init";
+                           initcall_blacklist=pci_arch_init,init_hw_perf_events,svm_init";
 
 /// The start of a guest's kernel command line. An emulated CPU does not speculate, so its guests are
 /// spared the mitigations, except those at a baseline: their memory may move to hardware.

@@ -43,14 +43,11 @@ const FEATURES: &[(CpuBaseline, Word, Bits)] = &[
 /// The maker, the sizes of the caches, and KVM's name. No program depends on a cache staying as it was.
 const HOST_LEAVES: [u32; 7] = [0, 2, 4, 0x4000_0000, 0x8000_0000, 0x8000_0005, 0x8000_0006];
 /// Haswell-EP and the first EPYC. Linux uses Intel's fast string instructions only on family 6, and
-/// chooses its mitigations by model, so each is an old one that has the flaws of its successors.
+/// turns on few mitigations for a model that it does not know.
 const INTEL_SIGNATURE: u32 = 0x0003_06f2;
 const AMD_SIGNATURE: u32 = 0x0080_0f12;
 /// Shown where the host has them: ERMS and FSRM. They only say that string instructions are fast.
 const HINTS: [(Word, u32); 2] = [((7, 0, Ebx), 1 << 9), ((7, 0, Edx), 1 << 4)];
-/// PCID and INVPCID, which every Intel CPU of level 3 has. Without them, a guest that guards against
-/// Meltdown flushes its TLB in each system call.
-const INTEL_FROM_V3: [(Word, u32); 2] = [((1, 0, Ecx), 1 << 17), ((7, 0, Ebx), 1 << 10)];
 /// In leaf 1: a cache line has 64 bytes.
 const CLFLUSH_SIZE: u32 = 8 << 8;
 /// The legacy area and the header.
@@ -82,8 +79,7 @@ pub fn apply(offered: Vec<Entry>, level: CpuBaseline, memory_pages: u64) -> Resu
             update(&mut shown, word, |word| word | 1 << bit);
         }
     }
-    let for_intel = INTEL_FROM_V3.into_iter().filter(|_| is_intel(&offered) && level >= V3);
-    for (word, bits) in HINTS.into_iter().chain(for_intel) {
+    for (word, bits) in HINTS {
         update(&mut shown, word, |value| value | read(&offered, word) & bits);
     }
 
@@ -209,12 +205,10 @@ mod tests {
     }
 
     #[test]
-    fn an_intel_guest_keeps_its_fast_strings_and_its_pcids() {
+    fn an_intel_guest_keeps_its_fast_strings() {
         let shown = apply(hosts()[2].1.clone(), V3, PAGES).unwrap();
         let family = read(&shown, (1, 0, Eax)) >> 8 & 0xf;
-        let [erms, pcid] =
-            [((7, 0, Ebx), 9), ((1, 0, Ecx), 17)].map(|(word, bit)| read(&shown, word) >> bit & 1);
-        assert_eq!([family, erms, pcid], [6, 1, 1]);
+        assert_eq!((family, read(&shown, (7, 0, Ebx)) >> 9 & 1), (6, 1));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2 as Entry};
 use kvm_ioctls::{Cap, Kvm};
+use ramet_protocol::cpu::host_cpuid;
 use ramet_snapshot::Context;
 
 use super::withdrawn;
@@ -20,6 +21,7 @@ use Register::{Eax, Ebx, Ecx, Edx};
 pub(super) type Word = (u32, u32, Register);
 
 pub(super) const KVM_FEATURES: Word = (0x4000_0001, 0, Eax);
+const L1_CACHE_LEAF: u32 = 0x8000_0005;
 const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
 const MANY_CORES: u32 = 1 << 28;
@@ -85,6 +87,11 @@ pub fn offered(kvm: &Kvm) -> Result<Vec<Entry>> {
     // KVM reports this timer as a capability, and not in CPUID (api.rst, KVM_GET_SUPPORTED_CPUID).
     let timer = if kvm.check_extension(Cap::TscDeadlineTimer) { TSC_DEADLINE } else { 0 };
     update(&mut entries, (1, 0, Ecx), |word| word | timer | HYPERVISOR);
+    // Before Linux 6.6, KVM leaves this leaf empty. On AMD's family 15h, Linux divides by a part of it.
+    let empty = |entry: &&mut Entry| entry.function == L1_CACHE_LEAF && entry.edx == 0;
+    if let Some(entry) = entries.iter_mut().find(empty) {
+        [entry.eax, entry.ebx, entry.ecx, entry.edx] = host_cpuid(L1_CACHE_LEAF, 0);
+    }
     for &(word, bits) in HIDDEN {
         update(&mut entries, word, |word| word & !bits);
     }

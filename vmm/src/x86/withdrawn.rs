@@ -1,7 +1,8 @@
 //! The CPUID bits that a host may stop offering while its guests can go on as before.
 //!
 //! An update of the kernel or of the microcode can withdraw a bit from a CPU that has not changed. To
-//! refuse the saved guests of that host would lose all their processes, and protect nothing.
+//! refuse the saved guests of that host would lose all their processes. They go on as they did before
+//! the update, and are shown the new CPUID when they next boot.
 
 use kvm_bindings::kvm_cpuid_entry2 as Entry;
 

@@ -6,9 +6,11 @@
 #![allow(unsafe_code)]
 
 use std::arch::asm;
-use std::arch::x86_64::{__cpuid_count, _xgetbv};
+use std::arch::x86_64::_xgetbv;
 use std::io;
 use std::ops::Range;
+
+use ramet_protocol::cpu::host_cpuid;
 
 use crate::load::random_below;
 
@@ -63,18 +65,15 @@ pub fn held_components() -> u64 {
 }
 
 impl Registers {
-    // `__cpuid_count` is a safe function in newer versions of Rust.
-    #[allow(unused_unsafe)]
     pub fn new(seed: u64) -> Self {
         let components = held_components();
         let mut files = vec![("XMM", XMM_REGISTERS)];
         // Each has 10 bytes in a slot of 16.
         files.extend((X87_REGISTERS..).step_by(16).take(8).map(|start| ("the x87 stack", start..start + 10)));
         for (bit, name) in EXTENDED.into_iter().filter(|(bit, _)| components >> bit & 1 == 1) {
-            // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
-            let leaf = unsafe { __cpuid_count(0xd, bit) };
-            let length = if bit == PKRU { 4 } else { leaf.eax };
-            files.push((name, leaf.ebx as usize..(leaf.ebx + length) as usize));
+            let [size, offset, ..] = host_cpuid(0xd, bit);
+            let length = if bit == PKRU { 4 } else { size };
+            files.push((name, offset as usize..(offset + length) as usize));
         }
         Self { files, components, random: seed }
     }
