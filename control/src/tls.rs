@@ -56,7 +56,12 @@ impl Pem {
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
         match config {
-            Ok(config) => Ok(Arc::new(config).into()),
+            Ok(mut config) => {
+                // A Python client that reads a ticket on one thread while another writes can lose that
+                // write, as one WebSocket handshake in 50 does on a busy machine.
+                config.send_tls13_tickets = 0;
+                Ok(Arc::new(config).into())
+            }
             Err(rustls::Error::InconsistentKeys(_)) => {
                 Err(Error::bad_request("the key is not the certificate's"))
             }

@@ -86,6 +86,7 @@ def test_a_proxy_gets_other_hosts(server, connect, monkeypatch):
 def test_a_certificate_is_trusted_only_through_the_ca_file(connect, monkeypatch, tmp_path, delays):
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
+    tls.num_tickets = 0  # As the daemon has it.
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     with http_server(tls=tls) as server, socket_server(tls) as sockets:
         server.replies += [VM]
