@@ -108,7 +108,8 @@ test-unit: all
 	sdk/typescript/test.sh
 	ui/test.sh
 
-# Each suite keeps about one core busy.
+# Two suites run at once, and emulated CPUs that must share a core mostly wait for each other.
+test-guests: export RAMET_EMULATOR_CPUS ?= $(shell cores=$$(nproc); echo $$((cores < 4 ? 1 : 2)))
 test-guests: all test-tools
 	$(GUEST_TESTS) --no-run
 	$(MAKE) --jobs=2 SIDE_BY_SIDE=1 TEST_ARGS='$(TEST_ARGS)' test-clients test-vm-early test-linux test-vm-late test-emulated test-deb

@@ -52,7 +52,7 @@ fn a_guest_that_may_run_on_hardware_has_its_mitigations_on_and_boots_without_an_
         let spectre = vm.sh("cat /sys/devices/system/cpu/vulnerabilities/spectre_v2");
         assert_eq!(spectre.starts_with("Vulnerable"), is_spared, "{baseline}: {spectre}");
         assert_eq!(
-            vm.sh("dmesg | grep -i kvm_amd; ls /sys/bus/event_source/devices | grep -x cpu; true"),
+            vm.sh("dmesg -r | sed -n '/^<[0-3]>/p'; ls /sys/bus/event_source/devices | sed -n /^cpu/p"),
             ""
         );
     }
