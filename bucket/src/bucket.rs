@@ -16,8 +16,8 @@ use crate::envelope::{self, FORMAT};
 use crate::error::explain;
 use crate::{Error, Key, Location, ObjectName, Result, blocking};
 
-pub(crate) const MARKER: &str = "ramet.json";
-pub(crate) const MAX_MARKER_BYTES: usize = 4096;
+const MARKER: &str = "ramet.json";
+const MAX_MARKER_BYTES: usize = 4096;
 
 /// Of bodies, as they went over the network.
 #[derive(Debug, Default)]
@@ -107,7 +107,7 @@ impl Bucket {
     }
 
     /// False if the condition did not hold.
-    pub(crate) async fn write_marker(&self, mode: PutMode) -> Result<bool> {
+    async fn write_marker(&self, mode: PutMode) -> Result<bool> {
         Ok(self.put_bytes(MARKER, self.marker()?, mode).await?.is_some())
     }
 
@@ -187,7 +187,12 @@ impl Bucket {
         Ok(Some((bytes, tag)))
     }
 
-    async fn put_bytes(&self, path: &str, bytes: Vec<u8>, mode: PutMode) -> Result<Option<Option<String>>> {
+    pub(crate) async fn put_bytes(
+        &self,
+        path: &str,
+        bytes: Vec<u8>,
+        mode: PutMode,
+    ) -> Result<Option<Option<String>>> {
         use object_store::Error::{AlreadyExists, Precondition};
         let (length, has_condition) = (bytes.len(), mode != PutMode::Overwrite);
         match self.store.put_opts(&self.path(path), bytes.into(), mode.into()).await {

@@ -1,14 +1,13 @@
 //! Finding out how a service treats conditional writes, on which leases depend.
 //!
-//! The probe writes the prefix's marker over itself, so it does no harm whatever the service does.
+//! Each probe has an object of its own. On a shared one, daemons that start together would spoil each
+//! other's ETags, and SeaweedFS keeps contending writers waiting for many seconds.
 
 use object_store::{PutMode, UpdateVersion};
 
-use crate::bucket::{MARKER, MAX_MARKER_BYTES};
-use crate::{Bucket, Error, Result};
+use crate::{Bucket, Error, Result, random};
 
-/// Where an ETag is no hash of the content, another daemon's probe changes it and spoils a round.
-const ROUNDS: usize = 5;
+const CONTENT: &[u8] = b"A test of conditional writes. It can be deleted.";
 
 /// How a service wants an ETag in `If-Match`.
 #[derive(Clone, Copy)]
@@ -40,37 +39,32 @@ impl Bucket {
     pub(crate) async fn tag_form(&self) -> Result<TagForm> {
         let probe = async || {
             self.prepare().await?;
-            self.expect_refusal(PutMode::Create).await?;
-            let form = self.accepted_form().await?;
-            self.expect_refusal(form.if_match(Some(&format!("\"{:032}\"", 0)))).await?;
-            Ok(form)
+            let path = format!("probes/{:032x}", u128::from_le_bytes(random()?));
+            let form = self.probe(&path).await;
+            // Credentials that may not delete can still keep leases.
+            let _ = self.delete(&path).await;
+            form
         };
         self.tag_form.get_or_try_init(probe).await.copied()
     }
 
-    async fn expect_refusal(&self, false_condition: PutMode) -> Result<()> {
-        if self.write_marker(false_condition).await? {
-            return Err(self.keeps_no_leases("ignores If-None-Match or If-Match"));
+    async fn probe(&self, path: &str) -> Result<TagForm> {
+        let is_written =
+            async |mode| Ok::<_, Error>(self.put_bytes(path, CONTENT.into(), mode).await?.is_some());
+        let ignores = || self.keeps_no_leases("ignores If-None-Match or If-Match");
+        is_written(PutMode::Overwrite).await?;
+        if is_written(PutMode::Create).await? {
+            return Err(ignores());
         }
-        Ok(())
-    }
-
-    async fn accepted_form(&self) -> Result<TagForm> {
-        let mut refused = None;
-        for _ in 0..ROUNDS {
-            let Some((_, tag)) = self.get_bytes(MARKER, MAX_MARKER_BYTES).await? else { continue };
-            let tag = tag.ok_or_else(|| self.keeps_no_leases("gives no ETag"))?;
-            if refused.as_ref() == Some(&tag) {
-                return Err(self.keeps_no_leases("refuses If-Match with the right ETag"));
+        let tag = self.get_bytes(path, CONTENT.len()).await?.and_then(|(_, tag)| tag);
+        let tag = tag.ok_or_else(|| self.keeps_no_leases("gives no ETag"))?;
+        for form in [TagForm::Verbatim, TagForm::Unquoted] {
+            if is_written(form.if_match(Some(&tag))).await? {
+                let wrong = form.if_match(Some(&format!("\"{:032}\"", 0)));
+                return if is_written(wrong).await? { Err(ignores()) } else { Ok(form) };
             }
-            for form in [TagForm::Verbatim, TagForm::Unquoted] {
-                if self.write_marker(form.if_match(Some(&tag))).await? {
-                    return Ok(form);
-                }
-            }
-            refused = Some(tag);
         }
-        Err(Error::Unavailable(format!("{}/{MARKER} keeps changing; try again", self.location())))
+        Err(self.keeps_no_leases("refuses If-Match with the right ETag"))
     }
 
     pub(crate) fn keeps_no_leases(&self, fault: &str) -> Error {

@@ -1,6 +1,7 @@
 //! Services that differ from Amazon's.
 
 use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use axum::body::Bytes;
 use axum::http::request::Parts;
@@ -91,15 +92,22 @@ async fn leases_work_whether_a_service_wants_quotes_or_refuses_them() {
 }
 
 #[tokio::test]
-async fn a_write_by_another_daemon_does_not_fail_the_probe() {
-    let mut is_first = true;
-    let overtaken = move |given: &str, tag: &mut String| {
-        if std::mem::take(&mut is_first) {
-            *tag = "other".into();
+async fn each_probe_writes_to_an_object_of_its_own_and_deletes_it() {
+    let (seen, mut answer) = (Arc::new(Mutex::new(Vec::new())), service(quoted));
+    let log = seen.clone();
+    let mock = Mock::start(move |request, body| {
+        if request.method == Method::DELETE || !header(request, "if-match").is_empty() {
+            log.lock().unwrap().push(request.uri.path().to_owned());
         }
-        quoted(given, tag)
-    };
-    assert_keeps_leases(bucket_where(overtaken).await).await;
+        answer(request, body)
+    });
+    let mock = mock.await;
+    for _ in 0..2 {
+        mock.bucket(None).unwrap().check_conditions().await.unwrap();
+    }
+    let paths = seen.lock().unwrap();
+    // The right ETag, a wrong one and the delete.
+    assert_eq!(paths.chunk_by(|one, next| one == next).map(<[_]>::len).collect::<Vec<_>>(), [3, 3]);
 }
 
 #[tokio::test]

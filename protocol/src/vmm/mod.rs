@@ -57,8 +57,9 @@ pub const COPIED_IN_BYTES: &str = "memory.copiedInBytes";
 /// What every guest's kernel command line starts with. A warm reset tells a panic from a reboot,
 /// and no device needs a bounce buffer, which would take 64 MiB in a guest of over 3 GiB. A guest has
 /// no PCI, performance counters or AMD-V, and to look for them would only put errors in its log or the host's.
+/// A restore sets the TSC and kvm-clock a moment apart, which the clock's watchdog would call a broken TSC.
 const KERNEL_ARGS: &str = "console=ttyS0 quiet panic=-1 reboot=acpi,panic_warm pci=off swiotlb=noforce \
-                           initcall_blacklist=pci_arch_init,init_hw_perf_events,svm_init";
+                           tsc=nowatchdog initcall_blacklist=pci_arch_init,init_hw_perf_events,svm_init";
 
 /// The start of a guest's kernel command line. An emulated CPU does not speculate, so its guests are
 /// spared the mitigations, except those at a baseline: their memory may move to hardware.
