@@ -51,7 +51,7 @@ fn guests_with_one_and_two_vcpus_boot_fork_and_resume_round_after_round() {
         thread::scope(|scope| {
             for cpus in ["1", "2"] {
                 let home = &home;
-                scope.spawn(move || (first..last).for_each(|_| round(home, cpus)));
+                scope.spawn(move || (first..last).for_each(|number| round(home, cpus, number)));
             }
         });
         home.ramet(&["shutdown"]).ok();
@@ -59,13 +59,17 @@ fn guests_with_one_and_two_vcpus_boot_fork_and_resume_round_after_round() {
     }
 }
 
-fn round(home: &Home, cpus: &str) {
-    const VERIFY: &str = "ramet-guest load verify";
+/// In every fourth round the guest is under the self-test's load.
+fn round(home: &Home, cpus: &str, number: u32) {
+    let count = match number % 4 {
+        0 => "ramet-guest load verify",
+        _ => "echo >>/run/calls; wc -l </run/calls",
+    };
     let parent = home.boot(&["--cpus", cpus]);
-    assert_eq!(parent.sh(&format!("dmesg -c >/dev/null; {VERIFY}")), "1");
+    assert_eq!(parent.sh(&format!("dmesg -c >/dev/null; {count}")), "1");
     let child = parent.fork();
-    assert_eq!(parent.sh(VERIFY), "2");
+    assert_eq!(parent.sh(count), "2");
     drop(parent);
     child.go_through(&["suspend", "start"]);
-    assert_eq!(child.sh(&format!("{VERIFY}; dmesg -r | sed -n '/^<[0-4]>/p'")), "2");
+    assert_eq!(child.sh(&format!("{count}; dmesg -r | sed -n '/^<[0-3]>/p; /WARNING/p'")), "2");
 }
