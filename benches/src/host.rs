@@ -1,6 +1,6 @@
 //! The machine that the benchmarks run on.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
@@ -9,7 +9,7 @@ use ramet_protocol::cpu::CpuBaseline;
 pub use ramet_protocol::environment::is_emulated;
 use ramet_protocol::size::{GIB, KIB, MIB};
 
-use crate::wait;
+use crate::{usage, wait};
 
 /// The emulated host's slow disk, which is like a basic cloud volume.
 pub const THROTTLE: Throttle = Throttle { bytes_per_second: 125 * MIB, operations_per_second: 3000 };
@@ -18,9 +18,20 @@ pub const THROTTLE: Throttle = Throttle { bytes_per_second: 125 * MIB, operation
 const STEADY_BAND: u64 = 8 * MIB;
 const STEADY_SAMPLES: usize = 7;
 
+/// A rest is this long at least. It ends with a window in which the CPUs together were busy for at most
+/// `IDLE_BUSY_TIME`.
+const REST: Duration = Duration::from_secs(1);
+const IDLE_WINDOW: Duration = Duration::from_millis(400);
+const IDLE_BUSY_TIME: Duration = Duration::from_millis(80);
+
 /// What Ramet's guests boot with here, for its peers'.
 pub fn kernel_args() -> String {
     ramet_protocol::vmm::kernel_args(is_emulated(), CpuBaseline::Host)
+}
+
+/// How many times more work hardware gets than an emulated host, so that a run is not over at once.
+pub fn scale() -> u64 {
+    if is_emulated() { 1 } else { 8 }
 }
 
 pub fn cpu_model() -> String {
@@ -47,8 +58,35 @@ pub fn steady_available_memory() -> Result<u64> {
     Ok(steady)
 }
 
+/// Rests until the host is idle. Returns false if it has given up on that.
+pub fn await_idle() -> Result<bool> {
+    let start = Instant::now();
+    thread::sleep(REST - IDLE_WINDOW);
+    while start.elapsed() < wait::patience() / 6 {
+        wait::check_interrupt()?;
+        let before = busy_time()?;
+        thread::sleep(IDLE_WINDOW);
+        if busy_time()?.saturating_sub(before) <= IDLE_BUSY_TIME {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Of all CPUs since the boot. Waiting for a disk counts as busy.
+fn busy_time() -> Result<Duration> {
+    let text = fs::read_to_string("/proc/stat")?;
+    let fields = text.split_whitespace().skip(1).take(7).map(str::parse).collect::<Result<Vec<u64>, _>>()?;
+    let idle = fields.get(3).context("/proc/stat is too short")?;
+    Ok(usage::ticks(fields.iter().sum::<u64>() - idle))
+}
+
 fn memory(name: &str) -> Result<u64> {
-    Ok(field("/proc/meminfo", name)?.trim_end_matches(" kB").parse::<u64>()? * KIB)
+    Ok(kibibytes("/proc/meminfo", name)? * KIB)
+}
+
+pub fn kibibytes(file: &str, name: &str) -> Result<u64> {
+    Ok(field(file, name)?.trim_end_matches(" kB").parse()?)
 }
 
 fn field(file: &str, name: &str) -> Result<String> {

@@ -1,6 +1,5 @@
 //! What all measures share: the options, the programs, the guest's parts and the scratch space.
 
-use std::cell::RefCell;
 use std::env;
 use std::fmt::Display;
 use std::fs::{self, Permissions};
@@ -8,15 +7,19 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use ramet_emulator::THROTTLED_DIR_VARIABLE;
 use ramet_protocol::parts;
 use ramet_protocol::size::Size;
 use tempfile::TempDir;
 
 use crate::products::Product;
+use crate::products::daemon::Daemon;
 use crate::report::{Report, Row};
+use crate::timeline::{Step, millis};
 use crate::{FIRECRACKER_VARIABLE, Options, THROTTLE, files, host, measures, wait};
 
 const EMULATED_RUNS: usize = 5;
@@ -30,12 +33,17 @@ pub struct Lab {
     pub kernel: PathBuf,
     pub initrd: PathBuf,
     pub image: PathBuf,
+    pub ramet: PathBuf,
     pub vmm: PathBuf,
     pub firecracker: Option<PathBuf>,
     pub qemu: Option<PathBuf>,
+    pub start: Instant,
+    /// Comes before the scratch space, which it must not outlive.
+    daemon: OnceLock<Result<Daemon, String>>,
     scratch: TempDir,
     host: String,
-    notes: RefCell<Vec<String>>,
+    notes: Mutex<Vec<String>>,
+    steps: Mutex<Vec<Step>>,
 }
 
 impl Lab {
@@ -54,16 +62,22 @@ impl Lab {
         };
         // An emulated host would fetch them from the real one while the clock runs.
         let program = |from, name| if host::is_emulated() { stage(from, name) } else { Ok(from) };
+        // The daemon looks for it beside itself, as for the VMM.
+        program(parts::fetcher()?, "ramet-fetch")?;
         Ok(Self {
             runs: options.runs.unwrap_or(if host::is_emulated() { EMULATED_RUNS } else { NATIVE_RUNS }),
             kernel: stage(parts::kernel()?, "vmlinux")?,
             initrd: stage(parts::initrd()?, "initrd")?,
             image: stage(parts::default_image()?, IMAGE)?,
+            ramet: program(env::current_exe()?, "ramet")?,
             vmm: program(parts::vmm()?, "ramet-vmm")?,
             firecracker: firecracker()?.map(|path| program(path, "firecracker")).transpose()?,
             qemu: ramet_emulator::find_qemu().ok(),
             host: host::describe()?,
-            notes: RefCell::default(),
+            start: Instant::now(),
+            daemon: OnceLock::new(),
+            notes: Mutex::default(),
+            steps: Mutex::default(),
             options,
             scratch,
         })
@@ -71,6 +85,11 @@ impl Lab {
 
     pub fn wants(&self, measure: &str) -> bool {
         self.options.only.is_empty() || self.options.only.iter().any(|word| measures::selects(word, measure))
+    }
+
+    /// Whether the rows that are in neither table of targets are wanted too.
+    pub fn wants_asides(&self) -> bool {
+        self.options.only.is_empty() || !self.options.only.iter().all(|word| measures::is_table(word))
     }
 
     /// The runs of a measure that writes hundreds of MiB in each, which takes an emulated host long.
@@ -85,6 +104,12 @@ impl Lab {
     /// For a measure with a default of its own.
     pub fn runs_or(&self, default: usize) -> usize {
         self.options.runs.unwrap_or(default)
+    }
+
+    /// The daemon that the measures share. The first of them starts it.
+    pub fn daemon(&self) -> Result<&Daemon> {
+        let started = self.daemon.get_or_init(|| Daemon::start(self).map_err(|error| format!("{error:#}")));
+        started.as_ref().map_err(|reason| anyhow!("{reason}"))
     }
 
     pub fn scratch(&self) -> &Path {
@@ -109,7 +134,7 @@ impl Lab {
     /// Whether a peer is installed. The report says which version it is, or that it is left out.
     pub fn has(&self, peer: Product) -> bool {
         let (program, remedy) = match peer {
-            Product::Ramet => return true,
+            Product::Ramet | Product::Daemon(_) => return true,
             Product::Firecracker(_) => (&self.firecracker, format!("{FIRECRACKER_VARIABLE} is not set")),
             Product::Qemu(_) => (&self.qemu, "qemu-system-x86_64 is not on PATH".to_owned()),
         };
@@ -121,7 +146,8 @@ impl Lab {
     }
 
     pub fn note(&self, note: impl Into<String>) {
-        let (mut notes, note) = (self.notes.borrow_mut(), note.into());
+        let note = note.into();
+        let mut notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
         if !notes.contains(&note) {
             say(&note);
             notes.push(note);
@@ -132,15 +158,30 @@ impl Lab {
         self.options.verbose
     }
 
-    pub fn trace(&self, message: impl Display) {
+    pub fn log(&self, message: impl Display) {
         if self.is_verbose() {
             say(format_args!("    {message}"));
         }
     }
 
+    /// Keeps a step for the trace, and returns its milliseconds.
+    pub fn record(&self, step: Step) -> f64 {
+        self.log(&step);
+        let time = millis(step.parts.total());
+        self.steps.lock().unwrap_or_else(PoisonError::into_inner).push(step);
+        time
+    }
+
     pub fn into_report(self, rows: Vec<Row>) -> Report {
         let emulated_on = host::is_emulated().then(|| "another machine".to_owned());
-        Report { host: self.host, emulated_on, runs: self.runs, notes: self.notes.into_inner(), rows }
+        Report {
+            host: self.host,
+            emulated_on,
+            runs: self.runs,
+            notes: self.notes.into_inner().unwrap_or_else(PoisonError::into_inner),
+            rows,
+            steps: self.steps.into_inner().unwrap_or_else(PoisonError::into_inner),
+        }
     }
 }
 

@@ -12,6 +12,8 @@ mod products;
 mod race;
 mod report;
 mod stats;
+mod timeline;
+mod usage;
 mod wait;
 
 use std::ops::Range;
@@ -21,8 +23,9 @@ use std::time::Instant;
 use anyhow::Result;
 
 pub use host::{THROTTLE, cpu_model, is_emulated};
-pub use measures::names;
+pub use measures::{TARGETS, names};
 pub use report::Report;
+use report::Table;
 
 /// Names a Firecracker binary.
 pub const FIRECRACKER_VARIABLE: &str = "RAMET_BENCH_FIRECRACKER";
@@ -62,10 +65,12 @@ pub fn run(options: Options) -> Result<Report> {
     let mut rows = Vec::new();
     for measure in measures::ALL.iter().filter(|measure| measure.names.iter().any(|name| lab.wants(name))) {
         let start = Instant::now();
-        let new = (measure.run)(&lab);
+        let mut new: Vec<_> =
+            (measure.run)(&lab).into_iter().map(|row| row.in_table(measure.table)).collect();
+        new.retain(|row| lab.wants_asides() || row.table() != Table::Other);
         wait::check_interrupt()?;
         new.iter().for_each(lab::say);
-        lab.trace(format_args!("that took {:.0?}", start.elapsed()));
+        lab.log(format_args!("that took {:.0?}", start.elapsed()));
         rows.extend(new);
     }
     Ok(lab.into_report(rows))

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
@@ -17,6 +17,7 @@ use rustix::process::{
 use crate::wait;
 
 pub struct Process {
+    pid: u32,
     handle: OwnedFd,
     /// Its standard error.
     log: Option<PathBuf>,
@@ -48,8 +49,12 @@ impl Process {
     }
 
     pub fn adopt(pid: u32) -> Result<Self> {
-        let pid = Pid::from_raw(pid.try_into()?).context("0 is not a process")?;
-        Ok(Self { handle: pidfd_open(pid, PidfdFlags::empty())?, log: None })
+        let id = Pid::from_raw(pid.try_into()?).context("0 is not a process")?;
+        Ok(Self { pid, handle: pidfd_open(id, PidfdFlags::empty())?, log: None })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -69,6 +74,14 @@ impl Process {
         let log = self.log.as_ref().and_then(|log| fs::read_to_string(log).ok()).unwrap_or_default();
         log.lines().last().unwrap_or("it gave no reason").to_owned()
     }
+}
+
+/// Runs a program that must succeed, and returns what it printed.
+pub fn output(command: &mut Command) -> Result<Vec<u8>> {
+    let program = command.get_program().display().to_string();
+    let ended = command.output().with_context(|| format!("cannot run {program}"))?;
+    ensure!(ended.status.success(), "{program} failed: {}", String::from_utf8_lossy(&ended.stderr).trim());
+    Ok(ended.stdout)
 }
 
 impl Drop for Process {

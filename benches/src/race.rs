@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use crate::report::Series;
+use crate::wait;
 
 /// One side of a comparison. After its first failure it has only the reason.
 pub struct Entrant<S> {
@@ -17,7 +18,8 @@ impl<S> Entrant<S> {
 
     /// Runs a step that may fail it.
     pub fn step<T>(&mut self, step: impl FnOnce(&mut S) -> Result<T>) -> Option<T> {
-        let result = step(self.state.as_mut().ok()?);
+        let state = self.state.as_mut().ok()?;
+        let result = wait::check_interrupt().and_then(|()| step(state));
         result.map_err(|error| self.state = Err(format!("{error:#}"))).ok()
     }
 }
@@ -42,6 +44,18 @@ pub fn race<S, const N: usize>(
         });
         series.collect()
     })
+}
+
+/// One run of an entrant that has a way of its own to run.
+pub type Trial<'a> = Box<dyn FnMut() -> Result<f64> + 'a>;
+
+pub fn trial<'a>(run: impl FnMut() -> Result<f64> + 'a) -> Trial<'a> {
+    Box::new(run)
+}
+
+pub fn race_trials(runs: usize, entrants: &mut [Entrant<Trial>]) -> Vec<Series> {
+    let [series] = race(runs, entrants, |trial| Ok([trial()?]));
+    series
 }
 
 /// For what is measured once, and of Ramet alone.

@@ -40,18 +40,28 @@ impl Ratio {
         });
         Self { value: median(above) / median(below), interval }
     }
+
+    /// It is not, if figures below the line were zero.
+    pub fn is_finite(&self) -> bool {
+        self.interval.iter().flatten().chain([&self.value]).all(|value| value.is_finite())
+    }
 }
 
 /// A linear congruential generator, of which only the high bits are used.
-struct Random(u64);
+pub struct Random(u64);
 
 impl Random {
+    pub fn new(seed: u64) -> Self {
+        Self(seed)
+    }
+
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        ((u128::from(self.0) * bound as u128) >> 64) as usize
+    }
+
     fn resample(&mut self, samples: &[f64]) -> Vec<f64> {
-        let draw = |_| {
-            self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            samples[((u128::from(self.0) * samples.len() as u128) >> 64) as usize]
-        };
-        samples.iter().map(draw).collect()
+        samples.iter().map(|_| samples[self.below(samples.len())]).collect()
     }
 }
 

@@ -1,11 +1,15 @@
 //! Waiting, always with an end. An interrupt becomes an error, so that everything is cleared away.
 
+use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::host;
@@ -45,15 +49,24 @@ pub fn at_most<T: Send + 'static>(limit: Duration, call: impl FnOnce() -> T + Se
     check_interrupt()?;
     let (sender, receiver) = mpsc::channel();
     thread::Builder::new().spawn(move || drop(sender.send(call())))?;
-    receiver.recv_timeout(limit).map_err(|_| anyhow!(TimedOut(limit)))
+    receiver.recv_timeout(limit).map_err(|_| anyhow!("no answer in {limit:.0?}"))
 }
 
-#[derive(Debug)]
-pub struct TimedOut(Duration);
+/// Wakes a thread as soon as a directory gains a file. A sleep would last until the host's next tick.
+pub struct NewFiles(Option<OwnedFd>);
 
-impl std::fmt::Display for TimedOut {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "no answer in {:.0?}", self.0)
+impl NewFiles {
+    /// A user may have only so many watches. Past that limit, waiting is a short sleep.
+    pub fn watch(directory: &Path) -> Self {
+        let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
+        Self(events.filter(|events| inotify::add_watch(events, directory, WatchFlags::CREATE).is_ok()))
+    }
+
+    /// May return without a new file.
+    pub fn wait(&self) {
+        let Some(events) = &self.0 else { return thread::sleep(Duration::from_micros(200)) };
+        let _ = poll(&mut [PollFd::new(events, PollFlags::IN)], Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
+        let _ = rustix::io::read(events, &mut [0; 4096]);
     }
 }
 
@@ -64,7 +77,7 @@ mod tests {
     #[test]
     fn a_call_that_hangs_is_told_from_one_that_fails() {
         let (_sender, receiver) = mpsc::channel::<()>();
-        assert!(at_most(Duration::ZERO, move || receiver.recv()).unwrap_err().is::<TimedOut>());
+        assert!(at_most(Duration::ZERO, move || receiver.recv()).is_err());
         assert_eq!(at_most(patience(), || Err::<(), _>(7)).unwrap(), Err(7));
     }
 }

@@ -20,8 +20,9 @@ const REPORT_FILE: &str = "report.json";
 
 #[derive(Args)]
 #[command(after_help = format!(
-    "Measures: {}.\n\n{} names a Firecracker binary to compare with.",
+    "Measures: {}.\n\n`--only {}` chooses those of the two tables of targets.\n\n{} names a Firecracker binary to compare with.",
     ramet_bench::names().join(", "),
+    ramet_bench::TARGETS,
     ramet_bench::FIRECRACKER_VARIABLE
 ))]
 pub struct Bench {

@@ -1,7 +1,6 @@
 //! A fork of a fork of a fork.
 
 use std::fs;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
 
@@ -11,6 +10,7 @@ use crate::products::Vm;
 use crate::products::ramet::Ramet;
 use crate::race::{Entrant, race};
 use crate::report::{Row, Target, Unit};
+use crate::timeline::Stopwatch;
 
 /// Each generation changes pages that no other does, so no layer hides another.
 const CHANGE: &str = "dirty 1M";
@@ -22,7 +22,7 @@ const MAX_OPEN_FILES: f64 = 256.0;
 pub fn run(lab: &Lab) -> Vec<Row> {
     let mut entrants = [100, 1].map(|depth| Entrant::new(format!("depth {depth}"), descendant(lab, depth)));
     let [mappings, open_files] = race(1, &mut entrants, |vm| {
-        let status = vm.status()?;
+        let status = vm.vmm_status()?;
         let mappings =
             *status.counters.get("memory.mappings").context("the VMM does not count its mappings")?;
         // The launcher holds every layer; the runner does not let its own be listed.
@@ -30,14 +30,12 @@ pub fn run(lab: &Lab) -> Vec<Row> {
     });
     let [forks] = race(lab.runs, &mut entrants, |vm| {
         vm.load(CHANGE)?;
-        let time = steps::fork(lab, vm)?.to_answer;
-        steps::settle(lab, vm)?;
-        Ok([time])
+        Ok([steps::fork(lab, vm)?.to_answer])
     });
     for entrant in &mut entrants {
         entrant.step(|vm| steps::prepare_resumes(lab, vm));
     }
-    let [resumes] = race(lab.runs, &mut entrants, |vm| steps::resume_and_suspend(lab, vm));
+    let [resumes] = race(lab.runs, &mut entrants, |vm| Ok([steps::resume_and_suspend(lab, vm)?]));
     vec![
         Row::times("fork at depth 100", &forks, 1, Target::RatioAtMost(1.5)),
         Row::times("resume at depth 100", &resumes, 1, Target::RatioAtMost(1.5)),
@@ -51,11 +49,11 @@ fn descendant(lab: &Lab, depth: usize) -> Result<Ramet<'_>> {
     let mut vm = steps::ramet_guest(lab, IN_USE)?;
     for generation in 1..=depth {
         vm.load(CHANGE)?;
-        let start = Instant::now();
+        let watch = Stopwatch::start();
         let child = vm.fork_many(1)?.0.pop().context("the fork has no child")?;
-        steps::first_answer(lab, &format!("fork to depth {generation}"), start, &child)?;
+        steps::first_answer(lab, &format!("fork to depth {generation}"), watch, &child)?;
         vm = child;
     }
-    steps::settle(lab, &vm)?;
+    steps::settle(lab, &mut vm)?;
     Ok(vm)
 }

@@ -1,10 +1,15 @@
 //! What is measured, and against which target.
 
+mod burst;
+mod checkpoints;
 mod compile;
 mod depth;
 mod fleet;
 mod fork;
+mod later;
 mod network;
+mod overhead;
+mod restore;
 mod space;
 mod spec;
 mod speed;
@@ -15,57 +20,95 @@ use anyhow::{Result, bail};
 
 use crate::lab::Lab;
 use crate::products::Product;
-use crate::products::firecracker::Snapshots;
-use crate::report::{Row, Target};
+use crate::products::daemon_vm::Interface;
+use crate::products::firecracker::Mode;
+use crate::report::{Row, Table, Target};
 
-const FIRECRACKER: Product = Product::Firecracker(Snapshots::Untracked);
+/// The word that selects both tables of targets.
+pub const TARGETS: &str = "targets";
+
+const API: Product = Product::Daemon(Interface::Http);
+const FIRECRACKER: Product = Product::Firecracker(Mode::Plain);
+/// For a parent that forks.
+const TRACKING_FIRECRACKER: Product = Product::Firecracker(Mode::Tracking);
+const HALF: Target = Target::RatioAtMost(0.5);
+const NO_SLOWER: Target = Target::RatioAtMost(1.0);
 const LEVEL: Target = Target::RatioAtMost(1.1);
 
 pub struct Measure {
+    pub table: Table,
     /// Several where they share their guests; `run` then asks which are wanted.
     pub names: &'static [&'static str],
     pub run: fn(&Lab) -> Vec<Row>,
 }
 
+const fn measure(table: Table, names: &'static [&'static str], run: fn(&Lab) -> Vec<Row>) -> Measure {
+    Measure { table, names, run }
+}
+
 pub const ALL: &[Measure] = &[
-    Measure { names: &["qemu-boot"], run: start::boot_beside_qemu },
-    Measure { names: &["qemu-resume"], run: start::resume_beside_qemu },
-    Measure { names: &["qemu-fork"], run: fork::beside_qemu },
-    Measure { names: &["size-resume"], run: start::resume_by_size },
-    Measure { names: &["size-fork"], run: fork::by_size },
-    Measure { names: &["daemon"], run: start::through_daemon },
-    Measure { names: &["spec"], run: spec::run },
-    Measure { names: &["fleet"], run: fleet::run },
-    Measure { names: &["boot"], run: start::boot },
-    Measure { names: &["resume"], run: start::resume },
-    Measure { names: &["cold-resume"], run: start::cold_resume },
-    Measure { names: &["first-fork"], run: fork::first },
-    Measure { names: &fork::LATER_NAMES, run: fork::later },
-    Measure { names: &["pause"], run: fork::pause_by_change },
-    Measure { names: &["depth"], run: depth::run },
-    Measure { names: &["idle-forks"], run: space::idle_forks },
-    Measure { names: &["speed"], run: speed::after_fork },
-    Measure { names: &["parallel"], run: speed::two_at_once },
-    Measure { names: &["snapshot"], run: space::snapshot },
-    Measure { names: &["checkpoints"], run: compile::run },
-    Measure { names: &["free-booted", "free-forked"], run: space::free },
-    Measure { names: &["disk"], run: speed::disk },
-    Measure { names: &["net-nat"], run: network::nat },
-    Measure { names: &["net-tap"], run: network::tap },
+    measure(Table::Firecracker, &["resume", "rollback", "create-snapshot"], restore::from_saved_state),
+    measure(Table::Firecracker, &["create-default"], restore::create_default),
+    measure(Table::Firecracker, &["create-debian"], restore::create_debian),
+    measure(Table::Firecracker, &["burst-snapshot", "burst-fork"], burst::run),
+    measure(Table::Firecracker, &["first-fork", "first-touch", "later-new"], fork::of_new_guests),
+    measure(Table::Firecracker, later::NAMES, later::run),
+    measure(Table::Firecracker, &["compile"], compile::in_a_fork),
+    measure(Table::Firecracker, &["disk"], speed::disk),
+    measure(Table::Ramet, &["overhead-resume", "overhead-fork"], overhead::run),
+    measure(Table::Ramet, &["checkpoints"], checkpoints::run),
+    measure(Table::Ramet, &["idle-forks"], space::idle_forks),
+    measure(Table::Ramet, &["depth"], depth::run),
+    measure(Table::Ramet, &["cold-resume"], start::cold_resume),
+    measure(Table::Other, &["qemu-boot"], start::boot_beside_qemu),
+    measure(Table::Other, &["qemu-resume"], start::resume_beside_qemu),
+    measure(Table::Other, &["qemu-fork"], fork::beside_qemu),
+    measure(Table::Other, &["size-resume"], start::resume_by_size),
+    measure(Table::Other, &["size-fork"], fork::by_size),
+    measure(Table::Other, &["daemon"], start::through_daemon),
+    measure(Table::Other, &["spec"], spec::run),
+    measure(Table::Other, &["fleet"], fleet::run),
+    measure(Table::Other, &["boot"], start::boot),
+    measure(Table::Other, &["later-256-writing"], later::while_writing),
+    measure(Table::Other, &["pause"], later::pause_by_change),
+    measure(Table::Other, &["speed"], speed::after_fork),
+    measure(Table::Other, &["parallel"], speed::two_at_once),
+    measure(Table::Other, &["snapshot"], space::snapshot),
+    measure(Table::Other, &["free-booted", "free-forked"], space::free),
+    measure(Table::Other, &["net-nat"], network::nat),
+    measure(Table::Other, &["net-tap"], network::tap),
 ];
 
 pub fn names() -> Vec<&'static str> {
     ALL.iter().flat_map(|measure| measure.names).copied().collect()
 }
 
-/// Whether `word` is the measure's name, or the first words of it.
+/// Whether `word` names the measure, or the table of targets that it is in.
 pub fn selects(word: &str, name: &str) -> bool {
+    let is_in_table = |measure: &Measure| measure.names.contains(&name) && selects_table(word, measure.table);
+    begins(word, name) || ALL.iter().any(is_in_table)
+}
+
+pub fn is_table(word: &str) -> bool {
+    ALL.iter().any(|measure| selects_table(word, measure.table))
+}
+
+fn selects_table(word: &str, table: Table) -> bool {
+    match table {
+        Table::Firecracker => begins(word, &format!("{TARGETS}-firecracker")),
+        Table::Ramet => begins(word, &format!("{TARGETS}-ramet")),
+        Table::Other => false,
+    }
+}
+
+/// Whether `word` is the name, or the first words of it.
+fn begins(word: &str, name: &str) -> bool {
     name.strip_prefix(word).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
 }
 
 pub fn check_selection(words: &[String]) -> Result<()> {
     match words.iter().find(|word| !names().iter().any(|name| selects(word, name))) {
-        Some(word) => bail!("there is no measure {word:?}; choose from {}", names().join(", ")),
+        Some(word) => bail!("there is no measure {word:?}; choose from {TARGETS}, {}", names().join(", ")),
         None => Ok(()),
     }
 }
@@ -73,6 +116,16 @@ pub fn check_selection(words: &[String]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_word_selects_both_tables_of_targets_and_nothing_else() {
+        for measure in ALL {
+            for name in measure.names {
+                assert_eq!(selects(TARGETS, name), measure.table != Table::Other, "{name}");
+                assert_eq!(selects("targets-ramet", name), measure.table == Table::Ramet, "{name}");
+            }
+        }
+    }
 
     #[test]
     fn whole_first_words_select_a_family_of_measures() {

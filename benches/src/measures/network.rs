@@ -120,7 +120,7 @@ impl<'a> Guest<'a> {
         let server = thread::spawn(move || server(listener, amount));
         let time = steps::timed_work(lab, &*self.vm, &format!("{verb} {amount} {address}"))?;
         server.join().unwrap_or_else(|_| Err(io::Error::other("the server panicked")))?;
-        steps::trace_details(lab, "", &*self.vm)?;
+        steps::log_counters(lab, "its", &*self.vm)?;
         Ok([time])
     }
 }

@@ -1,7 +1,5 @@
 //! What VMs take of the host's memory and disk, by the host's own count.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use ramet_protocol::size::{GIB, MIB};
 use tempfile::TempDir;
@@ -14,19 +12,19 @@ use crate::products::Vm;
 use crate::products::ramet::Ramet;
 use crate::race::once;
 use crate::report::{Row, Target, Unit};
+use crate::timeline::Stopwatch;
 
 const IDLE_FORKS: usize = 100;
 
 pub fn idle_forks(lab: &Lab) -> Vec<Row> {
     let [each] = once(|| {
-        let parent = steps::ramet_guest(lab, "256M")?;
+        let mut parent = steps::ramet_guest(lab, "256M")?;
         let before = steady_available_memory()?;
-        let start = Instant::now();
-        let (children, _) = parent.fork_many(IDLE_FORKS)?;
+        let (mut children, _) = parent.fork_many(IDLE_FORKS)?;
         for child in &children {
-            steps::first_answer(lab, "fork", start, child)?;
+            steps::first_command(child, &mut Stopwatch::start())?;
         }
-        children.iter().chain([&parent]).try_for_each(Vm::settle)?;
+        children.iter_mut().chain([&mut parent]).try_for_each(Vm::settle)?;
         Ok([(before as f64 - steady_available_memory()? as f64) / MIB as f64 / IDLE_FORKS as f64])
     });
     vec![Row::alone("memory of each of 100 idle forks", Unit::Mebibytes, &each, Target::Under(5.0))]
@@ -35,14 +33,15 @@ pub fn idle_forks(lab: &Lab) -> Vec<Row> {
 pub fn snapshot(lab: &Lab) -> Vec<Row> {
     let [warm, cold] = once(|| {
         let mut vm = steps::ramet_guest(lab, "256M")?;
-        let warm = written_after_change(lab, &vm, &vm.snapshot()?)?;
+        let first = vm.snapshot()?;
+        let warm = written_after_change(lab, &mut vm, &first)?;
         let last = vm.snapshot()?;
         vm.suspend()?;
         files::evict(vm.dir())?;
         steps::resume(lab, &mut vm)?;
         // Pages that were only read must not count as changed.
         steps::work(lab, &vm, "sum 128M")?;
-        Ok([warm, written_after_change(lab, &vm, &last)?])
+        Ok([warm, written_after_change(lab, &mut vm, &last)?])
     });
     let target = Target::Under(24.0);
     vec![
@@ -51,7 +50,7 @@ pub fn snapshot(lab: &Lab) -> Vec<Row> {
     ]
 }
 
-fn written_after_change(lab: &Lab, vm: &Ramet, last_snapshot: &TempDir) -> Result<f64> {
+fn written_after_change(lab: &Lab, vm: &mut Ramet, last_snapshot: &TempDir) -> Result<f64> {
     steps::settle(lab, vm)?;
     let before = Usage::of(&[vm.dir(), last_snapshot.path()])?;
     steps::work(lab, vm, "dirty 8M")?;
@@ -88,12 +87,12 @@ fn free_a_gibibyte(lab: &Lab, forks: bool) -> Result<[f64; 2]> {
     steps::work(lab, &vm, "fill 1G")?;
     if forks {
         steps::fork(lab, &mut vm)?;
-        steps::settle(lab, &vm)?;
+        steps::settle(lab, &mut vm)?;
     }
     steps::work(lab, &vm, "fill 0")?;
     // The guest reports its free pages in several passes, and only then can the VMM finish.
     steady_available_memory()?;
-    steps::settle(lab, &vm)?;
+    steps::settle(lab, &mut vm)?;
     let after = steady_available_memory()?;
     Ok([100.0 - percent(before, after), percent(snapshot_bytes(&vm)?, unused)])
 }

@@ -49,7 +49,7 @@ fn times(lab: &Lab) -> Result<Vec<Series>> {
         ensure!(daemon.exec(&vm, ASK_SERVER)? == page, "the spec was built again");
         let answered = millis(start.elapsed());
         let verb = if sleeper.is_some() { "resume" } else { "create" };
-        lab.trace(format_args!("spec {verb}: {answered:.1} ms, of which the reply {replied:.1}"));
+        lab.log(format_args!("spec {verb}: {answered:.1} ms, of which the reply {replied:.1}"));
         match sleeper {
             Some(_) => daemon.apply(&vm, "suspend").map(drop)?,
             None => daemon.delete(&vm)?,

@@ -1,24 +1,17 @@
 //! How fast a guest computes and reaches its disk, by its own clock.
 
-use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
-use ramet_protocol::agent::Exec;
+use anyhow::Result;
 use ramet_protocol::size::{MIB, Size};
 
 use super::steps::{self, GUEST, entrants, millis};
 use super::{FIRECRACKER, LEVEL};
-use crate::host;
+use crate::host::scale;
 use crate::lab::Lab;
-use crate::products::{self, AnyVm, Product};
+use crate::products::{AnyVm, Product};
 use crate::race::{Entrant, race};
 use crate::report::{Row, Target, Unit};
-
-/// How many times more work hardware gets than an emulated host, so that a run is not over at once.
-fn scale() -> u64 {
-    if host::is_emulated() { 1 } else { 8 }
-}
 
 /// A guest that was never forked stands for "before", so that the runs can be interleaved.
 pub fn after_fork(lab: &Lab) -> Vec<Row> {
@@ -27,9 +20,9 @@ pub fn after_fork(lab: &Lab) -> Vec<Row> {
         let guest = || steps::guest(lab, Product::Ramet, GUEST, "64M");
         let mut parent = guest()?;
         let child = steps::fork(lab, &mut *parent)?.child;
-        let guests = [parent, child, guest()?];
-        for vm in &guests {
-            steps::settle(lab, &**vm)?;
+        let mut guests = [parent, child, guest()?];
+        for vm in &mut guests {
+            steps::settle(lab, &mut **vm)?;
             vm.load("dirty 64M")?;
             vm.load(&order)?;
         }
@@ -54,15 +47,8 @@ pub fn two_at_once(lab: &Lab) -> Vec<Row> {
     let mut entrants =
         [("two at once", 2), ("one alone", 1)].map(|(name, count)| Entrant::new(name, guests(count)));
     let [times] = race(lab.runs, &mut entrants, |vms: &mut Vec<AnyVm>| {
-        let agents = vms.iter().map(|vm| vm.agent()).collect::<Result<Vec<_>>>()?;
-        let work = |mut agent| products::run(&mut agent, Exec::argv(["ramet-guest", "load", &order]));
         let start = Instant::now();
-        thread::scope(|scope| {
-            let workers: Vec<_> = agents.into_iter().map(|agent| scope.spawn(move || work(agent))).collect();
-            workers
-                .into_iter()
-                .try_for_each(|worker| worker.join().map_err(|_| anyhow!("a thread panicked"))?.map(drop))
-        })?;
+        steps::at_once(vms.iter(), |vm| vm.load(&order))?;
         Ok([millis(start.elapsed())])
     });
     vec![Row::times("two busy guests against one", &times, 1, Target::RatioAtMost(1.3))]
@@ -70,10 +56,10 @@ pub fn two_at_once(lab: &Lab) -> Vec<Row> {
 
 pub fn disk(lab: &Lab) -> Vec<Row> {
     let (large, small) = (Size(64 * MIB * scale()), Size(2 * MIB * scale()));
-    let mut entrants = entrants(lab, &[FIRECRACKER], |product| {
-        let vm = steps::guest(lab, product, GUEST, "0")?;
+    let mut entrants = entrants(lab, &[Product::Ramet, FIRECRACKER], |product| {
+        let mut vm = steps::guest(lab, product, GUEST, "0")?;
         steps::work(lab, &*vm, &format!("write {large}"))?;
-        steps::settle(lab, &*vm)?;
+        steps::settle(lab, &mut *vm)?;
         Ok(vm)
     });
     let cases = [

@@ -1,4 +1,4 @@
-//! Boot and resume.
+//! Boot and resume through the VMM's socket, and the daemon's limits on hardware.
 
 use std::time::Instant;
 
@@ -6,13 +6,13 @@ use anyhow::{Result, ensure};
 use ramet_protocol::size::{GIB, Size};
 use serde_json::json;
 
-use super::steps::{self, FIRST_COMMAND, GUEST, SMALL_GUEST, entrants, millis};
+use super::steps::{self, GUEST, SMALL_GUEST, entrants, millis};
 use super::{FIRECRACKER, LEVEL};
 use crate::files;
 use crate::lab::Lab;
-use crate::products::daemon::Daemon;
+use crate::products::daemon_vm::DaemonVm;
 use crate::products::qemu::Ram;
-use crate::products::{AnyVm, Product};
+use crate::products::{AnyVm, Product, Vm};
 use crate::race::{Entrant, race};
 use crate::report::{Row, Series, Target, Unit};
 
@@ -31,24 +31,18 @@ pub fn boot(lab: &Lab) -> Vec<Row> {
 fn boots(lab: &Lab, peer: Product, memory: Size) -> Vec<Series> {
     let boot = |product: Product| steps::boot(lab, &mut *product.prepare(lab, memory, lab.scratch())?);
     // The first boot brings the program into the page cache.
-    let mut entrants = entrants(lab, &[peer], |product| boot(product).map(|_| product));
+    let mut entrants = entrants(lab, &[Product::Ramet, peer], |product| boot(product).map(|_| product));
     let [times] = race(lab.runs, &mut entrants, |product| Ok([boot(*product)?]));
     times
 }
 
 pub fn resume_beside_qemu(lab: &Lab) -> Vec<Row> {
-    let peers = [Ram::Migrated, Ram::Mapped].map(Product::Qemu);
-    let peers = if lab.has(peers[0]) { &peers[..] } else { &[] };
-    let times = resumes(lab, entrants(lab, peers, |product| suspended(lab, product, SMALL_GUEST)));
+    let products = [Product::Ramet, Product::Qemu(Ram::Migrated), Product::Qemu(Ram::Mapped)];
+    let times = resumes(lab, entrants(lab, &products, |product| suspended(lab, product, SMALL_GUEST)));
     let row = |other, target| Row::times("resume, 512 MiB guest", &times, other, target);
     let mut rows = vec![row(1, Target::RatioAtMost(1.0 / 3.0))];
     rows.extend((times.len() > 2).then(|| row(2, Target::None)));
     rows
-}
-
-pub fn resume(lab: &Lab) -> Vec<Row> {
-    let times = resumes(lab, entrants(lab, &[FIRECRACKER], |product| suspended(lab, product, GUEST)));
-    vec![Row::times("resume, files cached", &times, 1, LEVEL)]
 }
 
 pub fn resume_by_size(lab: &Lab) -> Vec<Row> {
@@ -63,7 +57,7 @@ fn suspended(lab: &Lab, product: Product, memory: Size) -> Result<AnyVm<'_>> {
 }
 
 fn resumes(lab: &Lab, mut entrants: Vec<Entrant<AnyVm>>) -> Vec<Series> {
-    let [times] = race(lab.runs, &mut entrants, |vm| steps::resume_and_suspend(lab, &mut **vm));
+    let [times] = race(lab.runs, &mut entrants, |vm| Ok([steps::resume_and_suspend(lab, &mut **vm)?]));
     times
 }
 
@@ -73,15 +67,12 @@ pub fn cold_resume(lab: &Lab) -> Vec<Row> {
         files::evict(vm.dir())?;
         let resumed = steps::resume(lab, &mut **vm)?;
         let start = Instant::now();
-        ensure!(
-            steps::work(lab, &**vm, READ_WORKING_SET)? == *checksum,
-            "the resumed guest's memory is wrong"
-        );
+        ensure!(vm.load(READ_WORKING_SET)? == *checksum, "the resumed guest's memory is wrong");
         let time = resumed + millis(start.elapsed());
         vm.suspend()?;
         Ok([time])
     };
-    let mut entrants = entrants(lab, &[FIRECRACKER], |product| {
+    let mut entrants = entrants(lab, &[Product::Ramet, FIRECRACKER], |product| {
         let mut vm = product.prepare(lab, GUEST, &directory)?;
         steps::bring_up(lab, &mut *vm, "256M")?;
         let checksum = vm.load(READ_WORKING_SET)?;
@@ -96,30 +87,15 @@ pub fn cold_resume(lab: &Lab) -> Vec<Row> {
 }
 
 pub fn through_daemon(lab: &Lab) -> Vec<Row> {
-    let trial = |daemon: &mut Daemon| {
-        let answer = |verb, start: Instant, vm| {
-            let started = millis(start.elapsed());
-            daemon.exec(vm, &[FIRST_COMMAND])?;
-            let answered = millis(start.elapsed());
-            let command = answered - started;
-            lab.trace(format_args!(
-                "daemon {verb}: {answered:.1} ms = reply {started:.1} + command {command:.1}"
-            ));
-            anyhow::Ok(answered)
-        };
-        let start = Instant::now();
-        let vm = daemon.create(&json!({}))?;
-        let create = answer("create", start, &vm)?;
-        daemon.apply(&vm, "suspend")?;
-        let start = Instant::now();
-        daemon.apply(&vm, "start")?;
-        let resume = answer("resume", start, &vm)?;
-        daemon.delete(&vm)?;
-        Ok([create, resume])
+    let trial = || {
+        let mut vm = DaemonVm::new(lab.daemon()?, json!({}));
+        steps::rest(lab)?;
+        let create = steps::boot(lab, &mut vm)?;
+        vm.suspend()?;
+        Ok([create, steps::resume_and_suspend(lab, &mut vm)?])
     };
     // The first create brings the kernel and the image into the data directory.
-    let daemon = Daemon::start(lab).and_then(|mut daemon| trial(&mut daemon).map(|_| daemon));
-    let [create, resume] = race(lab.runs, &mut [Entrant::new("Ramet", daemon)], trial);
+    let [create, resume] = race(lab.runs, &mut [Entrant::new("Ramet", trial())], |_| trial());
     let row = |verb, times: &[Series], limit| {
         let measure = format!("{verb} through the daemon, 512 MiB guest");
         Row::alone(measure, Unit::Milliseconds, times, Target::UnderOnHardware(limit))

@@ -1,34 +1,39 @@
 //! The timed steps that the measures are made of. Times are in milliseconds.
 
+use std::collections::BTreeMap;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use ramet_protocol::agent::Exec;
+use anyhow::{Result, anyhow, ensure};
 use ramet_protocol::size::{GIB, MIB, Size};
+use ramet_protocol::vmm::Phase;
 
+use crate::host;
 use crate::lab::Lab;
+use crate::products::daemon_vm::{DaemonVm, Interface};
 use crate::products::ramet::Ramet;
-use crate::products::{AnyVm, Product, Vm, run};
+use crate::products::{AnyVm, Product, Vm};
 use crate::race::Entrant;
+pub use crate::timeline::millis;
+use crate::timeline::{Phases, Step, Stopwatch};
+use crate::usage::ProcessUsage;
 
 pub const SMALL_GUEST: Size = Size(512 * MIB);
 pub const GUEST: Size = Size(2 * GIB);
 pub const FIRST_COMMAND: &str = "true";
-/// Reads enough to show that a child has its parent's memory.
-const SPOT_CHECK: &str = "sum 1M";
+/// The VMM's counters that each step records, if the VMM has them.
+const VCPU_COUNTERS: [&str; 2] = ["vcpu.exits", "vcpu.pageFaults"];
 
-pub fn millis(time: Duration) -> f64 {
-    time.as_secs_f64() * 1e3
-}
+type Counts = BTreeMap<String, u64>;
 
-/// Ramet first, then each of `peers` that is installed.
+/// Each of `products` that is installed. Ramet comes first.
 pub fn entrants<S>(
     lab: &Lab,
-    peers: &[Product],
+    products: &[Product],
     mut set_up: impl FnMut(Product) -> Result<S>,
 ) -> Vec<Entrant<S>> {
-    let products = [Product::Ramet].into_iter().chain(peers.iter().copied().filter(|peer| lab.has(*peer)));
-    products.map(|product| Entrant::new(product.name(), set_up(product))).collect()
+    let installed = products.iter().filter(|product| lab.has(**product));
+    installed.map(|product| Entrant::new(product.name(), set_up(*product))).collect()
 }
 
 /// A guest that holds `in_use` of memory, and whose VMM is idle.
@@ -38,9 +43,16 @@ pub fn guest<'a>(lab: &'a Lab, product: Product, memory: Size, in_use: &str) -> 
     Ok(vm)
 }
 
-/// As [`guest`], for what only Ramet does.
+/// As [`guest`], for what only Ramet's VMM does.
 pub fn ramet_guest<'a>(lab: &'a Lab, in_use: &str) -> Result<Ramet<'a>> {
     let mut vm = Ramet::prepare(lab, GUEST, lab.scratch())?;
+    bring_up(lab, &mut vm, in_use)?;
+    Ok(vm)
+}
+
+/// As [`guest`], for what only Ramet's daemon does.
+pub fn daemon_guest<'a>(lab: &'a Lab, in_use: &str) -> Result<DaemonVm<'a>> {
+    let mut vm = DaemonVm::of_size(lab.daemon()?, GUEST, Interface::Http);
     bring_up(lab, &mut vm, in_use)?;
     Ok(vm)
 }
@@ -51,11 +63,9 @@ pub fn bring_up(lab: &Lab, vm: &mut dyn Vm, in_use: &str) -> Result<()> {
     settle(lab, vm)
 }
 
+/// Gives an order to the guest's load, and returns its answer.
 pub fn work(lab: &Lab, vm: &dyn Vm, order: &str) -> Result<String> {
-    let start = Instant::now();
-    let answer = vm.load(order)?;
-    lab.trace(format_args!("{} {order}: {:.1} ms", vm.name(), millis(start.elapsed())));
-    Ok(answer)
+    Ok(observe(lab, vm, order, || vm.load(order))?.1)
 }
 
 /// For an order that answers with a time by the guest's clock.
@@ -63,85 +73,186 @@ pub fn timed_work(lab: &Lab, vm: &dyn Vm, order: &str) -> Result<f64> {
     Ok(millis(Duration::from_nanos(work(lab, vm, order)?.parse()?)))
 }
 
-pub fn settle(lab: &Lab, vm: &dyn Vm) -> Result<()> {
+/// Times something that a running VM does, by the host's clock.
+pub fn observe<T>(
+    lab: &Lab,
+    vm: &dyn Vm,
+    name: &str,
+    action: impl FnOnce() -> Result<T>,
+) -> Result<(f64, T)> {
+    let before = counts(vm)?;
+    let mut watch = Stopwatch::start();
+    let result = action()?;
+    watch.lap("command");
+    let mut step = step(lab, vm.name(), name, watch);
+    step.counts = counts(vm)?;
+    for (name, count) in &mut step.counts {
+        *count = count.saturating_sub(before.get(name).copied().unwrap_or_default());
+    }
+    Ok((lab.record(step), result))
+}
+
+pub fn settle(lab: &Lab, vm: &mut dyn Vm) -> Result<()> {
     let start = Instant::now();
     vm.settle()?;
     if start.elapsed() > Duration::from_millis(100) {
-        lab.trace(format_args!("{} settled in {:.0} ms", vm.name(), millis(start.elapsed())));
+        lab.log(format_args!("{} settled in {:.0} ms", vm.name(), millis(start.elapsed())));
+    }
+    Ok(())
+}
+
+/// Comes before a run, so that no product's background work falls into it.
+pub fn rest(lab: &Lab) -> Result<()> {
+    let start = Instant::now();
+    if !host::await_idle()? {
+        lab.note("The host did not always come to rest between runs.");
+    }
+    if start.elapsed() > Duration::from_secs(2) {
+        lab.log(format_args!("the host came to rest in {:.1?}", start.elapsed()));
     }
     Ok(())
 }
 
 pub fn boot(lab: &Lab, vm: &mut dyn Vm) -> Result<f64> {
-    let start = Instant::now();
+    let watch = Stopwatch::start();
     vm.boot()?;
-    first_answer(lab, "boot", start, vm)
+    first_answer(lab, "create", watch, vm)
 }
 
 pub fn resume(lab: &Lab, vm: &mut dyn Vm) -> Result<f64> {
-    let start = Instant::now();
+    let watch = Stopwatch::start();
     vm.resume()?;
-    first_answer(lab, "resume", start, vm)
+    first_answer(lab, "resume", watch, vm)
 }
 
 /// Takes a running VM through one cycle, in which Ramet learns its working set, and suspends it.
 pub fn prepare_resumes(lab: &Lab, vm: &mut dyn Vm) -> Result<()> {
     vm.suspend()?;
-    resume_and_suspend(lab, vm).map(drop)
+    resume(lab, vm)?;
+    vm.suspend()
 }
 
-pub fn resume_and_suspend(lab: &Lab, vm: &mut dyn Vm) -> Result<[f64; 1]> {
+/// After a rest.
+pub fn resume_and_suspend(lab: &Lab, vm: &mut dyn Vm) -> Result<f64> {
+    rest(lab)?;
     let time = resume(lab, vm)?;
     vm.suspend()?;
-    Ok([time])
+    Ok(time)
 }
 
 pub struct TimedFork<'a> {
     pub child: AnyVm<'a>,
     pub to_answer: f64,
+    /// Not a number, if the interface does not say.
     pub pause: f64,
-    pub copying: f64,
 }
 
-/// The parent's VMM may still be busy afterwards.
+/// Forks an idle guest, after a rest. The parent's VMM may still be busy afterwards.
 pub fn fork<'a>(lab: &Lab, parent: &mut dyn Vm<'a>) -> Result<TimedFork<'a>> {
-    parent.prepare_fork()?;
-    let start = Instant::now();
-    let fork = parent.fork()?;
-    let to_answer = first_answer(lab, "fork", start, &*fork.child)?;
-    let (pause, copying) = (millis(fork.pause), millis(fork.copying));
-    lab.trace(format_args!("  parent: paused {pause:.1} ms, copied its last memory file in {copying:.1} ms"));
-    trace_details(lab, "parent ", parent)?;
-    Ok(TimedFork { child: fork.child, to_answer, pause, copying })
+    prepare_fork(lab, parent)?;
+    fork_now(lab, parent)
 }
 
-/// Fails a product whose fork was quick because it was wrong. The parent must hold memory and be idle.
+/// Does what a fork is not charged for, and rests. The guest may then change its memory, but not its disk.
+pub fn prepare_fork(lab: &Lab, parent: &mut dyn Vm) -> Result<()> {
+    settle(lab, parent)?;
+    parent.prepare_fork()?;
+    rest(lab)
+}
+
+/// After [`prepare_fork`].
+pub fn fork_now<'a>(lab: &Lab, parent: &mut dyn Vm<'a>) -> Result<TimedFork<'a>> {
+    let watch = Stopwatch::start();
+    let fork = parent.fork()?;
+    let mut step = first_step(lab, "fork", watch, &*fork.child)?;
+    if let Some(status) = parent.status()? {
+        step.vmm_phases.insert("lastFork".to_owned(), phases(&status.last_fork));
+    }
+    let to_answer = lab.record(step);
+    let pause = fork.pause.map_or(f64::NAN, millis);
+    lab.log(format_args!("  the parent paused for {pause:.1} ms"));
+    log_counters(lab, "child's", &*fork.child)?;
+    log_counters(lab, "parent's", parent)?;
+    Ok(TimedFork { child: fork.child, to_answer, pause })
+}
+
+/// Fails a product whose fork was quick because it was wrong. The parent must be idle.
 pub fn check_child(parent: &dyn Vm, child: &dyn Vm) -> Result<()> {
-    ensure!(parent.load(SPOT_CHECK)? == child.load(SPOT_CHECK)?, "the child's memory is not its parent's");
+    ensure!(parent.load("sample")? == child.load("sample")?, "the child's memory is not its parent's");
     Ok(())
 }
 
-/// Greets a guest whose VMM has just answered, runs a command, and returns the time since `start`.
-pub fn first_answer(lab: &Lab, verb: &str, start: Instant, vm: &dyn Vm) -> Result<f64> {
-    let started = millis(start.elapsed());
-    let mut agent = vm.agent()?;
-    agent.hello("bench", "bench")?;
-    let greeted = millis(start.elapsed());
-    run(&mut agent, Exec::argv([FIRST_COMMAND]))?;
-    let answered = millis(start.elapsed());
-    lab.trace(format_args!(
-        "{} {verb}: {answered:.1} ms = VMM answered {started:.1} + agent's hello {:.1} + command answered {:.1}",
-        vm.name(),
-        greeted - started,
-        answered - greeted
-    ));
-    trace_details(lab, "", vm)?;
-    Ok(answered)
+/// Runs the first command in a guest that has just been started, and returns the time on `watch`.
+pub fn first_answer(lab: &Lab, verb: &str, watch: Stopwatch, vm: &dyn Vm) -> Result<f64> {
+    let time = lab.record(first_step(lab, verb, watch, vm)?);
+    log_counters(lab, "its", vm)?;
+    Ok(time)
 }
 
-pub fn trace_details(lab: &Lab, whose: &str, vm: &dyn Vm) -> Result<()> {
-    if lab.is_verbose() {
-        vm.details()?.iter().for_each(|line| lab.trace(format_args!("  {whose}{line}")));
+fn first_step(lab: &Lab, verb: &str, mut watch: Stopwatch, vm: &dyn Vm) -> Result<Step> {
+    first_command(vm, &mut watch)?;
+    let mut step = step(lab, vm.name(), verb, watch);
+    step.counts = counts(vm)?;
+    if let Some(status) = vm.status()? {
+        step.vmm_phases.insert("lastStart".to_owned(), phases(&status.last_start));
+    }
+    Ok(step)
+}
+
+pub fn first_command(vm: &dyn Vm, watch: &mut Stopwatch) -> Result<()> {
+    watch.lap("reply");
+    let mut commands = vm.connect()?;
+    if commands.greet()? {
+        watch.lap("greeting");
+    }
+    commands.run(&[FIRST_COMMAND])?;
+    watch.lap("command");
+    Ok(())
+}
+
+pub fn step(lab: &Lab, product: &str, name: &str, watch: Stopwatch) -> Step {
+    Step {
+        product: product.to_owned(),
+        name: name.to_owned(),
+        start_micros: (watch.start - lab.start).as_micros() as u64,
+        parts: watch.laps,
+        ..Step::default()
+    }
+}
+
+/// Does `work` on each item, each on a thread of its own.
+pub fn at_once<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    thread::scope(|scope| {
+        let work = &work;
+        let workers: Vec<_> = items.into_iter().map(|item| scope.spawn(move || work(item))).collect();
+        workers.into_iter().map(|worker| worker.join().map_err(|_| anyhow!("a thread panicked"))?).collect()
+    })
+}
+
+/// Since the VMM's processes started.
+fn counts(vm: &dyn Vm) -> Result<Counts> {
+    let usage = ProcessUsage::of(&vm.pids()?)?;
+    let mut counts = vm.status()?.map(|status| status.counters).unwrap_or_default();
+    counts.retain(|name, _| VCPU_COUNTERS.contains(&name.as_str()));
+    counts.insert("minorFaults".to_owned(), usage.minor_faults);
+    counts.insert("majorFaults".to_owned(), usage.major_faults);
+    Ok(counts)
+}
+
+fn phases(phases: &[Phase]) -> Phases {
+    Phases(phases.iter().map(|phase| (phase.name.clone(), phase.micros)).collect())
+}
+
+pub fn log_counters(lab: &Lab, whose: &str, vm: &dyn Vm) -> Result<()> {
+    if lab.is_verbose()
+        && let Some(status) = vm.status()?
+    {
+        let shown = status.counters.iter().filter(|(name, value)| **value > 0 || name.starts_with("memory."));
+        let text: String = shown.map(|(name, value)| format!(" {name}={value}")).collect();
+        lab.log(format_args!("  {whose} counters:{text}"));
     }
     Ok(())
 }

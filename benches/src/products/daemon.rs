@@ -1,27 +1,24 @@
 //! Ramet's daemon, on a data directory of its own.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
-use std::{env, fs};
 
-use anyhow::{Result, ensure};
-use ramet_protocol::api::{ExecResult, Vm, VmId};
-use ramet_protocol::vmm::Status;
+use anyhow::{Context, Result, ensure};
+use ramet_protocol::api::{ExecResult, Image, Vm, VmId};
+use ramet_protocol::parts;
 use rustix::process::Signal;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::Api;
+use super::http::Api;
 use crate::lab::Lab;
 use crate::process::Process;
 use crate::{files, wait};
 
-/// So that a disk that is nearly full does not take the VMs away.
-const CONFIG: &str = "storageBudget = \"100%\"\n";
-
+/// With its default settings.
 pub struct Daemon {
+    program: PathBuf,
     api: Api,
     process: Process,
     home: TempDir,
@@ -30,8 +27,21 @@ pub struct Daemon {
 impl Daemon {
     pub fn start(lab: &Lab) -> Result<Self> {
         let home = files::scratch_in(lab.scratch())?;
-        fs::write(home.path().join("config.toml"), CONFIG)?;
-        Ok(Self { api: Api(home.path().join("ramet.sock")), process: serve(home.path())?, home })
+        let api = Api::kept_alive(home.path().join("ramet.sock"));
+        Ok(Self { program: lab.ramet.clone(), api, process: serve(&lab.ramet, home.path())?, home })
+    }
+
+    pub fn api(&self) -> &Api {
+        &self.api
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+
+    /// The command line, as a client of this daemon.
+    pub fn cli(&self) -> Command {
+        ramet(&self.program, self.home())
     }
 
     pub fn home(&self) -> &Path {
@@ -46,7 +56,7 @@ impl Daemon {
 
     /// After [`Daemon::stop`].
     pub fn start_again(&mut self) -> Result<()> {
-        self.process = serve(self.home())?;
+        self.process = serve(&self.program, self.home())?;
         Ok(())
     }
 
@@ -63,31 +73,11 @@ impl Daemon {
         self.api.call("POST", &format!("/v1/vms/{vm}/{verb}"), json!({}))
     }
 
-    pub fn change(&self, vm: &VmId, change: &Value) -> Result<()> {
-        self.api.call("PATCH", &format!("/v1/vms/{vm}"), change).map(|IgnoredAny| ())
-    }
-
-    /// Waits for the work that follows a seal. The guest must be idle.
-    pub fn settle(&self, vm: &VmId) -> Result<()> {
-        let instance = self.get::<Vm>(&format!("/v1/vms/{vm}"))?.vm_instance_id;
-        let vmm = Api(self.home().join(format!("run/{instance}.sock")));
-        wait::until("the VMM's upkeep to end", Duration::from_millis(100), || {
-            let counters = vmm.call::<Status>("GET", "/vm", ())?.counters;
-            let pending = ["upkeepPending", "memory.rebasing", "memory.rebasePutOff"];
-            Ok(pending.iter().all(|name| counters.get(*name) == Some(&0)))
-        })
-    }
-
-    pub fn copy_in(&self, from: &Path, vm: &VmId, to: &str) -> Result<()> {
-        let mut copy = Command::new(env::current_exe()?);
-        copy.args(["vm", "cp"]).arg(from).arg(format!("{vm}:{to}"));
-        let ended = copy
-            .env("RAMET_HOME", self.home())
-            .env_remove("RAMET_URL")
-            .env_remove("RAMET_API_KEY")
-            .output()?;
-        ensure!(ended.status.success(), "{}", String::from_utf8_lossy(&ended.stderr).trim());
-        Ok(())
+    /// Returns the image's file in the data directory.
+    pub fn pull(&self, reference: &str) -> Result<PathBuf> {
+        let image: Image = self.api.call("POST", "/v1/images/pull", json!({"reference": reference}))?;
+        let digits = image.id.as_deref().and_then(|id| id.strip_prefix("sha256:"));
+        Ok(self.home().join("images").join(digits.context("the image has no id")?))
     }
 
     /// Returns the output.
@@ -104,9 +94,15 @@ impl Daemon {
     }
 }
 
-fn serve(home: &Path) -> Result<Process> {
-    let mut command = Command::new(env::current_exe()?);
-    Process::spawn_until_ready(command.arg("serve").env("RAMET_HOME", home), &home.join("log"))
+fn ramet(program: &Path, home: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.env("RAMET_HOME", home).env(parts::GUEST_DIR_VARIABLE, parts::guest_dir());
+    command.env_remove("RAMET_URL").env_remove("RAMET_API_KEY");
+    command
+}
+
+fn serve(program: &Path, home: &Path) -> Result<Process> {
+    Process::spawn_until_ready(ramet(program, home).arg("serve"), &home.join("log"))
 }
 
 impl Drop for Daemon {

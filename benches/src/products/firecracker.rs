@@ -2,62 +2,70 @@
 //! vsock socket by relative paths, so that a child has its own.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::rc::Rc;
+use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use ramet_protocol::agent::client::Client;
 use ramet_protocol::size::{MIB, Size};
-use ramet_protocol::unix;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Api, Fork, TMPFS, Vm, Wire, connect_vsock, copy_disk};
+use super::agent::connect_vsock;
+use super::http::Api;
+use super::{Commands, Fork, Product, TMPFS, Vm, Wire, copy_disk};
+use crate::files;
 use crate::lab::Lab;
 use crate::namespace::TAP;
 use crate::process::Process;
-use crate::{files, wait};
-
-const LISTEN_POLL: Duration = Duration::from_micros(200);
+use crate::wait::{self, NewFiles};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Snapshots {
+pub enum Mode {
     /// Dirty pages are not tracked, so the guest pays nothing. A diff then holds all resident pages.
-    Untracked,
-    /// A later fork copies the last one's memory file, which a child still maps, and writes a diff
-    /// onto the copy.
-    Diff,
-    Full,
+    Plain,
+    /// Dirty pages are tracked. A later fork writes a diff onto a copy of the last one's memory file,
+    /// which a child still maps.
+    Tracking,
+    /// As `Plain`, with the disk on io_uring.
+    AsyncDisk,
 }
 
 pub struct Firecracker<'a> {
     lab: &'a Lab,
-    memory: Size,
-    snapshots: Snapshots,
+    mode: Mode,
     api: Api,
     process: Option<Process>,
     dir: TempDir,
-    next_child: Option<Box<Self>>,
+    new_files: NewFiles,
+    /// The directory of the snapshot that it resumes from.
+    saved: PathBuf,
+    /// The child and the snapshot's directory.
+    next_fork: Option<(Box<Self>, TempDir)>,
     /// The snapshot of the last fork that this VM took part in.
-    last_fork: Option<Rc<TempDir>>,
+    last_fork: Option<Arc<TempDir>>,
 }
 
 impl<'a> Firecracker<'a> {
-    pub fn prepare(lab: &'a Lab, memory: Size, parent: &Path, snapshots: Snapshots) -> Result<Self> {
-        let vm = Self::with_disk(lab, memory, parent, snapshots, &lab.image)?;
+    pub fn prepare(lab: &'a Lab, memory: Size, parent: &Path, mode: Mode) -> Result<Self> {
+        Self::with_image(lab, memory, parent, mode, &lab.image)
+    }
+
+    pub fn with_image(lab: &'a Lab, memory: Size, parent: &Path, mode: Mode, image: &Path) -> Result<Self> {
+        let vm = Self::with_disk(lab, parent, mode, image)?;
         let config = json!({
             "boot-source": {"kernel_image_path": lab.kernel, "initrd_path": lab.initrd, "boot_args": crate::host::kernel_args()},
             "machine-config": {
                 "vcpu_count": 1,
                 "mem_size_mib": memory.0 / MIB,
-                "track_dirty_pages": snapshots == Snapshots::Diff,
+                "track_dirty_pages": mode == Mode::Tracking,
             },
             "drives": [
                 {"drive_id": "disk", "path_on_host": "disk", "is_root_device": true, "is_read_only": false,
-                 "cache_type": "Writeback"},
+                 "cache_type": "Writeback", "io_engine": if mode == Mode::AsyncDisk { "Async" } else { "Sync" }},
             ],
             "vsock": {"guest_cid": 3, "uds_path": "vsock"},
         });
@@ -65,17 +73,31 @@ impl<'a> Firecracker<'a> {
         Ok(vm)
     }
 
-    fn with_disk(
-        lab: &'a Lab,
-        memory: Size,
-        parent: &Path,
-        snapshots: Snapshots,
-        disk: &Path,
-    ) -> Result<Self> {
+    fn with_disk(lab: &'a Lab, parent: &Path, mode: Mode, disk: &Path) -> Result<Self> {
         let dir = files::scratch_in(parent)?;
         copy_disk(disk, dir.path())?;
-        let api = Api(dir.path().join("api"));
-        Ok(Self { lab, memory, snapshots, api, process: None, dir, next_child: None, last_fork: None })
+        Ok(Self {
+            lab,
+            mode,
+            api: Api::kept_alive(dir.path().join("api")),
+            process: None,
+            new_files: NewFiles::watch(dir.path()),
+            saved: dir.path().to_owned(),
+            dir,
+            next_fork: None,
+            last_fork: None,
+        })
+    }
+
+    /// A VM with a copy of this one's disk, which resumes from this one's snapshot.
+    pub fn copy(&self) -> Result<Self> {
+        let vm = Self::with_disk(self.lab, self.lab.scratch(), Mode::Plain, &self.dir().join("disk"))?;
+        Ok(Self { saved: self.saved.clone(), ..vm })
+    }
+
+    /// Before the boot, in which the guest grows its file system.
+    pub fn grow_disk(&self, size: Size) -> Result<()> {
+        Ok(File::options().write(true).open(self.dir().join("disk"))?.set_len(size.0)?)
     }
 
     fn spawn(&mut self, arguments: &[&str]) -> Result<()> {
@@ -88,9 +110,18 @@ impl<'a> Firecracker<'a> {
 
     fn await_socket(&self) -> Result<()> {
         let process = self.process.as_ref().context("the VM does not run")?;
-        wait::until("Firecracker to listen", LISTEN_POLL, || {
+        wait::until("Firecracker to listen", Duration::ZERO, || {
+            if self.api.connect().is_ok() {
+                return Ok(true);
+            }
             ensure!(process.is_alive(), "Firecracker ended: {}", process.last_words());
-            Ok(unix::connect(&self.api.0).is_ok())
+            if self.api.socket().exists() {
+                // It has bound the socket, and is about to listen.
+                thread::yield_now();
+            } else {
+                self.new_files.wait();
+            }
+            Ok(false)
         })
     }
 
@@ -98,13 +129,13 @@ impl<'a> Firecracker<'a> {
         self.api.call("PATCH", "/vm", json!({"state": state}))
     }
 
-    fn save(&self, snapshots: Snapshots, directory: &Path, limit: Duration) -> Result<()> {
+    fn save(&self, directory: &Path) -> Result<()> {
         let request = json!({
-            "snapshot_type": if snapshots == Snapshots::Full { "Full" } else { "Diff" },
+            "snapshot_type": "Diff",
             "snapshot_path": directory.join("state"),
             "mem_file_path": directory.join("memory"),
         });
-        self.api.call_within(limit, "PUT", "/snapshot/create", request)
+        self.api.call("PUT", "/snapshot/create", request)
     }
 
     fn restore(&self, directory: &Path) -> Result<()> {
@@ -116,23 +147,11 @@ impl<'a> Firecracker<'a> {
         });
         self.api.call("PUT", "/snapshot/load", request)
     }
-
-    /// Whether a full snapshot on tmpfs takes less than `limit`. It is given up at that point.
-    pub fn writes_full_snapshot_within(mut self, limit: Duration) -> Result<bool> {
-        let snapshot = files::scratch_in(TMPFS.as_ref())?;
-        self.set_state("Paused")?;
-        let saved = self.save(Snapshots::Full, snapshot.path(), limit);
-        self.process = None;
-        match saved {
-            Err(error) if error.is::<wait::TimedOut>() => Ok(false),
-            saved => saved.map(|()| true),
-        }
-    }
 }
 
 impl<'a> Vm<'a> for Firecracker<'a> {
     fn name(&self) -> &'static str {
-        "Firecracker"
+        Product::Firecracker(self.mode).name()
     }
 
     fn dir(&self) -> &Path {
@@ -156,7 +175,7 @@ impl<'a> Vm<'a> for Firecracker<'a> {
     fn suspend(&mut self) -> Result<()> {
         if !self.dir().join("state").exists() {
             self.set_state("Paused")?;
-            self.save(self.snapshots, self.dir(), wait::patience())?;
+            self.save(self.dir())?;
         }
         self.process = None;
         ["api", "vsock"].iter().try_for_each(|socket| Ok(fs::remove_file(self.dir().join(socket))?))
@@ -164,40 +183,40 @@ impl<'a> Vm<'a> for Firecracker<'a> {
 
     fn resume(&mut self) -> Result<()> {
         self.spawn(&[])?;
-        self.restore(self.dir())
+        self.restore(&self.saved)
     }
 
     fn prepare_fork(&mut self) -> Result<()> {
-        let disk = self.dir().join("disk");
-        let child = Self::with_disk(self.lab, self.memory, self.lab.scratch(), Snapshots::Untracked, &disk)?;
-        self.next_child = Some(Box::new(child));
+        let snapshot = files::scratch_in(TMPFS.as_ref())?;
+        if let (Mode::Tracking, Some(last)) = (self.mode, &self.last_fork) {
+            files::copy_sparse(&last.path().join("memory"), &snapshot.path().join("memory"))?;
+        }
+        self.next_fork = Some((Box::new(self.copy()?), snapshot));
         Ok(())
     }
 
     fn fork(&mut self) -> Result<Fork<'a>> {
-        let mut child = self.next_child.take().context("the fork was not prepared")?;
-        let snapshot = Rc::new(files::scratch_in(TMPFS.as_ref())?);
-        let start = Instant::now();
-        if let (Snapshots::Diff, Some(last)) = (self.snapshots, &self.last_fork) {
-            files::copy_sparse(&last.path().join("memory"), &snapshot.path().join("memory"))?;
-        }
-        let copying = start.elapsed();
-
+        let (mut child, snapshot) = self.next_fork.take().context("the fork was not prepared")?;
         // The child's process gets ready meanwhile, as Ramet's does.
         child.spawn(&[])?;
         let start = Instant::now();
         self.set_state("Paused")?;
-        self.save(self.snapshots, snapshot.path(), wait::patience())?;
+        self.save(snapshot.path())?;
         self.set_state("Resumed")?;
         let pause = start.elapsed();
 
         child.restore(snapshot.path())?;
-        child.last_fork = Some(snapshot.clone());
-        self.last_fork = Some(snapshot);
-        Ok(Fork { child, pause, copying })
+        child.last_fork = Some(Arc::new(snapshot));
+        // The last child holds the earlier snapshot, so that it is not freed on the clock.
+        self.last_fork = child.last_fork.clone();
+        Ok(Fork { child, pause: Some(pause) })
     }
 
-    fn agent(&self) -> Result<Client> {
+    fn connect(&self) -> Result<Box<dyn Commands + '_>> {
         connect_vsock(&self.dir().join("vsock"), self.process.as_ref())
+    }
+
+    fn pids(&self) -> Result<Vec<u32>> {
+        Ok(self.process.iter().map(Process::pid).collect())
     }
 }

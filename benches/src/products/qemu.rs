@@ -17,7 +17,7 @@ use serde_json::json;
 use tempfile::{TempDir, tempfile_in};
 
 use super::qmp::Qmp;
-use super::{Fork, Product, TMPFS, Vm, Wire, copy_disk};
+use super::{Commands, Fork, Product, TMPFS, Vm, Wire, copy_disk};
 use crate::lab::Lab;
 use crate::process::Process;
 use crate::{files, wait};
@@ -222,10 +222,14 @@ impl<'a> Vm<'a> for Qemu<'a> {
         state.rewind()?;
         child.restore(&state)?;
         child.origin = Some(state);
-        Ok(Fork { child, pause, copying: Duration::ZERO })
+        Ok(Fork { child, pause: Some(pause) })
     }
 
-    fn agent(&self) -> Result<Client> {
-        Ok(Client::new(self.running.as_ref().context("the VM does not run")?.agent.try_clone()?))
+    fn connect(&self) -> Result<Box<dyn Commands + '_>> {
+        Ok(Box::new(Client::new(self.running.as_ref().context("the VM does not run")?.agent.try_clone()?)))
+    }
+
+    fn pids(&self) -> Result<Vec<u32>> {
+        Ok(self.running.iter().map(|running| running.process.pid()).collect())
     }
 }

@@ -1,20 +1,20 @@
 //! `ramet-vmm`.
 
-use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use ramet_protocol::agent::client::Client;
 use ramet_protocol::net::{Backend, Egress, HOST_NAME, Network};
 use ramet_protocol::size::Size;
-use ramet_protocol::vmm::{self, Boot, Child, Forked, Phase, Restore, Saved, Snapshot, Status};
+use ramet_protocol::vmm::{self, Boot, Child, Forked, Restore, Saved, Snapshot, Status};
 use serde::de::IgnoredAny;
 use tempfile::TempDir;
 
-use super::{Api, Fork, Vm, Wire, connect_vsock};
+use super::agent::connect_vsock;
+use super::http::Api;
+use super::{Commands, Fork, Product, Vm, Wire};
 use crate::lab::Lab;
 use crate::namespace::TAP;
 use crate::process::Process;
@@ -23,7 +23,6 @@ use crate::{files, wait};
 const SETTLE_POLL: Duration = Duration::from_millis(250);
 /// A little over the time between two of a guest's reports of free pages.
 const REPORTING_PASS: Duration = Duration::from_secs(3);
-const KILL_LIMIT: Duration = Duration::from_secs(10);
 
 pub struct Ramet<'a> {
     lab: &'a Lab,
@@ -32,26 +31,26 @@ pub struct Ramet<'a> {
     api: Api,
     process: Option<Process>,
     /// The guest has yet to report the memory that it has not used.
-    is_newly_booted: Cell<bool>,
+    is_newly_booted: bool,
     dir: TempDir,
     /// Holds the pool and the directories of a VM and its forks, as a data directory would.
-    family: Rc<TempDir>,
+    family: Arc<TempDir>,
 }
 
 impl<'a> Ramet<'a> {
     pub fn prepare(lab: &'a Lab, memory: Size, parent: &Path) -> Result<Self> {
-        Self::in_family(lab, memory, Rc::new(files::scratch_in(parent)?))
+        Self::in_family(lab, memory, Arc::new(files::scratch_in(parent)?))
     }
 
-    fn in_family(lab: &'a Lab, memory: Size, family: Rc<TempDir>) -> Result<Self> {
+    fn in_family(lab: &'a Lab, memory: Size, family: Arc<TempDir>) -> Result<Self> {
         let dir = files::scratch_in(family.path())?;
         Ok(Self {
             lab,
             memory,
             network: Network::default(),
-            api: Api(dir.path().join("api")),
+            api: Api::one_shot(dir.path().join("api")),
             process: None,
-            is_newly_booted: Cell::new(false),
+            is_newly_booted: false,
             dir,
             family,
         })
@@ -63,13 +62,13 @@ impl<'a> Ramet<'a> {
 
     fn spawn(&mut self) -> Result<()> {
         let mut command = Command::new(&self.lab.vmm);
-        command.arg("--socket").arg(&self.api.0).arg("--dir").arg(self.folder());
+        command.arg("--socket").arg(self.api.socket()).arg("--dir").arg(self.folder());
         command.arg("--pool").arg(self.family.path().join("pool"));
         self.process = Some(Process::spawn_until_ready(&mut command, &self.dir.path().join("log"))?);
         Ok(())
     }
 
-    pub fn status(&self) -> Result<Status> {
+    pub fn vmm_status(&self) -> Result<Status> {
         self.api.call("GET", "/vm", ())
     }
 
@@ -78,7 +77,7 @@ impl<'a> Ramet<'a> {
         let children = (0..count).map(|_| Self::in_family(self.lab, self.memory, self.family.clone()));
         let mut children = children.collect::<Result<Vec<_>>>()?;
         let places = children.iter().map(|child| Child {
-            socket: child.api.0.clone(),
+            socket: child.api.socket().to_owned(),
             dir: Some(child.folder()),
             ..Child::default()
         });
@@ -87,7 +86,7 @@ impl<'a> Ramet<'a> {
         for (child, pid) in children.iter_mut().zip(forked.pids) {
             child.process = Some(Process::adopt(pid)?);
         }
-        self.lab.trace(format_args!("{:?}", forked.seal));
+        self.lab.log(format_args!("{:?}", forked.seal));
         Ok((children, Duration::from_micros(forked.seal.pause_micros)))
     }
 
@@ -96,7 +95,7 @@ impl<'a> Ramet<'a> {
         let holder = files::scratch_in(self.family.path())?;
         let saved: Saved =
             self.api.call("POST", "/snapshot", Snapshot { path: holder.path().join("snapshot") })?;
-        self.lab.trace(format_args!("{saved:?}"));
+        self.lab.log(format_args!("{saved:?}"));
         Ok(holder)
     }
 
@@ -110,7 +109,7 @@ impl<'a> Ramet<'a> {
 
 impl<'a> Vm<'a> for Ramet<'a> {
     fn name(&self) -> &'static str {
-        "Ramet"
+        Product::Ramet.name()
     }
 
     fn dir(&self) -> &Path {
@@ -130,7 +129,7 @@ impl<'a> Vm<'a> for Ramet<'a> {
 
     fn boot(&mut self) -> Result<()> {
         self.spawn()?;
-        self.is_newly_booted.set(true);
+        self.is_newly_booted = true;
         let boot = Boot {
             kernel: Some(self.lab.kernel.clone()),
             initrd: Some(self.lab.initrd.clone()),
@@ -144,7 +143,7 @@ impl<'a> Vm<'a> for Ramet<'a> {
 
     fn suspend(&mut self) -> Result<()> {
         let saved: Saved = self.api.call("POST", "/suspend", ())?;
-        self.lab.trace(format_args!("{saved:?}"));
+        self.lab.log(format_args!("{saved:?}"));
         self.await_exit();
         Ok(())
     }
@@ -154,60 +153,52 @@ impl<'a> Vm<'a> for Ramet<'a> {
         self.api.call("POST", "/restore", Restore::default()).map(|IgnoredAny| ())
     }
 
-    fn prepare_fork(&mut self) -> Result<()> {
-        Ok(())
-    }
-
     fn fork(&mut self) -> Result<Fork<'a>> {
         let (mut children, pause) = self.fork_many(1)?;
-        let child = Box::new(children.pop().context("the fork has no child")?);
-        Ok(Fork { child, pause, copying: Duration::ZERO })
+        Ok(Fork { child: Box::new(children.pop().context("the fork has no child")?), pause: Some(pause) })
     }
 
-    fn agent(&self) -> Result<Client> {
-        connect_vsock(&vmm::vsock_path(&self.api.0), self.process.as_ref())
+    fn connect(&self) -> Result<Box<dyn Commands + '_>> {
+        connect_vsock(&vmm::vsock_path(self.api.socket()), self.process.as_ref())
     }
 
-    fn settle(&self) -> Result<()> {
-        let quiet = if self.is_newly_booted.take() { REPORTING_PASS } else { Duration::ZERO };
-        let (mut released, mut since) = (0, Instant::now());
-        wait::until("the VMM's upkeep to end", SETTLE_POLL, || {
-            let counters = self.status()?.counters;
-            let count = |name| counters.get(name).copied().unwrap_or_default();
-            if count("balloon.releasedBytes") != released {
-                (released, since) = (count("balloon.releasedBytes"), Instant::now());
-            }
-            Ok(since.elapsed() >= quiet && count("upkeepPending") == 0 && count("memory.rebasing") == 0)
-        })
+    fn settle(&mut self) -> Result<()> {
+        let is_newly_booted = std::mem::take(&mut self.is_newly_booted);
+        await_upkeep(is_newly_booted, || self.vmm_status())
     }
 
-    fn details(&self) -> Result<Vec<String>> {
-        let status = self.status()?;
-        let phases = |phases: &[Phase]| -> String {
-            phases.iter().map(|phase| format!(" {}={:.1}", phase.name, phase.micros as f64 / 1e3)).collect()
-        };
-        let counters =
-            status.counters.iter().filter(|(name, value)| **value > 0 || name.starts_with("memory."));
-        let counters: String = counters.map(|(name, value)| format!(" {name}={value}")).collect();
-        let lines = [
-            ("lastStart, ms", phases(&status.last_start)),
-            ("lastFork, ms", phases(&status.last_fork)),
-            ("counters", counters),
-        ];
-        Ok(lines
-            .iter()
-            .filter(|(_, text)| !text.is_empty())
-            .map(|(name, text)| format!("{name}:{text}"))
-            .collect())
+    fn status(&self) -> Result<Option<Status>> {
+        self.vmm_status().map(Some)
     }
+
+    fn pids(&self) -> Result<Vec<u32>> {
+        Ok(pids(&self.vmm_status()?))
+    }
+}
+
+/// The launcher and the runner.
+pub(super) fn pids(status: &Status) -> Vec<u32> {
+    [status.pid].into_iter().chain(status.runner_pid).collect()
+}
+
+/// Does not wait for a rebase that the VMM has put off, which it may do for as long as it likes.
+pub(super) fn await_upkeep(is_newly_booted: bool, status: impl Fn() -> Result<Status>) -> Result<()> {
+    let quiet = if is_newly_booted { REPORTING_PASS } else { Duration::ZERO };
+    let (mut released, mut since) = (0, Instant::now());
+    wait::until("the VMM's upkeep to end", SETTLE_POLL, || {
+        let counters = status()?.counters;
+        let count = |name| counters.get(name).copied().unwrap_or_default();
+        if count("balloon.releasedBytes") != released {
+            (released, since) = (count("balloon.releasedBytes"), Instant::now());
+        }
+        Ok(since.elapsed() >= quiet && count("upkeepPending") == 0 && count("memory.rebasing") == 0)
+    })
 }
 
 impl Drop for Ramet<'_> {
     /// Asks first, since a launcher that is killed does not wait for its runner.
     fn drop(&mut self) {
-        if self.process.is_some()
-            && self.api.call_within::<IgnoredAny>(KILL_LIMIT, "POST", "/kill", ()).is_ok()
-        {
+        if self.process.is_some() && self.api.call::<IgnoredAny>("POST", "/kill", ()).is_ok() {
             self.await_exit();
         }
     }

@@ -6,6 +6,7 @@ mod table;
 use serde::{Deserialize, Serialize};
 
 use crate::stats::{self, Ratio};
+use crate::timeline::Step;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -16,6 +17,8 @@ pub struct Report {
     pub runs: usize,
     pub notes: Vec<String>,
     pub rows: Vec<Row>,
+    #[serde(default)]
+    pub steps: Vec<Step>,
 }
 
 impl Report {
@@ -28,6 +31,9 @@ impl Report {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Row {
+    /// Absent until the row or its measure says which.
+    #[serde(default)]
+    table: Option<Table>,
     measure: String,
     unit: Unit,
     ramet: Series,
@@ -36,6 +42,17 @@ pub struct Row {
     ratio: Option<Ratio>,
     target: Target,
     verdict: Verdict,
+}
+
+/// The tables of a report, in the order in which they are printed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Table {
+    /// The targets that are ratios to Firecracker's time.
+    Firecracker,
+    /// The targets that hold Ramet against itself, or against a limit.
+    Ramet,
+    Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,6 +114,10 @@ impl Series {
         medians.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
     }
 
+    pub fn named(&self, name: &str) -> Self {
+        Self { name: name.to_owned(), outcome: self.outcome.clone() }
+    }
+
     pub fn failed(name: &str, reason: &str) -> Self {
         Self { name: name.to_owned(), outcome: Outcome::Failed { failure: reason.to_owned() } }
     }
@@ -125,10 +146,25 @@ impl Row {
         Self::new(measure.into(), unit, Series::failed("Ramet", &format!("{error:#}")), None, target)
     }
 
+    /// Keeps the row out of its measure's table of targets.
+    pub fn aside(self) -> Self {
+        self.in_table(Table::Other)
+    }
+
+    /// Has no effect on a row that has a table already.
+    pub fn in_table(self, table: Table) -> Self {
+        Self { table: self.table.or(Some(table)), ..self }
+    }
+
+    pub fn table(&self) -> Table {
+        self.table.unwrap_or(Table::Other)
+    }
+
     fn new(measure: String, unit: Unit, ramet: Series, against: Option<Series>, target: Target) -> Self {
         let theirs = against.as_ref().map(Series::samples);
         let ratio =
             ramet.samples().zip(theirs.flatten()).map(|(ours, theirs)| Ratio::of_medians(ours, theirs));
+        let ratio = ratio.filter(Ratio::is_finite);
         let judge = |is_met| if is_met { Verdict::Met } else { Verdict::Missed };
         let verdict = match (ramet.samples().map(stats::median), target) {
             (None, _) => Verdict::Failed,
@@ -141,7 +177,7 @@ impl Row {
             (Some(median), Target::Under(limit) | Target::UnderOnHardware(limit)) => judge(median < limit),
             (Some(median), Target::AtLeast(limit)) => judge(median >= limit),
         };
-        Self { measure, unit, ramet, against, ratio, target, verdict }
+        Self { table: None, measure, unit, ramet, against, ratio, target, verdict }
     }
 }
 
@@ -163,7 +199,14 @@ mod tests {
             Row::alone("size", Unit::Mebibytes, &size, Target::Under(5.0)),
             Row::times("no peer", &size, 1, Target::RatioAtMost(1.0)),
         ];
-        Report { host: "a host".into(), emulated_on: Some("a CPU".into()), runs: 3, notes: vec![], rows }
+        Report {
+            host: "a host".into(),
+            emulated_on: Some("a CPU".into()),
+            runs: 3,
+            notes: vec![],
+            rows,
+            steps: vec![],
+        }
     }
 
     #[test]
@@ -180,6 +223,30 @@ mod tests {
             assert!(text.lines().any(|found| found == line), "{line} is not in\n{text}");
         }
         assert!(text.contains("a host, **emulated** on a CPU"));
+    }
+
+    #[test]
+    fn rows_are_printed_in_their_tables() {
+        let peer = || Series::measured("Peer", vec![1.0]);
+        let rows = vec![
+            row("third", &[1.0], peer()).aside().in_table(Table::Firecracker),
+            row("second", &[1.0], peer()).in_table(Table::Ramet),
+            row("first", &[1.0], peer()).in_table(Table::Firecracker),
+        ];
+        let text = Report { rows, ..report() }.markdown();
+        let tables: Vec<_> = text.split("| measure |").skip(1).collect();
+        assert_eq!(tables.len(), 3);
+        assert!(
+            tables
+                .iter()
+                .zip(["| first |", "| second |", "| third |"])
+                .all(|(table, row)| table.contains(row))
+        );
+    }
+
+    #[test]
+    fn a_peer_whose_figure_is_zero_gives_no_ratio() {
+        assert_eq!(row("lost", &[1.0; 3], Series::measured("Peer", vec![0.0; 3])).ratio, None);
     }
 
     #[test]

@@ -2,19 +2,30 @@
 
 use std::fmt;
 
-use super::{Outcome, Report, Row, Series, Target, Unit, Verdict};
+use super::{Outcome, Report, Row, Series, Table, Target, Unit, Verdict};
 
 const HEAD: &str = "| measure | Ramet | against | ratio | target | result |\n|---|---|---|---|---|---|";
+const TABLES: [(Table, &str); 3] = [
+    (Table::Firecracker, "Against Firecracker"),
+    (Table::Ramet, "Ramet's own costs"),
+    (Table::Other, "Other measures"),
+];
 
 impl Report {
     pub fn markdown(&self) -> String {
         let mut text = format!(
             "Host: {}. Runs: {}. A figure is the median (99th percentile); a ratio is Ramet's median over \
-             the other's (95% confidence interval), so less is better.\n\n{HEAD}\n",
+             the other's (95% confidence interval), so less is better.\n",
             self.host_with(" **emulated**"),
             self.runs
         );
-        text.extend(self.rows.iter().map(|row| row.cells() + "\n"));
+        for (table, title) in TABLES {
+            let rows = self.rows.iter().filter(|row| row.table() == table);
+            let rows: String = rows.map(|row| row.cells() + "\n").collect();
+            if !rows.is_empty() {
+                text += &format!("\n### {title}\n\n{HEAD}\n{rows}");
+            }
+        }
         let caveat =
             self.emulated_on.as_ref().map(|_| "Emulated times say nothing about hardware.".to_owned());
         let failures = self.rows.iter().flat_map(Row::failures);

@@ -9,7 +9,8 @@ use rustix::mm::{Advice, madvise};
 use super::random_below;
 
 const WORDS: usize = 512;
-const PAGE_BYTES: u64 = size_of::<Page>() as u64;
+const SAMPLED_PAGES: usize = 256;
+pub const PAGE_BYTES: u64 = size_of::<Page>() as u64;
 
 #[repr(align(4096))]
 struct Page([u64; WORDS]);
@@ -18,6 +19,10 @@ struct Page([u64; WORDS]);
 pub fn ask_for_huge_pages<T>(memory: &mut [T]) {
     // SAFETY: the range is the slice's own, and this advice changes none of its bytes.
     let _ = unsafe { madvise(memory.as_mut_ptr().cast(), size_of_val(memory), Advice::LinuxHugepage) };
+}
+
+pub fn checksum(words: impl Iterator<Item = u64>) -> u64 {
+    words.fold(0, |sum, word| sum.wrapping_mul(0x100_0000_01b3).wrapping_add(word))
 }
 
 #[derive(Default)]
@@ -53,9 +58,21 @@ impl Memory {
         Ok(())
     }
 
+    /// Makes the next change start at the first page.
+    pub fn rewind(&mut self) -> &mut Self {
+        self.cursor = 0;
+        self
+    }
+
+    /// A checksum of the word that changes, in some pages from all over.
+    pub fn sample(&self) -> u64 {
+        // An odd stride meets the pages of a scattered change, and those between them.
+        let stride = (self.pages.len() / SAMPLED_PAGES) | 1;
+        checksum(self.pages.iter().step_by(stride).map(|page| page.0[0]))
+    }
+
     pub fn sum(&self, bytes: u64) -> io::Result<u64> {
-        let words = self.pages[..self.count(bytes)?].iter().flat_map(|page| &page.0);
-        Ok(words.fold(0, |sum: u64, word| sum.wrapping_mul(0x100_0000_01b3).wrapping_add(*word)))
+        Ok(checksum(self.pages[..self.count(bytes)?].iter().flat_map(|page| &page.0).copied()))
     }
 
     pub fn spin(&mut self, steps: u64) -> io::Result<()> {
@@ -100,6 +117,13 @@ mod tests {
     #[test]
     fn dirtying_goes_on_from_where_it_stopped() {
         assert_eq!(changed_by(|memory| memory.dirty(2 * PAGE_BYTES).and(memory.dirty(1))), [0, 1, 2]);
+    }
+
+    #[test]
+    fn after_a_rewind_the_same_pages_change_again() {
+        let twice =
+            |memory: &mut Memory| memory.dirty(2 * PAGE_BYTES).and(memory.rewind().dirty(2 * PAGE_BYTES));
+        assert_eq!(changed_by(twice), [0, 1]);
     }
 
     #[test]

@@ -5,11 +5,16 @@
 //! | order | does | prints |
 //! |---|---|---|
 //! | `fill SIZE` | holds that much new memory, with no two pages alike; `fill 0` frees it | |
+//! | `grow SIZE` | holds that much more, which no other order changes | nanoseconds |
 //! | `dirty SIZE` | changes that many pages in a row, from where it last stopped | |
 //! | `scatter SIZE` | changes that many pages, spread evenly over all it holds | |
+//! | `rewrite SIZE`, `rewrite-scattered SIZE` | as `dirty` and `scatter`, but the same pages each time | nanoseconds |
+//! | `churn SIZE` | goes on rewriting that much as fast as it can; `churn 0` stops | |
+//! | `lost` | ends the churn after one more pass | the nanoseconds by which it fell behind its first pace |
 //! | `trickle SIZE` | goes on changing that much each second; `trickle 0` stops | |
-//! | `stall` | | the longest gap in the trickle since the last `stall`, in nanoseconds |
+//! | `stall` | | the longest gap in the trickle or the churn since the last `stall`, in nanoseconds |
 //! | `sum SIZE` | reads that much, from the start | its checksum |
+//! | `sample` | reads a word of some pages from all that it holds | their checksum |
 //! | `spin STEPS` | computes, and changes words at random | nanoseconds |
 //! | `read SIZE`, `write SIZE` | direct I/O on a file, in order | nanoseconds |
 //! | `read-random SIZE`, `write-random SIZE` | the same, 4 KiB at a time anywhere in that file | nanoseconds |
@@ -18,6 +23,7 @@
 //! | `verify` | keeps checking memory, disk, clocks and registers; fails if any has changed | how often it was ordered |
 //! | `registers` | | the bits of XCR0 whose registers `verify` holds |
 
+mod churn;
 mod disk;
 mod memory;
 mod network;
@@ -35,6 +41,7 @@ use ramet_protocol::size::Size;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::cannot;
+use churn::Churn;
 use disk::{Direction, Pattern};
 use memory::Memory;
 use verify::Verifier;
@@ -45,6 +52,7 @@ const SOCKET: &str = "ramet-load";
 const RESIDE: &str = "reside";
 const MAX_ORDER_BYTES: u64 = 256;
 const TRICKLE_STEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+const NO_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 /// Has the resident process carry out an order, and prints its answer.
 pub fn run(order: &str) -> io::Result<()> {
@@ -70,9 +78,14 @@ pub fn run(order: &str) -> io::Result<()> {
 fn reside(listener: &UnixListener) -> io::Result<()> {
     let mut load = Load::default();
     loop {
-        let timeout = load.trickle.as_ref().map(|_| &TRICKLE_STEP);
+        let timeout = match (&load.churn, &load.trickle) {
+            (Some(_), _) => Some(&NO_WAIT),
+            (None, Some(_)) => Some(&TRICKLE_STEP),
+            (None, None) => None,
+        };
         let is_called = poll(&mut [PollFd::new(listener, PollFlags::IN)], timeout) == Ok(1);
         load.keep_trickling();
+        load.keep_churning();
         if is_called {
             // A caller that has gone is no reason to drop the memory.
             let _ = listener.accept().and_then(|(stream, _)| load.answer(&stream));
@@ -83,6 +96,8 @@ fn reside(listener: &UnixListener) -> io::Result<()> {
 #[derive(Default)]
 struct Load {
     memory: Memory,
+    grown: Vec<Memory>,
+    churn: Option<Churn>,
     trickle: Option<Trickle>,
     longest_gap: Duration,
     verifier: Option<Verifier>,
@@ -115,9 +130,33 @@ impl Load {
         let start = Instant::now();
         let timed = |()| Some(start.elapsed().as_nanos() as u64);
         match verb {
-            "fill" => self.memory.fill(amount()?).map(|()| None),
+            "fill" => {
+                self.grown.clear();
+                self.memory.fill(amount()?).map(|()| None)
+            }
+            "grow" => {
+                let mut more = Memory::default();
+                more.fill(amount()?)?;
+                self.grown.push(more);
+                Ok(timed(()))
+            }
             "dirty" => self.memory.dirty(amount()?).map(|()| None),
             "scatter" => self.memory.scatter(amount()?).map(|()| None),
+            "rewrite" => self.memory.rewind().dirty(amount()?).map(timed),
+            "rewrite-scattered" => self.memory.rewind().scatter(amount()?).map(timed),
+            "churn" => {
+                self.churn = match amount()? {
+                    0 => None,
+                    bytes => Some(Churn::start(&mut self.memory, bytes)?),
+                };
+                self.longest_gap = Duration::ZERO;
+                Ok(None)
+            }
+            "lost" => {
+                let mut churn = self.churn.take().ok_or_else(|| io::Error::other("there is no churn"))?;
+                self.longest_gap = self.longest_gap.max(churn.pass(&mut self.memory)?);
+                Ok(Some(churn.lost().as_nanos() as u64))
+            }
             "trickle" => {
                 let bytes_per_second = amount()?;
                 self.trickle =
@@ -126,6 +165,9 @@ impl Load {
             }
             "stall" => Ok(Some(std::mem::take(&mut self.longest_gap).as_nanos() as u64)),
             "sum" => self.memory.sum(amount()?).map(Some),
+            "sample" => {
+                Ok(Some(memory::checksum([&self.memory].into_iter().chain(&self.grown).map(Memory::sample))))
+            }
             "spin" => self.memory.spin(amount()?).map(timed),
             "read" => disk::transfer(Direction::Read, Pattern::Sequential, amount()?).map(timed),
             "write" => disk::transfer(Direction::Write, Pattern::Sequential, amount()?).map(timed),
@@ -140,6 +182,14 @@ impl Load {
             },
             "registers" => Ok(Some(verify::held_components())),
             _ => Err(io::Error::other("there is no such order")),
+        }
+    }
+
+    fn keep_churning(&mut self) {
+        let Some(churn) = &mut self.churn else { return };
+        match churn.slice(&mut self.memory) {
+            Ok(gap) => self.longest_gap = self.longest_gap.max(gap),
+            Err(_) => self.churn = None,
         }
     }
 
@@ -170,6 +220,25 @@ mod tests {
         let sums = ["fill 1M", "dirty 4K", "scatter 8K", "spin 10"].map(&mut sum_after);
         assert_eq!(std::collections::BTreeSet::from(sums).len(), 4);
         assert_eq!(sum_after("stall"), sums[3]);
+    }
+
+    #[test]
+    fn the_sample_covers_rewritten_and_grown_memory() {
+        let mut load = Load::default();
+        let mut sample_after = |order| load.obey(order).and_then(|_| load.obey("sample")).unwrap().unwrap();
+        let samples = ["fill 4M", "rewrite 1M", "rewrite-scattered 1M", "grow 1M"].map(&mut sample_after);
+        assert_eq!(std::collections::BTreeSet::from(samples).len(), 4);
+        assert_eq!(sample_after("fill 4M"), samples[0]);
+    }
+
+    #[test]
+    fn a_churn_that_is_held_up_reports_the_stall() {
+        let mut load = Load::default();
+        load.obey("fill 1M").and_then(|_| load.obey("churn 1M")).unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        load.obey("lost").unwrap();
+        assert!(load.obey("stall").unwrap().unwrap() >= 20_000_000);
+        assert!(load.obey("lost").is_err());
     }
 
     #[test]
