@@ -83,7 +83,7 @@ impl Usage {
     }
 }
 
-fn files_under(directory: &Path) -> io::Result<Vec<PathBuf>> {
+pub fn files_under(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(directory)? {
         let entry = entry?;

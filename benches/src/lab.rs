@@ -14,6 +14,7 @@ use anyhow::{Result, anyhow, ensure};
 use ramet_emulator::THROTTLED_DIR_VARIABLE;
 use ramet_protocol::parts;
 use ramet_protocol::size::Size;
+use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::products::Product;
@@ -39,11 +40,22 @@ pub struct Lab {
     pub qemu: Option<PathBuf>,
     pub start: Instant,
     /// Comes before the scratch space, which it must not outlive.
-    daemon: OnceLock<Result<Daemon, String>>,
+    daemon: Shared<Daemon>,
+    pub idle_snapshot: Shared<Value>,
     scratch: TempDir,
     host: String,
     notes: Mutex<Vec<String>>,
     steps: Mutex<Vec<Step>>,
+}
+
+/// What the first measure that needs it makes for all. If that fails, it is not tried again.
+pub struct Shared<T>(OnceLock<Result<T, String>>);
+
+impl<T> Shared<T> {
+    pub fn get_or_make(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+        let made = self.0.get_or_init(|| make().map_err(|error| format!("{error:#}")));
+        made.as_ref().map_err(|reason| anyhow!("{reason}"))
+    }
 }
 
 impl Lab {
@@ -75,7 +87,8 @@ impl Lab {
             qemu: ramet_emulator::find_qemu().ok(),
             host: host::describe()?,
             start: Instant::now(),
-            daemon: OnceLock::new(),
+            daemon: Shared(OnceLock::new()),
+            idle_snapshot: Shared(OnceLock::new()),
             notes: Mutex::default(),
             steps: Mutex::default(),
             options,
@@ -106,10 +119,9 @@ impl Lab {
         self.options.runs.unwrap_or(default)
     }
 
-    /// The daemon that the measures share. The first of them starts it.
+    /// The daemon that the measures share.
     pub fn daemon(&self) -> Result<&Daemon> {
-        let started = self.daemon.get_or_init(|| Daemon::start(self).map_err(|error| format!("{error:#}")));
-        started.as_ref().map_err(|reason| anyhow!("{reason}"))
+        self.daemon.get_or_make(|| Daemon::start(self))
     }
 
     pub fn scratch(&self) -> &Path {

@@ -3,6 +3,7 @@
 //! `measures` says what is measured, `products` drives each VMM, and `report` judges and prints.
 
 mod files;
+mod flushes;
 mod host;
 mod lab;
 mod measures;
@@ -12,6 +13,7 @@ mod products;
 mod race;
 mod report;
 mod stats;
+mod tcp;
 mod timeline;
 mod usage;
 mod wait;
@@ -24,8 +26,8 @@ use anyhow::Result;
 
 pub use host::{THROTTLE, cpu_model, is_emulated};
 pub use measures::{TARGETS, names};
-pub use report::Report;
 use report::Table;
+pub use report::{Comparison, Report};
 
 /// Names a Firecracker binary.
 pub const FIRECRACKER_VARIABLE: &str = "RAMET_BENCH_FIRECRACKER";
@@ -45,7 +47,14 @@ pub struct Options {
     pub image_extents: Option<Vec<Range<u64>>>,
 }
 
+const QUICK_RUNS: usize = 3;
+
 impl Options {
+    /// A few measures, with few runs unless their number is given.
+    pub fn quick(self) -> Self {
+        Self { only: measures::QUICK.map(String::from).into(), runs: self.runs.or(Some(QUICK_RUNS)), ..self }
+    }
+
     /// Refuses what would fail later, so that nobody waits for an emulated host to be told.
     pub fn check(&self) -> Result<()> {
         measures::check_selection(&self.only)?;

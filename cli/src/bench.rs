@@ -6,8 +6,9 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use ramet_bench::{Options, Report};
+use ramet_bench::{Comparison, Options, Report};
 use ramet_emulator::Command;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -29,6 +30,9 @@ pub struct Bench {
     /// Only these measures; the first words of a name choose all that start so
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<String>,
+    /// A few measures with 3 runs each, to finish within a minute on hardware
+    #[arg(long, conflicts_with = "only")]
+    quick: bool,
     /// Runs of each timed measure [default: 20, or 3 to 5 on an emulated host]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1000))]
     runs: Option<u16>,
@@ -41,8 +45,14 @@ pub struct Bench {
     /// Write a plot of the ratios to this file, as SVG
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
+    /// Write each run's phases, page faults and exits to this file, as a trace that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Also show how each row has changed since an earlier run, from what that printed with --json
+    #[arg(long, value_name = "FILE")]
+    compare: Option<PathBuf>,
     /// Measure nothing, and show what an earlier run printed with --json
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["only", "runs", "dir", "slow_dir"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["only", "quick", "runs", "dir", "slow_dir"])]
     from: Option<PathBuf>,
     /// Keep the VMs' files under this directory [default: $TMPDIR, or /var/tmp]
     #[arg(long, value_name = "DIR")]
@@ -55,25 +65,47 @@ pub struct Bench {
     exchange: Option<PathBuf>,
 }
 
+/// What `--json` prints.
+#[derive(Serialize)]
+struct Results {
+    #[serde(flatten)]
+    report: Report,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    comparison: Option<Comparison>,
+}
+
 pub fn run(bench: Bench, output: Output) -> Result<ExitCode> {
-    let Bench { only, runs, verbose, markdown, plot, from, dir, slow_dir, exchange } = bench;
+    let Bench { only, quick, runs, verbose, markdown, plot, trace, compare, from, dir, slow_dir, exchange } =
+        bench;
     let options = Options { runs: runs.map(usize::from), only, verbose, dir, slow_dir, image_extents: None };
+    let options = if quick { options.quick() } else { options };
     if let Some(exchange) = exchange {
         let options = Options { image_extents: Some(read(&exchange.join(EXTENTS_FILE))?), ..options };
         write(&exchange.join(REPORT_FILE), &serde_json::to_string(&ramet_bench::run(options)?)?)?;
         return Ok(ExitCode::SUCCESS);
     }
     options.check()?;
-    markdown.iter().chain(&plot).try_for_each(|path| check_place(path))?;
-    let report = match from {
+    markdown.iter().chain(&plot).chain(&trace).try_for_each(|path| check_place(path))?;
+    let earlier: Option<Report> = compare.as_deref().map(read).transpose()?;
+    let report: Report = match from {
         Some(path) => read(&path)?,
         None if ramet_bench::is_emulated() || ramet_emulator::kvm_runs_guests() => ramet_bench::run(options)?,
         None => run_emulated(&options)?,
     };
-    output.result(&report, || report.markdown())?;
-    markdown.map_or(Ok(()), |path| write(&path, &report.markdown()))?;
-    plot.map_or(Ok(()), |path| write(&path, &report.svg()))?;
-    Ok(if report.has_failures() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    let comparison = earlier.map(|earlier| report.compare(&earlier));
+    let text = report.markdown() + &comparison.as_ref().map(Comparison::markdown).unwrap_or_default();
+    let results = Results { report, comparison };
+    output.result(&results, || text.clone())?;
+    if let Some(path) = markdown {
+        write(&path, &text)?;
+    }
+    if let Some(path) = plot {
+        write(&path, &results.report.svg())?;
+    }
+    if let Some(path) = trace {
+        write(&path, &results.report.trace())?;
+    }
+    Ok(if results.report.has_failures() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 /// Runs this same command line in an emulated host.

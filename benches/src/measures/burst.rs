@@ -24,7 +24,7 @@ pub fn run(lab: &Lab) -> Vec<Row> {
 
 fn creates(lab: &Lab) -> Result<Trial<'_>> {
     let daemon = lab.daemon()?;
-    let request = steps::daemon_guest(lab, "1M")?.snapshot()?;
+    let request = steps::idle_snapshot(lab)?;
     Ok(trial(move || {
         let vms = (0..COUNT).map(|_| DaemonVm::new(daemon, request.clone())).collect();
         steps::rest(lab)?;

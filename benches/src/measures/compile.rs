@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::steps::{self, GUEST, entrants};
+use super::steps::{self, entrants};
 use super::{API, FIRECRACKER, NO_SLOWER};
 use crate::lab::Lab;
 use crate::products::Vm;
@@ -24,7 +24,7 @@ pub fn in_a_fork(lab: &Lab) -> Vec<Row> {
         return Vec::new();
     }
     let mut entrants = entrants(lab, &[API, FIRECRACKER], |product| {
-        let parent = steps::guest(lab, product, GUEST, "0")?;
+        let parent = steps::standard_guest(lab, product, "0")?;
         install(lab, &*parent)?;
         Ok(parent)
     });

@@ -8,7 +8,7 @@ use super::steps;
 use crate::lab::Lab;
 use crate::products::Vm;
 use crate::products::ramet::Ramet;
-use crate::race::{Entrant, race};
+use crate::race::race;
 use crate::report::{Row, Target, Unit};
 use crate::timeline::Stopwatch;
 
@@ -20,7 +20,8 @@ const MAX_MAPPINGS: f64 = 8192.0;
 const MAX_OPEN_FILES: f64 = 256.0;
 
 pub fn run(lab: &Lab) -> Vec<Row> {
-    let mut entrants = [100, 1].map(|depth| Entrant::new(format!("depth {depth}"), descendant(lab, depth)));
+    let mut entrants =
+        steps::set_up_at_once([("depth 100", 100), ("depth 1", 1)], |depth| descendant(lab, depth));
     let [mappings, open_files] = race(1, &mut entrants, |vm| {
         let status = vm.vmm_status()?;
         let mappings =

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ramet_protocol::size::MIB;
 
-use super::steps::{self, GUEST, entrants, millis};
+use super::steps::{self, entrants, millis};
 use super::{API, HALF, LEVEL, NO_SLOWER, TRACKING_FIRECRACKER};
 use crate::lab::Lab;
 use crate::products::{AnyVm, Product};
@@ -139,7 +139,7 @@ pub fn pause_by_change(lab: &Lab) -> Vec<Row> {
 
 impl<'a> Family<'a> {
     fn new(lab: &'a Lab, product: Product, in_use: &str) -> Result<Self> {
-        let mut parent = steps::guest(lab, product, GUEST, in_use)?;
+        let mut parent = steps::standard_guest(lab, product, in_use)?;
         let child = steps::fork(lab, &mut *parent)?.child;
         Ok(Self { lab, child, parent, random: Random::new(1) })
     }

@@ -2,19 +2,23 @@
 
 mod burst;
 mod checkpoints;
+mod commit;
 mod compile;
 mod depth;
+mod disk;
 mod fleet;
 mod fork;
 mod later;
 mod network;
 mod overhead;
 mod restore;
+mod small_files;
 mod space;
 mod spec;
 mod speed;
 mod start;
 mod steps;
+mod transfer;
 
 use anyhow::{Result, bail};
 
@@ -26,6 +30,8 @@ use crate::report::{Row, Table, Target};
 
 /// The word that selects both tables of targets.
 pub const TARGETS: &str = "targets";
+/// What `--quick` measures.
+pub const QUICK: [&str; 4] = ["resume", "create-snapshot", "later-16-contiguous", "later-256-contiguous"];
 
 const API: Product = Product::Daemon(Interface::Http);
 const FIRECRACKER: Product = Product::Firecracker(Mode::Plain);
@@ -54,8 +60,11 @@ pub const ALL: &[Measure] = &[
     measure(Table::Firecracker, &["first-fork", "first-touch", "later-new"], fork::of_new_guests),
     measure(Table::Firecracker, later::NAMES, later::run),
     measure(Table::Firecracker, &["compile"], compile::in_a_fork),
-    measure(Table::Firecracker, &["disk"], speed::disk),
+    measure(Table::Firecracker, &["disk"], disk::run),
     measure(Table::Ramet, &["overhead-resume", "overhead-fork"], overhead::run),
+    measure(Table::Ramet, &["flushes"], commit::run),
+    measure(Table::Ramet, transfer::NAMES, transfer::run),
+    measure(Table::Ramet, &["small-files"], small_files::run),
     measure(Table::Ramet, &["checkpoints"], checkpoints::run),
     measure(Table::Ramet, &["idle-forks"], space::idle_forks),
     measure(Table::Ramet, &["depth"], depth::run),
@@ -116,6 +125,11 @@ pub fn check_selection(words: &[String]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_quick_set_names_measures() {
+        assert!(QUICK.iter().all(|name| names().contains(name)));
+    }
 
     #[test]
     fn one_word_selects_both_tables_of_targets_and_nothing_else() {

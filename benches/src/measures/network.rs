@@ -2,7 +2,6 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::thread;
 
 use anyhow::Result;
 use ramet_protocol::net::{GATEWAY_ADDRESS, HOST_ADDRESS};
@@ -11,16 +10,15 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::steps::{self, SMALL_GUEST};
 use super::{FIRECRACKER, LEVEL};
-use crate::host;
 use crate::lab::Lab;
 use crate::namespace::Namespace;
 use crate::products::qemu::Ram;
 use crate::products::{AnyVm, Product, Wire};
 use crate::race::{Entrant, race};
 use crate::report::{Row, Series, Target};
+use crate::{host, tcp};
 
 const CONNECTIONS: u64 = 1000;
-const BLOCK_BYTES: usize = 256 << 10;
 /// At least 0.8 times the throughput.
 const NEAR: Target = Target::RatioAtMost(1.25);
 const QEMU: Product = Product::Qemu(Ram::Migrated);
@@ -117,22 +115,19 @@ impl<'a> Guest<'a> {
         let listener = self.namespace.enter(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?))?;
         rustix::net::listen(&listener, CONNECTIONS as i32)?;
         let address = SocketAddr::from((self.host, listener.local_addr()?.port()));
-        let server = thread::spawn(move || server(listener, amount));
-        let time = steps::timed_work(lab, &*self.vm, &format!("{verb} {amount} {address}"))?;
-        server.join().unwrap_or_else(|_| Err(io::Error::other("the server panicked")))?;
+        let order = || steps::timed_work(lab, &*self.vm, &format!("{verb} {amount} {address}"));
+        let time = tcp::serve_during(listener, move |listener| server(listener, amount), order)?;
         steps::log_counters(lab, "its", &*self.vm)?;
         Ok([time])
     }
 }
 
 fn source(listener: TcpListener, bytes: u64) -> io::Result<()> {
-    let (mut stream, block) = (listener.accept()?.0, vec![0xa5; BLOCK_BYTES]);
-    (0..bytes).step_by(BLOCK_BYTES).try_for_each(|_| stream.write_all(&block))
+    tcp::send(listener.accept()?.0, bytes)
 }
 
 fn sink(listener: TcpListener, bytes: u64) -> io::Result<()> {
-    let (mut stream, mut block) = (listener.accept()?.0, vec![0; BLOCK_BYTES]);
-    (0..bytes).step_by(BLOCK_BYTES).try_for_each(|_| stream.read_exact(&mut block))
+    tcp::copy(listener.accept()?.0, io::sink(), bytes)
 }
 
 fn echo(listener: TcpListener, count: u64) -> io::Result<()> {

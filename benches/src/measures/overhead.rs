@@ -5,18 +5,18 @@ use super::steps::{self, GUEST};
 use crate::lab::Lab;
 use crate::products::Product;
 use crate::products::daemon_vm::Interface;
-use crate::race::{Entrant, race};
+use crate::race::race;
 use crate::report::{Row, Series, Target};
 
 const TARGET: Target = Target::RatioAtMost(1.2);
 
 pub fn run(lab: &Lab) -> Vec<Row> {
     let products = [("API", API), ("CLI", Product::Daemon(Interface::Cli)), ("VMM's socket", Product::Ramet)];
-    let mut entrants =
-        products.map(|(name, product)| Entrant::new(name, steps::guest(lab, product, GUEST, "1M")));
-    for entrant in &mut entrants {
-        entrant.step(|vm| steps::prepare_resumes(lab, &mut **vm));
-    }
+    let mut entrants = steps::set_up_at_once(products, |product| {
+        let mut vm = steps::guest(lab, product, GUEST, "1M")?;
+        steps::prepare_resumes(lab, &mut *vm)?;
+        Ok(vm)
+    });
     let mut rows = Vec::new();
     if lab.wants("overhead-resume") {
         let [times] = race(lab.runs, &mut entrants, |vm| Ok([steps::resume_and_suspend(lab, &mut **vm)?]));

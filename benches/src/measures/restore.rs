@@ -1,6 +1,6 @@
 //! Each way in which a user starts a VM through the daemon, against Firecracker's restore.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ramet_protocol::api::DEBIAN_IMAGE;
 use ramet_protocol::size::{MIB, Size};
 use serde_json::{Value, json};
@@ -21,11 +21,9 @@ pub type Way = (&'static str, &'static str, fn(&Lab) -> Result<Trial<'_>>);
 
 pub fn from_saved_state(lab: &Lab) -> Vec<Row> {
     let ways: [Way; 3] = [
-        ("resume", "resume", |lab| resumes(lab, steps::guest(lab, API, GUEST, "1M")?)),
+        ("resume", "resume", |lab| resumes(lab, steps::standard_guest(lab, API, "1M")?)),
         ("rollback", "rollback", rollbacks),
-        ("create-snapshot", "create from a snapshot", |lab| {
-            creates(lab, steps::daemon_guest(lab, "1M")?.snapshot()?)
-        }),
+        ("create-snapshot", "create from a snapshot", |lab| creates(lab, steps::idle_snapshot(lab)?)),
     ];
     beside_firecracker(lab, &ways, || resumes(lab, steps::guest(lab, FIRECRACKER, GUEST, "1M")?))
 }
@@ -71,13 +69,11 @@ pub fn beside_firecracker<'a>(
         entrants.push(Entrant::new(FIRECRACKER.name(), firecracker()));
     }
     let times = race_trials(lab.runs, &mut entrants);
-    let row = |(index, (_, title, _)): (usize, &&Way)| {
-        Row::times(*title, &times[index..], ways.len() - index, HALF)
-    };
-    ways.iter().enumerate().map(row).collect()
+    let row = |((_, title, _), ours): (&&Way, _)| Row::versus(*title, ours, times.get(ways.len()), HALF);
+    ways.iter().zip(&times).map(row).collect()
 }
 
-pub fn resumes<'a>(lab: &'a Lab, mut vm: AnyVm<'a>) -> Result<Trial<'a>> {
+fn resumes<'a>(lab: &'a Lab, mut vm: AnyVm<'a>) -> Result<Trial<'a>> {
     steps::prepare_resumes(lab, &mut *vm)?;
     Ok(trial(move || steps::resume_and_suspend(lab, &mut *vm)))
 }
@@ -100,7 +96,7 @@ fn rollbacks(lab: &Lab) -> Result<Trial<'_>> {
         let watch = Stopwatch::start();
         vm.post("rollback", request.clone())?;
         let time = steps::first_answer(lab, "rollback", watch, &vm)?;
-        anyhow::ensure!(vm.load("sample")? == saved, "the rollback did not undo a change");
+        ensure!(vm.load("sample")? == saved, "the rollback did not undo a change");
         Ok(time)
     }))
 }

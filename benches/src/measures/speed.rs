@@ -1,12 +1,11 @@
-//! How fast a guest computes and reaches its disk, by its own clock.
+//! How fast a guest computes.
 
 use std::time::Instant;
 
 use anyhow::Result;
-use ramet_protocol::size::{MIB, Size};
 
-use super::steps::{self, GUEST, entrants, millis};
-use super::{FIRECRACKER, LEVEL};
+use super::LEVEL;
+use super::steps::{self, GUEST, millis};
 use crate::host::scale;
 use crate::lab::Lab;
 use crate::products::{AnyVm, Product};
@@ -52,26 +51,4 @@ pub fn two_at_once(lab: &Lab) -> Vec<Row> {
         Ok([millis(start.elapsed())])
     });
     vec![Row::times("two busy guests against one", &times, 1, Target::RatioAtMost(1.3))]
-}
-
-pub fn disk(lab: &Lab) -> Vec<Row> {
-    let (large, small) = (Size(64 * MIB * scale()), Size(2 * MIB * scale()));
-    let mut entrants = entrants(lab, &[Product::Ramet, FIRECRACKER], |product| {
-        let mut vm = steps::guest(lab, product, GUEST, "0")?;
-        steps::work(lab, &*vm, &format!("write {large}"))?;
-        steps::settle(lab, &mut *vm)?;
-        Ok(vm)
-    });
-    let cases = [
-        ("sequential write", "write", large),
-        ("sequential read", "read", large),
-        ("4 KiB random write", "write-random", small),
-        ("4 KiB random read", "read-random", small),
-    ];
-    let rows = cases.map(|(title, verb, size)| {
-        let order = format!("{verb} {size}");
-        let [times] = race(lab.runs, &mut entrants, |vm| Ok([steps::timed_work(lab, &**vm, &order)?]));
-        Row::times(format!("disk: {title} of {size}"), &times, 1, LEVEL)
-    });
-    rows.into()
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use ramet_protocol::size::{GIB, MIB, Size};
 use ramet_protocol::vmm::Phase;
+use serde_json::{Value, json};
 
 use crate::host;
 use crate::lab::Lab;
@@ -27,13 +28,26 @@ const VCPU_COUNTERS: [&str; 2] = ["vcpu.exits", "vcpu.pageFaults"];
 type Counts = BTreeMap<String, u64>;
 
 /// Each of `products` that is installed. Ramet comes first.
-pub fn entrants<S>(
+pub fn entrants<S: Send>(
     lab: &Lab,
     products: &[Product],
-    mut set_up: impl FnMut(Product) -> Result<S>,
+    set_up: impl Fn(Product) -> Result<S> + Sync,
 ) -> Vec<Entrant<S>> {
     let installed = products.iter().filter(|product| lab.has(**product));
-    installed.map(|product| Entrant::new(product.name(), set_up(*product))).collect()
+    set_up_at_once(installed.map(|product| (product.name(), *product)), set_up)
+}
+
+/// Setting up is off the clock, and much of it is waiting.
+pub fn set_up_at_once<'a, T: Send, S: Send>(
+    named: impl IntoIterator<Item = (&'a str, T)>,
+    set_up: impl Fn(T) -> Result<S> + Sync,
+) -> Vec<Entrant<S>> {
+    let (names, items): (Vec<_>, Vec<_>) = named.into_iter().unzip();
+    names
+        .into_iter()
+        .zip(each_at_once(items, set_up))
+        .map(|(name, state)| Entrant::new(name, state))
+        .collect()
 }
 
 /// A guest that holds `in_use` of memory, and whose VMM is idle.
@@ -50,11 +64,34 @@ pub fn ramet_guest<'a>(lab: &'a Lab, in_use: &str) -> Result<Ramet<'a>> {
     Ok(vm)
 }
 
-/// As [`guest`], for what only Ramet's daemon does.
+/// As [`guest`] of the usual size. The daemon's comes from [`idle_snapshot`].
+pub fn standard_guest<'a>(lab: &'a Lab, product: Product, in_use: &str) -> Result<AnyVm<'a>> {
+    let Product::Daemon(interface) = product else { return guest(lab, product, GUEST, in_use) };
+    let mut vm = prepare_standard(lab, interface)?;
+    bring_up(lab, &mut vm, in_use)?;
+    Ok(Box::new(vm))
+}
+
+/// As [`standard_guest`], for what only Ramet's daemon does.
 pub fn daemon_guest<'a>(lab: &'a Lab, in_use: &str) -> Result<DaemonVm<'a>> {
-    let mut vm = DaemonVm::of_size(lab.daemon()?, GUEST, Interface::Http);
+    let mut vm = prepare_standard(lab, Interface::Http)?;
     bring_up(lab, &mut vm, in_use)?;
     Ok(vm)
+}
+
+pub fn prepare_standard(lab: &Lab, interface: Interface) -> Result<DaemonVm<'_>> {
+    Ok(DaemonVm::kept_awake(lab.daemon()?, idle_snapshot(lab)?, interface))
+}
+
+/// The body of a create from a snapshot that the measures share. A newly booted guest takes about 20 s
+/// to report its free memory, and one from this snapshot has done that.
+pub fn idle_snapshot(lab: &Lab) -> Result<Value> {
+    let take = || {
+        let mut vm = DaemonVm::new(lab.daemon()?, json!({"memory": GUEST}));
+        bring_up(lab, &mut vm, "1M")?;
+        vm.snapshot()
+    };
+    lab.idle_snapshot.get_or_make(take).cloned()
 }
 
 pub fn bring_up(lab: &Lab, vm: &mut dyn Vm, in_use: &str) -> Result<()> {
@@ -225,6 +262,13 @@ pub fn at_once<T: Send, R: Send>(
     items: impl IntoIterator<Item = T>,
     work: impl Fn(T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
+    each_at_once(items, work).into_iter().collect()
+}
+
+fn each_at_once<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> Result<R> + Sync,
+) -> Vec<Result<R>> {
     thread::scope(|scope| {
         let work = &work;
         let workers: Vec<_> = items.into_iter().map(|item| scope.spawn(move || work(item))).collect();

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, ensure};
 use ramet_protocol::api::{self, Forks, VmId};
 use ramet_protocol::net::HOST_NAME;
-use ramet_protocol::size::Size;
 use ramet_protocol::vmm::Status;
 use serde_json::{Value, json};
 
@@ -38,8 +37,9 @@ impl<'a> DaemonVm<'a> {
     }
 
     /// It has no idle timeout, since it may wait long for another product's turn to end.
-    pub fn of_size(daemon: &'a Daemon, memory: Size, interface: Interface) -> Self {
-        let mut vm = Self::new(daemon, json!({"memory": memory, "idleTimeoutSeconds": null}));
+    pub fn kept_awake(daemon: &'a Daemon, request: Value, interface: Interface) -> Self {
+        let mut vm = Self::new(daemon, request);
+        vm.request["idleTimeoutSeconds"] = Value::Null;
         vm.interface = interface;
         vm
     }
@@ -107,7 +107,7 @@ impl<'a> Vm<'a> for DaemonVm<'a> {
 
     fn boot(&mut self) -> Result<()> {
         self.id = Some(self.daemon.create(&self.request)?);
-        self.is_newly_booted = true;
+        self.is_newly_booted = self.request.get("snapshotId").is_none();
         Ok(())
     }
 

@@ -16,6 +16,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ramet_protocol::size::Size;
 use ramet_protocol::vmm::Status;
+use serde_json::json;
 
 use crate::files;
 use crate::lab::Lab;
@@ -52,7 +53,9 @@ impl Product {
     pub fn prepare<'a>(self, lab: &'a Lab, memory: Size, parent: &Path) -> Result<AnyVm<'a>> {
         Ok(match self {
             Self::Ramet => Box::new(ramet::Ramet::prepare(lab, memory, parent)?),
-            Self::Daemon(interface) => Box::new(DaemonVm::of_size(lab.daemon()?, memory, interface)),
+            Self::Daemon(interface) => {
+                Box::new(DaemonVm::kept_awake(lab.daemon()?, json!({"memory": memory}), interface))
+            }
             Self::Firecracker(mode) => {
                 Box::new(firecracker::Firecracker::prepare(lab, memory, parent, mode)?)
             }

@@ -1,14 +1,17 @@
 //! The results, and how they stand against their targets.
 
+mod compare;
 mod plot;
 mod table;
+mod trace;
 
 use serde::{Deserialize, Serialize};
 
 use crate::stats::{self, Ratio};
 use crate::timeline::Step;
+pub use compare::Comparison;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     pub host: String,
@@ -72,6 +75,7 @@ pub enum Target {
     Under(f64),
     /// Is not judged on an emulated host.
     UnderOnHardware(f64),
+    AtMost(f64),
     AtLeast(f64),
 }
 
@@ -122,6 +126,13 @@ impl Series {
         Self { name: name.to_owned(), outcome: Outcome::Failed { failure: reason.to_owned() } }
     }
 
+    pub fn failure(&self) -> Option<String> {
+        match &self.outcome {
+            Outcome::Measured { .. } => None,
+            Outcome::Failed { failure } => Some(format!("{} failed: {failure}", self.name)),
+        }
+    }
+
     fn samples(&self) -> Option<&[f64]> {
         match &self.outcome {
             Outcome::Measured { samples, .. } => Some(samples),
@@ -133,7 +144,16 @@ impl Series {
 impl Row {
     /// Holds the first of `series` against the one at `other`, if that is there.
     pub fn times(measure: impl Into<String>, series: &[Series], other: usize, target: Target) -> Self {
-        Self::new(measure.into(), Unit::Milliseconds, series[0].clone(), series.get(other).cloned(), target)
+        Self::versus(measure, &series[0], series.get(other), target)
+    }
+
+    pub fn versus(
+        measure: impl Into<String>,
+        ours: &Series,
+        theirs: Option<&Series>,
+        target: Target,
+    ) -> Self {
+        Self::new(measure.into(), Unit::Milliseconds, ours.clone(), theirs.cloned(), target)
     }
 
     /// The first of `series`, against nothing but its target.
@@ -175,6 +195,7 @@ impl Row {
                 ratio.map_or(Verdict::NotJudged, |ratio| judge(ratio.value <= limit))
             }
             (Some(median), Target::Under(limit) | Target::UnderOnHardware(limit)) => judge(median < limit),
+            (Some(median), Target::AtMost(limit)) => judge(median <= limit),
             (Some(median), Target::AtLeast(limit)) => judge(median >= limit),
         };
         Self { table: None, measure, unit, ramet, against, ratio, target, verdict }

@@ -80,6 +80,7 @@ impl Row {
             Target::RatioAtMost(limit) => format!("ratio ≤ {}", (limit * 100.0).round() / 100.0),
             Target::Under(limit) => format!("< {limit}{unit}"),
             Target::UnderOnHardware(limit) => format!("< {limit}{unit} on hardware"),
+            Target::AtMost(limit) => format!("≤ {limit}{unit}"),
             Target::AtLeast(limit) => format!("≥ {limit}{unit}"),
         }
     }
@@ -111,7 +112,7 @@ impl Row {
 }
 
 impl Unit {
-    fn suffix(self) -> &'static str {
+    pub(super) fn suffix(self) -> &'static str {
         match self {
             Self::Milliseconds => " ms",
             Self::Mebibytes => " MiB",
@@ -120,7 +121,7 @@ impl Unit {
         }
     }
 
-    fn round(self, value: f64) -> String {
+    pub(super) fn round(self, value: f64) -> String {
         let decimals = match value.abs() {
             _ if self == Self::Count => 0,
             ..10.0 => 2,

@@ -19,10 +19,15 @@
 //! | `read SIZE`, `write SIZE` | direct I/O on a file, in order | nanoseconds |
 //! | `read-random SIZE`, `write-random SIZE` | the same, 4 KiB at a time anywhere in that file | nanoseconds |
 //! | `download SIZE SERVER`, `upload SIZE SERVER` | moves that much over TCP | nanoseconds |
+//! | `download-file PATH SERVER`, `upload-file PATH SERVER` | moves a file over TCP; a download ends with a flush | nanoseconds |
+//! | `sink SIZE ADDRESS`, `source SIZE ADDRESS` | listens, and in the background takes that much from one client and says `ok`, or sends it | |
 //! | `connect COUNT SERVER` | has that many connections at once echo four bytes | nanoseconds |
 //! | `verify` | keeps checking memory, disk, clocks and registers; fails if any has changed | how often it was ordered |
 //! | `registers` | | the bits of XCR0 whose registers `verify` holds |
+//!
+//! An order for the disk makes one request at a time, or N if it ends in `depth N`.
 
+mod aio;
 mod churn;
 mod disk;
 mod memory;
@@ -41,8 +46,9 @@ use ramet_protocol::size::Size;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::cannot;
+use aio::Direction;
 use churn::Churn;
-use disk::{Direction, Pattern};
+use disk::{Disk, Pattern};
 use memory::Memory;
 use verify::Verifier;
 
@@ -97,6 +103,7 @@ fn reside(listener: &UnixListener) -> io::Result<()> {
 struct Load {
     memory: Memory,
     grown: Vec<Memory>,
+    disk: Disk,
     churn: Option<Churn>,
     trickle: Option<Trickle>,
     longest_gap: Duration,
@@ -121,14 +128,18 @@ impl Load {
     }
 
     fn obey(&mut self, order: &str) -> io::Result<Option<u64>> {
-        let (verb, amount) = order.split_once(' ').unwrap_or((order, ""));
+        let (order, depth) = order.split_once(" depth ").unwrap_or((order, "1"));
+        let depth = || depth.parse().map_err(io::Error::other);
+        let (verb, argument) = order.split_once(' ').unwrap_or((order, ""));
         // A size may have a space in it too.
-        let (amount, server) =
-            amount.rsplit_once(' ').filter(|(_, last)| last.contains(':')).unwrap_or((amount, ""));
+        let (argument, server) =
+            argument.rsplit_once(' ').filter(|(_, last)| last.contains(':')).unwrap_or((argument, ""));
         let server = || server.parse().map_err(io::Error::other);
-        let amount = || amount.parse().map(|Size(amount)| amount).map_err(io::Error::other);
+        let amount = || argument.parse().map(|Size(amount)| amount).map_err(io::Error::other);
         let start = Instant::now();
         let timed = |()| Some(start.elapsed().as_nanos() as u64);
+        let mut on_disk =
+            |direction, pattern| self.disk.transfer(direction, pattern, amount()?, depth()?).map(timed);
         match verb {
             "fill" => {
                 self.grown.clear();
@@ -169,12 +180,16 @@ impl Load {
                 Ok(Some(memory::checksum([&self.memory].into_iter().chain(&self.grown).map(Memory::sample))))
             }
             "spin" => self.memory.spin(amount()?).map(timed),
-            "read" => disk::transfer(Direction::Read, Pattern::Sequential, amount()?).map(timed),
-            "write" => disk::transfer(Direction::Write, Pattern::Sequential, amount()?).map(timed),
-            "read-random" => disk::transfer(Direction::Read, Pattern::Random, amount()?).map(timed),
-            "write-random" => disk::transfer(Direction::Write, Pattern::Random, amount()?).map(timed),
+            "read" => on_disk(Direction::Read, Pattern::Sequential),
+            "write" => on_disk(Direction::Write, Pattern::Sequential),
+            "read-random" => on_disk(Direction::Read, Pattern::Random),
+            "write-random" => on_disk(Direction::Write, Pattern::Random),
             "download" => network::download(server()?, amount()?).map(timed),
             "upload" => network::upload(server()?, amount()?).map(timed),
+            "download-file" => network::download_file(server()?, argument).map(timed),
+            "upload-file" => network::upload_file(server()?, argument).map(timed),
+            "sink" => network::sink(server()?, amount()?).map(|()| None),
+            "source" => network::source(server()?, amount()?).map(|()| None),
             "connect" => network::connect(server()?, amount()?).map(timed),
             "verify" => match &self.verifier {
                 Some(verifier) => verifier.verify().map(Some),
@@ -250,7 +265,18 @@ mod tests {
 
     #[test]
     fn an_order_that_cannot_be_met_is_refused() {
-        for order in ["", "dance 1M", "fill", "fill 99999T", "dirty 4K", "scatter 4K", "sum 4K", "spin 1"] {
+        for order in [
+            "",
+            "read 1M depth 0",
+            "read 1M depth x",
+            "dance 1M",
+            "fill",
+            "fill 99999T",
+            "dirty 4K",
+            "scatter 4K",
+            "sum 4K",
+            "spin 1",
+        ] {
             assert!(Load::default().obey(order).is_err(), "{order}");
         }
     }
