@@ -207,7 +207,9 @@ pub fn fork_now<'a>(lab: &Lab, parent: &mut dyn Vm<'a>) -> Result<TimedFork<'a>>
     }
     let to_answer = lab.record(step);
     let pause = fork.pause.map_or(f64::NAN, millis);
-    lab.log(format_args!("  the parent paused for {pause:.1} ms"));
+    if fork.pause.is_some() {
+        lab.log(format_args!("  the parent paused for {pause:.1} ms"));
+    }
     log_counters(lab, "child's", &*fork.child)?;
     log_counters(lab, "parent's", parent)?;
     Ok(TimedFork { child: fork.child, to_answer, pause })

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +12,7 @@ use ramet_protocol::api::{DaemonStatus, Port};
 use ramet_protocol::net::HOST_ADDRESS;
 use ramet_protocol::size::MIB;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use super::steps;
 use crate::lab::Lab;
@@ -35,6 +36,10 @@ const GUEST_PORT: u16 = 7000;
 const INBOX: &str = "/tmp/inbox";
 const SOURCE: &str = "/tmp/source";
 const PIECE: &str = "/tmp/piece";
+/// Touches the memory that the files will take, and keeps the guest from giving it back to the host.
+/// Otherwise chance decides how many page faults fall into a run, and they can take most of its time.
+const WARM_MEMORY: &str = "cd /sys/bus/virtio/drivers/virtio_balloon && echo virtio* >unbind \
+    && ramet-guest load fill 640M && ramet-guest load fill 0";
 
 /// Moves the data once, and returns the time.
 type Transfer = fn(&Rig) -> Result<f64>;
@@ -44,9 +49,6 @@ struct Group {
     stream: (&'static str, Transfer),
     /// Each with its measure and its row.
     ways: &'static [(&'static str, &'static str, Transfer)],
-    /// A file fills the guest's memory. In a guest that is used again, chance decides how much of that
-    /// the host has taken back, so each run gets a new one.
-    takes_new_guests: bool,
 }
 
 const GROUPS: [Group; 4] = [
@@ -57,7 +59,6 @@ const GROUPS: [Group; 4] = [
             ("transfer-sftp", "SFTP into the guest", sftp_in),
             ("transfer-http", "the SDKs' file calls into the guest", http_in),
         ],
-        takes_new_guests: true,
     },
     Group {
         stream: ("TCP from a file", stream_from_file),
@@ -66,7 +67,6 @@ const GROUPS: [Group; 4] = [
             ("transfer-sftp", "SFTP out of the guest", sftp_out),
             ("transfer-http", "the SDKs' file calls out of the guest", http_out),
         ],
-        takes_new_guests: false,
     },
     Group {
         stream: ("TCP", stream_in),
@@ -74,7 +74,6 @@ const GROUPS: [Group; 4] = [
             ("transfer-exec", "exec's input", exec_in),
             ("transfer-port", "a published port, inward", port_in),
         ],
-        takes_new_guests: false,
     },
     Group {
         stream: ("TCP", stream_out),
@@ -82,7 +81,6 @@ const GROUPS: [Group; 4] = [
             ("transfer-exec", "exec's output", exec_out),
             ("transfer-port", "a published port, outward", port_out),
         ],
-        takes_new_guests: false,
     },
 ];
 
@@ -92,8 +90,7 @@ pub fn run(lab: &Lab) -> Vec<Row> {
 }
 
 fn rows(lab: &Lab) -> Result<Vec<Row>> {
-    let dir = files::scratch_in(lab.scratch())?;
-    let rig = Rig::new(lab, dir.path())?;
+    let rig = Rig::new(lab)?;
     rig.make_sources()?;
     // It has no option that succeeds without a server.
     let has_sftp = Command::new("sftp").output().is_ok();
@@ -102,16 +99,14 @@ fn rows(lab: &Lab) -> Result<Vec<Row>> {
     }
     let is_wanted = |name: &str| lab.wants(name) && (has_sftp || name != "transfer-sftp");
     let mut rows = Vec::new();
-    for Group { stream, ways, takes_new_guests } in GROUPS {
+    for Group { stream, ways } in GROUPS {
         let ways: Vec<_> = ways.iter().filter(|(name, ..)| is_wanted(name)).collect();
         if ways.is_empty() {
             continue;
         }
         let all = ways.iter().map(|(.., transfer)| ("Ramet", *transfer)).chain([stream]);
         let mut entrants: Vec<_> = all.map(|(name, transfer)| Entrant::new(name, Ok(transfer))).collect();
-        let [times] = race(lab.runs, &mut entrants, |transfer| {
-            Ok([if takes_new_guests { transfer(&Rig::new(lab, rig.dir)?)? } else { transfer(&rig)? }])
-        });
+        let [times] = race(lab.runs, &mut entrants, |transfer| Ok([transfer(&rig)?]));
         for (index, (_, title, _)) in ways.iter().enumerate() {
             rows.push(Row::versus(format!("256 MiB: {title}"), &times[index], times.last(), TARGET));
         }
@@ -123,17 +118,18 @@ fn rows(lab: &Lab) -> Result<Vec<Row>> {
 struct Rig<'a> {
     lab: &'a Lab,
     vm: DaemonVm<'a>,
-    dir: &'a Path,
+    dir: TempDir,
     host_port: u16,
 }
 
 impl<'a> Rig<'a> {
-    fn new(lab: &'a Lab, dir: &'a Path) -> Result<Self> {
+    fn new(lab: &'a Lab) -> Result<Self> {
         let mut vm = steps::prepare_standard(lab, Interface::Http)?;
         vm.plug(Wire::Nat)?;
         steps::bring_up(lab, &mut vm, "0")?;
+        vm.shell(WARM_MEMORY)?;
         let port: Port = serde_json::from_value(vm.post("ports", json!({"port": GUEST_PORT}))?)?;
-        Ok(Self { lab, vm, dir, host_port: port.host_port })
+        Ok(Self { lab, vm, dir: files::scratch_in(lab.scratch())?, host_port: port.host_port })
     }
 
     fn make_sources(&self) -> Result<()> {
@@ -147,11 +143,11 @@ impl<'a> Rig<'a> {
     }
 
     fn source(&self) -> PathBuf {
-        self.dir.join("source")
+        self.dir.path().join("source")
     }
 
     fn copy(&self) -> PathBuf {
-        self.dir.join("copy")
+        self.dir.path().join("copy")
     }
 
     fn in_guest(&self, path: &str) -> Result<String> {
@@ -165,7 +161,7 @@ impl<'a> Rig<'a> {
 
     /// For a transfer that leaves files in [`INBOX`].
     fn time_into_files(&self, name: &str, transfer: impl FnOnce() -> Result<()>) -> Result<f64> {
-        self.vm.shell(&format!("mkdir {INBOX} && sync"))?;
+        self.vm.shell(&format!("rm -rf {INBOX} && mkdir {INBOX} && sync"))?;
         let time = self.time(name, transfer)?;
         let sizes = self.vm.shell(&format!("stat -c %s {INBOX}/*"))?;
         check_size(sizes.lines().map(str::parse::<u64>).sum::<Result<_, _>>()?)?;
@@ -210,10 +206,16 @@ impl<'a> Rig<'a> {
             format!("Port {port}\nUser {}:{}\nUserKnownHostsFile hosts\n", self.vm.id()?, status.api_key);
         let hosts = format!("[{}]:{port} {host_key}\n", Ipv4Addr::LOCALHOST);
         for (name, text) in [("config", config), ("hosts", hosts), ("batch", format!("{line}\n"))] {
-            fs::write(self.dir.join(name), text)?;
+            fs::write(self.dir.path().join(name), text)?;
         }
         let mut command = Command::new("sftp");
-        command.current_dir(self.dir).args(["-F", "config", "-b", "batch", &Ipv4Addr::LOCALHOST.to_string()]);
+        command.current_dir(self.dir.path()).args([
+            "-F",
+            "config",
+            "-b",
+            "batch",
+            &Ipv4Addr::LOCALHOST.to_string(),
+        ]);
         Ok(command)
     }
 
