@@ -24,7 +24,7 @@ use crate::metrics::Metrics;
 use crate::outbound::Outbound;
 use crate::ports::{Ports, Published};
 use crate::queue::{Queues, Shared};
-use crate::vmm::{Vmm, traffic_of};
+use crate::vmm::{Spares, Vmm, traffic_of};
 use crate::webhooks::Couriers;
 
 /// How many times longer a guest may take on an emulated host.
@@ -46,6 +46,7 @@ pub struct Daemon {
     pub(crate) queues: Queues,
     /// Changed only by the holder of a VM's turn.
     pub(crate) processes: Mutex<HashMap<VmId, Arc<Vmm>>>,
+    pub(crate) spares: Spares,
     pub(crate) ledger: Ledger,
     pub(crate) budgets: crate::budgets::Budgets,
     /// Told when the storage budget is worth another look.
@@ -89,6 +90,7 @@ impl Daemon {
             metrics: Metrics::default(),
             outbound: Outbound::default(),
             couriers: Couriers::default(),
+            spares: Spares::default(),
             ledger: Ledger::default(),
             budgets: Default::default(),
             stored_more: Notify::new(),

@@ -35,10 +35,6 @@ pub struct Overtaking {
 pub struct Overtaker<'a>(&'a Queues, &'a str);
 
 impl Overtaking {
-    pub fn has_begun(&self) -> bool {
-        self.overtakers.borrow().contains(&self.id)
-    }
-
     pub async fn begun(&self) {
         if self.overtakers.clone().wait_for(|ids| ids.contains(&self.id)).await.is_err() {
             std::future::pending().await

@@ -88,6 +88,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     let _ = timeout(RECOVERY_WAIT * daemon.slowness(), recovery).await;
     crate::bucket::start(&daemon);
     life::start(&daemon);
+    tokio::spawn(crate::vmm::Spares::keep_ready(daemon.clone()));
     tokio::spawn(crate::e2b::enforce_timeouts(daemon.clone()));
 
     unix.set_nonblocking(true)?;

@@ -40,6 +40,7 @@ impl Status {
         let origin = match last {
             None => Origin::Booted,
             Some(last) if last.vm_id == *vm_id && last.vm_instance_id == instance.id => return None,
+            Some(_) if instance.has_booted => Origin::Booted,
             Some(last) if instance.forked_from.as_ref() == Some(&last.vm_id) => Origin::Forked,
             Some(_) => Origin::Restored,
         };

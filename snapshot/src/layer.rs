@@ -113,7 +113,7 @@ impl Layer {
         if self.in_ram {
             holders::join(&file);
         }
-        Self::from_file(&self.record(), file)
+        Self::from_file(&self.record(), file).inspect(|layer| layer.note_synced_if(self.is_synced()))
     }
 
     /// Whether another VM keeps this layer's RAM in use.
@@ -133,8 +133,15 @@ impl Layer {
             .doing(format_args!("sync layer {}", self.id))
     }
 
-    pub(crate) fn note_synced(&self) {
-        self.synced.get_or_init(|| Ok(()));
+    pub fn is_synced(&self) -> bool {
+        self.synced.get() == Some(&Ok(()))
+    }
+
+    /// For a file that somebody else has made durable.
+    pub fn note_synced_if(&self, is_synced: bool) {
+        if is_synced {
+            self.synced.get_or_init(|| Ok(()));
+        }
     }
 
     /// Makes sure that [`Layer::record`] has a hash.
@@ -198,7 +205,7 @@ impl Layer {
 
 /// How much of the disk, or of RAM, a file takes.
 pub fn allocated_bytes(file: &File) -> u64 {
-    file.metadata().map_or(0, |metadata| metadata.blocks() * 512)
+    rustix::fs::fstat(file).map_or(0, |status| status.st_blocks.cast_unsigned() * 512)
 }
 
 /// By `fstat`, which unlike the `statx` of `File::metadata` takes no path, so seccomp can allow it.

@@ -56,6 +56,19 @@ impl Pages {
             .step_by(count as usize)
             .map(move |start| Self::new(start, self.end.min(start + count)))
     }
+
+    /// The pieces between the multiples of `count`.
+    pub fn split_aligned(self, count: u64) -> impl Iterator<Item = Self> {
+        self.widened(count)
+            .split(count)
+            .map(move |piece| piece.intersect(self))
+            .filter(|piece| !piece.is_empty())
+    }
+
+    /// Out to the nearest multiples of `count`.
+    pub const fn widened(self, count: u64) -> Self {
+        Self::new(self.start / count * count, self.end.next_multiple_of(count))
+    }
 }
 
 /// Page ranges in rising order, none touching the next.
@@ -180,6 +193,18 @@ impl PageSet {
         }
     }
 
+    pub fn remove_all(&mut self, other: &Self) {
+        for (own, other) in self.chunks.iter_mut().zip(&other.chunks) {
+            if let Some((own, other)) = own.as_mut().zip(other.as_ref()) {
+                own.iter_mut().zip(other.iter()).for_each(|(own, other)| *own &= !other);
+            }
+        }
+    }
+
+    pub fn has_any(&self, pages: Pages) -> bool {
+        self.next_unlike(pages.start, false, pages.end) < pages.end
+    }
+
     pub fn contains(&self, page: u64) -> bool {
         self.word(page as usize / 64) >> (page % 64) & 1 == 1
     }
@@ -199,6 +224,10 @@ impl PageSet {
 
     pub fn runs_within(&self, pages: Pages) -> impl Iterator<Item = Pages> + '_ {
         self.pieces(pages).filter(|(_, inside)| *inside).map(|(run, _)| run)
+    }
+
+    pub fn gaps_within(&self, pages: Pages) -> impl Iterator<Item = Pages> + '_ {
+        self.pieces(pages).filter(|(_, inside)| !inside).map(|(gap, _)| gap)
     }
 
     /// Cuts `pages` into the longest pieces that are wholly in the set (`true`) or wholly out of it.
@@ -252,6 +281,14 @@ impl PageSet {
             self.chunks.resize(chunk + 1, None);
         }
         &mut self.chunks[chunk].get_or_insert_with(|| Box::new([0; CHUNK_WORDS]))[index % CHUNK_WORDS]
+    }
+}
+
+impl FromIterator<Pages> for PageSet {
+    fn from_iter<I: IntoIterator<Item = Pages>>(ranges: I) -> Self {
+        let mut set = Self::default();
+        ranges.into_iter().for_each(|pages| set.insert(pages));
+        set
     }
 }
 

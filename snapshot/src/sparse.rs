@@ -14,21 +14,44 @@ pub(crate) const BATCH_PAGES: u64 = 64;
 
 pub(crate) static ZERO_PAGE: [u8; PAGE_SIZE as usize] = [0; PAGE_SIZE as usize];
 
+/// The first byte of `within` that may be data.
+pub(crate) fn first_data(file: &File, within: Pages) -> io::Result<Option<u64>> {
+    if within.is_empty() {
+        return Ok(None);
+    }
+    match seek(file, SeekFrom::Data(within.offset())) {
+        Ok(start) => Ok(Some(start).filter(|start| *start < within.end * PAGE_SIZE)),
+        Err(Errno::NXIO) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
 /// The parts of `within` that may hold data. The rest reads as zeros.
-pub(crate) fn data_runs(file: &File, within: Pages) -> io::Result<Runs> {
+pub(crate) fn data_runs(file: &File, mut within: Pages) -> io::Result<Runs> {
     let mut runs = Runs::default();
-    let mut next = within.start;
-    while next < within.end {
-        let start = match seek(file, SeekFrom::Data(next * PAGE_SIZE)) {
-            Ok(start) if start < within.end * PAGE_SIZE => start,
-            Ok(_) | Err(Errno::NXIO) => break,
-            Err(error) => return Err(error.into()),
-        };
+    while let Some(start) = first_data(file, within)? {
         let run = Pages::covering(start, seek(file, SeekFrom::Hole(start))?.saturating_sub(start));
         runs.push(run.intersect(within));
-        next = run.end.max(next + 1);
+        within.start = run.end.max(within.start + 1);
     }
     Ok(runs)
+}
+
+/// As [`data_runs`], in whole aligned chunks, and without looking at each page.
+pub(crate) fn chunks_with_data(
+    file: &File,
+    ranges: impl Iterator<Item = Pages>,
+    chunk_pages: u64,
+) -> io::Result<Runs> {
+    let mut chunks = Runs::default();
+    for mut range in ranges {
+        while let Some(start) = first_data(file, range)? {
+            let chunk = Pages::one(start / PAGE_SIZE).widened(chunk_pages);
+            chunks.push(chunk.intersect(range));
+            range.start = chunk.end;
+        }
+    }
+    Ok(chunks)
 }
 
 /// Calls `visit` with the offset and bytes of each stretch of `ranges` that has no all-zero page.

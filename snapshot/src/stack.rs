@@ -144,6 +144,29 @@ impl Stack {
         })
     }
 
+    /// The pages that `other` takes from another place.
+    pub(crate) fn differences(&self, other: &Self) -> Runs {
+        let mut runs = Runs::default();
+        for (pages, layer) in self.pieces(self.all()) {
+            for (piece, others) in other.pieces(pages) {
+                let is_same = match (layer, others) {
+                    (Some(layer), Some(others)) => layer.is(others),
+                    (layer, others) => layer.is_none() && others.is_none(),
+                };
+                if !is_same {
+                    runs.push(piece);
+                }
+            }
+        }
+        runs
+    }
+
+    /// A stack of these layers, in other pieces. Those are as [`Stack::indexed_pieces`] gives them.
+    pub(crate) fn rearranged(&self, pieces: impl Iterator<Item = (Pages, Option<usize>)>) -> Self {
+        let extents = pieces.filter_map(|(pages, layer)| Some(Extent { pages, layer: layer? }));
+        Self::new(self.pages, extents.collect(), self.layers.clone())
+    }
+
     /// This stack with `layer` on top.
     pub fn with_layer(&self, layer: Arc<Layer>, change: &Change) -> Self {
         self.with_zeros(&change.zero).covered(&change.data, Some(layer))

@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use ramet_protocol::vmm::CONSOLE_FILE;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
@@ -88,10 +89,18 @@ fn arguments(pid: u32) -> String {
     fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default()
 }
 
-/// The VMMs whose socket is under `directory`.
+/// The VMMs that hold a folder under `directory`. One that was started ahead names none in its arguments.
 pub fn vmms_under(directory: &Path) -> BTreeSet<u32> {
-    let wanted = format!("\0--socket\0{}/", text(directory));
-    processes().filter(|pid| arguments(*pid).contains(&wanted)).collect()
+    let is_launcher = |pid: &u32| {
+        process_field(*pid, "Name").is_some_and(|name| name == "ramet-vmm")
+            && !arguments(*pid).contains("\0--runner\0")
+    };
+    let has_console = |pid: &u32| {
+        let files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        let mut paths = files.filter_map(|file| fs::read_link(file.path()).ok());
+        paths.any(|path| path.starts_with(directory) && text(&path).contains(CONSOLE_FILE))
+    };
+    processes().filter(is_launcher).filter(has_console).collect()
 }
 
 /// Everything under `directory`, at any depth, in order.

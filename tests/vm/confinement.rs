@@ -12,13 +12,9 @@ fn check_threads(status: &Status) {
     let mut names = Vec::new();
     for task in fs::read_dir(format!("/proc/{}/task", status.runner_pid.unwrap())).unwrap() {
         let thread = task.unwrap().file_name().to_str().unwrap().parse().unwrap();
-        // The thread that warms a fork up may end meanwhile.
-        let [Some(name), Some(no_new_privileges), Some(capabilities), Some(filters)] =
+        let [name, no_new_privileges, capabilities, filters] =
             ["Name", "NoNewPrivs", "CapPrm", "Seccomp_filters"]
-                .map(|field| host::process_field(thread, field))
-        else {
-            continue;
-        };
+                .map(|field| host::process_field(thread, field).unwrap());
         // KVM's own workers are listed among the threads, and run no code of the process.
         if !name.starts_with("kvm-") {
             assert_eq!((no_new_privileges.as_str(), capabilities.trim_matches('0')), ("1", ""), "{name}");
@@ -26,9 +22,8 @@ fn check_threads(status: &Status) {
             names.push(name);
         }
     }
-    names.retain(|name| name != "warm-up");
     names.sort();
-    assert_eq!(names, ["devices", "disk", "ramet-vmm", "vcpu0"]);
+    assert_eq!(names, ["devices", "disk", "memory", "ramet-vmm", "vcpu0"]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Tests that need a working `/dev/kvm`. `make test-vm` runs them by `tests/on-kvm.sh`.
 
 mod admission;
+mod ahead;
 mod bad_input;
 mod boot;
 mod budgets;

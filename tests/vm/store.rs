@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use ramet_protocol::api::{SnapshotDetails, VmState};
-use ramet_protocol::vmm::Saved;
+use ramet_protocol::vmm::{RAM_LAYER_BYTES, Saved};
 use ramet_tests::{Home, MIB, SmallDisk, Vm, host, shared, wait_until};
 use rustix::fs::{SeekFrom, seek};
 use serde_json::json;
@@ -132,7 +132,10 @@ fn memory_that_the_guest_frees_is_left_out_of_the_next_snapshot() {
 fn the_remapping_after_a_snapshot_waits_until_the_guest_is_quiet() {
     let vm = shared().vm();
     let socket = vm.socket();
-    let private_bytes = || host::memory_bytes(socket.status().runner_pid.unwrap(), "RssAnon");
+    let private_bytes = || {
+        let status = socket.status();
+        host::memory_bytes(status.runner_pid.unwrap(), "RssAnon") + status.counters[RAM_LAYER_BYTES]
+    };
     vm.sh("setsid sh -c 'while [ ! -e /run/stop ]; do :; done' >/dev/null 2>&1 &");
     // On a crowded host, even this guest can seem quiet for a moment.
     let mut held = 0;
@@ -146,5 +149,8 @@ fn the_remapping_after_a_snapshot_waits_until_the_guest_is_quiet() {
     wait_until("it is done", || socket.settled().counters["memory.rebasePutOff"] == 0);
     let left = private_bytes();
     assert!(left + 6 * MIB < held, "{held} private bytes before, and {left} after");
+    wait_until("the log is off", || socket.status().counters["memory.logged"] == 0);
     assert_eq!(vm.sh("md5sum /dev/shm/data"), sum);
+    let sum = vm.sh("echo more >>/dev/shm/data; md5sum /dev/shm/data");
+    assert_eq!(vm.fork().sh("md5sum /dev/shm/data"), sum);
 }

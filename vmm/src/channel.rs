@@ -50,6 +50,23 @@ pub fn own_program(input: OwnedFd) -> Command {
     command
 }
 
+/// Whoever started this process may have left some open. Call it before any file is opened.
+#[allow(unsafe_code)]
+pub fn close_inherited() -> io::Result<()> {
+    // SAFETY: nothing in this process owns a descriptor above the standard three yet.
+    if unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } != 0 {
+        // Before Linux 5.9. The listing's own descriptor is closed again by the time of the loop.
+        let names = std::fs::read_dir("/proc/self/fd")?.map(|entry| Ok(entry?.file_name()));
+        for name in names.collect::<io::Result<Vec<_>>>()? {
+            if let Some(Ok(descriptor @ 3..)) = name.to_str().map(str::parse) {
+                // SAFETY: as above.
+                unsafe { libc::close(descriptor) };
+            }
+        }
+    }
+    Ok(())
+}
+
 impl Channel {
     /// With the other end, which is for the standard input of a new process.
     pub fn pair() -> Result<(Self, OwnedFd)> {

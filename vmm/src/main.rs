@@ -10,15 +10,17 @@ use ramet_vmm::runner;
 const USAGE: &str = "\
 Runs one VM.
 
-Usage: ramet-vmm [--socket PATH] [--config FILE] [--dir DIR] [--pool DIR] [--cgroup DIR]
+Usage: ramet-vmm [--socket PATH] [--config FILE] [--dir DIR] [--pool DIR] [--cgroup DIR] [--spare]
 
   --socket PATH  serve the HTTP API on this Unix socket, and vsock on PATH.vsock
   --config FILE  boot at once, with the console on the terminal; FILE is the JSON of POST /boot
   --dir DIR      keep the VM's disk and saved memory here (default: a temporary directory)
   --pool DIR     share written layers with other VMs through this directory
   --cgroup DIR   limit the VM, and each of its forks, in a new cgroup inside this one
+  --spare        get ready in a session of its own, and then read the socket and the directory
+                 from standard input, as one line: {\"socket\": PATH, \"dir\": DIR}
 
-One of --socket and --config is needed.";
+One of --socket, --config and --spare is needed.";
 
 fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
@@ -27,7 +29,7 @@ fn main() -> ExitCode {
         Some("-V" | "--version") => return print(concat!("ramet-vmm ", env!("CARGO_PKG_VERSION"))),
         Some(runner::FLAG) => runner::run(),
         _ => match parse(arguments) {
-            Ok(options) => launcher::run(&options),
+            Ok(options) => launcher::run(options),
             Err(problem) => {
                 launcher::warn(format_args!("{problem}; see ramet-vmm --help"));
                 return ExitCode::from(2);
@@ -58,6 +60,10 @@ fn parse(arguments: Vec<OsString>) -> Result<Options, String> {
             Some("--dir") => &mut options.dir,
             Some("--pool") => &mut options.pool,
             Some("--cgroup") => &mut options.cgroup,
+            Some("--spare") => {
+                options.spare = true;
+                continue;
+            }
             Some(launcher::CHILD_FLAG) => {
                 options.child = true;
                 continue;
@@ -66,8 +72,12 @@ fn parse(arguments: Vec<OsString>) -> Result<Options, String> {
         };
         *slot = Some(arguments.next().ok_or_else(|| format!("{} needs a path", flag.display()))?.into());
     }
-    if options.socket.is_none() && options.config.is_none() {
-        return Err("give --socket or --config".to_owned());
+    let is_placed = options.socket.is_some() || options.config.is_some();
+    match options.spare || options.child {
+        true if is_placed || options.dir.is_some() => {
+            Err("--spare takes no --socket, --config or --dir".to_owned())
+        }
+        false if !is_placed => Err("give --socket or --config".to_owned()),
+        _ => Ok(options),
     }
-    Ok(options)
 }

@@ -8,17 +8,21 @@ use ramet_snapshot::{Change, LayerId, Manifest, StackRecord};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-/// The first message; the answer is [`Started`]. A manifest with memory is restored, one without
+/// The first message, which has no answer. Descriptor: `/dev/kvm`.
+#[derive(Serialize, Deserialize)]
+pub struct Prepare;
+
+/// The second message; the answer is [`Started`]. A manifest with memory is restored, one without
 /// is booted.
 ///
-/// Descriptors: `/dev/kvm`, the console, the vsock listener, the event that calls for the launcher's
-/// attention, the freezer's pipe, the TAP device or else the log of refusals, each layer, and then the disk's top and
-/// the fresh memory, each if named here.
+/// Descriptors: the console, the vsock listener, the event that calls for the launcher's attention, the
+/// freezer's pipe, the TAP device or else the log of refusals, each layer, the disk's top if it is named
+/// here, and the memory's.
 #[derive(Serialize, Deserialize)]
 pub struct Start {
     pub manifest: Manifest,
     pub top: Option<LayerId>,
-    pub fresh_memory: Option<LayerId>,
+    pub memory_top: LayerId,
     pub wiring: Wiring,
     /// Whether the network waits for an [`Order::Allow`].
     pub has_allowance: bool,
@@ -52,12 +56,12 @@ pub struct Started {
 pub enum Order {
     Pause,
     Resume,
-    /// Descriptors: a layer for changed memory, and the disk's next top, each if named here.
-    /// The answer is [`Sealed`].
+    /// Descriptors: the memory's next top for a fork, or else a file for its changes; and the disk's next top if
+    /// it is named here. The answer is [`Sealed`].
     Seal {
-        memory: Option<LayerId>,
+        memory: LayerId,
         top: Option<LayerId>,
-        stay_paused: bool,
+        purpose: Purpose,
     },
     /// Seals the disk alone, and tells the guest that it now has `pages`. Descriptor: the next top.
     /// The answer is the disk's [`Change`].
@@ -72,7 +76,7 @@ pub enum Order {
     /// Other layers with the same content. Descriptors: the disk's layers, then the memory's.
     Rebase {
         disk: Option<StackRecord>,
-        memory: Option<StackRecord>,
+        memory: StackRecord,
     },
     /// Frees all private memory that the layers have a copy of, in one pause, however busy the guest is.
     RemapAll,
@@ -82,6 +86,17 @@ pub enum Order {
     Allow(Option<u64>),
     /// The answer is [`Counters`].
     Count,
+}
+
+/// What a seal is for, which decides where the changed memory goes.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// Into the memory's top, which is in RAM and has much of it already.
+    Share,
+    /// Straight into a file, which takes next to no memory.
+    Save,
+    /// The same, and the guest stays paused.
+    Suspend,
 }
 
 pub type Counters = BTreeMap<String, u64>;

@@ -9,7 +9,7 @@ mod journal;
 pub(crate) mod link;
 mod output;
 pub(crate) mod paths;
-mod run;
+pub(crate) mod run;
 mod services;
 mod socket;
 mod stream;

@@ -86,6 +86,9 @@ pub struct Reading {
     pub runner: u32,
     pub cpu_millis: u64,
     pub network_bytes: u64,
+    /// What the runners before it have moved.
+    #[serde(default)]
+    pub earlier_bytes: u64,
 }
 
 /// A budget is used up.
@@ -101,15 +104,19 @@ pub struct Reached {
 impl Mark {
     /// Returns the CPU time and the bytes that are new. Readings may arrive out of order.
     pub fn advance(&mut self, now: Reading) -> (u64, u64) {
-        let before = match self.reading {
-            None => now,
-            Some(before) if before.runner == now.runner => before,
-            Some(_) => Reading::default(),
+        let (before, unread) = match self.reading {
+            None => (now, 0),
+            Some(before) if before.runner == now.runner => (before, 0),
+            // The last runner has moved more since its last reading.
+            Some(before) => {
+                let read = before.earlier_bytes.saturating_add(before.network_bytes);
+                (Reading::default(), now.earlier_bytes.saturating_sub(read))
+            }
         };
         let (cpu_millis, network_bytes) =
             (now.cpu_millis.max(before.cpu_millis), now.network_bytes.max(before.network_bytes));
         self.reading = Some(Reading { cpu_millis, network_bytes, ..now });
-        (cpu_millis - before.cpu_millis, network_bytes - before.network_bytes)
+        (cpu_millis - before.cpu_millis, (network_bytes - before.network_bytes).saturating_add(unread))
     }
 }
 

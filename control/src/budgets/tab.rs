@@ -8,7 +8,7 @@ use ramet_protocol::agent::CallId;
 use ramet_protocol::amount::Money;
 use ramet_protocol::api::{BudgetKind, Event, VmId};
 use ramet_protocol::net::counter;
-use ramet_protocol::vmm::{EXIT_FILE, Status};
+use ramet_protocol::vmm::{EARLIER_NETWORK_BYTES, EXIT_FILE, Status};
 use tokio::time::Instant;
 
 use super::account::{Account, Reservation, Save, refusal};
@@ -69,6 +69,11 @@ impl Tab {
     /// Charges all that is new. Without a status, the rest of that follows with the next one.
     pub fn take_in(&self, status: Option<&Status>, port_bytes: u64) {
         self.charge(status.and_then(reading), port_bytes);
+    }
+
+    /// For a process that has ended, with all that it says its guest moved.
+    pub fn take_in_last(&self, network_bytes: Option<u64>) {
+        self.charge(network_bytes.map(|earlier_bytes| Reading { earlier_bytes, ..Reading::default() }), 0);
     }
 
     pub(super) fn charge(&self, reading: Option<Reading>, port_bytes: u64) {
@@ -165,7 +170,13 @@ pub(super) fn device_bytes(status: &Status) -> u64 {
 /// Nothing for a runner that is gone, whose status is older than that of the one after it.
 fn reading(status: &Status) -> Option<Reading> {
     let runner = status.runner_pid?;
-    Some(Reading { runner, cpu_millis: cpu_millis(runner)?, network_bytes: device_bytes(status) })
+    let earlier_bytes = status.counters.get(EARLIER_NETWORK_BYTES).copied().unwrap_or(0);
+    Some(Reading {
+        runner,
+        cpu_millis: cpu_millis(runner)?,
+        network_bytes: device_bytes(status),
+        earlier_bytes,
+    })
 }
 
 /// Of all the threads that a process has had, in its guest and out of it: fields 14 and 15 in proc_pid_stat(5).

@@ -47,13 +47,27 @@ fn open_tab(daemon: &Arc<Daemon>, vm: &VmRecord, pid: u32) -> Tab {
 }
 
 fn reading(runner: u32, cpu_millis: u64, network_bytes: u64) -> Option<Reading> {
-    Some(Reading { runner, cpu_millis, network_bytes })
+    Some(Reading { runner, cpu_millis, network_bytes, earlier_bytes: 0 })
 }
 
 fn book(words: &str) -> Book {
     let mut book = Book::default();
     book.change(&words.parse().unwrap());
     book
+}
+
+#[tokio::test]
+async fn what_a_guest_moved_after_its_last_reading_is_charged_once_at_its_reboot_or_its_end() {
+    let (_home, daemon) = fresh();
+    let vm = add(&daemon, "vm", None);
+    give(&daemon, &vm.id, &"network=1G".parse().unwrap()).unwrap();
+    let tab = open_tab(&daemon, &vm, 1);
+    tab.charge(reading(10, 0, 1000), 0);
+    let after_reboot = Reading { runner: 11, cpu_millis: 0, network_bytes: 20, earlier_bytes: 5000 };
+    [after_reboot; 2].into_iter().for_each(|reading| tab.charge(Some(reading), 0));
+    assert_eq!(used(&daemon, &vm, Network), 5020);
+    tab.take_in_last(Some(5300));
+    assert_eq!(used(&daemon, &vm, Network), 5300);
 }
 
 #[test]

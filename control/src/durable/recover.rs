@@ -15,7 +15,8 @@ use crate::database::{SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
 use crate::log;
 use crate::turn::Turn;
-use crate::verbs::{rollback, snapshot};
+use crate::verbs::rollback::Successor;
+use crate::verbs::snapshot;
 
 /// Marks the snapshot of a crashed VM's disk. Its value is that VM's id.
 const KEPT_DISK_LABEL: &str = "ramet/crashed";
@@ -109,7 +110,7 @@ async fn go_back(turn: &mut Turn, checkpoint: &SnapshotId) -> Result<()> {
         };
         daemon.event(EventKind::Recovered, vm.as_str(), Some(&message), details)
     };
-    rollback::replace(turn, &checkpoint, tell).await
+    Successor::prepare(&daemon, &turn.vm, &checkpoint).await?.swap_in(turn, tell).await
 }
 
 /// Its id comes from the crash, so that a second try keeps no second copy.

@@ -11,7 +11,7 @@ use super::{checkpoint, retention};
 use crate::database::SnapshotRecord;
 use crate::error::{Context, Result};
 use crate::turn::Turn;
-use crate::verbs::rollback;
+use crate::verbs::rollback::{self, Successor};
 use crate::{blocking, log};
 
 /// Why a VM's state is replaced.
@@ -23,9 +23,9 @@ pub enum Cause {
     Race,
 }
 
-/// As [`rollback::roll_back`]. It is refused if the present state cannot be kept, unless that is damaged.
+/// Rolls the VM back to `snapshot`. That is refused if the present state cannot be kept, unless that is damaged.
 pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord, cause: Cause, why: &str) -> Result<()> {
-    let (folder, vmm) = (turn.vm.folder.clone(), turn.process());
+    let (daemon, folder, vmm) = (turn.daemon.clone(), turn.vm.folder.clone(), turn.process());
     crate::budgets::check(&turn.daemon, &turn.vm)?;
     // A request that began after the checkpoint would be acknowledged, and in neither state.
     vmm.iter().for_each(|vmm| vmm.prepare_to_sleep());
@@ -35,8 +35,18 @@ pub async fn replace(turn: &mut Turn, snapshot: &SnapshotRecord, cause: Cause, w
         if let Some(vmm) = &vmm {
             vmm.pause().await?;
         }
-        kept = keep(turn, snapshot, cause).await.context("cannot keep its present state as a checkpoint")?;
-        rollback::roll_back(turn, snapshot, why).await
+        let (keeping, successor) =
+            tokio::join!(keep(turn, snapshot, cause), Successor::prepare(&daemon, &turn.vm, snapshot));
+        kept = match keeping.context("cannot keep its present state as a checkpoint") {
+            Ok(kept) => kept,
+            Err(error) => {
+                if let Ok(successor) = successor {
+                    successor.discard().await;
+                }
+                return Err(error);
+            }
+        };
+        rollback::roll_back(turn, successor?, why).await
     };
     let replaced = replaced.await;
     if turn.vm.folder == folder {

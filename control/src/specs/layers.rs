@@ -84,10 +84,8 @@ impl Stack {
     /// The last cached layer after the first `have`, and how many that makes.
     async fn deepest(&self, daemon: &Arc<Daemon>, have: usize) -> Result<Option<(usize, Root)>> {
         for (index, (_, key)) in self.layers.iter().enumerate().skip(have).rev() {
-            let Some(layer) = daemon.database.snapshot_by_key(key)? else { continue };
-            match Root::hold(daemon, layer.id.as_str()).await {
-                Err(error) if [Code::SnapshotNotFound, Code::Evicted].contains(&error.code) => {}
-                held => return Ok(Some((index + 1, held?))),
+            if let Some(layer) = find(daemon, key).await? {
+                return Ok(Some((index + 1, layer)));
             }
         }
         Ok(None)
@@ -124,7 +122,8 @@ impl Stack {
                     Some((_, next)) => Some(progress.claim(daemon, next, None).await),
                     None => None,
                 };
-                let id = self.store(builder, key).await.context(format!("cannot store {what}"))?;
+                let stored = store(builder, self.settings.clone(), key).await;
+                let id = stored.context(format!("cannot store {what}"))?;
                 let Some(next) = next else { return Root::hold(daemon, id.as_str()).await };
                 claim = next?;
                 progress.send(self.update(index, LayerState::Building));
@@ -132,25 +131,35 @@ impl Stack {
         })
         .await
     }
+}
 
-    async fn store(&self, builder: &Turn, key: &str) -> Result<SnapshotId> {
-        let daemon = &builder.daemon;
-        let replaced = daemon.database.snapshot_by_key(key)?;
-        let layer = SnapshotRecord {
-            settings: self.settings.clone(),
-            cache_key: Some(key.to_owned()),
-            is_layer: true,
-            ..SnapshotRecord::new(SnapshotId::from_random(random()?), &builder.vm)
-        };
-        let id = snapshot::store(builder, layer).await?.id;
-        if let Some(old) = replaced {
-            // It waits for whoever is starting from it.
-            let daemon = daemon.clone();
-            tokio::spawn(async move {
-                let deleted = daemon.carry_out(|daemon| delete::snapshot(daemon, old.id.to_string(), true));
-                deleted.await.map(drop).unwrap_or_else(log);
-            });
-        }
-        Ok(id)
+/// The cached layer with this key, held.
+pub(super) async fn find(daemon: &Arc<Daemon>, key: &str) -> Result<Option<Root>> {
+    let Some(layer) = daemon.database.snapshot_by_key(key)? else { return Ok(None) };
+    match Root::hold(daemon, layer.id.as_str()).await {
+        Err(error) if [Code::SnapshotNotFound, Code::Evicted].contains(&error.code) => Ok(None),
+        held => held.map(Some),
     }
+}
+
+/// Takes the place of any other layer with this key.
+pub(super) async fn store(builder: &Turn, settings: Settings, key: &str) -> Result<SnapshotId> {
+    let daemon = &builder.daemon;
+    let replaced = daemon.database.snapshot_by_key(key)?;
+    let layer = SnapshotRecord {
+        settings,
+        cache_key: Some(key.to_owned()),
+        is_layer: true,
+        ..SnapshotRecord::new(SnapshotId::from_random(random()?), &builder.vm)
+    };
+    let id = snapshot::store(builder, layer).await?.id;
+    if let Some(old) = replaced {
+        // It waits for whoever is starting from it.
+        let daemon = daemon.clone();
+        tokio::spawn(async move {
+            let deleted = daemon.carry_out(|daemon| delete::snapshot(daemon, old.id.to_string(), true));
+            deleted.await.map(drop).unwrap_or_else(log);
+        });
+    }
+    Ok(id)
 }

@@ -1,5 +1,6 @@
 //! From a spec's plan to something that a VM can start from.
 
+pub mod boots;
 mod host;
 mod layers;
 mod output;

@@ -9,12 +9,13 @@ use ramet_protocol::api::{
 use ramet_spec::{Defaults, Layer, Plan};
 use serde_json::json;
 
-use super::launch::{bring_up, make_all};
+use super::launch::{launch, make_all, settle};
 use crate::attempt::Attempt;
 use crate::database::{Kind, SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
 use crate::ports::Held;
 use crate::progress::Progress;
+use crate::specs::boots::Boot;
 use crate::specs::root::Root;
 use crate::specs::{self, Build, Recipe, ready};
 use crate::{Daemon, ports, secrets};
@@ -68,26 +69,33 @@ pub async fn vm(daemon: Arc<Daemon>, spec: Box<Spec>, caller: Caller) -> Result<
             recipe: build.recipe,
             ..VmRecord::new(id, name, build.settings)
         };
-        make_vm(&daemon, vm, root, ports, wait, budget, progress).await
+        make_vm(&daemon, vm, (root, afresh), ports, wait, budget, progress).await
     };
     created.await.context(what)
 }
 
+/// With `afresh`, it boots even if there is a cached boot.
 pub(super) async fn make_vm(
     daemon: &Arc<Daemon>,
     mut vm: VmRecord,
-    root: Root,
+    (root, afresh): (Root, bool),
     ports: Vec<Held>,
     wait: Wait,
     budget: ChangeBudget,
     progress: &Progress,
 ) -> Result<Vm> {
     vm.ports = ports.iter().map(|port| port.published).collect();
+    let boot = Boot::of(daemon, &root, &vm.settings)?.filter(|_| !afresh);
+    let cached = match &boot {
+        Some(boot) => boot.find(daemon).await?,
+        None => None,
+    };
+    let (is_cached, root) = (cached.is_some(), cached.unwrap_or(root));
     let (source, link) = root.source(daemon, &vm.settings, progress).await?;
     let (turn, began) = (daemon.first_turn(vm).await, std::time::Instant::now());
     let make = async {
         crate::budgets::give(daemon, &turn.vm.id, &budget)?;
-        bring_up(&turn, source).await?;
+        settle(&turn, launch(daemon, &turn.vm, source).await?, turn.identity().booted_if(is_cached)).await?;
         daemon.metrics.took("create", began);
         drop((root, link));
         let is_ready = async {
@@ -107,6 +115,9 @@ pub(super) async fn make_vm(
     };
     make_all(daemon, from_ref(&turn), make).await?;
     daemon.ports.keep(&turn.vm.id, ports);
+    if let Some(boot) = boot.filter(|_| !is_cached) {
+        boot.cache(&turn);
+    }
     Ok(turn.describe())
 }
 

@@ -118,7 +118,7 @@ async fn fork_running(parent: Turn, vmm: &Vmm, children: &[Turn]) -> Result<u64>
 
 async fn greet(child: &Turn, pid: u32) -> Result<()> {
     let vmm = Vmm::watch(pid, child.place(), child.daemon.slowness())?;
-    settle(child, vmm).await.context("a fork did not start")
+    settle(child, vmm, child.identity()).await.context("a fork did not start")
 }
 
 /// A folder at rest is as good as a snapshot while its VM's turn is held.

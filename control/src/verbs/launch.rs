@@ -18,7 +18,7 @@ use crate::guest::Gone;
 use crate::life::admission::admit;
 use crate::life::space;
 use crate::turn::Turn;
-use crate::vmm::{Vmm, network};
+use crate::vmm::{Identity, Vmm, network};
 use crate::{Daemon, blocking, imports, log, random};
 
 pub enum Source {
@@ -30,6 +30,8 @@ pub enum Source {
     OwnMemory,
     /// Another folder, which no process is using.
     Copy { dir: PathBuf, has_memory: bool },
+    /// The memory and disk of such a folder, with the guest left paused.
+    Paused(PathBuf),
 }
 
 impl Source {
@@ -89,6 +91,9 @@ async fn start(daemon: &Daemon, vmm: &Vmm, source: Source, settings: &Settings) 
         Source::OwnMemory => vmm.post("/restore", Restore { network, ..Restore::default() }).await,
         Source::Copy { dir, has_memory: true } => {
             vmm.post("/restore", Restore { snapshot: Some(dir), paused: false, network }).await
+        }
+        Source::Paused(dir) => {
+            vmm.post("/restore", Restore { snapshot: Some(dir), paused: true, network }).await
         }
     }
 }
@@ -157,14 +162,14 @@ async fn undo(daemon: &Daemon, turns: &[Turn], vms: &[VmRecord]) {
 
 /// Starts a new VM, and settles it.
 pub async fn bring_up(turn: &Turn, source: Source) -> Result<()> {
-    settle(turn, launch(&turn.daemon, &turn.vm, source).await?).await
+    settle(turn, launch(&turn.daemon, &turn.vm, source).await?, turn.identity()).await
 }
 
 /// Gives a new VM its process. Returns once a command can run in it, and its folder would survive a
 /// power cut.
-pub async fn settle(turn: &Turn, vmm: Arc<Vmm>) -> Result<()> {
+pub async fn settle(turn: &Turn, vmm: Arc<Vmm>, identity: Identity) -> Result<()> {
     let _in_use = vmm.activity.hold();
     turn.take_process(vmm.clone());
-    let (greeted, synced) = tokio::join!(vmm.greet(turn.identity()), vmm.sync());
+    let (greeted, synced) = tokio::join!(vmm.greet(identity), vmm.sync());
     greeted.and(synced)
 }

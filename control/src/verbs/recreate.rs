@@ -35,7 +35,7 @@ async fn remake_vm(daemon: Arc<Daemon>, old: VmRecord) -> Result<()> {
         });
     }
     let vm = VmRecord { recipe: old.recipe, ..VmRecord::new(old.id, old.name, settings) };
-    make_vm(&daemon, vm, root, held, wait, Default::default(), &progress).await.map(drop)
+    make_vm(&daemon, vm, (root, false), held, wait, Default::default(), &progress).await.map(drop)
 }
 
 pub async fn snapshot(daemon: Arc<Daemon>, old: SnapshotRecord) -> Result<()> {

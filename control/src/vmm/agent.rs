@@ -61,7 +61,8 @@ impl Identity {
             entrypoint
         });
         let parent = vm.parent_id.as_ref().filter(|_| vm.snapshot_id.is_none());
-        let instance = Instance { id: vm.folder.clone(), forked_from: parent.map(ToString::to_string) };
+        let forked_from = parent.map(ToString::to_string);
+        let instance = Instance { id: vm.folder.clone(), forked_from, has_booted: false };
         Self {
             daemon: daemon.clone(),
             vm_id: vm.id.to_string(),
@@ -69,6 +70,12 @@ impl Identity {
             entrypoint,
             instance,
         }
+    }
+
+    /// For a guest that comes from a cached boot.
+    pub fn booted_if(mut self, has_booted: bool) -> Self {
+        self.instance.has_booted = has_booted;
+        self
     }
 }
 

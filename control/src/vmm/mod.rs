@@ -7,6 +7,7 @@ mod memory;
 mod network;
 mod request;
 mod revocations;
+mod spares;
 mod writes;
 
 use std::fs;
@@ -16,7 +17,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use ramet_protocol::size::Size;
-use ramet_protocol::vmm::{EXIT_FILE, Exit, ResizeDisk, Status, vsock_path};
+use ramet_protocol::vmm::{EXIT_FILE, End, Exit, ResizeDisk, Status, vsock_path};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open, pidfd_send_signal, waitid,
@@ -41,6 +42,7 @@ use memory::Seen;
 pub use network::{network, traffic_of};
 use request::{Stall, Supervision, exchange};
 pub use revocations::Revocations;
+pub use spares::Spares;
 
 /// How long a VMM has for what should take no time: to answer, or to end once it has said that it will.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -118,6 +120,7 @@ impl Vmm {
             _ => recorded_end(&self.place),
         };
         if let Some(tab) = self.meter.tab.get() {
+            tab.take_in_last(recorded(&self.place).and_then(|end| end.network_bytes));
             tab.close(self.meter.port_bytes());
         }
         self.presence.send_replace(Presence::Gone(why));
@@ -238,10 +241,13 @@ impl Vmm {
     }
 }
 
+fn recorded(place: &Place) -> Option<End> {
+    serde_json::from_slice(&fs::read(place.dir.join(EXIT_FILE)).ok()?).ok()
+}
+
 /// Why the last process in a folder ended.
 pub fn recorded_end(place: &Place) -> Gone {
-    let exit = fs::read(place.dir.join(EXIT_FILE)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-    match exit {
+    match recorded(place).map(|end| end.exit) {
         Some(Exit::PoweredOff) => Gone::Stopped,
         Some(Exit::Suspended) => Gone::Suspended,
         Some(Exit::Killed) => Gone::Killed,

@@ -112,10 +112,10 @@ impl Net {
         self.allowance = bytes;
     }
 
-    /// Stops all traffic for good if there is an allowance, and says whether there is.
-    pub fn close_if_metered(&mut self) -> bool {
+    /// Stops all traffic for good if there is an allowance, and then returns how much there has been.
+    pub fn close_if_metered(&mut self) -> Option<u64> {
         self.is_closed |= self.allowance.is_some();
-        self.is_closed
+        self.is_closed.then_some(self.sent.bytes + self.received.bytes)
     }
 
     /// How long the next frame of a direction is held back, if it is.

@@ -11,7 +11,7 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use ramet_protocol::agent::Program;
+use ramet_protocol::agent::{Program, SYSTEMD_MARK_FILE};
 use rustix::fs::{Access, access};
 
 use crate::process::{end_commands, send_signal};
@@ -20,8 +20,6 @@ use crate::{RUN_DIRECTORY, cannot, listen};
 
 /// The cgroup that systemd delegates to the agent.
 pub const AGENT_CGROUP: &str = "system.slice/ramet-agent.service";
-/// Exists if init has become systemd.
-const MARK_FILE: &str = "/run/ramet/systemd";
 /// Exists until systemd has finished booting.
 pub const STARTING_FILE: &str = "/run/ramet/starting";
 
@@ -31,12 +29,12 @@ pub fn find() -> Option<&'static str> {
 }
 
 pub fn is_init() -> bool {
-    Path::new(MARK_FILE).exists()
+    Path::new(SYSTEMD_MARK_FILE).exists()
 }
 
 /// Returns only if systemd cannot be run.
 pub fn boot(program: &str) -> io::Error {
-    let marks = [MARK_FILE, STARTING_FILE];
+    let marks = [SYSTEMD_MARK_FILE, STARTING_FILE];
     let error = match units::install().and_then(|()| marks.iter().try_for_each(|mark| fs::write(mark, ""))) {
         // On any other terminal, systemd asks for its size and waits for the answer.
         Ok(()) => Command::new(program).env("TERM", "dumb").exec(),

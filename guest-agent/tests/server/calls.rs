@@ -21,7 +21,8 @@ struct Daemon {
 impl Agent {
     fn greet_as(&self, vm: &str, instance: &str, parent: Option<&str>) -> Client {
         let mut client = self.connect();
-        let instance = Instance { id: instance.into(), forked_from: parent.map(Into::into) };
+        let instance =
+            Instance { has_booted: false, id: instance.into(), forked_from: parent.map(Into::into) };
         client.greet(vm, "name", None, instance).unwrap();
         client
     }

@@ -87,6 +87,9 @@ pub struct Instance {
     pub id: String,
     /// The parent's id, unless the VM has since been restored from a snapshot.
     pub forked_from: Option<String>,
+    /// Whether the guest is a cached boot, in which no user has run anything.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_booted: bool,
 }
 
 /// How a guest's present generation began.

@@ -71,6 +71,8 @@ pub const FLUSH_VERSION: u32 = 6;
 pub const OWNER_VERSION: u32 = 6;
 /// Where the agent's program is in every guest.
 pub const GUEST_PROGRAM: &str = "/run/ramet/bin/ramet-guest";
+/// Exists in a guest whose init has become systemd.
+pub const SYSTEMD_MARK_FILE: &str = "/run/ramet/systemd";
 /// The id of the command that runs an image's entry point.
 pub const ENTRYPOINT_ID: &str = "entrypoint";
 /// The vsock port that the agent listens on.

@@ -6,6 +6,10 @@ use crate::size::{MIB, Size};
 pub const MAX_SAVES_AT_ONCE: usize = 4;
 /// A layer goes to the disk in steps of this size, and at most two steps wait in memory.
 pub const WRITE_STEP: Size = Size(8 * MIB);
+/// For this long after a fork, a VM spends memory and a process to make its next one quick.
+pub const NEXT_FORK_SECONDS: u64 = 120;
+/// How many VMMs the daemon keeps ready for the next starts.
+pub const SPARE_VMMS: usize = 2;
 /// The most that a merge of layers may copy into RAM. A larger one is written to the disk.
 pub const MAX_MERGE_IN_RAM: Size = Size(32 * MIB);
 /// With less than this free, a disk counts as full: guests' writes wait, and no layer is written.

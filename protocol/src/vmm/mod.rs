@@ -39,7 +39,7 @@ use crate::size::Size;
 pub const CONSOLE_FILE: &str = "console.log";
 /// In a VM's directory: one [`crate::net::Refusal`] a line, oldest first. Absent until the first.
 pub const REFUSALS_FILE: &str = "refusals.log";
-/// In a VM's directory: an [`Exit`] as JSON. Absent while the VM runs, and if its process was killed.
+/// In a VM's directory: an [`End`] as JSON. Absent while the VM runs, and if its process was killed.
 pub const EXIT_FILE: &str = "exit.json";
 /// A runner's cgroup has each of its limits in an extended attribute too, named by this and the limit's
 /// file. Those outlast the controllers, which are turned off for systemd to start the daemon again.
@@ -53,6 +53,11 @@ pub const WRITTEN_BYTES: &str = "block.writtenBytes";
 pub const RAM_LAYER_BYTES: &str = "memory.ramLayerBytes";
 /// A counter: how much memory is in pieces too small to map, and so was copied in.
 pub const COPIED_IN_BYTES: &str = "memory.copiedInBytes";
+/// A counter: how much of the guest's changed memory has been copied for its next fork.
+pub const COPIED_AHEAD_BYTES: &str = "memory.copiedAheadBytes";
+/// A counter: what the guest sent and received in this process before its last reboot, while it had an
+/// [`Allowance`]. The device's own counters start again from zero.
+pub const EARLIER_NETWORK_BYTES: &str = "earlierNetworkBytes";
 
 /// What every guest's kernel command line starts with. A warm reset tells a panic from a reboot,
 /// and no device needs a bounce buffer, which would take 64 MiB in a guest of over 3 GiB. A guest has
@@ -156,6 +161,14 @@ pub struct Allowance {
     pub runner_pid: Option<u32>,
 }
 
+/// The `--socket` and `--dir` of a process that was started with `--spare`: one line on its standard input.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Place {
+    pub socket: PathBuf,
+    pub dir: Option<PathBuf>,
+}
+
 /// The `--socket` and `--dir` of a fork's process. It shares its parent's `--pool`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -239,6 +252,17 @@ pub struct Status {
 pub struct Phase {
     pub name: String,
     pub micros: u64,
+}
+
+/// The content of [`EXIT_FILE`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct End {
+    #[serde(flatten)]
+    pub exit: Exit,
+    /// As [`EARLIER_NETWORK_BYTES`], if the guest ended itself while it had an [`Allowance`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network_bytes: Option<u64>,
 }
 
 /// Why a VM's process ended.

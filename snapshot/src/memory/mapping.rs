@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind::WouldBlock};
 use std::os::fd::AsRawFd;
 use std::ptr;
 
@@ -11,6 +11,10 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use crate::{PAGE_SIZE, Pages};
 
 const HUGE_PAGE_SIZE: usize = 2 << 20;
+/// How many pages a huge one has.
+pub const HUGE_PAGES: u64 = HUGE_PAGE_SIZE as u64 / PAGE_SIZE;
+/// Linux refuses to collapse a page that is in use at that moment.
+const COLLAPSE_TRIES: usize = 3;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
@@ -52,8 +56,8 @@ impl Mapping {
         self.map(pages, file, PRIVATE)
     }
 
-    pub fn map_shared(&self, file: &File) -> io::Result<()> {
-        self.map(self.all(), Some(file), MapFlags::SHARED)
+    pub fn map_shared(&self, pages: Pages, file: &File) -> io::Result<()> {
+        self.map(pages, Some(file), MapFlags::SHARED)
     }
 
     fn map(&self, pages: Pages, file: Option<&File>, flags: MapFlags) -> io::Result<()> {
@@ -77,16 +81,31 @@ impl Mapping {
     /// Backs the whole huge pages among `pages` of a shared file with huge pages now. Unlike a hint,
     /// this works whatever the host's setting for files in RAM, from Linux 6.1 on.
     pub fn fill_huge(&self, pages: Pages) -> io::Result<()> {
-        const COUNT: u64 = HUGE_PAGE_SIZE as u64 / PAGE_SIZE;
-        for huge in Pages::new(pages.start.next_multiple_of(COUNT), pages.end / COUNT * COUNT).split(COUNT) {
+        for huge in pages.split_aligned(HUGE_PAGES).filter(|huge| huge.count() == HUGE_PAGES) {
             // Linux collapses only a range that has a page in it.
-            self.advise(Pages::one(huge.start), Advice::LinuxPopulateWrite)?;
-            // SAFETY: the range is inside the mapping, and its content does not change.
-            if unsafe { libc::madvise(self.address(huge).cast(), HUGE_PAGE_SIZE, libc::MADV_COLLAPSE) } != 0 {
-                return Err(io::Error::last_os_error());
-            }
+            self.advise(Pages::one(huge.start), Advice::LinuxPopulateRead)?;
+            let is_busy =
+                |result: &io::Result<()>| matches!(result, Err(error) if error.kind() == WouldBlock);
+            let done = (0..COLLAPSE_TRIES).map(|_| self.collapse(huge)).find(|result| !is_busy(result));
+            done.unwrap_or(Ok(()))?;
         }
         Ok(())
+    }
+
+    fn collapse(&self, pages: Pages) -> io::Result<()> {
+        // SAFETY: the range is inside the mapping, and its content does not change.
+        match unsafe {
+            libc::madvise(self.address(pages).cast(), pages.bytes() as usize, libc::MADV_COLLAPSE)
+        } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// Copies `pages` from the same place in another mapping.
+    pub fn copy_from(&self, other: &Self, pages: Pages) {
+        // SAFETY: both ranges are that long, and no slice refers to either.
+        unsafe { ptr::copy(other.address(pages), self.address(pages), pages.bytes() as usize) };
     }
 
     /// Copies `pages` to the same place in `file`.
@@ -137,6 +156,13 @@ impl Mapping {
         let address = self.address(Pages::covering(first * PAGE_SIZE, bytes.len() as u64));
         // SAFETY: both ranges are that long, and no slice refers to the mapping.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address, bytes.len()) };
+    }
+
+    /// Whether these bytes are what stands from the start of page `first` on.
+    pub fn holds(&self, first: u64, bytes: &[u8]) -> bool {
+        let address = self.address(Pages::covering(first * PAGE_SIZE, bytes.len() as u64));
+        // SAFETY: both ranges are that long.
+        unsafe { libc::memcmp(address.cast(), bytes.as_ptr().cast(), bytes.len()) == 0 }
     }
 
     /// Whether a page here equals the same page of `other`, or zeros.

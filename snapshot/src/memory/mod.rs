@@ -1,92 +1,105 @@
-//! A VM's memory: a stack, under private pages that take the writes.
+//! A VM's memory: a stack, under a top that takes the writes.
 //!
-//! The rule that all of this keeps: memory equals its stack, except at the pages that were written
-//! or released since the last seal. The caller reports writes through a [`WriteLog`].
+//! The stack's layers are mapped privately, so a write over one makes a private page. Its large holes are
+//! mapped shared from the *top*, a file in RAM, which a fork makes a layer without a copy.
+//!
+//! The rule that all of this keeps: memory equals its stack, except at the pages that were written or
+//! released since the last seal. A written page is private or in the top, so the kernel can list them, and
+//! the [`Guest`]'s log of writes is on only from a seal until the memory [rests](Memory::rest).
 
+mod changes;
+mod copy;
+mod growth;
 mod mapping;
+mod page_map;
 mod plan;
 mod rebase;
 mod seal;
+mod top;
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
+use changes::Changes;
+use copy::Round;
+pub use growth::Growth;
 pub use mapping::Mapping;
+pub use page_map::{Kind, PAGEMAP_SCAN, PageMap};
 use plan::Plan;
-pub use plan::{MAX_MAPPINGS, pages_to_copy_in};
+pub use plan::{Grain, MAX_MAPPINGS, pages_to_copy_in, view};
 pub use rebase::Rebase;
 use rustix::mm::Advice;
-pub use seal::{Captured, Sealed, Sealing};
+pub use seal::{Captured, Destination, Sealed, Sealing};
+use top::Top;
 
 use crate::{Context, Draft, PageSet, Pages, Result, Runs, Stack};
 
-/// Knows which pages were written.
-pub trait WriteLog {
-    /// Adds to `written` every page written since the last call, and logs them afresh. It need not
-    /// know of writes before the first seal.
+/// The most that is held twice to make the next fork quick (1 GiB): once for pages that are copied ahead,
+/// and once for a rebase that waits. The host cannot reclaim it.
+const MAX_SPARE_PAGES: u64 = 1 << 18;
+
+/// Whatever writes to the memory.
+pub trait Guest {
+    /// Starts or stops the log of writes.
+    fn set_logging(&self, on: bool) -> io::Result<()>;
+    /// Adds to `written` every page written since the log was started or last drained.
     fn drain(&self, written: &mut PageSet) -> io::Result<()>;
+    /// Keeps the vCPUs still during `work`.
+    fn while_stopped(&self, work: &mut dyn FnMut());
+    /// Has another thread call [`Handle::help`] soon. No seal waits for that.
+    fn wake_helper(&self);
 }
 
 pub struct Memory {
     shared: Arc<Shared>,
-    backing: Backing,
-    max_mappings: usize,
+    stack: Stack,
+    /// The layer that is mapped under each page. It lags behind `stack` from a seal until the next rebase.
+    mapped: Stack,
+    copied_in: u64,
+    grain: Grain,
+    changes: Changes,
+    page_map: PageMap,
+    is_logged: bool,
+    /// The top once more, whole, for copying into.
+    top_view: Option<Arc<Mapping>>,
+    /// How many pages the last seal copied, until a rebase has freed them.
+    hot_pages: u64,
     /// Set from a rebase's first step to its last. Until then, `mapped` does not name all that is mapped.
     partly_rebased: bool,
 }
 
-enum Backing {
-    /// Since boot: one shared file, which the first seal takes over without a copy.
-    Fresh(Draft),
-    /// `mapped` lags behind `stack` from a seal until the next rebase.
-    Stacked { stack: Stack, mapped: Plan },
-}
-
 struct Shared {
     mapping: Mapping,
-    changes: Mutex<Changes>,
-}
-
-#[derive(Default)]
-struct Changes {
-    /// Whether the mapping is a private one of a stack.
-    private: bool,
-    written: PageSet,
-    /// Pages that are zeros, unless they were written afterwards.
-    released: PageSet,
+    top: Mutex<Top>,
+    /// The copying that a helper can take part in.
+    round: RwLock<Option<Round>>,
 }
 
 impl Shared {
-    fn changes(&self) -> MutexGuard<'_, Changes> {
-        self.changes.lock().unwrap_or_else(PoisonError::into_inner)
+    fn top(&self) -> MutexGuard<'_, Top> {
+        self.top.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Memory {
-    /// Zeros, for a VM that boots.
-    pub fn fresh(draft: Draft, pages: u64) -> Result<Self> {
-        let mapping = Mapping::new(pages).doing("reserve the guest's memory")?;
-        mapping.map_shared(&draft.file).doing("map the guest's memory")?;
-        // Only a hint, which most hosts ignore for a file in RAM.
-        let _ = mapping.advise(mapping.all(), Advice::LinuxHugepage);
-        let shared = Arc::new(Shared { mapping, changes: Mutex::default() });
-        Ok(Self { shared, backing: Backing::Fresh(draft), max_mappings: MAX_MAPPINGS, partly_rebased: false })
-    }
-
-    /// Maps `stack`. It reads pages only if the stack has more than [`MAX_MAPPINGS`] pieces.
-    pub fn on_stack(stack: Stack) -> Result<Self> {
-        Self::with_max_mappings(stack, MAX_MAPPINGS)
-    }
-
-    pub fn with_max_mappings(stack: Stack, max_mappings: usize) -> Result<Self> {
-        let mapping = Mapping::new(stack.all().count()).doing("reserve the guest's memory")?;
-        let mapped = Plan::new(stack.clone(), max_mappings);
-        mapped.apply_to_zeros(&mapping).doing("map the guest's memory")?;
-        let changes = Mutex::new(Changes { private: true, ..Changes::default() });
+    /// Maps `stack`, which is all zeros for a boot, and reads pages only if it has more pieces than `grain`
+    /// allows. `top` is empty and in RAM, and `page_map` is this process's.
+    pub fn new(stack: Stack, top: Draft, page_map: PageMap, grain: Grain) -> Result<Self> {
+        let plan = Plan::new(stack.clone(), grain.max_mappings);
+        let mapping = plan.map().doing("map the guest's memory")?;
+        let holes = top::holes(&stack, grain.chunk_pages);
+        let top = Top::map(top, &holes, &mapping).doing("map the guest's memory")?;
         Ok(Self {
-            shared: Arc::new(Shared { mapping, changes }),
-            backing: Backing::Stacked { stack, mapped },
-            max_mappings,
+            shared: Arc::new(Shared { mapping, top: Mutex::new(top), round: RwLock::default() }),
+            mapped: plan.mapped().with_zeros(&holes),
+            copied_in: plan.copied_pages(),
+            stack,
+            grain,
+            changes: Changes::default(),
+            page_map,
+            is_logged: false,
+            top_view: None,
+            hot_pages: 0,
             partly_rebased: false,
         })
     }
@@ -95,17 +108,13 @@ impl Memory {
         &self.shared.mapping
     }
 
-    /// Whether no seal has happened since boot, so that writes need no log yet.
-    pub fn is_fresh(&self) -> bool {
-        matches!(self.backing, Backing::Fresh(_))
-    }
-
     /// How many mappings show the stack, and how many pages were copied in to keep them few.
     pub fn layout(&self) -> (usize, u64) {
-        match &self.backing {
-            Backing::Fresh(_) => (1, 0),
-            Backing::Stacked { mapped, .. } => (mapped.mappings(), mapped.copied_pages()),
-        }
+        (self.mapped.pieces(self.mapped.all()).count(), self.copied_in)
+    }
+
+    pub fn is_logged(&self) -> bool {
+        self.is_logged
     }
 
     pub fn handle(&self) -> Handle {
@@ -114,18 +123,36 @@ impl Memory {
 
     /// Takes the released pages out of the stack without a seal, and returns them.
     pub fn trim(&mut self) -> Runs {
-        let Backing::Stacked { stack, .. } = &mut self.backing else { return Runs::default() };
-        let released = std::mem::take(&mut self.shared.changes().released).runs().collect();
-        *stack = stack.with_zeros(&released);
+        self.take_in(&PageSet::default(), None);
+        let released = std::mem::take(&mut self.changes.released).runs().collect();
+        self.stack = self.stack.with_zeros(&released);
         released
     }
 
+    /// For when no seal is expected soon. Frees what was copied ahead and, once a rebase has freed what the
+    /// last seal copied, stops the log, under which KVM maps no huge page.
+    pub fn rest(&mut self, guest: &impl Guest) -> Result<()> {
+        self.discard_copies_in_top()?;
+        if self.is_logged && self.hot_pages == 0 {
+            self.is_logged = false;
+            guest.set_logging(false).doing("stop the log of written pages")?;
+        }
+        Ok(())
+    }
+
     /// The first page that differs from the stack. Right after a seal, and before anything writes
-    /// again, there is none unless a write was missing from the log.
+    /// again, there is none unless the seal has missed a write.
     pub fn first_difference(&self) -> Result<Option<u64>> {
-        let Backing::Stacked { stack, .. } = &self.backing else { return Ok(None) };
-        let expected = Self::on_stack(stack.clone())?;
-        Ok((0..stack.all().end).find(|&page| !self.mapping().page_equals(page, Some(expected.mapping()))))
+        let expected = view(&self.stack, self.grain.max_mappings)?;
+        // To read a hole of the top would fill it.
+        let top = self.shared.top();
+        let mut zeros = top.pages.clone();
+        top.data(self.stack.all()).doing("scan the guest's memory")?.iter().for_each(|run| zeros.remove(run));
+        let differs = |page: &u64| match zeros.contains(*page) {
+            true => !expected.page_equals(*page, None),
+            false => !expected.page_equals(*page, Some(self.mapping())),
+        };
+        Ok((0..self.stack.all().end).find(differs))
     }
 }
 
@@ -137,17 +164,27 @@ impl Handle {
         &self.0.mapping
     }
 
-    /// Gives pages that the guest has freed back to the host. Afterwards they are zeros; on an error
-    /// they are as they were. This works beside a seal that is copying, but not inside a pause.
+    /// Gives pages that the guest has freed back to the host. Afterwards they are zeros; on an error some
+    /// are as they were. This works beside a seal that is copying, but not inside a pause.
     pub fn release(&self, pages: Pages) -> io::Result<()> {
-        let mut changes = self.0.changes();
-        if !changes.private {
-            return self.0.mapping.advise(pages, Advice::LinuxRemove);
+        let mut top = self.0.top();
+        for (piece, is_in_top) in top.pages.pieces(pages).collect::<Vec<_>>() {
+            if is_in_top {
+                self.0.mapping.advise(piece, Advice::LinuxRemove)?;
+                top.note_emptied(piece);
+            } else {
+                // MADV_DONTNEED would bring back the layer's bytes, not zeros.
+                self.0.mapping.map_private(piece, None)?;
+            }
+            top.released.insert(piece);
         }
-        // MADV_DONTNEED would bring back the layer's bytes, not zeros.
-        self.0.mapping.map_private(pages, None)?;
-        changes.written.remove(pages);
-        changes.released.insert(pages);
         Ok(())
+    }
+
+    /// Takes part in a seal's copying, if one is under way.
+    pub fn help(&self) {
+        if let Some(round) = &*self.0.round.read().unwrap_or_else(PoisonError::into_inner) {
+            while round.step(&self.0.mapping) {}
+        }
     }
 }

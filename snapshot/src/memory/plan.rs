@@ -2,11 +2,32 @@
 
 use std::io;
 
-use super::mapping::Mapping;
-use crate::{Pages, Runs, Stack};
+use super::mapping::{HUGE_PAGES, Mapping};
+use crate::{Context, Pages, Result, Stack};
 
 /// Well under Linux's default `vm.max_map_count` of 65,530, which freed pages also draw on.
 pub const MAX_MAPPINGS: usize = 4096;
+
+/// How finely a memory may be cut up.
+#[derive(Clone, Copy, Debug)]
+pub struct Grain {
+    pub max_mappings: usize,
+    /// The top is mapped, and becomes a layer, in aligned chunks of this size: a power of two.
+    pub chunk_pages: u64,
+}
+
+impl Grain {
+    /// A chunk is a huge page, or large enough that no guest can cut its top into too many mappings.
+    pub fn of(stack: &Stack) -> Self {
+        let chunk_pages = (stack.all().count() / MAX_MAPPINGS as u64).next_power_of_two().max(HUGE_PAGES);
+        Self { max_mappings: MAX_MAPPINGS, chunk_pages }
+    }
+
+    /// What a seal copies at a time. It lies within one chunk.
+    pub(super) fn region_pages(self) -> u64 {
+        self.chunk_pages.min(HUGE_PAGES)
+    }
+}
 
 /// Pages, and the index of the layer that they come from; `None` is zeros.
 type Piece = (Pages, Option<usize>);
@@ -50,16 +71,18 @@ impl Plan {
         Self { stack, mapped, copied }
     }
 
-    pub fn mappings(&self) -> usize {
-        self.mapped.len()
+    /// The layer that is mapped under each page.
+    pub fn mapped(&self) -> Stack {
+        self.stack.rearranged(self.mapped.iter().copied())
     }
 
     pub fn copied_pages(&self) -> u64 {
         self.copied.iter().map(|(pages, _)| pages.count()).sum()
     }
 
-    /// Lays the whole stack into a mapping that is all zeros.
-    pub fn apply_to_zeros(&self, mapping: &Mapping) -> io::Result<()> {
+    /// Lays the whole stack into a new mapping.
+    pub fn map(&self) -> io::Result<Mapping> {
+        let mapping = Mapping::new(self.stack.all().count())?;
         for stretch in self.mapped.split(|(_, layer)| layer.is_none()).filter(|stretch| !stretch.is_empty()) {
             // The oldest layer shows between most others. One mapping of it under them all nearly
             // halves the system calls.
@@ -70,7 +93,7 @@ impl Plan {
                 mapping.map_private(pages, self.file(layer))?;
             }
         }
-        self.copy_in(mapping, mapping.all())
+        self.copy_in(&mapping, mapping.all()).map(|()| mapping)
     }
 
     /// Makes `pages` of the mapping show the stack, whatever they held.
@@ -80,28 +103,6 @@ impl Plan {
         self.copy_in(mapping, pages)
     }
 
-    /// The pages that `old` maps from somewhere else.
-    pub fn differences(&self, old: &Self) -> Runs {
-        let mut runs = Runs::default();
-        for &(pages, layer) in &self.mapped {
-            for (piece, old_layer) in within(&old.mapped, pages) {
-                let same = match (layer, old_layer) {
-                    (Some(new), Some(was)) => self.stack.layers()[new].is(&old.stack.layers()[was]),
-                    (new, was) => new == was,
-                };
-                if !same {
-                    runs.push(piece);
-                }
-            }
-        }
-        runs
-    }
-
-    /// Whether `stack` still has every layer that this plan holds open.
-    pub fn is_within(&self, stack: &Stack) -> bool {
-        self.stack.layers().iter().all(|held| stack.layers().iter().any(|layer| layer.is(held)))
-    }
-
     fn copy_in(&self, mapping: &Mapping, pages: Pages) -> io::Result<()> {
         within(&self.copied, pages).try_for_each(|(piece, layer)| mapping.load(piece, self.file(layer)))
     }
@@ -109,6 +110,11 @@ impl Plan {
     fn file(&self, layer: Option<usize>) -> Option<&std::fs::File> {
         layer.map(|index| self.stack.layers()[index].file())
     }
+}
+
+/// The content of a stack, for reading.
+pub fn view(stack: &Stack, max_mappings: usize) -> Result<Mapping> {
+    Plan::new(stack.clone(), max_mappings).map().doing("map a stack")
 }
 
 /// How many of its pages a memory on this stack must hold privately, as they are in pieces too small to map.

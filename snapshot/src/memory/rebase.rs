@@ -1,18 +1,17 @@
 //! Moving a running memory onto other layers with the same content.
 //!
-//! This one step frees the private pages that a seal has copied, leaves layers in RAM for their
-//! files on disk, and lets go of layers that were merged.
+//! This one step frees the pages that a seal has copied, leaves layers in RAM for their files on disk, and
+//! lets go of layers that were merged.
 
 use std::collections::VecDeque;
+use std::io;
 
-use super::{Backing, Changes, Mapping, Memory, Plan, WriteLog};
-use crate::{Context, Error, Pages, Result, Stack};
+use super::{Guest, MAX_SPARE_PAGES, Memory, Plan};
+use crate::{Context, PAGE_SIZE, PageSet, Pages, Result, Stack, sparse};
 
-/// The most that one pause remaps (8 MiB), and in how many pieces.
+/// The most that one pause remaps (8 MiB, or else one chunk), and in how many pieces.
 const STEP_PAGES: u64 = 2048;
 const STEP_PIECES: usize = 128;
-/// The most that a rebase which waits may leave private (512 MiB). The host cannot reclaim it.
-const MAX_WAITING_PAGES: u64 = 1 << 17;
 
 /// A rebase under way. It may be given up between steps, at the cost of repeating them later.
 pub struct Rebase {
@@ -22,7 +21,7 @@ pub struct Rebase {
 }
 
 impl Rebase {
-    /// Whether all that it frees is a bounded number of private pages whose copies are on disk.
+    /// Whether what it frees is bounded, and much of that is pages which the guest may well write again.
     pub fn can_wait(&self) -> bool {
         self.can_wait
     }
@@ -31,71 +30,91 @@ impl Rebase {
 impl Memory {
     /// `new` must have the content of the present stack. Seals build on it from now on, and the
     /// returned steps, if any, which a seal or a trim makes void, move the mappings.
-    pub fn begin_rebase(&mut self, new: Stack) -> Result<Option<Rebase>> {
-        let Backing::Stacked { stack, mapped } = &mut self.backing else {
-            return Err(Error::Invalid("memory that was never sealed has no layers to leave".to_owned()));
-        };
-        *stack = new.clone();
-        let on_disk = new.layers().iter().all(|layer| !layer.is_in_ram());
-        let only_private = on_disk && mapped.is_within(&new) && !self.partly_rebased;
-        let plan = Plan::new(new, self.max_mappings);
-        let differences = plan.differences(mapped);
-        if differences.is_empty() {
-            *mapped = plan;
-            return Ok(None);
+    pub fn begin_rebase(&mut self, new: Stack) -> Option<Rebase> {
+        self.stack = new.clone();
+        let is_kept = |held| new.layers().iter().any(|layer| layer.is(held));
+        let dropped: u64 =
+            self.mapped.layers().iter().filter(|held| !is_kept(held)).map(|held| held.pages()).sum();
+        let plan = Plan::new(new, self.grain.max_mappings);
+        let mut differences: PageSet = plan.mapped().differences(&self.mapped).iter().collect();
+        if differences.count() == 0 {
+            self.end_rebase(&plan);
+            return None;
         }
-        let can_wait = only_private && differences.count() <= MAX_WAITING_PAGES;
-        let pending = differences.iter().flat_map(|run| run.split(STEP_PAGES)).collect();
-        Ok(Some(Rebase { plan, pending, can_wait }))
+        // The top is left in whole chunks.
+        let top = self.shared.top();
+        let in_top: Vec<_> = top.pages.runs().flat_map(|run| differences.runs_within(run)).collect();
+        for run in in_top {
+            differences.insert(run.widened(self.grain.chunk_pages).intersect(self.stack.all()));
+        }
+        let can_wait = !self.partly_rebased
+            && dropped <= 2 * self.hot_pages
+            && dropped + differences.count() <= MAX_SPARE_PAGES;
+        let pending = differences.runs().flat_map(|run| run.split_aligned(self.step_pages())).collect();
+        Some(Rebase { plan, pending, can_wait })
     }
 
     /// Remaps a bounded part, and returns what is left to do. Nothing may write to the memory
     /// during this call, and after an error the guest must not run.
-    pub fn continue_rebase(&mut self, mut rebase: Rebase, log: &impl WriteLog) -> Result<Option<Rebase>> {
-        let mut changes = self.shared.changes();
-        log.drain(&mut changes.written).doing("read the log of written pages")?;
-        let mapping = &self.shared.mapping;
-        let (mut pages, mut pieces) = (0, 0);
+    pub fn continue_rebase(&mut self, mut rebase: Rebase, guest: &impl Guest) -> Result<Option<Rebase>> {
+        let mut pages = 0;
+        let count = rebase.pending.iter().take(STEP_PIECES).take_while(|piece| {
+            let has_room = pages < STEP_PAGES;
+            pages += piece.count();
+            has_room
+        });
+        let step: Vec<Pages> = rebase.pending.drain(..count.count()).collect();
         self.partly_rebased = true;
-        while pages < STEP_PAGES && pieces < STEP_PIECES {
-            let Some(next) = rebase.pending.pop_front() else {
-                if let Backing::Stacked { mapped, .. } = &mut self.backing {
-                    *mapped = rebase.plan;
-                }
-                self.partly_rebased = false;
-                return Ok(None);
-            };
-            remap(mapping, next, &rebase.plan, &changes)?;
-            pages += next.count();
-            pieces += 1;
+        self.remap(&step, &rebase.plan, guest).doing("remap the guest's memory")?;
+        if rebase.pending.is_empty() {
+            self.end_rebase(&rebase.plan);
+            return Ok(None);
         }
-        Ok(Some(rebase))
+        Ok(Some(Rebase { can_wait: false, ..rebase }))
     }
 
-    /// Frees every private page that has not been written since the last seal, and makes a rebase void. A
-    /// rebase leaves those that a seal found to equal the layer below. Nothing may write to the memory
-    /// during this call, and after an error the guest must not run.
-    pub fn remap_all(&mut self, log: &impl WriteLog) -> Result<()> {
-        let Backing::Stacked { stack, mapped } = &mut self.backing else { return Ok(()) };
-        let mut changes = self.shared.changes();
-        log.drain(&mut changes.written).doing("read the log of written pages")?;
-        *mapped = Plan::new(stack.clone(), self.max_mappings);
-        self.partly_rebased = false;
-        stack
-            .all()
-            .split(STEP_PAGES)
-            .try_for_each(|pages| remap(&self.shared.mapping, pages, mapped, &changes))
+    /// Frees every page that has not been written since the last seal, and makes a rebase void. A rebase
+    /// leaves those that a seal found to equal the layer below. Nothing may write to the memory during this
+    /// call, and after an error the guest must not run.
+    pub fn remap_all(&mut self, guest: &impl Guest) -> Result<()> {
+        let plan = Plan::new(self.stack.clone(), self.grain.max_mappings);
+        let all: Vec<Pages> = self.stack.all().split_aligned(self.step_pages()).collect();
+        self.remap(&all, &plan, guest).doing("remap the guest's memory")?;
+        self.end_rebase(&plan);
+        Ok(())
     }
-}
 
-/// Makes `pages` show the plan, except where they have changed since the last seal.
-fn remap(mapping: &Mapping, pages: Pages, plan: &Plan, changes: &Changes) -> Result<()> {
-    // Released pages are anonymous already, and must stay zeros.
-    for (piece, _) in changes.released.pieces(pages).filter(|(_, released)| !released) {
-        let written: Vec<_> =
-            changes.written.runs_within(piece).map(|run| (run.start, mapping.read(run))).collect();
-        plan.apply(mapping, piece).doing("remap the guest's memory")?;
-        written.iter().for_each(|(first, bytes)| mapping.write(*first, bytes));
+    fn step_pages(&self) -> u64 {
+        STEP_PAGES.next_multiple_of(self.grain.chunk_pages)
     }
-    Ok(())
+
+    fn end_rebase(&mut self, plan: &Plan) {
+        (self.mapped, self.copied_in) = (plan.mapped(), plan.copied_pages());
+        (self.hot_pages, self.partly_rebased) = (0, false);
+    }
+
+    /// Makes `pieces`, which are in order, show the plan, except where they have changed since the last seal.
+    fn remap(&mut self, pieces: &[Pages], plan: &Plan, guest: &impl Guest) -> io::Result<()> {
+        let Some((first, last)) = pieces.first().zip(pieces.last()) else { return Ok(()) };
+        self.look(Pages::new(first.start, last.end), guest, None)?;
+        self.forget_emptied()?;
+        let (mapping, changes) = (&self.shared.mapping, &self.changes);
+        for &pages in pieces {
+            let written: Vec<_> =
+                changes.written.runs_within(pages).map(|run| (run, mapping.read(run))).collect();
+            for (piece, is_released) in changes.released.pieces(pages) {
+                if is_released { mapping.map_private(piece, None) } else { plan.apply(mapping, piece) }?;
+            }
+            self.shared.top().leave(pages)?;
+            for (run, bytes) in &written {
+                for (page, bytes) in (run.start..).zip(bytes.chunks(PAGE_SIZE as usize)) {
+                    // The log keeps a page that was written and then released, which must take no memory again.
+                    if bytes != sparse::ZERO_PAGE || !mapping.holds(page, bytes) {
+                        mapping.write(page, bytes);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
 }

@@ -1,10 +1,29 @@
-//! Opening and locking files without waiting for ever.
+//! Opening, locking and flushing files without waiting longer than need be.
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
+use std::{panic, thread};
+
+pub(super) type Flush<'a> = Box<dyn Fn() -> crate::Result<()> + Sync + 'a>;
+
+/// Each on a thread of its own, so that they share one wait for the disk, and one commit of its journal.
+pub(super) fn at_once(flushes: Vec<Flush>) -> crate::Result<()> {
+    let Some((first, others)) = flushes.split_first() else { return Ok(()) };
+    thread::scope(|scope| {
+        let threads: Vec<_> = others
+            .iter()
+            .map(|flush| (flush, thread::Builder::new().spawn_scoped(scope, move || flush())))
+            .collect();
+        let others = threads.into_iter().map(|(flush, thread)| match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|panicked| panic::resume_unwind(panicked)),
+            Err(_) => flush(),
+        });
+        [first()].into_iter().chain(others).collect()
+    })
+}
 
 /// Does not wait on a pipe or read from a device that is named by mistake.
 pub fn open_regular(path: &Path) -> io::Result<File> {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rustix::fs::{AtFlags, CWD, linkat};
 
-use super::files::{lock_within, open_regular, open_with};
+use super::files::{Flush, at_once, lock_within, open_regular, open_with};
 use super::{LAYER_EXTENSION, Pool, layer_path, manifest_file};
 use crate::disk::{self, Disk};
 use crate::{
@@ -97,7 +97,7 @@ impl Folder {
                 return Err(Error::Invalid(format!("layer {} has more pages than fit in it", record.id)));
             }
             let layer = Layer::from_file(record, self.open_layer(record.id)?)?;
-            layer.note_synced();
+            layer.note_synced_if(true);
             Ok(layer)
         };
         let mut capture = Capture::from_manifest(manifest, &mut open).map_err(|error| self.blame(error))?;
@@ -196,29 +196,43 @@ impl Folder {
     /// Replaces the manifest in one step, once all that it names is durable. The folder must hold
     /// the layers; `top` makes it the record of a running VM.
     pub fn commit(&self, capture: &Capture, top: Option<LayerId>) -> Result<()> {
-        capture.layers().try_for_each(|layer| layer.sync())?;
         let bytes = manifest_file::encode(&Manifest { top, ..capture.manifest() })?;
-        let partial = self.path.join(PARTIAL_MANIFEST);
-        let replace = || -> io::Result<()> {
+        self.written.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        let (partial, manifest) = (self.path.join(PARTIAL_MANIFEST), self.path.join(MANIFEST));
+        let action = format!("write the manifest in {}", self.path.display());
+        let sync = |path: &Path| File::open(path).and_then(|file| file.sync_all()).doing(&action);
+        let unsynced = capture.layers().filter(|layer| !layer.is_synced());
+        let mut flushes: Vec<Flush> = unsynced.map(|layer| Box::new(|| layer.sync()) as Flush).collect();
+        let write = || -> io::Result<()> {
             // The old manifest is worth more than one that names a file which is not here.
             capture
                 .layers()
                 .try_for_each(|layer| fs::metadata(layer_path(&self.path, layer.id())).map(drop))?;
-            let mut file =
-                OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-            file.write_all(&bytes)?;
-            file.sync_all()?;
-            let directory = File::open(&self.path)?;
-            directory.sync_all()?;
-            if self.is_empty() {
-                File::open(self.path.join(".."))?.sync_all()?;
-            }
-            fs::rename(&partial, self.path.join(MANIFEST))?;
-            directory.sync_all()
+            let mut options = OpenOptions::new();
+            options.write(true).create(true).truncate(true).mode(0o600).open(&partial)?.write_all(&bytes)
         };
-        let result = replace().inspect_err(|_| drop(fs::remove_file(&partial)));
-        self.written.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-        result.doing(format_args!("write the manifest in {}", self.path.display()))
+        let is_first = self.is_empty();
+        let committed = write().doing(&action).and_then(|()| {
+            if is_first {
+                // With no old manifest to keep, a power cut may leave this one cut or short of a layer, and so refused.
+                at_once(flushes)?;
+                fs::rename(&partial, &manifest).doing(&action)?;
+                let parent = self.path.join("..");
+                return at_once(
+                    [&manifest, &self.path, &parent].map(|path| Box::new(|| sync(path)) as Flush).into(),
+                );
+            }
+            flushes.extend([&partial, &self.path].map(|path| Box::new(|| sync(path)) as Flush));
+            at_once(flushes)?;
+            fs::rename(&partial, &manifest).doing(&action)?;
+            sync(&self.path)
+        });
+        committed.inspect_err(|_| {
+            [&partial]
+                .into_iter()
+                .chain(is_first.then_some(&manifest))
+                .for_each(|path| drop(fs::remove_file(path)));
+        })
     }
 
     /// Removes the layer files that neither the manifest nor `in_use` names.

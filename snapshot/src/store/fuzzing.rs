@@ -13,7 +13,7 @@ use ramet_protocol::net::Settings;
 
 use super::{Folder, Outline, Staging, layer_path, manifest_file};
 use crate::disk::Disk;
-use crate::memory::Memory;
+use crate::memory;
 use crate::{Capture, Change, Draft, Machine, Manifest, PAGE_SIZE, Pages, Runs, SavedMemory, Stack, cbor};
 
 pub const TARGET: Target = Target { name: "snapshot", run, seeds };
@@ -101,9 +101,9 @@ fn read(capture: &Capture) {
         }
     }
     if let Some(SavedMemory { stack, .. }) = &capture.memory
-        && let Ok(memory) = Memory::with_max_mappings(stack.clone(), 64)
+        && let Ok(memory) = memory::view(stack, 64)
     {
-        assert!(last_pages(stack).into_iter().all(|page| memory.mapping().page_equals(page, None)));
+        assert!(last_pages(stack).into_iter().all(|page| memory.page_equals(page, None)));
     }
 }
 

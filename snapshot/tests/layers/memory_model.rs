@@ -1,20 +1,21 @@
 //! Random steps on a family of memories, checked against plain byte arrays.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use proptest::prelude::*;
-use ramet_snapshot::memory::{Memory, Rebase, WriteLog};
+use ramet_snapshot::memory::{self, Grain, MAX_MAPPINGS, Memory, Rebase};
 use ramet_snapshot::{
-    Change, Draft, Folder, Layer, PAGE_SIZE, PageSet, Pages, Pool, Stack, merge, stored_bytes,
+    Change, Draft, Folder, Layer, PAGE_SIZE, PageSet, Pages, Pool, Stack, allocated_bytes, merge,
+    stored_bytes,
 };
 
-use crate::common::{self, twin};
+use crate::common::{self, Layers};
 
 const PAGES: u64 = 200;
-/// So few that most stacks have pieces copied in.
-const MAX_MAPPINGS: usize = 9;
+/// So few mappings that most stacks have pieces copied in, and chunks of which the last is short.
+const GRAIN: Grain = Grain { max_mappings: 9, chunk_pages: 16 };
 
 #[derive(Clone, Debug)]
 enum Touch {
@@ -29,7 +30,10 @@ enum Step {
     Touch(Touch),
     /// With what the guest does between the rounds of copying, and whether it is into a file.
     Seal(Vec<Touch>, Vec<Touch>, bool),
-    AbandonSeal,
+    /// Whether it was into a file.
+    AbandonSeal(bool),
+    CopyAhead,
+    Rest,
     Fork,
     Snapshot,
     Restore(usize),
@@ -60,7 +64,9 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         10 => touch().prop_map(Step::Touch),
         3 => (touches(), touches(), any::<bool>()).prop_map(|(early, late, to_disk)| Step::Seal(early, late, to_disk)),
-        1 => Just(Step::AbandonSeal),
+        1 => any::<bool>().prop_map(Step::AbandonSeal),
+        2 => Just(Step::CopyAhead),
+        2 => Just(Step::Rest),
         2 => Just(Step::Fork),
         2 => Just(Step::Snapshot),
         1 => any::<usize>().prop_map(Step::Restore),
@@ -77,15 +83,32 @@ fn step() -> impl Strategy<Value = Step> {
 /// A guest: it writes by address, as a real one does while a seal has the memory borrowed.
 struct Guest {
     handle: ramet_snapshot::memory::Handle,
-    log: RefCell<PageSet>,
+    /// Absent while it is off.
+    log: RefCell<Option<PageSet>>,
+    stops: Cell<u32>,
+    /// What it writes each time that the log has been drained.
+    busy_with: Cell<Option<Pages>>,
     model: RefCell<Vec<u8>>,
 }
 
-impl WriteLog for Guest {
-    fn drain(&self, written: &mut PageSet) -> std::io::Result<()> {
-        written.insert_all(&self.log.take());
+impl memory::Guest for Guest {
+    fn set_logging(&self, on: bool) -> std::io::Result<()> {
+        self.log.replace(on.then(PageSet::default));
         Ok(())
     }
+
+    fn drain(&self, written: &mut PageSet) -> std::io::Result<()> {
+        written.insert_all(&self.log.replace(Some(PageSet::default())).expect("KVM has no log to drain"));
+        self.busy_with.get().into_iter().for_each(|pages| self.touch(&Touch::Write(pages, 9)));
+        Ok(())
+    }
+
+    fn while_stopped(&self, work: &mut dyn FnMut()) {
+        self.stops.set(self.stops.get() + 1);
+        work();
+    }
+
+    fn wake_helper(&self) {}
 }
 
 impl Guest {
@@ -97,9 +120,9 @@ impl Guest {
             Touch::Write(pages, byte) => {
                 fill(pages, byte);
                 self.handle.mapping().write(pages.start, &vec![byte; pages.bytes() as usize]);
-                self.log.borrow_mut().insert(pages);
+                self.touch(&Touch::Log(pages));
             }
-            Touch::Log(pages) => self.log.borrow_mut().insert(pages),
+            Touch::Log(pages) => self.log.borrow_mut().iter_mut().for_each(|log| log.insert(pages)),
             Touch::Release(pages) => {
                 fill(pages, 0);
                 self.handle.release(pages).unwrap();
@@ -113,42 +136,62 @@ struct Vm {
     memory: Memory,
     guest: Guest,
     rebase: Option<Rebase>,
-    fresh: Option<Draft>,
-    stack: Stack,
+    layers: Layers,
     folder: Folder,
 }
 
 impl Vm {
-    fn new(folder: Folder, memory: Memory, fresh: Option<Draft>, stack: Stack, model: Vec<u8>) -> Self {
-        let guest = Guest { handle: memory.handle(), log: RefCell::default(), model: model.into() };
-        Self { memory, guest, rebase: None, fresh, stack, folder }
-    }
-
-    fn on_stack(folder: Folder, stack: &Stack, model: Vec<u8>) -> Self {
+    fn on_stack(folder: Folder, stack: &Stack, model: Vec<u8>, grain: Grain) -> Self {
         let stack = stack
             .try_map(&mut |layer| if layer.is_in_ram() { layer.reopen() } else { folder.hold(layer) })
             .unwrap();
-        let memory = Memory::with_max_mappings(stack.clone(), MAX_MAPPINGS).unwrap();
-        assert!(memory.layout().0 <= MAX_MAPPINGS);
-        Self::new(folder, memory, None, stack, model)
+        let (layers, memory) = Layers::start(stack, grain);
+        let (log, stops, busy_with) = Default::default();
+        let guest = Guest { handle: memory.handle(), log, stops, busy_with, model: model.into() };
+        Self { memory, guest, rebase: None, layers, folder }
     }
 
-    fn seal(&mut self, early: &[Touch], late: &[Touch], to_disk: bool) {
+    /// One with real huge pages for chunks.
+    fn large(scratch: &Path, pages: u64) -> Self {
+        let (stack, zeros) = (Stack::zeros(pages), vec![0; (pages * PAGE_SIZE) as usize]);
+        Self::on_stack(Folder::open(scratch).unwrap(), &stack, zeros, Grain::of(&stack))
+    }
+
+    fn write(&self, start: u64, end: u64, byte: u8) {
+        self.guest.touch(&Touch::Write(Pages::new(start, end), byte));
+    }
+
+    /// Returns how many pages it has copied.
+    fn seal(&mut self, early: &[Touch], late: &[Touch], to_disk: bool) -> u64 {
         self.rebase = None;
-        let new = || if to_disk { self.folder.draft(PAGES) } else { Draft::in_ram(PAGES) };
-        let draft = self.fresh.take().unwrap_or_else(|| new().unwrap());
-        let mut sealing = self.memory.begin_seal(Some(twin(&draft)), &self.guest).unwrap();
+        let (next, destination) = self.layers.next(to_disk.then_some(&self.folder));
+        let mut sealing = self.memory.begin_seal(destination, &self.guest).unwrap();
         early.iter().for_each(|touch| self.guest.touch(touch));
         sealing.catch_up(&self.guest).unwrap();
         late.iter().for_each(|touch| self.guest.touch(touch));
-        let change = sealing.capture(&self.guest).unwrap().finish().unwrap().change;
+        self.guest.busy_with.take();
+        let sealed = sealing.capture(&self.guest).unwrap().finish().unwrap();
         assert_eq!(self.memory.first_difference().unwrap(), None);
-        self.stack = self.stack.with_layer(draft.seal(change.data.count()).unwrap(), &change);
+        self.layers.follow(next, &sealed.change);
+        sealed.pages_copied_before_pause + sealed.pages_copied_in_pause
     }
 
     fn begin_rebase(&mut self) {
+        self.rebase = self.memory.begin_rebase(self.layers.stack.clone());
+    }
+
+    fn continue_rebase(&mut self) {
         self.rebase =
-            self.fresh.is_none().then(|| self.memory.begin_rebase(self.stack.clone()).unwrap()).flatten();
+            self.rebase.take().and_then(|rebase| self.memory.continue_rebase(rebase, &self.guest).unwrap());
+    }
+
+    /// To read a hole of the top fills it, so the pages that should be zeros are only read `with_zeros`.
+    fn agrees_with_its_model(&self, with_zeros: bool) -> bool {
+        let model = self.guest.model.borrow();
+        let pages = (0..).zip(model.chunks(PAGE_SIZE as usize));
+        pages
+            .filter(|(_, bytes)| with_zeros || bytes[0] != 0)
+            .all(|(page, bytes)| self.memory.mapping().holds(page, bytes))
     }
 }
 
@@ -164,10 +207,8 @@ impl Family {
     fn of_one(root: &Path) -> Self {
         let (root, pool) = (root.to_owned(), Pool::new(&root.join("pool")));
         let mut family = Self { root, pool, names: 0, vms: Vec::new(), snapshots: Vec::new() };
-        let fresh = Draft::in_ram(PAGES).unwrap();
-        let memory = Memory::fresh(twin(&fresh), PAGES).unwrap();
         let zeros = vec![0; (PAGES * PAGE_SIZE) as usize];
-        let first = Vm::new(family.folder(), memory, Some(fresh), Stack::zeros(PAGES), zeros);
+        let first = Vm::on_stack(family.folder(), &Stack::zeros(PAGES), zeros, GRAIN);
         family.vms.push(first);
         family
     }
@@ -182,21 +223,26 @@ impl Family {
         let vm = &mut self.vms[which];
         match step {
             Step::Touch(touch) => vm.guest.touch(touch),
-            Step::Seal(early, late, to_disk) => vm.seal(early, late, *to_disk),
-            Step::AbandonSeal => {
-                drop(vm.memory.begin_seal(Some(Draft::in_ram(PAGES).unwrap()), &vm.guest).unwrap())
+            Step::Seal(early, late, to_disk) => _ = vm.seal(early, late, *to_disk),
+            Step::AbandonSeal(to_disk) => {
+                let (_, destination) = vm.layers.next(to_disk.then_some(&vm.folder));
+                drop(vm.memory.begin_seal(destination, &vm.guest).unwrap().capture(&vm.guest).unwrap());
             }
+            Step::CopyAhead => _ = vm.memory.copy_ahead(&vm.guest).unwrap(),
+            Step::Rest => vm.memory.rest(&vm.guest).unwrap(),
             Step::Fork => {
                 vm.seal(&[], &[], false);
-                let (stack, model) = (vm.stack.clone(), vm.guest.model.borrow().clone());
-                let child = Vm::on_stack(self.folder(), &stack, model);
+                let (stack, model) = (vm.layers.stack.clone(), vm.guest.model.borrow().clone());
+                let child = Vm::on_stack(self.folder(), &stack, model, GRAIN);
                 self.vms.push(child);
             }
             Step::Snapshot => {
                 vm.seal(&[], &[], true);
-                let held =
-                    vm.folder.hold_all(&common::capture(kernel, None, Some(vm.stack.clone()))).unwrap();
-                vm.stack = held.memory.clone().unwrap().stack;
+                let held = vm
+                    .folder
+                    .hold_all(&common::capture(kernel, None, Some(vm.layers.stack.clone())))
+                    .unwrap();
+                vm.layers.stack = held.memory.clone().unwrap().stack;
                 vm.folder.prune(held.layers().map(|layer| layer.id())).unwrap();
                 vm.begin_rebase();
                 let model = vm.guest.model.borrow().clone();
@@ -208,32 +254,35 @@ impl Family {
                 let (folder, model) = &self.snapshots[index % self.snapshots.len()];
                 folder.verify().unwrap();
                 let (stack, model) = (folder.load().unwrap().memory.unwrap().stack, model.clone());
-                let restored = Vm::on_stack(self.folder(), &stack, model);
+                let restored = Vm::on_stack(self.folder(), &stack, model, GRAIN);
                 self.vms.push(restored);
             }
             Step::Trim => {
-                vm.stack = vm.stack.with_zeros(&vm.memory.trim());
+                vm.layers.stack = vm.layers.stack.with_zeros(&vm.memory.trim());
                 vm.begin_rebase();
             }
             Step::Merge(bits) => {
-                let chosen =
-                    vm.stack.layers().iter().enumerate().filter(|(index, _)| bits >> (index % 8) & 1 == 1);
+                let chosen = vm
+                    .layers
+                    .stack
+                    .layers()
+                    .iter()
+                    .enumerate()
+                    .filter(|(index, _)| bits >> (index % 8) & 1 == 1);
                 let ids: Vec<_> = chosen.map(|(_, layer)| layer.id()).collect();
-                let merged = merge::merge(&vm.stack, &ids, Draft::in_ram(PAGES).unwrap()).unwrap();
+                let merged = merge::merge(&vm.layers.stack, &ids, Draft::in_ram(PAGES).unwrap()).unwrap();
                 // A seal can come between a merge and its use.
                 if bits % 2 == 0 {
                     vm.seal(&[], &[], false);
                 }
-                vm.stack = vm.stack.with_replacement(&ids, merged);
+                vm.layers.stack = vm.layers.stack.with_replacement(&ids, merged);
                 vm.begin_rebase();
             }
-            Step::ContinueRebase => {
-                vm.rebase =
-                    vm.rebase.take().and_then(|rebase| vm.memory.continue_rebase(rebase, &vm.guest).unwrap());
-            }
+            Step::ContinueRebase => vm.continue_rebase(),
             Step::RemapAll(flatten) => {
-                if *flatten && vm.fresh.is_none() {
-                    vm.stack = merge::flatten(&vm.stack, vm.folder.draft(PAGES).unwrap()).unwrap();
+                if *flatten {
+                    vm.layers.stack =
+                        merge::flatten(&vm.layers.stack, vm.folder.draft(PAGES).unwrap()).unwrap();
                     vm.begin_rebase();
                 }
                 vm.rebase = None;
@@ -254,18 +303,83 @@ fn remove(path: &Path) {
 }
 
 #[test]
-fn a_rebase_can_wait_only_if_it_lets_go_of_no_layer_and_all_layers_are_on_disk() {
+fn a_fork_copies_only_what_was_written_over_a_layer_and_not_copied_ahead() {
+    let scratch = common::scratch();
+    let mut vm = Vm::large(scratch.path(), 4096);
+    vm.write(0, 1024, 1);
+    assert_eq!(vm.seal(&[], &[], false), 0, "after a boot");
+    assert!(!vm.memory.is_logged());
+    vm.write(2048, 3072, 2);
+    vm.write(7, 10, 2);
+    assert_eq!(vm.seal(&[], &[], false), 3, "new memory and three old pages");
+
+    vm.write(0, 1024, 3);
+    assert!(!vm.memory.copy_ahead(&vm.guest).unwrap());
+    assert_eq!(vm.memory.copied_ahead(), 1024);
+    vm.write(5, 6, 4);
+    assert_eq!(vm.seal(&[], &[], false), 1, "one page since the copy");
+    assert!(vm.agrees_with_its_model(true));
+}
+
+#[test]
+fn a_memory_at_rest_frees_its_copies_and_stops_its_log_once_it_is_rebased() {
+    let scratch = common::scratch();
+    let mut vm = Vm::large(scratch.path(), 2048);
+    vm.write(0, 1024, 1);
+    vm.seal(&[], &[], false);
+    vm.write(0, 100, 2);
+    vm.seal(&[], &[], false);
+    vm.write(512, 1024, 3);
+    vm.memory.copy_ahead(&vm.guest).unwrap();
+    assert_eq!(allocated_bytes(&vm.layers.top.file), 512 * PAGE_SIZE);
+
+    vm.memory.rest(&vm.guest).unwrap();
+    assert_eq!((allocated_bytes(&vm.layers.top.file), vm.memory.is_logged()), (0, true));
+    vm.begin_rebase();
+    vm.continue_rebase();
+    vm.memory.rest(&vm.guest).unwrap();
+    assert!(!vm.memory.is_logged());
+    vm.write(3, 4, 4);
+    assert_eq!(vm.seal(&[], &[], true), 513);
+}
+
+#[test]
+fn only_a_fork_brakes_a_guest_and_only_one_that_outruns_the_copying() {
+    for (busy_pages, to_disk, is_braked) in [(2048, false, true), (512, false, false), (2048, true, false)] {
+        let scratch = common::scratch();
+        let mut vm = Vm::large(scratch.path(), 2048);
+        vm.write(0, 2048, 1);
+        vm.seal(&[], &[], false);
+        vm.write(0, 2048, 2);
+        vm.guest.busy_with.set(Some(Pages::new(0, busy_pages)));
+        vm.seal(&[], &[], to_disk);
+        assert_eq!(vm.guest.stops.get() > 0, is_braked, "{busy_pages} pages, to disk: {to_disk}");
+    }
+}
+
+#[test]
+fn a_save_does_not_fill_what_the_guest_wrote_and_then_freed() {
+    let scratch = common::scratch();
+    let mut vm = Vm::large(scratch.path(), 2048);
+    vm.seal(&[], &[], true);
+    vm.write(0, 2048, 1);
+    vm.guest.touch(&Touch::Release(Pages::new(512, 2048)));
+    assert_eq!(vm.seal(&[], &[], true), 512);
+    assert_eq!(allocated_bytes(&vm.layers.top.file), 512 * PAGE_SIZE);
+}
+
+#[test]
+fn a_rebase_can_wait_only_if_much_of_what_it_frees_was_just_written() {
     let (scratch, elsewhere) = (common::scratch(), common::scratch());
     let kernel = common::kernel(&Folder::open(elsewhere.path()).unwrap());
     let mut family = Family::of_one(scratch.path());
     let write = |start, end, byte| Step::Touch(Touch::Write(Pages::new(start, end), byte));
     // A folder in RAM stands for a disk here: only a sealed memfd counts as RAM.
     for (what, steps, can_wait) in [
-        ("the first layer leaves RAM", vec![write(0, 100, 1), Step::Snapshot], false),
-        ("a later snapshot", vec![Step::ContinueRebase, write(0, 10, 2), Step::Snapshot], true),
-        ("the next, over a rebase that waited", vec![write(0, 10, 3), Step::Snapshot], true),
-        ("a mapped layer is dead", vec![Step::ContinueRebase, write(0, 10, 4), Step::Snapshot], false),
-        ("a fork", vec![Step::ContinueRebase, write(20, 30, 5), Step::Fork, Step::Trim], false),
+        ("a later fork", vec![write(0, 96, 1), Step::Fork, write(0, 16, 2), Step::Fork, Step::Trim], true),
+        ("a large layer leaves RAM", vec![write(0, 2, 3), Step::Snapshot], false),
+        ("a later snapshot", vec![Step::ContinueRebase, write(32, 48, 4), Step::Snapshot], true),
+        ("the same pages again", vec![Step::ContinueRebase, write(32, 48, 5), Step::Snapshot], true),
     ] {
         steps.iter().for_each(|step| family.take(0, step, &kernel));
         assert_eq!(family.vms[0].rebase.as_ref().map(Rebase::can_wait), Some(can_wait), "{what}");
@@ -273,21 +387,21 @@ fn a_rebase_can_wait_only_if_it_lets_go_of_no_layer_and_all_layers_are_on_disk()
 }
 
 #[test]
-fn a_rebase_of_over_512_mib_cannot_wait() {
-    const LIMIT: u64 = (512 << 20) / PAGE_SIZE;
+fn a_rebase_of_over_1_gib_cannot_wait() {
+    const LIMIT: u64 = (1 << 30) / PAGE_SIZE;
     let scratch = common::scratch();
     let folder = Folder::open(scratch.path()).unwrap();
     for (count, can_wait) in [(LIMIT, true), (LIMIT + 1, false)] {
         let zeros = Stack::zeros(2 * LIMIT);
         let layer = folder.draft(2 * LIMIT).unwrap().seal(count).unwrap();
         let change = Change { data: [Pages::new(0, count)].into_iter().collect(), ..Change::default() };
-        let rebase = Memory::on_stack(zeros.clone()).unwrap().begin_rebase(zeros.with_layer(layer, &change));
-        assert_eq!(rebase.unwrap().unwrap().can_wait(), can_wait);
+        let (_, mut memory) = Layers::start(zeros.clone(), Grain::of(&zeros));
+        assert_eq!(memory.begin_rebase(zeros.with_layer(layer, &change)).unwrap().can_wait(), can_wait);
     }
 }
 
 proptest! {
-    #![proptest_config(common::seeded(60))]
+    #![proptest_config(common::seeded(200))]
 
     #[test]
     fn every_memory_and_snapshot_agrees_with_its_model(steps in prop::collection::vec((any::<usize>(), step()), 1..70)) {
@@ -299,12 +413,12 @@ proptest! {
             // Mostly the first few, so that stacks grow deep.
             family.take(if index % 3 == 0 { *which } else { which % 2 }, step, &kernel);
             for vm in &family.vms {
-                prop_assert!(vm.memory.mapping().read(Pages::new(0, PAGES)) == *vm.guest.model.borrow(), "after step {}", index);
+                prop_assert!(vm.agrees_with_its_model(index % 16 == 15 || index == steps.len() - 1), "after step {}", index);
             }
         }
         for (folder, model) in &family.snapshots {
-            let memory = Memory::on_stack(folder.load().unwrap().memory.unwrap().stack).unwrap();
-            prop_assert!(memory.mapping().read(Pages::new(0, PAGES)) == *model);
+            let memory = memory::view(&folder.load().unwrap().memory.unwrap().stack, MAX_MAPPINGS).unwrap();
+            prop_assert!(memory.read(Pages::new(0, PAGES)) == *model);
         }
 
         family.vms.iter().map(|vm| &vm.folder).chain(family.snapshots.iter().map(|(folder, _)| folder)).for_each(|folder| remove(folder.path()));

@@ -1,22 +1,18 @@
 //! Forking: seal the parent, which runs on, and start each child on the sealed stack.
 
-use std::path::Path;
-use std::process::Stdio;
-
 use ramet_protocol::limits::MAX_FORK_COUNT;
-use ramet_protocol::vmm::{Child, Fork, Forked};
-use ramet_snapshot::{Capture, Context, Manifest};
+use ramet_protocol::vmm::{Fork, Forked, Place};
+use ramet_snapshot::{Capture, Manifest};
 
 use super::client::Client;
 use super::signals::Signals;
-use super::vm::{Purpose, Vm, descriptors};
+use super::spare::Spare;
+use super::vm::{Vm, descriptors};
 use super::{Launcher, Options, network};
-use crate::channel::{Channel, own_program};
+use crate::channel::Channel;
+use crate::orders::Purpose;
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Result, lock};
-
-/// The argument that makes `ramet-vmm` wait for its VM on standard input.
-pub const CHILD_FLAG: &str = "--child";
 
 impl Launcher {
     pub(super) fn fork(&self, request: &Fork, client: Client) -> Result<Forked> {
@@ -50,20 +46,23 @@ impl Launcher {
         // The processes start first, and get ready while the parent is sealed.
         let mut pids = Vec::new();
         for child in &request.children {
-            let (channel, pid) = self.spawn_child(child)?;
-            children.push(channel);
-            pids.push(pid);
+            let process = self.take_child(&mut vm.next_child)?;
+            let _ =
+                process.channel.send(&Place { socket: child.socket.clone(), dir: child.dir.clone() }, &[]);
+            children.push(process.channel);
+            pids.push(process.pid);
         }
         watch.lap("spawn");
 
         let purpose = if request.to_disk { Purpose::Save } else { Purpose::Share };
         let (capture, seal) = vm.seal(&self.home.folder, purpose, &mut watch)?;
         let (mut manifest, files) = (capture.manifest(), descriptors(capture.layers()).collect::<Vec<_>>());
+        let synced: Vec<bool> = capture.layers().map(|layer| layer.is_synced()).collect();
         let allowance = lock(&self.status).network_allowance;
         // A child that has failed and gone cannot be sent to, but has left its reason.
         for (child, network) in children.iter().zip(networks) {
             manifest.machine.network = network;
-            let _ = child.send(&(&manifest, allowance), &files);
+            let _ = child.send(&(&manifest, &synced, allowance), &files);
         }
         for (channel, child) in children.iter().zip(&request.children) {
             channel.answer::<()>().map_err(|error| {
@@ -77,41 +76,32 @@ impl Launcher {
         children.iter().for_each(|child| drop(child.send(&(), &[])));
         children.iter().for_each(|child| drop(child.answer::<()>()));
         watch.lap("resumeChildren");
+        vm.schedule.after_fork();
         lock(&self.status).last_fork = watch.finish();
         Ok(Forked { pids, seal })
-    }
-
-    fn spawn_child(&self, child: &Child) -> Result<(Channel, u32)> {
-        let (channel, input) = Channel::pair()?;
-        let mut command = own_program(input);
-        command.arg(CHILD_FLAG).stdout(Stdio::null());
-        let paths: [(_, Option<&Path>); 4] = [
-            ("--socket", Some(&child.socket)),
-            ("--dir", child.dir.as_deref()),
-            ("--pool", self.home.pool.as_ref().map(|pool| pool.path())),
-            ("--cgroup", self.cgroup.as_ref().map(|cgroup| cgroup.parent())),
-        ];
-        for (flag, path) in paths.into_iter().filter_map(|(flag, path)| Some((flag, path?))) {
-            command.arg(flag).arg(path);
-        }
-        Ok((channel, command.spawn().doing("start a child's process")?.id()))
     }
 }
 
 /// The child's side. Its parent reports its errors.
-pub(super) fn become_child(options: &Options, signals: Signals) -> Result<()> {
-    // It outlives its parent, and its parent's terminal.
-    let _ = rustix::process::setsid();
+pub(super) fn become_child(options: Options, signals: Signals) -> Result<()> {
     let parent = Channel::from_stdin()?;
-    let launcher = match Launcher::new(options) {
+    let spare = Spare::new(options.cgroup.as_deref());
+    let Ok((place, _)) = parent.receive::<Place>() else {
+        spare.into_iter().for_each(Spare::dismiss);
+        return Ok(());
+    };
+    let launcher = match spare.and_then(|spare| Launcher::new(spare, &options.at(place))) {
         Ok(launcher) => launcher,
         Err(error) => return parent.send(&Err::<(), _>(error), &[]),
     };
     let restored = launcher.start(&mut launcher.vm(), true, || {
-        let ((manifest, allowance), mut files) = parent.receive::<(Manifest, Option<u64>)>()?;
+        let ((manifest, synced, allowance), mut files) =
+            parent.receive::<(Manifest, Vec<bool>, Option<u64>)>()?;
         lock(&launcher.status).network_allowance = allowance;
         // On descriptors of its own, the child counts as a holder and hears of write errors itself.
-        launcher.adopt(&Capture::from_manifest(&manifest, &mut |layer| files.take_layer(layer)?.reopen())?)
+        let capture = Capture::from_manifest(&manifest, &mut |layer| files.take_layer(layer)?.reopen())?;
+        capture.layers().zip(synced).for_each(|(layer, is_synced)| layer.note_synced_if(is_synced));
+        launcher.adopt(&capture)
     });
     let wanted = parent.send(&restored, &[]).and(restored).and_then(|()| parent.receive::<()>());
     if wanted.is_err() {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ramet_protocol::unix;
-use ramet_protocol::vmm::{CONSOLE_FILE, EXIT_FILE, Exit, vsock_path};
+use ramet_protocol::vmm::{CONSOLE_FILE, EXIT_FILE, End, vsock_path};
 use ramet_snapshot::{Context, Folder, Pool, lock_within};
 
 use super::{Options, warn};
@@ -75,14 +75,14 @@ impl Home {
         let _ = fs::write(self.folder.path().join(EXIT_DRAFT), " ");
     }
 
-    fn record_exit(&self, exit: &Exit) -> io::Result<()> {
+    fn record_exit(&self, exit: &End) -> io::Result<()> {
         let (draft, json) = (self.folder.path().join(EXIT_DRAFT), serde_json::to_vec(exit)?);
         File::options().write(true).create(true).truncate(false).open(&draft)?.write_all(&json)?;
         fs::rename(draft, self.folder.path().join(EXIT_FILE))
     }
 
     /// Without an `exit` there was no VM, and the directory goes back to what it was.
-    pub fn leave(&self, exit: Option<&Exit>) {
+    pub fn leave(&self, exit: Option<&End>) {
         self.api.iter().chain([&self.vsock]).for_each(Socket::remove);
         if let Some(exit) = exit {
             self.record_exit(exit).doing("record why the VM ended").unwrap_or_else(warn);

@@ -50,11 +50,7 @@ impl Job {
 
 impl Vm {
     pub fn plan_merges(&self, folder: &Folder) -> Result<Vec<Job>> {
-        self.disk
-            .iter()
-            .chain(&self.memory)
-            .filter_map(|stack| Job::plan(stack, folder).transpose())
-            .collect()
+        self.stacks().filter_map(|stack| Job::plan(stack, folder).transpose()).collect()
     }
 
     pub fn apply_merges(&mut self, merged: Vec<Merged>) -> Result<()> {
@@ -62,7 +58,7 @@ impl Vm {
             if !new.is_in_ram() {
                 self.schedule.settle_soon();
             }
-            for stack in self.disk.iter_mut().chain(&mut self.memory) {
+            for stack in self.disk.iter_mut().chain([&mut self.memory]) {
                 *stack = stack.with_replacement(&old, new.clone());
             }
         }
@@ -71,7 +67,7 @@ impl Vm {
 
     /// For seals that come faster than upkeep merges, as along a chain of forks.
     pub fn merge_if_deepest(&mut self, folder: &Folder) -> Result<()> {
-        if self.disk.iter().chain(&self.memory).all(|stack| stack.layers().len() < merge::DEEPEST) {
+        if self.stacks().all(|stack| stack.layers().len() < merge::DEEPEST) {
             return Ok(());
         }
         let merged = self.plan_merges(folder).and_then(|jobs| jobs.into_iter().map(Job::run).collect());
@@ -80,7 +76,7 @@ impl Vm {
 
     /// For memory that a rebase would copy a good part of back in. The caller rebases.
     pub fn flatten_if_scattered(&mut self, folder: &Folder) -> Result<()> {
-        let Some(stack) = &mut self.memory else { return Ok(()) };
+        let stack = &mut self.memory;
         let live: u64 = stack.live_pages().iter().map(|(_, pages)| pages).sum();
         if pages_to_copy_in(stack) > (live / 8).max(MAX_MERGE_IN_RAM.0 / PAGE_SIZE) {
             *stack = merge::flatten(stack, folder.draft(stack.all().count())?)?;
@@ -90,7 +86,7 @@ impl Vm {
 
     /// The layers in RAM that are mostly dead.
     pub fn dead_ram(&self) -> impl Iterator<Item = &Arc<Layer>> {
-        self.memory.iter().flat_map(merge::mostly_dead).filter(|layer| layer.is_in_ram())
+        merge::mostly_dead(&self.memory).filter(|layer| layer.is_in_ram())
     }
 }
 

@@ -19,6 +19,7 @@ mod progress;
 mod refusals;
 mod signals;
 mod snapshot;
+mod spare;
 mod start;
 mod upkeep;
 mod vm;
@@ -30,17 +31,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use ramet_protocol::vmm::{Exit, State, Status};
+use ramet_protocol::vmm::{End, Exit, Place, State, Status};
 use ramet_snapshot::Context;
 
 use crate::{Error, Result, lock};
 use cgroup::Cgroup;
 use client::Client;
 use console::Console;
-pub use fork::CHILD_FLAG;
 use freezer::Freezer;
 use home::Home;
+use process::Runner;
 use progress::Progress;
+pub use spare::CHILD_FLAG;
+use spare::Spare;
 use upkeep::Upkeep;
 use vm::Vm;
 
@@ -56,6 +59,8 @@ pub struct Options {
     pub cgroup: Option<PathBuf>,
     /// Whether a parent's launcher sends the VM on standard input.
     pub child: bool,
+    /// Whether the socket and the directory are named on standard input.
+    pub spare: bool,
 }
 
 struct Launcher {
@@ -65,6 +70,10 @@ struct Launcher {
     upkeep: Upkeep,
     freezer: Freezer,
     progress: Progress,
+    /// Of the runners that have ended, and handed that over.
+    earlier_network_bytes: Mutex<Option<u64>>,
+    /// For the first start.
+    spare_runner: Mutex<Option<Runner>>,
     /// Set once a kill has come, which then is the one to end the process.
     is_killed: AtomicBool,
     /// Requests that change the VM take turns on this lock.
@@ -74,14 +83,30 @@ struct Launcher {
 }
 
 /// Returns only if it cannot start; otherwise the process ends with the VM.
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(mut options: Options) -> Result<()> {
     process::prepare_self();
+    if options.child || options.spare {
+        process::leave_session();
+    }
+    if options.spare {
+        spare::let_go(&mut options).doing("let go of what the process inherited")?;
+    }
     let signals = signals::block()?;
     if options.child {
         return fork::become_child(options, signals);
     }
     let boot = options.config.as_deref().map(config::read).transpose()?;
-    let launcher = Launcher::new(options)?;
+    let spare = Spare::new(options.cgroup.as_deref())?;
+    if options.spare {
+        match spare::read_place() {
+            Ok(Some(place)) => options = options.at(place),
+            none => {
+                spare.dismiss();
+                return none.map(drop);
+            }
+        }
+    }
+    let launcher = Launcher::new(spare, &options)?;
     if let Some(boot) = boot {
         launcher.console.attach_terminal();
         launcher.boot(&boot).inspect_err(|_| launcher.withdraw())?;
@@ -91,6 +116,12 @@ pub fn run(options: &Options) -> Result<()> {
         said.doing("report that the socket is ready").inspect_err(|_| launcher.withdraw())?;
     }
     launcher.serve(signals)
+}
+
+impl Options {
+    fn at(self, place: Place) -> Self {
+        Self { socket: Some(place.socket), dir: place.dir, ..self }
+    }
 }
 
 /// Reports trouble that no request is waiting to hear of. Unlike `eprintln!`, it survives a full disk.
@@ -104,12 +135,19 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
 }
 
 impl Launcher {
-    fn new(options: &Options) -> Result<Arc<Self>> {
-        let upkeep = Upkeep::new()?;
-        let freezer = Freezer::new()?;
-        let cgroup = options.cgroup.as_deref().map(Cgroup::create).transpose()?;
-        let home = Home::claim(options)?;
-        let console = Console::new(home.folder.path()).inspect_err(|_| home.leave(None))?;
+    fn new(spare: Spare, options: &Options) -> Result<Arc<Self>> {
+        let claim = || -> Result<_> {
+            let home = Home::claim(options)?;
+            Ok((Console::new(home.folder.path()).inspect_err(|_| home.leave(None))?, home))
+        };
+        let (console, home) = match claim() {
+            Ok(claimed) => claimed,
+            Err(error) => {
+                spare.dismiss();
+                return Err(error);
+            }
+        };
+        let Spare { upkeep, freezer, runner, cgroup } = spare;
         let path = cgroup.as_ref().map(|cgroup| cgroup.path().to_owned());
         let status = Status { pid: std::process::id(), cgroup: path, ..Status::default() };
         Ok(Arc::new(Self {
@@ -119,6 +157,8 @@ impl Launcher {
             upkeep,
             freezer,
             progress: Progress::default(),
+            earlier_network_bytes: Mutex::default(),
+            spare_runner: Mutex::new(runner),
             is_killed: AtomicBool::new(false),
             vm: Mutex::new(None),
             status: Mutex::new(status),
@@ -192,9 +232,11 @@ impl Launcher {
         if let Some(vm) = vm.take() {
             vm.end(&self.home, exit);
         }
+        lock(&self.spare_runner).take().into_iter().for_each(Runner::end);
         self.console.close();
         self.upkeep.refusals.write(self.home.folder.path());
-        self.home.leave((lock(&self.status).state != State::Empty).then_some(exit));
+        let end = End { exit: exit.clone(), network_bytes: *lock(&self.earlier_network_bytes) };
+        self.home.leave((lock(&self.status).state != State::Empty).then_some(&end));
         self.cgroup.iter().for_each(Cgroup::sweep);
     }
 
@@ -212,6 +254,7 @@ impl Launcher {
     /// Leaves nothing of a VM that is not to be.
     fn withdraw(&self) {
         self.vm().take();
+        lock(&self.spare_runner).take().into_iter().for_each(Runner::end);
         self.console.close();
         self.home.leave(None);
         self.cgroup.iter().for_each(Cgroup::sweep);

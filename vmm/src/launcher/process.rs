@@ -4,18 +4,21 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use ramet_protocol::vmm::Exit;
 use ramet_snapshot::Context;
 use rustix::fs::Mode;
-use rustix::process::{Pid, Resource, Signal, WaitStatus, getrlimit, kill_process, setrlimit};
+use rustix::process::{
+    Pid, Resource, Signal, WaitOptions, WaitStatus, getrlimit, kill_process, setrlimit, waitpid,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::cgroup::Cgroup;
 use crate::channel::{Channel, own_program};
-use crate::orders::Ending;
-use crate::{Result, lock, runner};
+use crate::orders::{Ending, Prepare};
+use crate::{Error, Result, lock, runner};
 
 /// The runner whose answer the holder of the VM's lock is waiting for.
 static AWAITED: Mutex<Option<Pid>> = Mutex::new(None);
@@ -57,19 +60,31 @@ pub fn prepare_self() {
     let _ = setrlimit(Resource::Nofile, files);
 }
 
+/// For a process that outlives its starter, and its starter's terminal.
+pub fn leave_session() {
+    let _ = rustix::process::setsid();
+}
+
 /// Dropping it kills the process. Only the holder of the VM's lock reaps, so the pid is never stale.
 pub struct Runner {
     channel: Channel,
     pid: Pid,
     errors: Option<PipeReader>,
+    /// Has a number if the runner handed its counters over as it ended.
+    output: PipeReader,
     reaped: bool,
 }
 
 impl Runner {
     pub fn spawn(cgroup: Option<&Cgroup>) -> Result<Self> {
+        let kvm = File::options().read(true).write(true).open("/dev/kvm");
+        let kvm = kvm.map_err(|error| {
+            Error::internal(format_args!("cannot open /dev/kvm: {error}; run `ramet doctor`"))
+        })?;
         let (channel, input) = Channel::pair()?;
+        let (last_count, output) = io::pipe().doing("start the VM's process")?;
         let start = || -> io::Result<_> {
-            let ((errors, error_end), output) = (io::pipe()?, File::options().write(true).open("/dev/null")?);
+            let (errors, error_end) = io::pipe()?;
             if let Some(cgroup) = cgroup {
                 let streams = [input.as_fd(), output.as_fd(), error_end.as_fd()];
                 let variable = format!("{}={}", runner::ONE_HEAP.0, runner::ONE_HEAP.1);
@@ -87,9 +102,21 @@ impl Runner {
             Ok((Pid::from_child(&command.spawn()?), errors, error_end, cgroup))
         };
         let (pid, errors, error_end, to_enter) = start().doing("start the VM's process")?;
-        let runner = Self { channel, pid, errors: Some(errors), reaped: false };
+        let runner = Self { channel, pid, errors: Some(errors), output: last_count, reaped: false };
         end_with_launcher(pid, &error_end).doing("start the VM's process")?;
-        to_enter.map_or(Ok(()), |cgroup| cgroup.admit(pid)).map(|()| runner)
+        to_enter.map_or(Ok(()), |cgroup| cgroup.admit(pid))?;
+        runner.channel.send(&Prepare, &[kvm.as_fd()]).map(|()| runner)
+    }
+
+    /// For one that has had no VM yet.
+    pub fn is_waiting(&self) -> bool {
+        !self.reaped && !self.channel.stirs_within(Duration::ZERO)
+    }
+
+    /// Returns once the process is gone.
+    pub fn end(mut self) {
+        self.kill();
+        self.reaped = self.reaped || waitpid(Some(self.pid), WaitOptions::empty()).is_ok();
     }
 
     pub fn pid(&self) -> u32 {
@@ -118,6 +145,11 @@ impl Runner {
         self.reaped |= pid == self.pid;
         (pid == self.pid)
             .then(|| status.exit_status().and_then(Ending::from_status).ok_or_else(|| self.crash(status)))
+    }
+
+    /// For a runner that has been reaped: what its guest sent and received, if that is charged.
+    pub fn last_network_bytes(&self) -> Option<u64> {
+        io::read_to_string((&self.output).take(64)).ok()?.lines().next()?.parse().ok()
     }
 
     fn crash(&mut self, status: WaitStatus) -> Exit {

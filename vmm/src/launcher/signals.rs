@@ -9,8 +9,8 @@ use rustix::process::{WaitOptions, wait};
 use vmm_sys_util::signal::create_sigset;
 
 use super::Launcher;
-use crate::Result;
 use crate::orders::Ending;
+use crate::{Result, lock};
 
 pub struct Signals(libc::sigset_t);
 
@@ -41,7 +41,15 @@ impl Launcher {
             }
             // The launchers of this VM's forks are reaped here too.
             while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-                let exit = match vm.as_mut().and_then(|vm| vm.runner.note_reaped(pid, status)) {
+                lock(&self.spare_runner).iter_mut().for_each(|runner| drop(runner.note_reaped(pid, status)));
+                let ending = vm.as_mut().and_then(|vm| vm.runner.note_reaped(pid, status));
+                if let Some(bytes) =
+                    vm.as_ref().filter(|_| ending.is_some()).and_then(|vm| vm.runner.last_network_bytes())
+                {
+                    let mut earlier = lock(&self.earlier_network_bytes);
+                    *earlier = Some(earlier.unwrap_or(0).saturating_add(bytes));
+                }
+                let exit = match ending {
                     None => continue,
                     Some(_) if self.is_killed.load(Ordering::SeqCst) => continue,
                     Some(Ok(Ending::PoweredOff)) => Exit::PoweredOff,

@@ -6,9 +6,9 @@ use ramet_protocol::vmm::Saved;
 use ramet_snapshot::{Capture, Folder};
 
 use super::client::Client;
-use super::vm::{Purpose, Vm};
+use super::vm::Vm;
 use super::{Launcher, no_vm, warn};
-use crate::orders::Order;
+use crate::orders::{Order, Purpose};
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Result};
 
@@ -91,6 +91,8 @@ fn save(
     // What was written before an error would only keep a full disk full.
     let held = { write }().inspect_err(|_| vm.prune(folder))?;
     // A rebase then moves the VM onto the files, and so frees the layers in RAM.
-    vm.memory = held.memory.map(|saved| saved.stack);
+    if let Some(saved) = held.memory {
+        vm.memory = saved.stack;
+    }
     Ok(Saved { written_bytes: folder.written_bytes() - before, seal })
 }

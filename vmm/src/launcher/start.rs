@@ -1,6 +1,5 @@
 //! Booting a VM and restoring one.
 
-use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +8,7 @@ use ramet_protocol::avic;
 use ramet_protocol::environment::{self, CHECK_SEALS_VARIABLE};
 use ramet_protocol::limits::{MAX_KERNEL_ARGS_BYTES, check_machine};
 use ramet_protocol::size::{MIB, Size};
-use ramet_protocol::vmm::{Boot, Restore, State};
+use ramet_protocol::vmm::{Boot, EARLIER_NETWORK_BYTES, Restore, State};
 use ramet_snapshot::{Capture, Context, Draft, Folder, Layer, Machine, PAGE_SIZE, Stack};
 
 use super::process::Runner;
@@ -18,7 +17,7 @@ use super::vm::{Vm, descriptors};
 use super::{Launcher, disk, network, warn, working_set};
 use crate::orders::{Start, Started};
 use crate::stopwatch::Stopwatch;
-use crate::x86::{boot, kernel};
+use crate::x86::kernel;
 use crate::{Error, Result, lock};
 
 const DEFAULT_MEMORY: Size = Size(512 * MIB);
@@ -72,7 +71,8 @@ impl Launcher {
         }
         let mut watch = Stopwatch::start();
         // First, so that its start overlaps the rest.
-        let runner = Runner::spawn(self.cgroup.as_ref())?;
+        let spare = lock(&self.spare_runner).take().filter(Runner::is_waiting);
+        let runner = spare.map_or_else(|| Runner::spawn(self.cgroup.as_ref()), Ok);
         watch.lap("spawn");
         let started = prepare().and_then(|capture| self.launch(runner, capture, paused, &mut watch));
         let vm = started.inspect_err(|_| self.home.folder.prune([]).unwrap_or_else(warn))?;
@@ -91,22 +91,28 @@ impl Launcher {
         status.network_allowance = status.network_allowance.and(Some(0));
         // After a reboot, these would pass for the new runner's.
         status.counters.retain(|name, _| !name.starts_with("net."));
+        status
+            .counters
+            .extend(lock(&self.earlier_network_bytes).map(|bytes| (EARLIER_NETWORK_BYTES.to_owned(), bytes)));
         status.last_start = watch.finish();
         *slot = Some(vm);
         self.upkeep.reschedule();
         Ok(())
     }
 
-    fn launch(&self, runner: Runner, capture: Capture, paused: bool, watch: &mut Stopwatch) -> Result<Vm> {
+    fn launch(
+        &self,
+        runner: Result<Runner>,
+        capture: Capture,
+        paused: bool,
+        watch: &mut Stopwatch,
+    ) -> Result<Vm> {
         check_limits(&capture)?;
         self.cgroup.iter().try_for_each(|cgroup| cgroup.limit(&capture.machine))?;
-        let kvm = File::options().read(true).write(true).open("/dev/kvm");
-        let kvm = kvm.map_err(|error| {
-            Error::internal(format_args!("cannot open /dev/kvm: {error}; run `ramet doctor`"))
-        })?;
+        // Only now, since a fault in the request says more.
+        let runner = runner?;
         let top = capture.disk.as_ref().map(|disk| self.home.folder.top(disk.all().count())).transpose()?;
-        let fresh_memory =
-            capture.memory.is_none().then(|| Draft::in_ram(capture.machine.memory_pages)).transpose()?;
+        let memory_top = Draft::in_ram(capture.machine.memory_pages)?;
         let (wiring, tap) =
             (network::wiring(&capture.machine.network)?, network::open_tap(&capture.machine.network)?);
         watch.lap("openLayers");
@@ -114,7 +120,7 @@ impl Launcher {
         let order = Start {
             manifest: capture.manifest(),
             top: top.as_ref().map(|top| top.id),
-            fresh_memory: fresh_memory.as_ref().map(|memory| memory.id),
+            memory_top: memory_top.id,
             wiring,
             has_allowance: lock(&self.status).network_allowance.is_some(),
             paused,
@@ -123,14 +129,13 @@ impl Launcher {
             may_pre_fault: capture.memory.is_some() && avic::may_pre_fault(),
         };
         let fixed = [
-            kvm.as_fd(),
             self.console.guest_end(),
             self.home.vsock.listener.as_fd(),
             self.upkeep.attention(),
             self.freezer.runners_end(),
             tap.as_ref().map_or(self.upkeep.refusals.runners_end(), AsFd::as_fd),
         ];
-        let drafts = top.iter().chain(&fresh_memory).map(|draft| draft.file.as_fd());
+        let drafts = top.iter().chain([&memory_top]).map(|draft| draft.file.as_fd());
         let files: Vec<_> = fixed.into_iter().chain(descriptors(capture.layers())).chain(drafts).collect();
         let started: Started = runner.ask(&order, &files)?;
         watch.lap_around("handOver", started.phases);
@@ -142,16 +147,16 @@ impl Launcher {
         Ok(Vm {
             runner,
             cgroup: self.cgroup.clone(),
+            memory: memory.unwrap_or_else(|| Stack::zeros(capture.machine.memory_pages)),
             machine: capture.machine,
             disk: capture.disk,
             top,
-            memory,
-            fresh_memory,
+            memory_top,
             memory_address: started.memory_address,
-            // Until a resume has shown better.
-            working_set: working_set.unwrap_or_else(|| [boot::KERNEL_IMAGE].into_iter().collect()),
+            working_set: working_set.unwrap_or_default(),
             paused,
             merging: Vec::new(),
+            next_child: None,
             settle_lacks_space: false,
             schedule,
         })

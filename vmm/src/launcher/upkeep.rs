@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ramet_protocol::limits::NEXT_FORK_SECONDS;
 use ramet_snapshot::{Context, Runs};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
@@ -20,6 +21,8 @@ const SETTLE_DELAY: Duration = Duration::from_millis(200);
 const TIDY_DELAY: Duration = Duration::from_secs(2);
 /// For what failed, or waits for another VM.
 const RETRY_DELAY: Duration = Duration::from_secs(3);
+/// The next fork's process is started once the last fork has had time for its first command.
+const NEXT_CHILD_DELAY: Duration = Duration::from_millis(400);
 /// What a guest touches this soon after a resume is its working set.
 const WORKING_SET_TIME: Duration = Duration::from_secs(30);
 
@@ -33,6 +36,8 @@ pub struct Schedule {
     tidying: bool,
     /// Set while RAM would be freed if only the other VMs that use a layer let go of it.
     recheck: Option<Instant>,
+    start_child: Option<Instant>,
+    dismiss_child: Option<Instant>,
 }
 
 impl Schedule {
@@ -50,6 +55,11 @@ impl Schedule {
         self.tidy = after(TIDY_DELAY);
     }
 
+    pub fn after_fork(&mut self) {
+        self.start_child = after(NEXT_CHILD_DELAY);
+        self.dismiss_child = after(Duration::from_secs(NEXT_FORK_SECONDS));
+    }
+
     pub fn settle_soon(&mut self) {
         self.settle = self.settle.or(after(SETTLE_DELAY));
     }
@@ -59,7 +69,8 @@ impl Schedule {
     }
 
     fn next(&self) -> Option<Instant> {
-        [self.settle, self.working_set, self.recheck, self.tidy.filter(|_| !self.tidying)]
+        let tidy = self.tidy.filter(|_| !self.tidying);
+        [self.settle, self.working_set, self.recheck, self.start_child, self.dismiss_child, tidy]
             .into_iter()
             .flatten()
             .min()
@@ -146,6 +157,13 @@ impl Launcher {
         if is_due(vm.schedule.working_set) {
             vm.record_working_set();
         }
+        if is_due(vm.schedule.start_child) {
+            // If it fails, the next fork tries again and says why.
+            (vm.next_child, vm.schedule.start_child) = (self.take_child(&mut vm.next_child).ok(), None);
+        }
+        if is_due(vm.schedule.dismiss_child) {
+            (vm.next_child, vm.schedule.dismiss_child) = (None, None);
+        }
         if is_due(vm.schedule.recheck) {
             vm.schedule_recheck();
             if vm.dead_ram().any(|layer| !layer.has_other_holders()) {
@@ -169,7 +187,7 @@ impl Launcher {
         let folder = &self.home.folder;
         let planned = self.with_same_vm(runner, |vm| {
             let freed: Runs = vm.runner.ask(&Order::Trim, &[])?;
-            vm.memory = vm.memory.as_ref().map(|stack| stack.with_zeros(&freed));
+            vm.memory = vm.memory.with_zeros(&freed);
             let jobs = vm.plan_merges(folder)?;
             vm.merging = jobs.iter().map(Job::id).collect();
             Ok(jobs)

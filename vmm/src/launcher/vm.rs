@@ -11,10 +11,11 @@ use ramet_snapshot::{
 use super::cgroup::Cgroup;
 use super::home::Home;
 use super::process::Runner;
+use super::spare::Child;
 use super::upkeep::Schedule;
 use super::warn;
 use crate::Result;
-use crate::orders::{Counters, Order, Sealed};
+use crate::orders::{Counters, Order, Purpose, Sealed};
 use crate::stopwatch::Stopwatch;
 
 pub struct Vm {
@@ -24,28 +25,18 @@ pub struct Vm {
     pub disk: Option<Stack>,
     /// Present with the disk.
     pub top: Option<Draft>,
-    /// Absent until the first seal since boot, and `fresh_memory` present instead.
-    pub memory: Option<Stack>,
-    pub fresh_memory: Option<Draft>,
+    pub memory: Stack,
+    pub memory_top: Draft,
     pub memory_address: u64,
     pub working_set: Runs,
     pub paused: bool,
     /// Files that a merge is writing.
     pub merging: Vec<LayerId>,
+    /// Started ahead, for a VM that has forked.
+    pub next_child: Option<Child>,
     pub schedule: Schedule,
     /// Whether a full disk keeps the manifest, and so the guest's flushes, waiting.
     pub settle_lacks_space: bool,
-}
-
-/// What a seal is for, which decides where the changed memory goes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    /// Into RAM, which is quickest.
-    Share,
-    /// Straight into a file, which takes next to no memory.
-    Save,
-    /// The same, and the guest stays paused.
-    Suspend,
 }
 
 pub fn descriptors<'a>(
@@ -85,26 +76,25 @@ impl Vm {
     ) -> Result<(Capture, SealReport)> {
         self.merge_if_deepest(folder)?;
         self.cgroup.iter().try_for_each(|cgroup| cgroup.limit_memory(&self.machine))?;
-        let draft =
-            |pages| if purpose == Purpose::Share { Draft::in_ram(pages) } else { folder.draft(pages) };
-        let layer = self.memory.as_ref().map(|stack| draft(stack.all().count())).transpose()?;
+        let pages = self.machine.memory_pages;
+        let mut layer = if purpose == Purpose::Share { Draft::in_ram(pages) } else { folder.draft(pages) }?;
         let next_top = self.disk.as_ref().map(|stack| folder.top(stack.all().count())).transpose()?;
 
-        let id = |draft: &Option<Draft>| draft.as_ref().map(|draft| draft.id);
-        let order =
-            Order::Seal { memory: id(&layer), top: id(&next_top), stay_paused: purpose == Purpose::Suspend };
-        let files: Vec<_> = layer.iter().chain(&next_top).map(|draft| draft.file.as_fd()).collect();
+        let order = Order::Seal { memory: layer.id, top: next_top.as_ref().map(|top| top.id), purpose };
+        let files: Vec<_> = [&layer].into_iter().chain(&next_top).map(|draft| draft.file.as_fd()).collect();
         self.schedule.after_seal();
         let sealed: Sealed = self.runner.ask(&order, &files)?;
-        if let Some(layer) = layer.as_ref().filter(|_| purpose != Purpose::Share) {
+        if purpose == Purpose::Share {
+            std::mem::swap(&mut layer, &mut self.memory_top);
+        } else {
             folder.count_written(&layer.file);
         }
 
-        let memory = self.follow(&sealed, layer, next_top).inspect_err(|_| self.abandon())?;
+        self.follow(&sealed, layer, next_top).inspect_err(|_| self.abandon())?;
         watch.lap_around("prepare", sealed.phases);
 
         let saved = SavedMemory {
-            stack: memory,
+            stack: self.memory.clone(),
             state: sealed.state,
             working_set: self.working_set.clone(),
             untrusted: false,
@@ -112,14 +102,11 @@ impl Vm {
         Ok((Capture { memory: Some(saved), ..self.without_memory() }, sealed.report))
     }
 
-    /// Does to these stacks what the runner did to its own, and returns the memory's.
-    fn follow(&mut self, sealed: &Sealed, layer: Option<Draft>, next_top: Option<Draft>) -> Result<Stack> {
+    /// Does to these stacks what the runner did to its own.
+    fn follow(&mut self, sealed: &Sealed, layer: Draft, next_top: Option<Draft>) -> Result<()> {
         self.follow_disk(&sealed.disk, next_top)?;
-        let mut memory = self.memory.take().unwrap_or_else(|| Stack::zeros(self.machine.memory_pages));
-        if let Some(layer) = layer.or(self.fresh_memory.take()) {
-            memory = stacked(&memory, layer, &sealed.memory)?;
-        }
-        Ok(self.memory.insert(memory).clone())
+        self.memory = stacked(&self.memory, layer, &sealed.memory)?;
+        Ok(())
     }
 
     pub fn follow_disk(&mut self, change: &Change, next_top: Option<Draft>) -> Result<()> {
@@ -155,7 +142,7 @@ impl Vm {
 
     /// Removes the files that this VM no longer needs.
     pub fn prune(&self, folder: &Folder) {
-        let stacked = self.disk.iter().chain(&self.memory).flat_map(Stack::layers);
+        let stacked = self.stacks().flat_map(Stack::layers);
         let layers =
             stacked.chain([&self.machine.kernel]).chain(&self.machine.initrd).map(|layer| layer.id());
         folder
@@ -165,34 +152,29 @@ impl Vm {
 
     /// Moves the runner onto the layers that the stacks now have.
     pub fn rebase(&self) -> Result<()> {
-        let order = Order::Rebase {
-            disk: self.disk.as_ref().map(Stack::record),
-            memory: self.memory.as_ref().map(Stack::record),
-        };
-        let files: Vec<_> =
-            descriptors(self.disk.iter().chain(&self.memory).flat_map(Stack::layers)).collect();
+        let order =
+            Order::Rebase { disk: self.disk.as_ref().map(Stack::record), memory: self.memory.record() };
+        let files: Vec<_> = descriptors(self.stacks().flat_map(Stack::layers)).collect();
         self.runner.ask(&order, &files)
     }
 
     pub fn counters(&self) -> Counters {
         let mut counters: Counters = self.runner.ask(&Order::Count, &[]).unwrap_or_default();
-        for (name, stack) in [("memory", &self.memory), ("disk", &self.disk)] {
-            counters.insert(
-                format!("{name}.layers"),
-                stack.as_ref().map_or(0, |stack| stack.layers().len() as u64),
-            );
-            counters.insert(
-                format!("{name}.extents"),
-                stack.as_ref().map_or(0, |stack| stack.extent_count() as u64),
-            );
+        for (name, stack) in [("memory", Some(&self.memory)), ("disk", self.disk.as_ref())] {
+            counters.insert(format!("{name}.layers"), stack.map_or(0, |stack| stack.layers().len() as u64));
+            counters.insert(format!("{name}.extents"), stack.map_or(0, |stack| stack.extent_count() as u64));
         }
         counters.insert("upkeepPending".to_owned(), self.schedule.is_busy().into());
         *counters.entry(WAITS_FOR_SPACE.to_owned()).or_default() |= u64::from(self.settle_lacks_space);
-        let sealed = self.memory.iter().flat_map(Stack::layers).filter(|layer| layer.is_in_ram());
-        let in_ram =
-            sealed.map(|layer| layer.file()).chain(self.fresh_memory.iter().map(|draft| &draft.file));
+        let sealed = self.memory.layers().iter().filter(|layer| layer.is_in_ram());
+        let in_ram = sealed.map(|layer| layer.file()).chain([&self.memory_top.file]);
         counters.insert(RAM_LAYER_BYTES.to_owned(), in_ram.map(allocated_bytes).sum());
         counters
+    }
+
+    /// The disk's, if there is one, and the memory's.
+    pub fn stacks(&self) -> impl Iterator<Item = &Stack> {
+        self.disk.iter().chain([&self.memory])
     }
 
     pub fn without_memory(&self) -> Capture {

@@ -1,21 +1,20 @@
 //! Recording the pages that a resumed guest touches, and reading them ahead at its next resume.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use ramet_snapshot::{Context, Layer, PAGE_SIZE, Pages, Runs, SavedMemory, Stack};
+use ramet_snapshot::memory::{Kind, PageMap};
+use ramet_snapshot::{Context, Layer, Runs, SavedMemory};
 use rustix::fs::{Advice, fadvise};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 use super::vm::Vm;
 use super::warn;
+use crate::x86::boot::KERNEL_IMAGE;
 
-/// Bits 63 and 62 of a pagemap entry: present, or swapped out (admin-guide/mm/pagemap.rst).
-const TOUCHED: u64 = 0b11 << 62;
 /// Reading over a gap of this size (32 KiB) costs less than a second request.
 const GAP_PAGES: u64 = 8;
 const REQUEST_PAGES: u64 = 256;
@@ -30,40 +29,33 @@ const SAMPLES: usize = 8;
 impl Vm {
     /// Does nothing unless the VM was restored, and this is the first call since.
     pub fn record_working_set(&mut self) {
-        if let (Some(_), Some(stack)) = (self.schedule.working_set.take(), &self.memory) {
-            match touched(self.runner.pid(), self.memory_address, stack).doing("record the working set") {
+        if self.schedule.working_set.take().is_some() {
+            match self.touched().doing("record the working set") {
                 Ok(pages) => self.working_set = pages,
                 Err(error) => warn(error),
             }
         }
     }
-}
 
-/// Looks only where the stack has data, so that the cost does not grow with the memory's size.
-fn touched(pid: u32, address: u64, stack: &Stack) -> io::Result<Runs> {
-    const BATCH_PAGES: u64 = 4096;
-    let pagemap = File::open(format!("/proc/{pid}/pagemap"))?;
-    let data: Runs =
-        stack.pieces(stack.all()).filter(|(_, layer)| layer.is_some()).map(|(pages, _)| pages).collect();
-    let (mut runs, mut buffer) = (Runs::default(), vec![0; BATCH_PAGES as usize * 8]);
-    for batch in data.bridged(GAP_PAGES).iter().flat_map(|run| run.split(BATCH_PAGES)) {
-        let entries = &mut buffer[..batch.count() as usize * 8];
-        pagemap.read_exact_at(entries, (address / PAGE_SIZE + batch.start) * 8)?;
-        for (entry, page) in entries.as_chunks().0.iter().zip(batch.start..) {
-            if u64::from_le_bytes(*entry) & TOUCHED != 0 {
-                runs.push(Pages::one(page));
-            }
-        }
+    /// Looks only where the stack has data, so that the cost does not grow with the memory's size.
+    fn touched(&self) -> io::Result<Runs> {
+        let pieces = self.memory.pieces(self.memory.all());
+        let data: Runs = pieces.filter(|(_, layer)| layer.is_some()).map(|(pages, _)| pages).collect();
+        PageMap::of(self.runner.pid())?.find(Kind::Touched, self.memory_address, &data.bridged(GAP_PAGES))
     }
-    Ok(runs)
 }
 
 /// Starts reading the working set into the page cache, unless it seems to be there.
 pub fn read_ahead(saved: &SavedMemory) {
     let mut reads: Vec<(Arc<Layer>, Runs)> =
         saved.stack.layers().iter().map(|layer| (layer.clone(), Runs::default())).collect();
-    for (piece, layer) in
-        saved.working_set.iter().flat_map(|run| saved.stack.indexed_pieces(run.intersect(saved.stack.all())))
+    // Until a resume has shown better.
+    let guess = saved.working_set.is_empty().then_some(KERNEL_IMAGE);
+    for (piece, layer) in saved
+        .working_set
+        .iter()
+        .chain(guess)
+        .flat_map(|run| saved.stack.indexed_pieces(run.intersect(saved.stack.all())))
     {
         if let Some(index) = layer {
             reads[index].1.push(piece);

@@ -172,10 +172,11 @@ impl Board {
         }
     }
 
-    /// The counters end with this process, so a guest could hide its traffic by rebooting between two
-    /// readings. Where they are charged, this leaves time for one more.
-    pub fn await_last_reading(&self) {
-        if self.net.as_ref().is_some_and(|net| net.with(|net| net.close_if_metered())) {
+    /// The counters end with this process, so a guest could hide its traffic by rebooting between two readings.
+    /// Where they are charged, this hands their sum to the launcher, and leaves time to read the CPU time.
+    pub fn hand_over_counters(&self) {
+        if let Some(bytes) = self.net.as_ref().and_then(|net| net.with(|net| net.close_if_metered())) {
+            let _ = writeln!(std::io::stdout(), "{bytes}");
             // The filter allows a futex, and no sleep. Nothing unparks a vCPU's thread.
             std::thread::park_timeout(Duration::from_millis(2 * BUDGET_LOOK_MILLIS));
         }

@@ -33,6 +33,10 @@ impl Gate {
         Closed(self.clone())
     }
 
+    pub fn is_closed(&self) -> bool {
+        lock(&self.0.0).closers > 0
+    }
+
     fn wait_until(&self, ready: impl Fn(&Counts) -> bool) -> MutexGuard<'_, Counts> {
         self.0.1.wait_while(lock(&self.0.0), |counts| !ready(counts)).unwrap_or_else(PoisonError::into_inner)
     }

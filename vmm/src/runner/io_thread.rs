@@ -13,7 +13,7 @@ pub struct IoThread(Gate);
 impl IoThread {
     /// Starts the thread, held until the returned value is dropped.
     pub fn spawn(
-        spawner: &Spawner,
+        spawner: &mut Spawner,
         role: Role,
         name: &str,
         subscribers: Vec<Subscriber>,

@@ -2,15 +2,16 @@
 
 mod batching;
 mod board;
+mod chores;
 mod confine;
 mod freezer;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod gate;
+mod helper;
 mod io_thread;
 mod network;
 mod ram;
-mod rebasing;
 mod seal;
 mod start;
 mod state;
@@ -25,7 +26,7 @@ use std::io::Write;
 use ramet_snapshot::{Draft, LayerId, Stack, StackRecord};
 
 use crate::channel::{Channel, Descriptors};
-use crate::orders::{Order, Started};
+use crate::orders::{Order, Prepare, Started};
 use crate::{Error, Result};
 pub(crate) use confine::ONE_HEAP;
 use vm::Vm;
@@ -36,18 +37,20 @@ pub const FLAG: &str = "--runner";
 /// Serves the launcher on standard input, until that closes.
 pub fn run() -> Result<()> {
     // First, since the kernel or the saved state that it is sent may be a stranger's.
-    let landlock = confine::confine_process();
+    let confined = confine::confine_process();
     let channel = Channel::from_stdin()?;
+    let Ok((Prepare, descriptors)) = channel.receive() else { return Ok(()) };
+    let ready = confined.and_then(|confined| start::prepare(confined, descriptors));
     let Ok((start, descriptors)) = channel.receive() else { return Ok(()) };
-    let (mut vm, started) = match landlock.and_then(|landlock| start::start(&start, descriptors, landlock)) {
+    let (mut vm, started) = match ready.and_then(|ready| start::start(ready, &start, descriptors)) {
         Ok(started) => started,
         Err(error) => return channel.send(&Err::<Started, _>(error), &[]),
     };
     drop(start);
     let mut result = channel.send(&Ok::<_, Error>(started), &[]);
     while result.is_ok() {
-        if vm.rebase.as_ref().is_some_and(|rebase| !channel.stirs_within(rebase.gap())) {
-            vm.continue_rebase();
+        if vm.chores.gap().is_some_and(|gap| !channel.stirs_within(gap)) {
+            vm.do_chore();
         } else {
             result = channel
                 .receive()
@@ -67,9 +70,9 @@ fn obey(vm: &mut Vm, order: Order, mut descriptors: Descriptors, channel: &Chann
             vm.hold(matches!(order, Order::Pause));
             answer(channel, Ok(()))
         }
-        Order::Seal { memory, top, stay_paused } => {
-            let (memory, top) = (draft(memory, &mut descriptors)?, draft(top, &mut descriptors)?);
-            answer(channel, vm.seal(memory, top, stay_paused))
+        Order::Seal { memory, top, purpose } => {
+            let memory = Draft { id: memory, file: descriptors.take()? };
+            answer(channel, vm.seal(memory, draft(top, &mut descriptors)?, purpose))
         }
         Order::GrowDisk { top, pages } => {
             answer(channel, vm.grow_disk(Draft { id: top, file: descriptors.take()? }, pages))
@@ -80,8 +83,9 @@ fn obey(vm: &mut Vm, order: Order, mut descriptors: Descriptors, channel: &Chann
         }
         Order::Trim => answer(channel, Ok(vm.trim())),
         Order::Rebase { disk, memory } => {
-            let (disk, memory) = (stack(disk, &mut descriptors)?, stack(memory, &mut descriptors)?);
-            answer(channel, vm.rebase(disk, memory))
+            let disk = disk.map(|disk| stack(&disk, &mut descriptors)).transpose()?;
+            vm.rebase(disk, stack(&memory, &mut descriptors)?);
+            answer(channel, Ok(()))
         }
         Order::RemapAll => {
             vm.remap_all();
@@ -104,10 +108,8 @@ fn draft(id: Option<LayerId>, descriptors: &mut Descriptors) -> Result<Option<Dr
     id.map(|id| Ok(Draft { id, file: descriptors.take()? })).transpose()
 }
 
-fn stack(record: Option<StackRecord>, descriptors: &mut Descriptors) -> Result<Option<Stack>> {
-    record
-        .map(|record| Ok(Stack::from_record(&record, &mut |layer| descriptors.take_layer(layer))?))
-        .transpose()
+fn stack(record: &StackRecord, descriptors: &mut Descriptors) -> Result<Stack> {
+    Ok(Stack::from_record(record, &mut |layer| descriptors.take_layer(layer))?)
 }
 
 /// Ends a VM that cannot go on. The launcher reports the reason.

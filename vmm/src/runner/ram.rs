@@ -8,12 +8,14 @@ use std::sync::Arc;
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use ramet_devices::GuestRam;
-use ramet_snapshot::memory::{Memory, WriteLog};
+use ramet_snapshot::memory::{Guest, Memory};
 use ramet_snapshot::{Context, PAGE_SIZE, PageSet, Pages};
 use vm_memory::bitmap::AtomicBitmap;
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestMemoryBackend, GuestRegionMmap};
 
+use super::helper::Helper;
+use super::vcpu::Vcpus;
 use crate::x86::layout;
 use crate::{Error, Result};
 
@@ -26,7 +28,7 @@ pub struct Ram {
 }
 
 impl Ram {
-    /// Gives `memory` to the guest. Its writes are logged unless the memory is fresh.
+    /// Gives `memory` to the guest.
     pub fn attach(vm: Arc<VmFd>, memory: &Memory) -> Result<Self> {
         // KVM and the devices' threads use these addresses until the process ends.
         std::mem::forget(memory.handle());
@@ -51,7 +53,7 @@ impl Ram {
             ));
         }
         let ram = Self { vm, guest: GuestRam::from_regions(regions).map_err(Error::internal)?, slots };
-        if memory.is_fresh() { ram.set_slots(0) } else { ram.start_logging() }?;
+        ram.set_slots(0).doing("give the guest its memory")?;
         Ok(ram)
     }
 
@@ -59,29 +61,43 @@ impl Ram {
         &self.guest
     }
 
-    pub fn start_logging(&self) -> Result<()> {
-        // KVM maps logged memory in small pages, so huge ones would only make each fork larger.
-        // SAFETY: this request takes no pointer.
-        unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) };
-        self.set_slots(KVM_MEM_LOG_DIRTY_PAGES)
-    }
-
-    fn set_slots(&self, flags: u32) -> Result<()> {
+    fn set_slots(&self, flags: u32) -> io::Result<()> {
         for (slot, _) in &self.slots {
             // SAFETY: the slots do not overlap, and their memory is never unmapped.
-            unsafe { self.vm.set_user_memory_region(kvm_userspace_memory_region { flags, ..*slot }) }
-                .doing("give the guest its memory")?;
+            unsafe { self.vm.set_user_memory_region(kvm_userspace_memory_region { flags, ..*slot }) }?;
         }
         Ok(())
     }
 }
 
-impl WriteLog for Ram {
+/// The VM, as its memory sees it.
+pub struct Writers {
+    pub ram: Ram,
+    pub vcpus: Arc<Vcpus>,
+    pub helper: Helper,
+}
+
+impl Guest for Writers {
+    /// The devices' record is always on.
+    fn set_logging(&self, on: bool) -> io::Result<()> {
+        self.ram.set_slots(if on { KVM_MEM_LOG_DIRTY_PAGES } else { 0 })
+    }
+
     fn drain(&self, written: &mut PageSet) -> io::Result<()> {
-        for ((slot, pages), region) in self.slots.iter().zip(self.guest.iter()) {
-            written.insert_bitmap(pages.start, &self.vm.get_dirty_log(slot.slot, slot.memory_size as usize)?);
+        let Ram { vm, guest, slots } = &self.ram;
+        for ((slot, pages), region) in slots.iter().zip(guest.iter()) {
+            written.insert_bitmap(pages.start, &vm.get_dirty_log(slot.slot, slot.memory_size as usize)?);
             written.insert_bitmap(pages.start, &region.get_mmap().bitmap().get_and_reset());
         }
         Ok(())
+    }
+
+    fn while_stopped(&self, work: &mut dyn FnMut()) {
+        let _stopped = self.vcpus.stop();
+        work();
+    }
+
+    fn wake_helper(&self) {
+        self.helper.wake();
     }
 }

@@ -1,33 +1,33 @@
 //! Sealing a running VM: copy, pause, save, resume.
 
 use ramet_protocol::vmm::SealReport;
+use ramet_snapshot::memory::{Captured, Destination};
 use ramet_snapshot::{Change, Context, Draft, PAGE_SIZE, cbor};
 
 use super::die;
 use super::state::VmState;
 use super::vm::Vm;
-use crate::orders::Sealed;
+use crate::orders::{Purpose, Sealed};
 use crate::stopwatch::Stopwatch;
 use crate::x86::chipset;
 use crate::{Error, Result};
 
 impl Vm {
-    /// On an error nothing is sealed, and the VM runs on.
-    pub fn seal(&mut self, layer: Option<Draft>, top: Option<Draft>, stay_paused: bool) -> Result<Sealed> {
+    /// `layer` is as the order says. On an error nothing is sealed, and the VM runs on.
+    pub fn seal(&mut self, layer: Draft, top: Option<Draft>, purpose: Purpose) -> Result<Sealed> {
         let mut watch = Stopwatch::start();
-        self.rebase = None;
-        let first = self.memory.is_fresh();
+        let (is_for_fork, stay_paused) = (purpose == Purpose::Share, purpose == Purpose::Suspend);
+        self.chores.before_seal(is_for_fork);
         // A guest that is not to run again would only make more to copy.
         let early_pause = stay_paused.then(|| self.threads.pause());
-        let mut sealing = self.memory.begin_seal(layer, &self.ram)?;
-        if first {
-            self.ram.start_logging()?;
-        }
+        let destination =
+            if is_for_fork { Destination::Top { next: layer } } else { Destination::File(layer) };
+        let mut sealing = self.memory.begin_seal(destination, &self.writers)?;
         // The disk may be in a long flush, through which the guest goes on writing memory. It stays
         // held until it is sealed, so that it agrees with the memory.
         let _disk = self.threads.disk.hold();
         self.board.with_disk(|disk| disk.check()).transpose().doing("seal the disk")?;
-        sealing.catch_up(&self.ram)?;
+        sealing.catch_up(&self.writers)?;
         let ahead_micros = watch.lap("copyAhead");
 
         let pause = self.threads.pause();
@@ -36,16 +36,18 @@ impl Vm {
         let vcpus = self.threads.vcpus.save(&pause.vcpus, &self.msr_list)?;
         let state = VmState { devices, vcpus, chipset: chipset::save(&self.fd)?, tsc_khz: self.tsc_khz };
         // Memory last, since saving a vCPU can write to it.
-        let captured = match sealing.capture(&self.ram) {
-            Err(error) if first => die(error),
-            captured => captured?,
-        };
-        let pause = (stay_paused || self.check_seals).then_some(pause);
-        let pause_micros = watch.lap("pause");
-        captured.write_back()?;
-
+        let captured = sealing.capture(&self.writers)?;
+        let is_held_on = stay_paused || self.check_seals;
         // The launcher cannot follow a seal that is half done.
-        let memory = captured.finish().unwrap_or_else(|error| die(error));
+        let finish = |captured: Captured| captured.finish().unwrap_or_else(|error| die(error));
+        let (pause, pause_micros, memory) = if captured.needs_pause() {
+            let memory = finish(captured);
+            (is_held_on.then_some(pause), watch.lap("pause"), memory)
+        } else {
+            let (pause, micros) = (is_held_on.then_some(pause), watch.lap("pause"));
+            captured.write_back()?;
+            (pause, micros, finish(captured))
+        };
         let disk = top.and_then(|top| self.board.with_disk(|disk| disk.seal(top)));
         let disk = disk.transpose().unwrap_or_else(|error| die(error)).unwrap_or_default();
         let state = cbor::encode(&state).unwrap_or_else(|error| die(error)).into();

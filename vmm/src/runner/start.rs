@@ -6,19 +6,21 @@ use std::sync::{Arc, OnceLock};
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use ramet_devices::GuestRam;
 use ramet_snapshot::disk::Disk;
-use ramet_snapshot::memory::Memory;
-use ramet_snapshot::{Capture, Context, Machine, cbor};
+use ramet_snapshot::memory::{Grain, Memory};
+use ramet_snapshot::{Capture, Context, Draft, Machine, Stack, cbor};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::board::{Attention, Backends, Board};
-use super::confine::{Role, Spawner};
+use super::chores::Chores;
+use super::confine::{Confined, Role, Spawner};
 use super::freezer::Freezer;
+use super::helper::{self, Helper};
 use super::io_thread::IoThread;
-use super::ram::Ram;
+use super::ram::{Ram, Writers};
 use super::state::{VcpuState, VmState};
-use super::vcpu::{Prepared, Vcpus};
+use super::vcpu::{self, Prepared, Vcpus};
 use super::vm::{Pause, Threads, Vm};
 use super::warm_up::{self, WarmUp};
 use super::{draft, network};
@@ -31,9 +33,32 @@ use crate::{Error, Result};
 const NEEDED: [Cap; 7] =
     [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::ImmediateExit, Cap::AdjustClock, Cap::Xsave, Cap::Xcrs];
 
-pub fn start(order: &Start, mut descriptors: Descriptors, landlock: Option<u32>) -> Result<(Vm, Started)> {
-    let mut watch = Stopwatch::start();
+const DISK_THREAD: &str = "disk";
+const DEVICES_THREAD: &str = "devices";
+
+/// What every VM needs, which is made while the runner has yet to learn of its own.
+pub struct Ready {
+    confined: Confined,
+    kvm: Kvm,
+    fd: Arc<VmFd>,
+    spawner: Spawner,
+}
+
+pub fn prepare(confined: Confined, mut descriptors: Descriptors) -> Result<Ready> {
     let kvm = open_kvm(descriptors.take()?)?;
+    let fd = Arc::new(create_vm(&kvm)?);
+    cpu::turn_counters_off(&fd)?;
+    let mut spawner = Spawner::new()?;
+    spawner.start_ahead(Role::Helper, helper::NAME)?;
+    spawner.start_ahead(Role::Disk, DISK_THREAD)?;
+    spawner.start_ahead(Role::Devices, DEVICES_THREAD)?;
+    spawner.start_ahead(Role::Vcpu, &vcpu::thread_name(0))?;
+    Ok(Ready { confined, kvm, fd, spawner })
+}
+
+pub fn start(ready: Ready, order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started)> {
+    let mut watch = Stopwatch::start();
+    let Ready { confined: Confined { landlock, page_map }, kvm, fd, mut spawner } = ready;
     let (console, vsock) = (descriptors.take()?, descriptors.take()?);
     let attention = Attention(Arc::new(descriptors.take()?));
     let vcpus_to_freeze = Arc::new(OnceLock::new());
@@ -43,9 +68,9 @@ pub fn start(order: &Start, mut descriptors: Descriptors, landlock: Option<u32>)
     let Capture { machine, disk, memory: saved } = capture;
     let disk = disk.zip(draft(order.top, &mut descriptors)?).map(|(stack, top)| Disk::new(stack, top));
     let generation = random()?;
-    let warm_up = saved.as_ref().map(|saved| WarmUp::plan(saved, generation[0].into()));
-    let (memory, state) = match (saved, draft(order.fresh_memory, &mut descriptors)?) {
-        (Some(saved), _) => {
+    let warm_up = saved.as_ref().map(|saved| WarmUp::plan(saved, generation[0].into())).unwrap_or_default();
+    let (stack, state) = match saved {
+        Some(saved) => {
             let state = cbor::decode::<VmState>(&saved.state);
             let mut state = state.map_err(|error| {
                 Error::bad_request(format_args!("its saved state is not usable: {error}"))
@@ -53,22 +78,19 @@ pub fn start(order: &Start, mut descriptors: Descriptors, landlock: Option<u32>)
             if let Some(net) = state.devices.net.as_mut().filter(|_| saved.untrusted) {
                 net.device.link.forget_answers();
             }
-            (Memory::on_stack(saved.stack)?, Some(state))
+            (saved.stack, Some(state))
         }
-        (None, Some(fresh)) => {
-            let memory = Memory::fresh(fresh, machine.memory_pages)?;
-            // Saves most of a boot's page faults. Where it fails, the guest just takes them.
-            let _ = boot::filled_at_boot(machine.memory_pages)
-                .into_iter()
-                .try_for_each(|pages| memory.mapping().fill_huge(pages));
-            (memory, None)
-        }
-        (None, None) => return Err(Error::internal("a VM needs memory")),
+        None => (Stack::zeros(machine.memory_pages), None),
     };
+    let (top, grain) = (Draft { id: order.memory_top, file: descriptors.take()? }, Grain::of(&stack));
+    let memory = Memory::new(stack, top, page_map, grain)?;
+    if state.is_none() {
+        // Saves most of a boot's page faults. Where it fails, the guest just takes them.
+        let filled = boot::filled_at_boot(machine.memory_pages);
+        let _ = filled.into_iter().try_for_each(|pages| memory.mapping().fill_huge(pages));
+    }
     watch.lap("mapMemory");
 
-    let fd = Arc::new(create_vm(&kvm)?);
-    cpu::turn_counters_off(&fd)?;
     // Memory first: later, a change of slots waits for the grace periods that other calls start.
     let ram = Ram::attach(fd.clone(), &memory)?;
     chipset::create(&fd)?;
@@ -105,31 +127,31 @@ pub fn start(order: &Start, mut descriptors: Descriptors, landlock: Option<u32>)
     watch.lap(if state.is_some() { "restoreVcpus" } else { "loadKernel" });
 
     drop(kvm);
-    let spawner = Spawner::new();
-    warm_up.map_or(Ok(()), |warm_up| warm_up.start(&spawner, &memory, spare))?;
-    let (disk, _disk) = IoThread::spawn(&spawner, Role::Disk, "disk", board.disk_subscribers())?;
+    let helper = Helper::spawn(&mut spawner, memory.handle(), |memory| warm_up.run(memory.mapping(), spare))?;
+    let (disk, _disk) = IoThread::spawn(&mut spawner, Role::Disk, DISK_THREAD, board.disk_subscribers())?;
     let mut subscribers = board.other_subscribers();
     subscribers.push(Box::new(freezer));
-    let (devices, _devices) = IoThread::spawn(&spawner, Role::Devices, "devices", subscribers)?;
-    let (vcpus, held_vcpus) = Vcpus::spawn(&spawner, vcpus, &board)?;
+    let (devices, _devices) = IoThread::spawn(&mut spawner, Role::Devices, DEVICES_THREAD, subscribers)?;
+    let (vcpus, held_vcpus) = Vcpus::spawn(&mut spawner, vcpus, &board)?;
     let vcpus = vcpus_to_freeze.get_or_init(|| Arc::new(vcpus)).clone();
     let pause = Pause { vcpus: held_vcpus, _devices, _disk };
     spawner.finish();
     watch.lap("confine");
 
     let memory_address = memory.mapping().address(memory.mapping().all()) as u64;
+    let writers = Writers { ram, vcpus: vcpus.clone(), helper };
     let (threads, held) = (Threads { disk, devices, vcpus }, order.paused.then_some(pause));
     let vm = Vm {
         fd,
         memory,
-        ram,
+        writers,
         board,
         threads,
         msr_list,
         tsc_khz,
         check_seals: order.check_seals,
         held,
-        rebase: None,
+        chores: Chores::default(),
     };
     Ok((vm, Started { memory_address, landlock, phases: watch.finish() }))
 }

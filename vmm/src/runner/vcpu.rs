@@ -17,6 +17,7 @@ use super::gate::{Closed, Gate};
 use super::state::VcpuState;
 use crate::x86::cpu;
 use crate::x86::raw::Raw;
+use crate::x86::stats::{self, Stats};
 use crate::{Result, lock};
 
 /// A vCPU whose registers are set, and the CPU that its guest is shown.
@@ -33,12 +34,21 @@ struct Vcpu {
     cpuid: Vec<kvm_cpuid_entry2>,
     /// While set, `KVM_RUN` only finishes a pending port or MMIO exit, and returns `EINTR`.
     immediate_exit: &'static AtomicU8,
+    stats: Option<Stats>,
     thread: JoinHandle<()>,
+}
+
+pub fn thread_name(id: usize) -> String {
+    format!("vcpu{id}")
 }
 
 impl Vcpus {
     /// Starts the threads, held until the returned value is dropped.
-    pub fn spawn(spawner: &Spawner, prepared: Vec<Prepared>, board: &Arc<Board>) -> Result<(Self, Closed)> {
+    pub fn spawn(
+        spawner: &mut Spawner,
+        prepared: Vec<Prepared>,
+        board: &Arc<Board>,
+    ) -> Result<(Self, Closed)> {
         extern "C" fn only_interrupt(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
         register_signal_handler(SIGRTMIN(), only_interrupt).doing("set the vCPUs' signal up")?;
         let gate = Gate::default();
@@ -48,9 +58,10 @@ impl Vcpus {
             // SAFETY: the byte is in the vCPU's mapped `kvm_run`, which is leaked below, and from here
             // on nothing but the kernel and this atomic touches it.
             let immediate_exit = unsafe { AtomicU8::from_ptr(&raw mut fd.get_kvm_run().immediate_exit) };
+            let stats = Stats::of(&fd);
             let fd = &*Box::leak(Box::new(Mutex::new(fd)));
             let (gate, board) = (gate.clone(), board.clone());
-            let thread = spawner.spawn(Role::Vcpu, &format!("vcpu{id}"), move || {
+            let thread = spawner.spawn(Role::Vcpu, &thread_name(id), move || {
                 loop {
                     let _inside = gate.enter();
                     run_until_interrupted(&mut lock(fd), &board);
@@ -58,7 +69,7 @@ impl Vcpus {
             });
             // Returning the error would open the gate to the vCPUs that have started.
             let thread = thread.unwrap_or_else(|error| die(error));
-            vcpus.push(Vcpu { fd, cpuid, immediate_exit, thread });
+            vcpus.push(Vcpu { fd, cpuid, immediate_exit, stats, thread });
         }
         Ok((Self { gate, vcpus }, held))
     }
@@ -88,6 +99,20 @@ impl Vcpus {
         held
     }
 
+    pub fn are_stopped(&self) -> bool {
+        self.gate.is_closed()
+    }
+
+    /// Those that this host's KVM has, summed over the vCPUs.
+    pub fn counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        let total =
+            |index| self.vcpus.iter().map(|vcpu| vcpu.stats.as_ref()?.read(index)).sum::<Option<u64>>();
+        stats::COUNTERS
+            .into_iter()
+            .enumerate()
+            .filter_map(move |(index, (name, _))| Some((name, total(index)?)))
+    }
+
     pub fn save(&self, _held: &Closed, msr_list: &[u32]) -> Result<Vec<VcpuState>> {
         let save = |vcpu: &Vcpu| {
             Ok(VcpuState {
@@ -108,19 +133,21 @@ fn run_until_interrupted(vcpu: &mut VcpuFd, board: &Board) {
             Ok(VcpuExit::IoIn(port, data)) => board.read_port(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {
                 if let Some(ending) = board.write_port(port, data) {
-                    board.await_last_reading();
+                    board.hand_over_counters();
                     std::process::exit(ending as i32);
                 }
             }
-            Ok(VcpuExit::Shutdown) => {
-                board.await_last_reading();
-                die("the guest's CPU shut down on a triple fault")
-            }
-            Ok(other) => die(format_args!("KVM stopped the guest: {other:?}")),
+            Ok(VcpuExit::Shutdown) => crash(board, "the guest's CPU shut down on a triple fault"),
+            Ok(other) => crash(board, format_args!("KVM stopped the guest: {other:?}")),
             Err(error) if error.errno() == libc::EINTR => return,
             // A vCPU that the guest has just started.
             Err(error) if error.errno() == libc::EAGAIN => {}
-            Err(error) => die(format_args!("KVM cannot run the guest: {error}")),
+            Err(error) => crash(board, format_args!("KVM cannot run the guest: {error}")),
         }
     }
+}
+
+fn crash(board: &Board, reason: impl std::fmt::Display) -> ! {
+    board.hand_over_counters();
+    die(reason)
 }

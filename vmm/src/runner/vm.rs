@@ -3,23 +3,23 @@
 use std::sync::Arc;
 
 use kvm_ioctls::VmFd;
-use ramet_protocol::vmm::COPIED_IN_BYTES;
+use ramet_protocol::vmm::{COPIED_AHEAD_BYTES, COPIED_IN_BYTES};
 use ramet_snapshot::memory::Memory;
 use ramet_snapshot::{PAGE_SIZE, Runs, Stack};
 
 use super::board::Board;
+use super::chores::{Chore, Chores};
+use super::die;
 use super::gate::Closed;
 use super::io_thread::IoThread;
-use super::ram::Ram;
-use super::rebasing::Rebasing;
+use super::ram::Writers;
 use super::vcpu::Vcpus;
-use crate::Result;
 use crate::orders::Counters;
 
 pub struct Vm {
     pub fd: Arc<VmFd>,
     pub memory: Memory,
-    pub ram: Ram,
+    pub writers: Writers,
     pub board: Arc<Board>,
     pub threads: Threads,
     pub msr_list: Vec<u32>,
@@ -27,7 +27,7 @@ pub struct Vm {
     pub check_seals: bool,
     /// The pause that a client asked for.
     pub held: Option<Pause>,
-    pub rebase: Option<Rebasing>,
+    pub chores: Chores,
 }
 
 pub struct Threads {
@@ -56,47 +56,58 @@ impl Vm {
         self.held = paused.then(|| self.threads.pause());
     }
 
+    /// A rebase must follow, since this makes the last one void.
     pub fn trim(&mut self) -> Runs {
         let released = self.memory.trim();
         if !released.is_empty() {
-            self.rebase = None;
+            self.chores.begin_rebase(None);
         }
         released
     }
 
-    /// Moves the disk at once. The memory follows by [`Vm::continue_rebase`].
-    pub fn rebase(&mut self, disk: Option<Stack>, memory: Option<Stack>) -> Result<()> {
+    /// Moves the disk at once. The memory follows by [`Vm::do_chore`].
+    pub fn rebase(&mut self, disk: Option<Stack>, memory: Stack) {
         if let Some(stack) = disk {
             self.board.with_disk(|disk| disk.rebase(stack));
         }
-        let rebase = memory.map(|stack| self.memory.begin_rebase(stack)).transpose()?;
-        self.rebase = rebase.flatten().map(Rebasing::new);
-        Ok(())
+        self.chores.begin_rebase(self.memory.begin_rebase(memory));
     }
 
-    pub fn continue_rebase(&mut self) {
-        if let Some(rebase) = self.rebase.take_if(Rebasing::may_step) {
-            let _pause = self.threads.pause();
-            let rest = self.memory.continue_rebase(rebase.rest, &self.ram);
-            self.rebase = rest.unwrap_or_else(|error| super::die(error)).map(Rebasing::under_way);
+    /// A copy or a rest that fails leaves all as it was, for the next seal to do.
+    pub fn do_chore(&mut self) {
+        match self.chores.next() {
+            Some(Chore::Rebase(rebase)) => {
+                let _pause = self.threads.pause();
+                let rest = self.memory.continue_rebase(rebase, &self.writers);
+                self.chores.after_rebase_step(rest.unwrap_or_else(|error| die(error)));
+            }
+            // It may be frozen because the host is short of memory.
+            Some(Chore::CopyAhead) if !self.threads.vcpus.are_stopped() => {
+                self.chores.after_copy(self.memory.copy_ahead(&self.writers).unwrap_or(false));
+            }
+            Some(Chore::Rest) => drop(self.memory.rest(&self.writers)),
+            Some(Chore::CopyAhead) | None => {}
         }
     }
 
     pub fn remap_all(&mut self) {
         let _pause = self.threads.pause();
-        self.rebase = None;
-        self.memory.remap_all(&self.ram).unwrap_or_else(|error| super::die(error));
+        self.memory.remap_all(&self.writers).unwrap_or_else(|error| die(error));
+        self.chores.begin_rebase(None);
     }
 
     pub fn counters(&self) -> Counters {
         let (mappings, copied) = self.memory.layout();
-        let put_off = self.rebase.as_ref().map(Rebasing::is_put_off);
+        let put_off = self.chores.is_rebase_put_off();
         let own = [
             ("memory.mappings", mappings as u64),
             (COPIED_IN_BYTES, copied * PAGE_SIZE),
+            (COPIED_AHEAD_BYTES, self.memory.copied_ahead() * PAGE_SIZE),
+            ("memory.logged", self.memory.is_logged().into()),
             ("memory.rebasing", (put_off == Some(false)).into()),
             ("memory.rebasePutOff", (put_off == Some(true)).into()),
         ];
+        let own = own.into_iter().chain(self.threads.vcpus.counters());
         self.board.counters().into_iter().chain(own.map(|(name, count)| (name.to_owned(), count))).collect()
     }
 }

@@ -8,13 +8,11 @@ use std::os::fd::AsRawFd;
 
 use kvm_bindings::{KVM_CAP_PRE_FAULT_MEMORY, KVMIO, kvm_pre_fault_memory};
 use kvm_ioctls::{VcpuFd, VmFd};
-use ramet_snapshot::memory::{Mapping, Memory};
+use ramet_snapshot::memory::Mapping;
 use ramet_snapshot::{PAGE_SIZE, Pages, SavedMemory};
 use rustix::mm::Advice;
 use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr};
 
-use super::confine::{Role, Spawner};
-use crate::Result;
 use crate::x86::layout;
 
 const KVM_PRE_FAULT_MEMORY: libc::Ioctl =
@@ -29,6 +27,7 @@ const MAX_WRITTEN_PAGES: u64 = 384;
 const RETESTED_ONE_IN: u64 = 16;
 const STRETCH_PAGES: u64 = 128;
 
+#[derive(Default)]
 pub struct WarmUp {
     written: Vec<Pages>,
     read: Vec<Pages>,
@@ -66,21 +65,16 @@ impl WarmUp {
     }
 
     /// None of this changes a byte, so it needs no pause, and what fails is left to the guest.
-    pub fn start(self, spawner: &Spawner, memory: &Memory, spare: Option<VcpuFd>) -> Result<()> {
-        let handle = memory.handle();
-        let warm = move || {
-            let mapping = handle.mapping();
-            for &pages in &self.written {
-                let _ = mapping.advise(pages, Advice::LinuxPopulateWrite);
+    pub fn run(self, mapping: &Mapping, spare: Option<VcpuFd>) {
+        for &pages in &self.written {
+            let _ = mapping.advise(pages, Advice::LinuxPopulateWrite);
+        }
+        for &pages in self.written.iter().chain(&self.read) {
+            match &spare {
+                Some(vcpu) => pre_fault(vcpu, mapping, pages),
+                None => drop(mapping.advise(pages, Advice::LinuxPopulateRead)),
             }
-            for &pages in self.written.iter().chain(&self.read) {
-                match &spare {
-                    Some(vcpu) => pre_fault(vcpu, mapping, pages),
-                    None => drop(mapping.advise(pages, Advice::LinuxPopulateRead)),
-                }
-            }
-        };
-        spawner.spawn(Role::WarmUp, "warm-up", warm).map(drop)
+        }
     }
 }
 

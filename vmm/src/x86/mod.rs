@@ -10,4 +10,5 @@ pub mod kernel;
 pub mod layout;
 pub mod msr;
 pub mod raw;
+pub mod stats;
 mod withdrawn;

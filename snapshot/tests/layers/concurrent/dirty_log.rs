@@ -25,16 +25,16 @@ impl DirtyLog {
         }
     }
 
-    pub fn start(&self) {
-        self.on.store(true, SeqCst);
-    }
-
-    pub fn is_on(&self) -> bool {
-        self.on.load(SeqCst)
+    /// KVM forgets its marks when it stops.
+    pub fn set_on(&self, on: bool) {
+        self.on.store(on, SeqCst);
+        if !on {
+            self.drain(&mut PageSet::default());
+        }
     }
 
     pub fn mark(&self, pages: Pages) {
-        if self.is_on() {
+        if self.on.load(SeqCst) {
             for page in pages.start..pages.end {
                 self.words[page as usize / 64].fetch_or(1 << (page % 64), SeqCst);
             }

@@ -9,12 +9,12 @@
 //! *cold* pages only a few times in each *phase*. A phase ends at each drain of the log, and whenever
 //! the VMM waits for the guest. One hot run is then left alone, so that any mistake in it lasts.
 
-use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, mpsc};
+use std::{io, thread};
 
-use ramet_snapshot::memory::{Handle, Memory, WriteLog};
+use ramet_snapshot::memory::{self, Growth, Handle, Memory};
 use ramet_snapshot::{PageSet, Pages};
 
 use super::content::{self, Version, ZEROS};
@@ -35,6 +35,7 @@ const STEPS_PER_WAIT: u64 = 24;
 pub struct Guest {
     shared: Arc<Shared>,
     workers: Workers,
+    helper: mpsc::Sender<()>,
 }
 
 struct Shared {
@@ -58,29 +59,33 @@ impl Guest {
             writes: AtomicU64::new(0),
             releases: AtomicU64::new(0),
         });
-        if !memory.is_fresh() {
-            shared.log.start();
-        }
         let mut workers = Workers::default();
         for number in 0..WORKERS {
             let mut worker = Worker::new(shared.clone(), number, random.split());
             workers.spawn(move || worker.step());
         }
-        Self { shared, workers }
+        let (sender, words) = mpsc::channel();
+        let handle = memory.handle();
+        // Like the VMM's, it knows of no pause.
+        thread::spawn(move || {
+            let mut growth = Growth::default();
+            for () in words {
+                handle.help();
+                growth.follow(&handle, true).unwrap();
+            }
+        });
+        Self { shared, workers, helper: sender }
     }
 
     /// Returns once each worker has done some more work. They go on afterwards too.
     pub fn wait_for_work(&self) {
         self.shared.phase.fetch_add(1, Relaxed);
+        self.helper.send(()).unwrap();
         self.workers.wait_for_all(STEPS_PER_WAIT);
     }
 
     pub fn pause(&self) -> Pause<'_> {
         self.workers.pause()
-    }
-
-    pub fn start_logging(&self) {
-        self.shared.log.start();
     }
 
     pub fn versions(&self, _: &Pause) -> Vec<Version> {
@@ -107,7 +112,25 @@ impl Guest {
     }
 }
 
-impl WriteLog for Guest {
+impl memory::Guest for Guest {
+    /// The waits put writes on both sides of the change.
+    fn set_logging(&self, on: bool) -> io::Result<()> {
+        self.wait_for_device();
+        self.shared.log.set_on(on);
+        self.shared.phase.fetch_add(1, Relaxed);
+        self.wait_for_device();
+        Ok(())
+    }
+
+    fn while_stopped(&self, work: &mut dyn FnMut()) {
+        let _pause = self.pause();
+        work();
+    }
+
+    fn wake_helper(&self) {
+        self.helper.send(()).unwrap();
+    }
+
     /// The waits put writes on both sides of the drain in every round of copying, even on one core.
     fn drain(&self, written: &mut PageSet) -> io::Result<()> {
         self.wait_for_device();
@@ -184,8 +207,8 @@ impl Worker {
         }
 
         let page = self.any_run().start;
-        // Until the first seal, reading a hole fills it, and that seal should find holes.
-        if self.shared.log.is_on() || self.shared.version(page) != ZEROS {
+        // Reading a hole of the top fills it, and a seal should find some holes.
+        if self.random.one_in(64) && page % 1024 < 768 || self.shared.version(page) != ZEROS {
             self.shared.check(Pages::one(page));
         }
     }

@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 
-use ramet_snapshot::memory::MAX_MAPPINGS;
+use ramet_snapshot::memory::{Grain, MAX_MAPPINGS};
 
 use super::checkpoint::Checkpoints;
 use super::random::Random;
 use super::vm::{Counts, Place, Vm};
 
 const MAX_RUNNING_VMS: usize = 3;
-/// So few that a fork copies pieces in, and its seals copy the gaps between changes too.
-const FEW_MAPPINGS: usize = 16;
+/// So few mappings that a fork copies pieces in, and its seals copy the gaps between changes too. The chunks are
+/// so small that the workers' releases make holes for its top.
+const FINE: Grain = Grain { max_mappings: 16, chunk_pages: 8 };
+const USUAL: Grain = Grain { max_mappings: MAX_MAPPINGS, chunk_pages: 512 };
 const ALL_STEPS: usize = usize::MAX;
 
 #[derive(Clone, Copy, Debug)]
@@ -25,10 +27,14 @@ enum Operation {
     /// A seal, and only the first step of the rebase after it.
     UnfinishedRebase,
     PageOut,
+    /// Copying ahead, a rebase, and then a seal that relies on those copies.
+    SealAhead,
+    /// A seal that follows a time without a log.
+    SealAfterRest(Place),
 }
 
 /// A lap has each operation, so no seed leaves one out.
-const LAP: [Operation; 11] = [
+const LAP: [Operation; 14] = [
     Operation::Seal(Place::Ram),
     Operation::Seal(Place::File),
     Operation::RetriedSeal,
@@ -40,6 +46,9 @@ const LAP: [Operation; 11] = [
     Operation::Merge(Place::File),
     Operation::UnfinishedRebase,
     Operation::PageOut,
+    Operation::SealAhead,
+    Operation::SealAfterRest(Place::Ram),
+    Operation::SealAfterRest(Place::File),
 ];
 
 struct Family {
@@ -54,7 +63,7 @@ impl Family {
     /// Boots a VM and forks it, which is its first seal. It then moves off the layer that they share.
     fn start(seed: u64, counts: &mut Counts) -> Self {
         let mut random = Random::new(seed);
-        let mut first = Vm::boot(random.split());
+        let mut first = Vm::boot(if seed % 2 == 0 { USUAL } else { FINE }, random.split());
         if seed % 2 == 1 {
             first.abandon_seal();
         }
@@ -101,6 +110,20 @@ impl Family {
                 self.checkpoints.add(vm.seal(Place::Ram, counts));
                 vm.rebase(1, counts);
             }
+            Operation::SealAhead => {
+                vm.copy_ahead();
+                vm.trim();
+                vm.rebase(ALL_STEPS, counts);
+                vm.copy_ahead();
+                self.checkpoints.add(vm.seal(Place::Ram, counts));
+            }
+            Operation::SealAfterRest(place) => {
+                vm.rebase(ALL_STEPS, counts);
+                vm.rest();
+                vm.trim();
+                vm.rebase(ALL_STEPS, counts);
+                self.checkpoints.add(vm.seal(place, counts));
+            }
             Operation::PageOut => self.checkpoints.add(vm.page_out(counts)),
         }
     }
@@ -114,8 +137,8 @@ impl Family {
         let parent = self.vms.last_mut().unwrap();
         self.checkpoints.add(parent.seal(Place::Ram, counts));
         self.forks += 1;
-        let max_mappings = if self.forks.is_multiple_of(2) { FEW_MAPPINGS } else { MAX_MAPPINGS };
-        self.vms.push(Vm::restore(self.checkpoints.newest(), max_mappings, self.random.split()));
+        let grain = if self.forks.is_multiple_of(2) { FINE } else { USUAL };
+        self.vms.push(Vm::restore(self.checkpoints.newest(), grain, self.random.split()));
     }
 
     fn finish(self) {

@@ -5,7 +5,7 @@
 
 use std::thread;
 
-use ramet_snapshot::memory::Memory;
+use ramet_snapshot::memory::{Grain, Memory};
 use ramet_snapshot::{Draft, Folder, Stack, merge};
 use tempfile::TempDir;
 
@@ -13,7 +13,7 @@ use super::checkpoint::Checkpoint;
 use super::content::{self, Version, ZEROS};
 use super::guest::Guest;
 use super::random::Random;
-use crate::common::{self, twin};
+use crate::common::{self, Layers};
 
 /// 16 MiB, which is more than one step of a rebase can remap.
 const PAGES: u64 = 4096;
@@ -46,10 +46,7 @@ pub struct Counts {
 pub struct Vm {
     guest: Guest,
     memory: Memory,
-    /// The file that holds the memory from the boot until the first seal.
-    first_layer: Option<Draft>,
-    /// The launcher's copy of the stack, which it keeps up from what the memory reports.
-    stack: Stack,
+    layers: Layers,
     folder: Folder,
     _directory: TempDir,
     random: Random,
@@ -57,9 +54,8 @@ pub struct Vm {
 
 impl Vm {
     /// Starts with data in three quarters of the memory, and large holes in between.
-    pub fn boot(mut random: Random) -> Self {
-        let draft = Draft::in_ram(PAGES).unwrap();
-        let memory = Memory::fresh(twin(&draft), PAGES).unwrap();
+    pub fn boot(grain: Grain, mut random: Random) -> Self {
+        let (layers, memory) = Layers::start(Stack::zeros(PAGES), grain);
         let versions: Vec<Version> =
             (0..PAGES).map(|page| if page % 1024 < 768 { 1 } else { ZEROS }).collect();
         for (page, &version) in (0..).zip(&versions).filter(|(_, version)| **version != ZEROS) {
@@ -69,8 +65,7 @@ impl Vm {
         Self {
             guest: Guest::start(&memory, &versions, &mut random),
             memory,
-            first_layer: Some(draft),
-            stack: Stack::zeros(PAGES),
+            layers,
             folder: Folder::open(directory.path()).unwrap(),
             _directory: directory,
             random,
@@ -78,27 +73,26 @@ impl Vm {
     }
 
     /// Starts a fork, which shares the layers of `checkpoint`.
-    pub fn restore(checkpoint: &Checkpoint, max_mappings: usize, mut random: Random) -> Self {
+    pub fn restore(checkpoint: &Checkpoint, grain: Grain, mut random: Random) -> Self {
         let directory = common::scratch();
         let folder = Folder::open(directory.path()).unwrap();
         let stack = checkpoint
             .stack
             .try_map(&mut |layer| if layer.is_in_ram() { layer.reopen() } else { folder.hold(layer) })
             .unwrap();
-        let memory = Memory::with_max_mappings(stack.clone(), max_mappings).unwrap();
+        let (layers, memory) = Layers::start(stack, grain);
         let guest = Guest::start(&memory, &checkpoint.versions, &mut random);
-        Self { guest, memory, first_layer: None, stack, folder, _directory: directory, random }
+        Self { guest, memory, layers, folder, _directory: directory, random }
     }
 
-    /// A first seal ignores `place`, since its layer exists already.
     pub fn seal(&mut self, place: Place, counts: &mut Counts) -> Checkpoint {
-        let draft = self.first_layer.take().unwrap_or_else(|| self.draft(place));
+        let (next, destination) = self.layers.next(self.folder_for(place));
         let guest = &self.guest;
         guest.wait_for_work();
         let releases_before = guest.releases();
 
         let writes_before = guest.writes();
-        let mut sealing = self.memory.begin_seal(Some(twin(&draft)), guest).unwrap();
+        let mut sealing = self.memory.begin_seal(destination, guest).unwrap();
         counts.writes_during_copying += guest.writes() - writes_before;
         guest.wait_for_work();
 
@@ -108,31 +102,30 @@ impl Vm {
         guest.wait_for_work();
 
         let pause = guest.pause();
-        // The VMM starts its log a little sooner, but `WriteLog` does not promise that.
-        guest.start_logging();
         let versions = guest.versions(&pause);
         let captured = sealing.capture(guest).unwrap();
-        drop(pause);
-
-        guest.wait_for_work();
+        let pause = captured.needs_pause().then_some(pause);
+        if pause.is_none() {
+            guest.wait_for_work();
+        }
         captured.write_back().unwrap();
         let sealed = captured.finish().unwrap();
-        self.stack = self.stack.with_layer(draft.seal(sealed.change.data.count()).unwrap(), &sealed.change);
+        drop(pause);
+        self.layers.follow(next, &sealed.change);
 
         counts.seals += 1;
         counts.pages_copied_before_pauses += sealed.pages_copied_before_pause;
         counts.pages_copied_in_pauses += sealed.pages_copied_in_pause;
         counts.releases_during_seals += guest.releases() - releases_before;
-        Checkpoint { stack: self.stack.clone(), versions }
+        Checkpoint { stack: self.layers.stack.clone(), versions }
     }
 
     /// Gives up a seal before or after its pause, as the VMM does when the host's disk is full.
     pub fn abandon_seal(&mut self) {
-        // A first seal cannot be given up once it has paused.
-        let reaches_pause = self.random.one_in(2) && !self.memory.is_fresh();
-        let draft = self.draft(Place::File);
+        let (reaches_pause, place) = (self.random.one_in(2), [Place::Ram, Place::File][self.random.index(2)]);
+        let (_, destination) = self.layers.next(self.folder_for(place));
         self.guest.wait_for_work();
-        let sealing = self.memory.begin_seal(Some(draft), &self.guest).unwrap();
+        let sealing = self.memory.begin_seal(destination, &self.guest).unwrap();
         self.guest.wait_for_work();
         if reaches_pause {
             let pause = self.guest.pause();
@@ -144,19 +137,30 @@ impl Vm {
 
     /// Copies the layers that are in RAM to files, as a snapshot does. A rebase should follow.
     pub fn save_layers(&mut self) {
-        self.stack = self.stack.try_map(&mut |layer| self.folder.hold(layer)).unwrap();
+        self.layers.stack = self.layers.stack.try_map(&mut |layer| self.folder.hold(layer)).unwrap();
+    }
+
+    pub fn copy_ahead(&mut self) {
+        self.guest.wait_for_work();
+        self.memory.copy_ahead(&self.guest).unwrap();
+    }
+
+    /// After a whole rebase, this stops the log.
+    pub fn rest(&mut self) {
+        self.memory.rest(&self.guest).unwrap();
+        assert!(!self.memory.is_logged());
     }
 
     /// Takes the released pages out of the stack.
     pub fn trim(&mut self) {
         self.guest.wait_for_work();
-        self.stack = self.stack.with_zeros(&self.memory.trim());
+        self.layers.stack = self.layers.stack.with_zeros(&self.memory.trim());
     }
 
     /// Merges some layers on another thread, and seals meanwhile. A rebase should follow.
     pub fn merge_beside_seal(&mut self, place: Place, counts: &mut Counts) -> Checkpoint {
         let writes_before = self.guest.writes();
-        let stack = self.stack.clone();
+        let stack = self.layers.stack.clone();
         let layers = self.random.layers_of(&stack);
         let draft = self.draft(place);
         let (merged, checkpoint) = thread::scope(|scope| {
@@ -164,7 +168,7 @@ impl Vm {
             let checkpoint = self.seal(Place::Ram, counts);
             (merging.join().unwrap(), checkpoint)
         });
-        self.stack = self.stack.with_replacement(&layers, merged);
+        self.layers.stack = self.layers.stack.with_replacement(&layers, merged);
         counts.merges += 1;
         counts.writes_during_merges += self.guest.writes() - writes_before;
         checkpoint
@@ -174,7 +178,7 @@ impl Vm {
     /// `max_steps`, as the VMM does when the next seal or trim comes before the rebase is done.
     pub fn rebase(&mut self, max_steps: usize, counts: &mut Counts) {
         let writes_before = self.guest.writes();
-        let mut rest = self.memory.begin_rebase(self.stack.clone()).unwrap();
+        let mut rest = self.memory.begin_rebase(self.layers.stack.clone());
         for _ in 0..max_steps {
             let Some(rebase) = rest else { break };
             self.guest.wait_for_work();
@@ -191,9 +195,9 @@ impl Vm {
         let checkpoint = self.seal(Place::File, counts);
         self.save_layers();
         if self.random.one_in(2) {
-            self.stack = merge::flatten(&self.stack, self.draft(Place::File)).unwrap();
+            self.layers.stack = merge::flatten(&self.layers.stack, self.draft(Place::File)).unwrap();
         }
-        self.memory.begin_rebase(self.stack.clone()).unwrap();
+        self.memory.begin_rebase(self.layers.stack.clone());
         self.guest.wait_for_work();
         let _pause = self.guest.pause();
         self.memory.remap_all(&self.guest).unwrap();
@@ -204,6 +208,10 @@ impl Vm {
     pub fn stop(self) {
         self.guest.wait_for_work();
         self.guest.check_all_pages(&self.guest.pause());
+    }
+
+    fn folder_for(&self, place: Place) -> Option<&Folder> {
+        matches!(place, Place::File).then_some(&self.folder)
     }
 
     fn draft(&self, place: Place) -> Draft {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use libc::c_long;
+use ramet_snapshot::memory::PAGEMAP_SCAN;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
     TargetArch,
@@ -20,12 +21,13 @@ pub enum Role {
     Disk,
     /// Every device but the disk.
     Devices,
-    WarmUp,
+    /// The one that works on the guest's memory.
+    Helper,
 }
 
-use Role::{Devices, Disk, Main, Vcpu, WarmUp};
+use Role::{Devices, Disk, Helper, Main, Vcpu};
 
-const EVERY: &[Role] = &[Main, Vcpu, Disk, Devices, WarmUp];
+const EVERY: &[Role] = &[Main, Vcpu, Disk, Devices, Helper];
 /// A vCPU ends connections when it resets a device, and the main thread when the policy changes.
 const WITH_SOCKETS: &[Role] = &[Main, Vcpu, Devices];
 const ONLY_STARTING: &[Role] = &[];
@@ -46,7 +48,9 @@ const CALLS: &[(&[Role], &[c_long])] = &[
     (&[Devices], &[libc::SYS_connect, libc::SYS_accept4, libc::SYS_readv, libc::SYS_writev]),
     (&[Main, Disk], &[libc::SYS_pread64, libc::SYS_pwrite64, libc::SYS_fallocate, libc::SYS_fstatfs]),
     (&[Disk], &[libc::SYS_preadv, libc::SYS_pwritev, libc::SYS_fdatasync]),
-    (&[Main], &[libc::SYS_lseek, libc::SYS_fstat, libc::SYS_sync_file_range]),
+    (&[Main], &[libc::SYS_sync_file_range]),
+    (&[Main, Helper], &[libc::SYS_lseek, libc::SYS_fstat]),
+    (&[Helper], &[libc::SYS_pread64, libc::SYS_clock_nanosleep]),
     (ONLY_STARTING, &[libc::SYS_eventfd2, libc::SYS_epoll_create1, libc::SYS_timerfd_create]),
     (ONLY_STARTING, &[libc::SYS_rt_sigaction, libc::SYS_statx, libc::SYS_sched_getscheduler]),
     // The first steps of a thread, up to its own filter.
@@ -59,7 +63,7 @@ const KVM_REQUESTS: &[(Role, &[u8])] = &[
     // RUN
     (Vcpu, &[0x80]),
     // PRE_FAULT_MEMORY
-    (WarmUp, &[0xd5]),
+    (Helper, &[0xd5]),
     // GET_DIRTY_LOG, SET_USER_MEMORY_REGION, KVMCLOCK_CTRL
     (Main, &[0x42, 0x46, 0xad]),
     // GET_ IRQCHIP, CLOCK, REGS, SREGS, MSRS, LAPIC, MP_STATE, VCPU_EVENTS, DEBUGREGS, XSAVE and XCRS
@@ -88,7 +92,7 @@ fn checked_calls() -> Vec<(&'static [Role], c_long, Vec<Test>)> {
         (&[Main], libc::SYS_fcntl, second(libc::F_DUPFD_CLOEXEC)),
         (&[Main], libc::SYS_fcntl, second(libc::F_GET_SEALS)),
         (&[Main], libc::SYS_fcntl, second(libc::F_ADD_SEALS)),
-        (&[Main], libc::SYS_prctl, first(libc::PR_SET_THP_DISABLE)),
+        (&[Main], libc::SYS_ioctl, second(PAGEMAP_SCAN as i32)),
         // A policy asks such a socket whether an address is the host's own.
         (&[Main, Devices], libc::SYS_socket, socket(libc::AF_INET, libc::SOCK_DGRAM, 0)),
         (&[Devices], libc::SYS_socket, socket(libc::AF_INET, libc::SOCK_STREAM, 0)),
@@ -116,10 +120,21 @@ fn checked_calls() -> Vec<(&'static [Role], c_long, Vec<Test>)> {
     calls
 }
 
-/// Puts the calling thread, and those that it starts, under the filter of `role`.
-pub fn apply(role: Role) -> Result<()> {
-    let result = filter(role).and_then(|program| seccompiler::apply_filter(&program));
-    result.map_err(|error| Error::internal(error).during("confine the VM's process"))
+pub struct Filter(BpfProgram);
+
+impl Filter {
+    pub fn of(role: Role) -> Result<Self> {
+        filter(role).map(Self).map_err(failure)
+    }
+
+    /// Puts the calling thread, and those that it starts, under this filter.
+    pub fn apply(&self) -> Result<()> {
+        seccompiler::apply_filter(&self.0).map_err(failure)
+    }
+}
+
+fn failure(error: seccompiler::Error) -> Error {
+    Error::internal(error).during("confine the VM's process")
 }
 
 fn filter(role: Role) -> std::result::Result<BpfProgram, seccompiler::Error> {

@@ -12,7 +12,7 @@ use rustix::net::{AddressFamily, SocketType, socket};
 use super::process::deny_paths;
 use super::{ONE_HEAP, Role, Spawner, confine_process};
 
-const ROLES: [Role; 5] = [Role::Main, Role::Vcpu, Role::Disk, Role::Devices, Role::WarmUp];
+const ROLES: [Role; 5] = [Role::Main, Role::Vcpu, Role::Disk, Role::Devices, Role::Helper];
 const CASE: &str = "CONFINED_CASE";
 const REACHED: i32 = 42;
 
@@ -41,7 +41,7 @@ fn statuses<T: Copy>(cases: &[T], action: impl Fn(T)) -> Vec<ExitStatus> {
 fn allowed_to(action: fn()) -> Vec<Role> {
     let statuses = statuses(&ROLES, |role| {
         confine_process().unwrap();
-        let spawner = Spawner::new();
+        let mut spawner = Spawner::new().unwrap();
         if role == Role::Main {
             spawner.finish();
             return action();
@@ -112,7 +112,7 @@ fn a_bad_access_is_not_mistaken_for_a_forbidden_call() {
     let signals = [libc::SIGBUS, libc::SIGSEGV];
     let statuses = statuses(&signals, |signal| {
         confine_process().unwrap();
-        Spawner::new().finish();
+        Spawner::new().unwrap().finish();
         // SAFETY: it takes no pointer.
         unsafe { libc::raise(signal) };
     });
@@ -123,7 +123,7 @@ fn a_bad_access_is_not_mistaken_for_a_forbidden_call() {
 fn a_starting_runner_has_threads_but_no_file_process_or_inherited_descriptor() {
     let [status] = statuses(&[()], |()| {
         let inherited = std::os::fd::IntoRawFd::into_raw_fd(File::open("/dev/null").unwrap());
-        confine_process().unwrap();
+        drop(confine_process().unwrap());
         let opened = std::thread::spawn(|| File::open("/dev/null")).join().unwrap();
         assert_eq!(opened.unwrap_err().raw_os_error(), Some(libc::ENOSYS));
         // SAFETY: none takes a pointer, and a child, which the filter must prevent, only fails the test.

@@ -1,0 +1,81 @@
+//! VMMs that are started before there is a VM for them, so that no verb waits for two programs to load.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ramet_protocol::limits::SPARE_VMMS;
+use ramet_protocol::{environment, parts};
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use crate::error::{Context, Result};
+use crate::home::open_log;
+use crate::{Daemon, blocking, locked};
+
+/// The next ones are started once no verb has taken one for this long, and so after its first command.
+const REFILL_DELAY: Duration = Duration::from_millis(400);
+
+#[derive(Default)]
+pub struct Spares {
+    ready: Mutex<Vec<Spare>>,
+    taken: Notify,
+}
+
+/// It ends when `link` closes, unless it has been told its place.
+pub struct Spare {
+    pub process: Child,
+    /// Its standard input and output.
+    pub link: UnixStream,
+}
+
+impl Spares {
+    /// One that was started ahead, or else a new one.
+    pub async fn take(daemon: &Daemon) -> Result<Spare> {
+        daemon.spares.taken.notify_one();
+        let ready = {
+            let mut ready = locked(&daemon.spares.ready);
+            ready.retain_mut(|spare| matches!(spare.process.try_wait(), Ok(None)));
+            ready.pop()
+        };
+        match ready {
+            Some(spare) => Ok(spare),
+            None => start(daemon).await,
+        }
+    }
+
+    /// Never returns.
+    pub async fn keep_ready(daemon: Arc<Daemon>) {
+        let spares = &daemon.spares;
+        loop {
+            while timeout(REFILL_DELAY, spares.taken.notified()).await.is_ok() {}
+            while locked(&spares.ready).len() < SPARE_VMMS {
+                // The verb that needs one tries again, and says why.
+                let Ok(spare) = start(&daemon).await else { break };
+                locked(&spares.ready).push(spare);
+            }
+            spares.taken.notified().await;
+        }
+    }
+}
+
+/// With nothing to do between fork and exec, the standard library does not copy this process's page tables.
+/// The VMM leaves the session, the directory and the descriptors by itself.
+async fn start(daemon: &Daemon) -> Result<Spare> {
+    let (pool, log, cgroup) = (daemon.home.pool(), daemon.home.vmm_log(), daemon.cgroup.get().cloned());
+    blocking(move || {
+        let (program, (link, its_end)) = (parts::vmm()?, UnixStream::pair()?);
+        let mut command = Command::new(&program);
+        command.arg("--spare").arg("--pool").arg(pool);
+        if let Some(cgroup) = cgroup {
+            command.arg("--cgroup").arg(cgroup);
+        }
+        environment::restrict(&mut command, environment::VMM);
+        let its_end = OwnedFd::from(its_end);
+        command.stdin(its_end.try_clone()?).stdout(its_end).stderr(open_log(&log)?);
+        Ok(Spare { process: command.spawn().context(format!("cannot run {}", program.display()))?, link })
+    })
+    .await
+}
