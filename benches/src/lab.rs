@@ -97,7 +97,7 @@ impl Lab {
     }
 
     pub fn wants(&self, measure: &str) -> bool {
-        self.options.only.is_empty() || self.options.only.iter().any(|word| measures::selects(word, measure))
+        self.options.wants(measure)
     }
 
     /// Whether the rows that are in neither table of targets are wanted too.

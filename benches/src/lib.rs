@@ -55,6 +55,10 @@ impl Options {
         Self { only: measures::QUICK.map(String::from).into(), runs: self.runs.or(Some(QUICK_RUNS)), ..self }
     }
 
+    fn wants(&self, measure: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|word| measures::selects(word, measure))
+    }
+
     /// Refuses what would fail later, so that nobody waits for an emulated host to be told.
     pub fn check(&self) -> Result<()> {
         measures::check_selection(&self.only)?;
@@ -65,6 +69,13 @@ impl Options {
 /// The parts of the guests' disk image that hold data.
 pub fn image_extents() -> Result<Vec<Range<u64>>> {
     files::extents(&ramet_protocol::parts::default_image()?)
+}
+
+/// Adds to the report of an emulated host what needs no guest, and so is timed on the real CPU.
+pub fn add_real_cpu(report: &mut Report, options: &Options) {
+    if options.wants(measures::seal::NAME) {
+        report.rows.push(measures::seal::row(options.runs).in_table(Table::Ramet));
+    }
 }
 
 /// Measures on this host's KVM, with progress on standard error. The executable must be `ramet`.

@@ -127,7 +127,9 @@ fn run_emulated(options: &Options) -> Result<Report> {
     };
     let status = command.run_emulated()?;
     ensure!(status == 0, "the benchmarks ended with status {status}");
-    Ok(Report { emulated_on: Some(ramet_bench::cpu_model()), ..read(&exchange.path().join(REPORT_FILE))? })
+    let mut report = read(&exchange.path().join(REPORT_FILE))?;
+    ramet_bench::add_real_cpu(&mut report, options);
+    Ok(Report { emulated_on: Some(ramet_bench::cpu_model()), ..report })
 }
 
 /// All else is in the emulated host, which ends with this process.

@@ -82,7 +82,7 @@ struct Shared {
     /// A stored secret that every command gets as a variable; may be repeated
     #[arg(long, value_name = "NAME")]
     secret: Vec<String>,
-    /// Build every layer again, and look up every branch
+    /// Boot afresh, build every layer again, and look up every branch
     #[arg(long)]
     no_cache: bool,
     /// Do not start the image's entry point

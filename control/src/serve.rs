@@ -88,7 +88,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
     let _ = timeout(RECOVERY_WAIT * daemon.slowness(), recovery).await;
     crate::bucket::start(&daemon);
     life::start(&daemon);
-    tokio::spawn(crate::vmm::Spares::keep_ready(daemon.clone()));
+    let refilling = tokio::spawn(crate::vmm::Spares::keep_ready(daemon.clone()));
     tokio::spawn(crate::e2b::enforce_timeouts(daemon.clone()));
 
     unix.set_nonblocking(true)?;
@@ -106,6 +106,8 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
         _ = terminate.recv() => obey_signal(&daemon, options.is_last).await,
         _ = interrupt.recv() => obey_signal(&daemon, options.is_last).await,
     };
+    refilling.abort();
+    daemon.spares.dismiss();
     crate::webhooks::finish(&daemon).await;
     // A stale socket is harmless, and a client that lingers is not waited for.
     let _ = std::fs::remove_file(daemon.home.socket());

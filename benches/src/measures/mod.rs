@@ -12,6 +12,7 @@ mod later;
 mod network;
 mod overhead;
 mod restore;
+pub mod seal;
 mod small_files;
 mod space;
 mod spec;
@@ -66,6 +67,7 @@ pub const ALL: &[Measure] = &[
     measure(Table::Ramet, transfer::NAMES, transfer::run),
     measure(Table::Ramet, &["small-files"], small_files::run),
     measure(Table::Ramet, &["checkpoints"], checkpoints::run),
+    measure(Table::Ramet, &[seal::NAME], seal::run),
     measure(Table::Ramet, &["idle-forks"], space::idle_forks),
     measure(Table::Ramet, &["depth"], depth::run),
     measure(Table::Ramet, &["cold-resume"], start::cold_resume),

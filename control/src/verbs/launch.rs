@@ -88,14 +88,17 @@ async fn start(daemon: &Daemon, vmm: &Vmm, source: Source, settings: &Settings) 
             };
             vmm.post("/boot", boot).await
         }
-        Source::OwnMemory => vmm.post("/restore", Restore { network, ..Restore::default() }).await,
+        Source::OwnMemory => restore(vmm, Restore { network, ..Restore::default() }).await,
         Source::Copy { dir, has_memory: true } => {
-            vmm.post("/restore", Restore { snapshot: Some(dir), paused: false, network }).await
+            restore(vmm, Restore { snapshot: Some(dir), paused: false, network }).await
         }
-        Source::Paused(dir) => {
-            vmm.post("/restore", Restore { snapshot: Some(dir), paused: true, network }).await
-        }
+        Source::Paused(dir) => restore(vmm, Restore { snapshot: Some(dir), paused: true, network }).await,
     }
+}
+
+async fn restore(vmm: &Vmm, request: Restore) -> Result<Status> {
+    vmm.dial_ahead();
+    vmm.post("/restore", request).await
 }
 
 /// Makes new VMs, all or none. `make` gives each turn a process that has been through [`settle`].

@@ -26,7 +26,7 @@ use crate::agent::link::check_flushed;
 use crate::database::VmRecord;
 use crate::error::{Error, Result};
 use crate::guest::{Gone, Presence};
-use crate::{Daemon, blocking, calls, log, secrets};
+use crate::{Daemon, blocking, calls, locked, log, secrets};
 
 /// Keeps a guest that drops every connection from making the daemon spin.
 const HELLO_INTERVAL: Duration = Duration::from_millis(100);
@@ -80,6 +80,12 @@ impl Identity {
 }
 
 impl Vmm {
+    /// For a process that is about to restore a guest, which then accepts the greeting's connection as it wakes.
+    /// Nobody else has connected yet, so this cannot block.
+    pub fn dial_ahead(&self) {
+        *locked(&self.dialled) = client::dial(&vsock_path(&self.place.socket)).ok();
+    }
+
     /// Returns once a command can run in the guest. Whatever the result, the guest is then greeted
     /// again after each reboot, for as long as the process lives.
     pub async fn greet(self: &Arc<Self>, identity: Identity) -> Result<()> {
@@ -275,7 +281,11 @@ impl Vmm {
         let waiting = Arc::downgrade(&waiter);
         let exchange = move || {
             let is_wanted = || waiting.strong_count() > 0 && !vmm.has_ended();
-            let stream = Client::connect_while(&vsock, limit, is_wanted)?.stream().try_clone()?;
+            let (began, dialled) = (Instant::now(), locked(&vmm.dialled).take());
+            let dialled = dialled.and_then(|stream| client::await_answer(stream, limit).ok());
+            let left = limit.saturating_sub(began.elapsed()).max(HELLO_INTERVAL);
+            let agent = dialled.map_or_else(|| Client::connect_while(&vsock, left, is_wanted), Ok)?;
+            let stream = agent.stream().try_clone()?;
             if !is_wanted() {
                 return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into());
             }

@@ -12,6 +12,7 @@ mod writes;
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -65,6 +66,8 @@ pub struct Vmm {
     pidfd: AsyncFd<OwnedFd>,
     slowness: u32,
     presence: watch::Sender<Presence>,
+    /// See [`Self::dial_ahead`].
+    dialled: Mutex<Option<UnixStream>>,
     /// False while the guest starts or reboots, until its agent has had its hello.
     greeted: watch::Sender<bool>,
     /// From the last hello, or zero.
@@ -94,6 +97,7 @@ impl Vmm {
             pidfd: process::watch(pidfd).context(what)?,
             slowness,
             presence: watch::Sender::new(Presence::Here),
+            dialled: Mutex::default(),
             greeted: watch::Sender::new(false),
             agent_version: AtomicU32::new(0),
             supervision: OnceLock::new(),

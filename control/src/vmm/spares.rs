@@ -46,6 +46,13 @@ impl Spares {
         }
     }
 
+    /// So that nothing has a file of the data directory open once the daemon has ended. It blocks.
+    pub fn dismiss(&self) {
+        for Spare { mut process, .. } in locked(&self.ready).drain(..) {
+            let _ = process.kill().and_then(|()| process.wait());
+        }
+    }
+
     /// Never returns.
     pub async fn keep_ready(daemon: Arc<Daemon>) {
         let spares = &daemon.spares;

@@ -55,7 +55,7 @@ impl Client {
         let start = Instant::now();
         loop {
             let left = timeout.saturating_sub(start.elapsed()).max(Duration::from_millis(1));
-            match handshake(vsock, left) {
+            match dial(vsock).and_then(|stream| await_answer(stream, left)) {
                 Ok(client) => {
                     set_timeout(client.stream(), timeout)?;
                     return Ok(client);
@@ -68,10 +68,15 @@ impl Client {
     }
 }
 
-fn handshake(vsock: &Path, timeout: Duration) -> io::Result<Client> {
+/// Asks a VMM for a connection to the agent. The VMM need not have its guest yet.
+pub fn dial(vsock: &Path) -> io::Result<UnixStream> {
     let mut stream = unix::connect(vsock)?;
+    stream.write_all(format!("CONNECT {PORT}\n").as_bytes()).map(|()| stream)
+}
+
+/// Completes a [`dial`]. `timeout` then also bounds each read and write.
+pub fn await_answer(stream: UnixStream, timeout: Duration) -> io::Result<Client> {
     set_timeout(&stream, timeout)?;
-    stream.write_all(format!("CONNECT {PORT}\n").as_bytes())?;
     let mut client = Client::new(stream);
     let mut line = Vec::new();
     io::BufRead::read_until(&mut (&mut client.stream).take(MAX_HANDSHAKE_BYTES as u64), b'\n', &mut line)

@@ -40,7 +40,8 @@ impl Growth {
         let small: Vec<Pages> = memory.0.top().small.runs().collect();
         let begun = sparse::chunks_with_data(&file, small.into_iter(), HUGE_PAGES)?;
         let mut has_given = false;
-        for huge in begun.iter().flat_map(|run| run.split_aligned(HUGE_PAGES)) {
+        let pieces = begun.iter().flat_map(|run| run.split_aligned(HUGE_PAGES));
+        for huge in pieces.filter(|piece| piece.count() == HUGE_PAGES) {
             let is_new = {
                 let mut top = memory.0.top();
                 if !top.small.contains(huge.start) {
@@ -51,7 +52,7 @@ impl Growth {
                 is_new
             };
             if is_new && is_growing || sparse::data_runs(&file, huge)?.count() >= BEGUN_PAGES {
-                fill(memory, self.guess(huge));
+                memory.give_huge_pages(self.guess(huge));
                 has_given = true;
             }
         }
@@ -75,12 +76,15 @@ impl Growth {
     }
 }
 
-/// Where this fails, the guest just takes small pages.
-fn fill(memory: &Handle, pages: Pages) {
-    let small: Vec<Pages> = memory.0.top().small.runs_within(pages).collect();
-    for huge in small.iter().flat_map(|run| run.split_aligned(HUGE_PAGES)) {
-        memory.0.top().small.remove(huge);
-        let _ = memory.mapping().fill_huge(huge);
+impl Handle {
+    /// For those of `pages` that are in the top. Where this fails, the guest just takes small ones.
+    pub fn give_huge_pages(&self, pages: Pages) {
+        let small: Vec<Pages> = self.0.top().small.runs_within(pages).collect();
+        let pieces = small.iter().flat_map(|run| run.split_aligned(HUGE_PAGES));
+        for huge in pieces.filter(|piece| piece.count() == HUGE_PAGES) {
+            self.0.top().small.remove(huge);
+            let _ = self.mapping().fill_huge(huge);
+        }
     }
 }
 

@@ -62,7 +62,9 @@ impl Chores {
 
     pub fn after_copy(&mut self, has_more: bool) {
         self.next_step = has_more.then(|| Instant::now() + COPY_GAP);
-        self.cpu_time_at_copy = cpu_time();
+        if !has_more {
+            self.cpu_time_at_copy = cpu_time();
+        }
     }
 
     /// How long to wait for an order before [`Self::next`] is asked. Nothing if there is no chore.

@@ -85,9 +85,9 @@ pub fn start(ready: Ready, order: &Start, mut descriptors: Descriptors) -> Resul
     let (top, grain) = (Draft { id: order.memory_top, file: descriptors.take()? }, Grain::of(&stack));
     let memory = Memory::new(stack, top, page_map, grain)?;
     if state.is_none() {
-        // Saves most of a boot's page faults. Where it fails, the guest just takes them.
+        // Saves most of a boot's page faults.
         let filled = boot::filled_at_boot(machine.memory_pages);
-        let _ = filled.into_iter().try_for_each(|pages| memory.mapping().fill_huge(pages));
+        filled.into_iter().for_each(|pages| memory.handle().give_huge_pages(pages));
     }
     watch.lap("mapMemory");
 

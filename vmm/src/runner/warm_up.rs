@@ -74,6 +74,8 @@ impl WarmUp {
                 Some(vcpu) => pre_fault(vcpu, mapping, pages),
                 None => drop(mapping.advise(pages, Advice::LinuxPopulateRead)),
             }
+            // Where CPUs are few, the launcher and its client would wait out this thread's time slice.
+            std::thread::yield_now();
         }
     }
 }
