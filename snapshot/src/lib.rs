@@ -27,5 +27,6 @@ pub use stack::{Change, Stack, StackRecord};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use store::fuzzing;
 pub use store::{
-    Folder, Footprint, LayerReport, Outline, Pool, Report, Staging, lock_within, open_regular, stored_bytes,
+    FLUSH_THREAD, Folder, Footprint, LayerReport, Outline, Pool, Report, Staging, lock_within, open_regular,
+    stored_bytes,
 };

@@ -37,9 +37,11 @@ fn a_create_resumes_a_cached_boot_that_has_nothing_of_another_vm() {
     second.note("second");
     assert_eq!(second.notes(), ["second"; 2]);
 
-    // A VM does not depend on the cache.
-    let cached: Vec<Snapshot> = home.json(&["snapshot", "list", "--layers"]);
-    home.ramet(&["snapshot", "delete", cached[0].id.as_str()]).ok();
+    // Neither a create nor a VM depends on the cache.
+    let cached = || home.json::<Vec<Snapshot>>(&["snapshot", "list", "--layers"]);
+    std::fs::write(home.snapshot_folder(cached()[0].id.as_str()).join("manifest"), "damaged").unwrap();
+    assert!(has_booted_by_itself(&home.boot(&[])));
+    wait_until("it is discarded", || cached().is_empty());
     second.go_through(&["suspend", "start", "stop", "start"]);
     assert_eq!(second.notes(), ["", "second"]);
 }

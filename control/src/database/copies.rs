@@ -46,7 +46,7 @@ const TRIGGERS: &str = "
     CREATE TEMP TRIGGER lease_is_gone AFTER DELETE ON leases
     BEGIN INSERT INTO stale SELECT 'vms', folder FROM vms WHERE id = old.vm AND pending IS NULL; END;
 
-    CREATE TEMP TRIGGER snapshot_is_changed AFTER UPDATE OF whole, name, settings ON snapshots
+    CREATE TEMP TRIGGER snapshot_is_changed AFTER UPDATE OF whole, name, settings, cache_key ON snapshots
     WHEN old.whole OR new.whole
     BEGIN INSERT INTO stale VALUES ('snapshots', new.id); END;
 

@@ -39,6 +39,12 @@ impl Database {
         Ok(self.rows(query, [key], read)?.pop())
     }
 
+    /// Keeps anyone else from finding a layer, and returns whether this call was the one to do that.
+    pub fn take_cache_key(&self, id: &SnapshotId) -> Result<bool> {
+        let update = "UPDATE snapshots SET cache_key = NULL WHERE id = ? AND cache_key IS NOT NULL";
+        self.write(|connection| Ok(connection.execute(update, [id.as_str()])? > 0))
+    }
+
     /// The cached layers, or all the others but checkpoints.
     pub fn snapshots(&self, layers: bool, wanted: &Wanted) -> Result<Page<SnapshotRecord>> {
         let has_label =

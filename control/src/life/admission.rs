@@ -14,6 +14,7 @@ use futures_util::future::join_all;
 use ramet_protocol::api::{Code, VmId};
 use ramet_protocol::limits::{MEMORY_RESERVE_PERCENT, MEMORY_TO_START, MIN_MEMORY};
 use ramet_protocol::size::Size;
+use ramet_snapshot::memory::DENSE_ONE_IN;
 use tokio::time::sleep;
 
 use super::host_memory::HostMemory;
@@ -145,9 +146,11 @@ pub fn check_reserve(daemon: &Daemon) -> Result<()> {
     Ok(())
 }
 
-/// Nothing if a copy of what this VM has changed would eat into the reserve.
-pub fn lend_for_fork<'a>(daemon: &'a Daemon, parent: &Vmm) -> Option<Loan<'a>> {
-    daemon.ledger.lend(parent.memory().unwrap_or_default().private, Room::of(daemon))
+/// Nothing if a copy of what this VM has changed could eat into the reserve. A seal copies the gaps in a
+/// dense change too, up to the VM's `size`.
+pub fn lend_for_fork<'a>(daemon: &'a Daemon, parent: &Vmm, size: u64) -> Option<Loan<'a>> {
+    let changed = parent.memory().unwrap_or_default().private;
+    daemon.ledger.lend(changed.saturating_mul(DENSE_ONE_IN).min(size), Room::of(daemon))
 }
 
 /// Makes room for all of these VMs by suspending idle ones or paging others out, or refuses.

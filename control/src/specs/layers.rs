@@ -153,13 +153,15 @@ pub(super) async fn store(builder: &Turn, settings: Settings, key: &str) -> Resu
         ..SnapshotRecord::new(SnapshotId::from_random(random()?), &builder.vm)
     };
     let id = snapshot::store(builder, layer).await?.id;
-    if let Some(old) = replaced {
-        // It waits for whoever is starting from it.
-        let daemon = daemon.clone();
-        tokio::spawn(async move {
-            let deleted = daemon.carry_out(|daemon| delete::snapshot(daemon, old.id.to_string(), true));
-            deleted.await.map(drop).unwrap_or_else(log);
-        });
-    }
+    replaced.into_iter().for_each(|old| discard(daemon, old.id));
     Ok(id)
+}
+
+/// In the background, since it waits for whoever is starting from the layer.
+pub(super) fn discard(daemon: &Arc<Daemon>, layer: SnapshotId) {
+    let daemon = daemon.clone();
+    tokio::spawn(async move {
+        let deleted = daemon.carry_out(|daemon| delete::snapshot(daemon, layer.to_string(), true));
+        deleted.await.map(drop).unwrap_or_else(log);
+    });
 }

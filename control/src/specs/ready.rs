@@ -31,6 +31,11 @@ pub async fn started_up(guest: &Guest, seconds: Option<u64>) -> Result<()> {
     await_ready(guest, seconds, false, "finish starting up").await
 }
 
+/// The command that [`started_up`] runs.
+pub fn until_started_up(slowness: u32) -> Exec {
+    command(false, None, slowness).0
+}
+
 /// [`wait`], as a step of a layer.
 pub fn step(seconds: Option<u64>, slowness: u32) -> Step {
     Step::Run { title: "ramet-guest await-ready --signal".into(), exec: command(true, seconds, slowness).0 }

@@ -9,7 +9,7 @@ use ramet_protocol::api::{
 use ramet_spec::{Defaults, Layer, Plan};
 use serde_json::json;
 
-use super::launch::{launch, make_all, settle};
+use super::launch::{bring_up, launch, make_all, settle};
 use crate::attempt::Attempt;
 use crate::database::{Kind, SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
@@ -18,7 +18,7 @@ use crate::progress::Progress;
 use crate::specs::boots::Boot;
 use crate::specs::root::Root;
 use crate::specs::{self, Build, Recipe, ready};
-use crate::{Daemon, ports, secrets};
+use crate::{Daemon, log, ports, secrets};
 
 pub struct Caller {
     pub attempt: Attempt,
@@ -87,17 +87,26 @@ pub(super) async fn make_vm(
     vm.ports = ports.iter().map(|port| port.published).collect();
     let boot = Boot::of(daemon, &root, &vm.settings)?.filter(|_| !afresh);
     let cached = match &boot {
-        Some(boot) => boot.find(daemon).await?,
+        Some(boot) => boot.take(daemon).await?,
         None => None,
     };
-    let (is_cached, root) = (cached.is_some(), cached.unwrap_or(root));
-    let (source, link) = root.source(daemon, &vm.settings, progress).await?;
+    let is_cached = cached.is_some();
+    let (source, link) = cached.as_ref().unwrap_or(&root).source(daemon, &vm.settings, progress).await?;
     let (turn, began) = (daemon.first_turn(vm).await, std::time::Instant::now());
     let make = async {
         crate::budgets::give(daemon, &turn.vm.id, &budget)?;
-        settle(&turn, launch(daemon, &turn.vm, source).await?, turn.identity().booted_if(is_cached)).await?;
+        match (launch(daemon, &turn.vm, source).await, &cached) {
+            // That is how a VMM refuses a snapshot.
+            (Err(error), Some(cached)) if error.code == Code::BadRequest => {
+                log(format_args!("a cached boot is discarded: {error}"));
+                Boot::discard(daemon, cached);
+                let (source, _link) = root.source(daemon, &turn.vm.settings, progress).await?;
+                bring_up(&turn, source).await?;
+            }
+            (vmm, _) => settle(&turn, vmm?, turn.identity().booted_if(is_cached)).await?,
+        }
         daemon.metrics.took("create", began);
-        drop((root, link));
+        drop((root, cached, link));
         let is_ready = async {
             match wait {
                 Wait::Nothing => Ok(()),
@@ -115,7 +124,7 @@ pub(super) async fn make_vm(
     };
     make_all(daemon, from_ref(&turn), make).await?;
     daemon.ports.keep(&turn.vm.id, ports);
-    if let Some(boot) = boot.filter(|_| !is_cached) {
+    if let Some(boot) = boot.filter(|boot| !is_cached || boot.serves_one_vm()) {
         boot.cache(&turn);
     }
     Ok(turn.describe())

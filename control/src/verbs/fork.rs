@@ -102,7 +102,7 @@ async fn fork_running(parent: Turn, vmm: &Vmm, children: &[Turn]) -> Result<u64>
         Child { socket: place.socket, dir: Some(place.dir), network: network(&turn.vm.settings.policy) }
     };
     let daemon = parent.daemon.clone();
-    let loan = admission::lend_for_fork(&daemon, vmm);
+    let loan = admission::lend_for_fork(&daemon, vmm, parent.vm.settings.memory_bytes);
     let request = Fork { children: children.iter().map(child).collect(), to_disk: loan.is_none() };
     let forked: Forked = vmm.post("/fork", request).await?;
     drop(loan);

@@ -1,5 +1,7 @@
 //! VMMs that are started before there is a VM for them, so that no verb waits for two programs to load.
 
+use std::io::Read;
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
@@ -13,10 +15,11 @@ use tokio::time::timeout;
 
 use crate::error::{Context, Result};
 use crate::home::open_log;
-use crate::{Daemon, blocking, locked};
+use crate::{Daemon, blocking, locked, log};
 
 /// The next ones are started once no verb has taken one for this long, and so after its first command.
 const REFILL_DELAY: Duration = Duration::from_millis(400);
+const END_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Spares {
@@ -46,11 +49,20 @@ impl Spares {
         }
     }
 
-    /// So that nothing has a file of the data directory open once the daemon has ended. It blocks.
-    pub fn dismiss(&self) {
-        for Spare { mut process, .. } in locked(&self.ready).drain(..) {
-            let _ = process.kill().and_then(|()| process.wait());
-        }
+    /// So that nothing has a file of the data directory open once the daemon has ended.
+    pub async fn dismiss(&self) {
+        let ready = std::mem::take(&mut *locked(&self.ready));
+        let ended = blocking(move || {
+            for Spare { mut process, link } in ready {
+                // It removes its cgroup, and its end of the link closes as it ends.
+                let _ =
+                    link.shutdown(Shutdown::Write).and_then(|()| link.set_read_timeout(Some(END_PATIENCE)));
+                let _ = (&link).read(&mut [0]);
+                let _ = process.kill().and_then(|()| process.wait());
+            }
+            Ok(())
+        });
+        ended.await.unwrap_or_else(log);
     }
 
     /// Never returns.
@@ -71,7 +83,7 @@ impl Spares {
 /// With nothing to do between fork and exec, the standard library does not copy this process's page tables.
 /// The VMM leaves the session, the directory and the descriptors by itself.
 async fn start(daemon: &Daemon) -> Result<Spare> {
-    let (pool, log, cgroup) = (daemon.home.pool(), daemon.home.vmm_log(), daemon.cgroup.get().cloned());
+    let (pool, errors, cgroup) = (daemon.home.pool(), daemon.home.vmm_log(), daemon.cgroup.get().cloned());
     blocking(move || {
         let (program, (link, its_end)) = (parts::vmm()?, UnixStream::pair()?);
         let mut command = Command::new(&program);
@@ -81,7 +93,7 @@ async fn start(daemon: &Daemon) -> Result<Spare> {
         }
         environment::restrict(&mut command, environment::VMM);
         let its_end = OwnedFd::from(its_end);
-        command.stdin(its_end.try_clone()?).stdout(its_end).stderr(open_log(&log)?);
+        command.stdin(its_end.try_clone()?).stdout(its_end).stderr(open_log(&errors)?);
         Ok(Spare { process: command.spawn().context(format!("cannot run {}", program.display()))?, link })
     })
     .await

@@ -30,7 +30,6 @@ impl Default for Growth {
 
 impl Growth {
     /// Returns whether it has given any. If it did so a moment ago, say that the guest `is_growing`.
-    /// This changes no byte, so it needs no pause.
     pub fn follow(&mut self, memory: &Handle, is_growing: bool) -> io::Result<bool> {
         let file = memory.0.top().file.clone();
         let allocated = allocated_bytes(&file);
@@ -79,11 +78,14 @@ impl Growth {
 impl Handle {
     /// For those of `pages` that are in the top. Where this fails, the guest just takes small ones.
     pub fn give_huge_pages(&self, pages: Pages) {
-        let small: Vec<Pages> = self.0.top().small.runs_within(pages).collect();
-        let pieces = small.iter().flat_map(|run| run.split_aligned(HUGE_PAGES));
-        for huge in pieces.filter(|piece| piece.count() == HUGE_PAGES) {
-            self.0.top().small.remove(huge);
-            let _ = self.mapping().fill_huge(huge);
+        for huge in pages.intersect(self.mapping().all()).split_aligned(HUGE_PAGES) {
+            // Before Linux 6.4, `SEEK_DATA` takes a page that is being collapsed for a hole. So this holds the lock
+            // under which seals and rebases scan the top, and never works on one that has become a layer.
+            let mut top = self.0.top();
+            if huge.count() == HUGE_PAGES && top.small.gaps_within(huge).next().is_none() {
+                top.small.remove(huge);
+                let _ = self.mapping().fill_huge(huge);
+            }
         }
     }
 }

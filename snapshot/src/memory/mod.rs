@@ -29,7 +29,7 @@ use plan::Plan;
 pub use plan::{Grain, MAX_MAPPINGS, pages_to_copy_in, view};
 pub use rebase::Rebase;
 use rustix::mm::Advice;
-pub use seal::{Captured, Destination, Sealed, Sealing};
+pub use seal::{Captured, DENSE_ONE_IN, Destination, Sealed, Sealing};
 use top::Top;
 
 use crate::{Context, Draft, PageSet, Pages, Result, Runs, Stack};

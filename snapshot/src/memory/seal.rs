@@ -21,7 +21,7 @@ const MAX_ROUNDS: usize = 12;
 const MAX_BRAKE: u32 = 7;
 /// A region is dense if one in this many of its pages has changed. A huge page then takes less time than the
 /// small ones, and leaves one piece to map.
-const DENSE: u64 = 4;
+pub const DENSE_ONE_IN: u64 = 4;
 /// One step of copying ahead (64 MiB).
 const AHEAD_PAGES: u64 = 16_384;
 
@@ -137,7 +137,7 @@ impl Memory {
             tasks.push(task);
         }
         for task in &mut tasks {
-            task.is_dense = fills_gaps && task.pages() * DENSE >= size;
+            task.is_dense = fills_gaps && task.pages() * DENSE_ONE_IN >= size;
         }
         Ok(tasks)
     }

@@ -7,6 +7,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{panic, thread};
 
+/// The name of the threads that a commit waits for.
+pub const FLUSH_THREAD: &str = "flush";
+
 pub(super) type Flush<'a> = Box<dyn Fn() -> crate::Result<()> + Sync + 'a>;
 
 /// Each on a thread of its own, so that they share one wait for the disk, and one commit of its journal.
@@ -15,7 +18,12 @@ pub(super) fn at_once(flushes: Vec<Flush>) -> crate::Result<()> {
     thread::scope(|scope| {
         let threads: Vec<_> = others
             .iter()
-            .map(|flush| (flush, thread::Builder::new().spawn_scoped(scope, move || flush())))
+            .map(|flush| {
+                (
+                    flush,
+                    thread::Builder::new().name(FLUSH_THREAD.to_owned()).spawn_scoped(scope, move || flush()),
+                )
+            })
             .collect();
         let others = threads.into_iter().map(|(flush, thread)| match thread {
             Ok(thread) => thread.join().unwrap_or_else(|panicked| panic::resume_unwind(panicked)),

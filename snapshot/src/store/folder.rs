@@ -64,7 +64,8 @@ impl Folder {
     }
 
     pub fn is_empty(&self) -> bool {
-        !self.path.join(MANIFEST).exists()
+        // One that cannot be looked at must not be pruned or written over.
+        matches!(self.path.join(MANIFEST).try_exists(), Ok(false))
     }
 
     pub fn manifest(&self) -> Result<Manifest> {

@@ -15,7 +15,7 @@ mod staging;
 
 use std::path::{Path, PathBuf};
 
-pub use files::{lock_within, open_regular};
+pub use files::{FLUSH_THREAD, lock_within, open_regular};
 pub use folder::Folder;
 pub use outline::Outline;
 pub use pool::Pool;

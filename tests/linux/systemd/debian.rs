@@ -3,10 +3,12 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use ramet_protocol::api::Snapshot;
+use ramet_tests::wait_until;
 use serde_json::json;
 
 use crate::support::build::SpecFile;
-use crate::support::{debian, debian_home, debian_vm, sh_as};
+use crate::support::{debian, debian_home, debian_vm, own_home, sh_as};
 
 #[test]
 fn users_have_their_own_groups_homes_and_files_and_sudo_is_quiet_in_a_fork() {
@@ -27,6 +29,35 @@ fn users_have_their_own_groups_homes_and_files_and_sudo_is_quiet_in_a_fork() {
     let sudo = sh_as(&vm, "ada", "sudo id -u");
     assert_eq!((sudo.ok().as_str(), sudo.stderr.as_str()), ("0", ""));
     sh_as(&vm, "nemo", "true").fails(125, "nemo");
+}
+
+#[test]
+fn a_cached_boot_serves_one_vm_so_that_each_has_its_own_ids() {
+    debian();
+    let home = own_home("cacheBoots = true");
+    let create = || home.create(&["--image", "debian", "--memory", "256M", "--disk", "1G"]);
+    let cached = || home.json::<Vec<Snapshot>>(&["snapshot", "list", "--layers"]);
+    let next_cached = |old: &[Snapshot]| {
+        let is_new = |layer: &Snapshot| old.iter().all(|old| old.id != layer.id);
+        // The first of a build's two layers is gone by the time that its builders are.
+        wait_until("a boot is cached", || {
+            let before = cached();
+            let is_building = home.status().vms.starting_count > 0;
+            sleep(Duration::from_secs(1));
+            matches!((&before[..], &cached()[..]), ([one], [same]) if one.id == same.id && is_new(one) && !is_building)
+        });
+        cached()
+    };
+    drop(create());
+    let first = next_cached(&[]);
+    let one = create();
+    next_cached(&first);
+    let ids = [one, create()].map(|vm| {
+        assert!(vm.sh("ramet-guest status --json").contains("booted"));
+        assert_eq!(vm.sh("systemctl is-system-running; hostname"), format!("running\n{}", vm.id()));
+        vm.sh("cat /etc/machine-id /proc/sys/kernel/random/boot_id")
+    });
+    assert!(ids[0].lines().zip(ids[1].lines()).all(|(one, other)| one != other), "{ids:?}");
 }
 
 #[test]

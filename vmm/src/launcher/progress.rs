@@ -6,6 +6,8 @@
 use std::fs;
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 
+use ramet_snapshot::FLUSH_THREAD;
+
 use super::process::awaited_runner;
 
 #[derive(Default)]
@@ -28,18 +30,25 @@ impl Progress {
 
     /// Changes for as long as the lock's holder, or a thread that it may be waiting for, does anything.
     pub fn of_holder(&self) -> u64 {
-        let own = cpu_micros(std::process::id().cast_signed(), self.holder.load(Relaxed), "upkeep");
-        let runner = awaited_runner().map_or(0, |pid| cpu_micros(pid.as_raw_pid(), pid.as_raw_pid(), "disk"));
+        let own = cpu_micros(
+            std::process::id().cast_signed(),
+            self.holder.load(Relaxed),
+            &["upkeep", FLUSH_THREAD],
+        );
+        let runner =
+            awaited_runner().map_or(0, |pid| cpu_micros(pid.as_raw_pid(), pid.as_raw_pid(), &["disk"]));
         self.turns() + own + runner
     }
 }
 
-/// The CPU time of two of a process's threads: one by its id, and one by its name.
-fn cpu_micros(process: i32, id: i32, name: &str) -> u64 {
+/// The CPU time of some of a process's threads: one by its id, and others by their names.
+fn cpu_micros(process: i32, id: i32, names: &[&str]) -> u64 {
     let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
     let read = |thread: &fs::DirEntry, file| fs::read_to_string(thread.path().join(file)).unwrap_or_default();
     threads
-        .filter(|thread| thread.file_name() == *id.to_string() || read(thread, "comm").trim_end() == name)
+        .filter(|thread| {
+            thread.file_name() == *id.to_string() || names.contains(&read(thread, "comm").trim_end())
+        })
         .filter_map(|thread| read(&thread, "schedstat").split(' ').next()?.parse::<u64>().ok())
         .map(|nanos| nanos / 1000)
         .sum()

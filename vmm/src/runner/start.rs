@@ -177,6 +177,7 @@ fn create_vm(kvm: &Kvm) -> Result<VmFd> {
 
 fn boot(kvm: &Kvm, vm: &VmFd, machine: &Machine, entry: GuestAddress) -> Result<Vec<Prepared>> {
     let offered = baseline::apply(cpuid::offered(kvm)?, machine.cpu_baseline, machine.memory_pages)?;
+    let offered = cpuid::without_pinned_steal_time(kvm, offered);
     let prepare = |id: u32| {
         let (vcpu, shown) =
             (vm.create_vcpu(id.into()).doing("create a vCPU")?, cpuid::for_vcpu(&offered, id, machine.cpus));

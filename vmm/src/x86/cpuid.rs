@@ -43,6 +43,8 @@ const HIDDEN: &[(Word, u32)] = &[
     // Asynchronous page faults: a task would wait in a fork for a page that only its parent is told of.
     (KVM_FEATURES, 1 << 4 | 1 << 10 | 1 << 14),
 ];
+/// Steal time, and the TLB flush that is asked for through its page.
+const STEAL_TIME: u32 = 1 << 5 | 1 << 9;
 const HIDDEN_LEAVES: [u32; 5] = [0xa, 0x12, 0x8000_000a, 0x8000_001f, 0x8000_0022];
 /// Where KVM looks for the interfaces of Hyper-V and Xen, and for its own at another base.
 const OTHER_HYPERVISORS: std::ops::Range<u32> = 0x4000_0002..0x5000_0000;
@@ -99,6 +101,15 @@ pub fn offered(kvm: &Kvm) -> Result<Vec<Entry>> {
         (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0);
     }
     Ok(entries)
+}
+
+/// Before Linux 5.16, which also brought the attributes of a vCPU, KVM pins the page of a guest's steal time and
+/// goes on writing to it after a seal has made it part of a layer.
+pub fn without_pinned_steal_time(kvm: &Kvm, mut entries: Vec<Entry>) -> Vec<Entry> {
+    if kvm.check_extension_raw(kvm_bindings::KVM_CAP_VCPU_ATTRIBUTES.into()) <= 0 {
+        update(&mut entries, KVM_FEATURES, |word| word & !STEAL_TIME);
+    }
+    entries
 }
 
 /// `offered`, as vCPU `id` of one package with `cpus` cores of one thread each.
