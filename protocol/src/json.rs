@@ -2,14 +2,35 @@
 
 /// About how many values a parser would make. A small one takes a hundred times its text's size in memory.
 pub fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut is_quoted, mut bytes) = (0, false, json.iter());
-    while let Some(byte) = bytes.next() {
+    let (mut count, mut rest) = (0, json);
+    while let Some(byte) = rest.split_off_first() {
         match byte {
-            b'\\' => _ = bytes.next(),
-            b'"' => is_quoted = !is_quoted,
-            b'{' | b'[' | b',' if !is_quoted => count += 1,
+            b'"' => rest = after_string(rest),
+            b'{' | b'[' | b',' => count += 1,
             _ => {}
         }
     }
     count
+}
+
+/// Skips a string whose opening quote has been read. It may hold a whole file.
+fn after_string(mut rest: &[u8]) -> &[u8] {
+    while let Some(at) = memchr::memchr2(b'"', b'\\', rest) {
+        if rest[at] == b'"' {
+            return &rest[at + 1..];
+        }
+        rest = rest.get(at + 2..).unwrap_or_default();
+    }
+    &[]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_inside_a_string_counts() {
+        assert_eq!(count_values(br#"{"a,[": ["\",{", "\\", 1]}"#), 4);
+        assert_eq!(count_values(br#"["cut short, \"#), 1);
+    }
 }

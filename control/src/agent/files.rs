@@ -5,17 +5,17 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::to_bytes;
 use axum::extract::State;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use ramet_protocol::agent::{FileStatus, Reply, Request};
-use ramet_protocol::api::{Code, Empty, Encoding, FileOrDirectory, MakeDirectory, WriteFile};
+use ramet_protocol::agent::{DirectoryEntry, FileStatus, Reply, Request};
+use ramet_protocol::api::{Code, Empty, FileOrDirectory, MakeDirectory, WriteFile};
 use ramet_protocol::limits::MAX_JSON_FILE;
 use serde::Deserialize;
 use utoipa::{IntoParams, OpenApi};
 
-use super::AsUser;
 use super::link::{self, Received, in_time, out_of_turn, require_full};
 use super::paths::{self, VmPath};
+use super::{AsUser, content};
 use crate::Daemon;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
@@ -50,18 +50,27 @@ async fn read_file(
     State(daemon): State<Arc<Daemon>>,
     VmPath { vm, path }: VmPath,
     user: AsUser,
-) -> Result<Json<FileOrDirectory>> {
+) -> Result<Response> {
     let action = "read a file in";
     let guest = daemon.guest(&vm, action).await?;
-    read(&guest, path, user).await.map(Json).context(format!("cannot {action} {}", guest.label))
+    Ok(match read(&guest, path, user).await.context(format!("cannot {action} {}", guest.label))? {
+        Found::File(bytes) => content::respond(bytes),
+        Found::Directory(files) => Json(FileOrDirectory::Directory { files }).into_response(),
+    })
 }
 
-pub(super) async fn read(guest: &Guest, path: String, user: AsUser) -> Result<FileOrDirectory> {
+#[derive(Debug, PartialEq)]
+pub(super) enum Found {
+    File(Vec<u8>),
+    Directory(Vec<DirectoryEntry>),
+}
+
+pub(super) async fn read(guest: &Guest, path: String, user: AsUser) -> Result<Found> {
     let path = paths::resolve(guest, user.0.as_deref(), &path).await?;
     let request = Request::ReadFile { path, user: user.checked(guest)? };
     let (reply, mut receiver, _sender) = link::request(guest, &request).await?;
     match reply {
-        Reply::Directory { entries } => return Ok(FileOrDirectory::Directory { files: entries }),
+        Reply::Directory { entries } => return Ok(Found::Directory(entries)),
         Reply::Ready => {}
         _ => return Err(out_of_turn()),
     }
@@ -76,11 +85,7 @@ pub(super) async fn read(guest: &Guest, path: String, user: AsUser) -> Result<Fi
             _ => return Err(out_of_turn()),
         }
     }
-    let (content, encoding) = match String::from_utf8(content) {
-        Ok(text) => (text, Encoding::Utf8),
-        Err(binary) => (BASE64_STANDARD.encode(binary.as_bytes()), Encoding::Base64),
-    };
-    Ok(FileOrDirectory::File { content, encoding })
+    Ok(Found::File(content))
 }
 
 /// Write a file of at most 32 MiB
@@ -96,23 +101,15 @@ async fn put_file(
 ) -> Result<Json<Empty>> {
     let WriteFile { content, encoding, mode, owner } =
         extract::parse(&to_bytes(body, MAX_FILE_BODY_BYTES).await.map_err(|_| too_large())?)?;
-    let content = decode(content, encoding.unwrap_or_default())?;
+    let content = content::decode(content, encoding.unwrap_or_default())?;
+    if content.len() > MAX_FILE_BYTES {
+        return Err(too_large());
+    }
     let mode = mode.as_deref().map(parse_mode).transpose()?;
     let action = "write a file in";
     let guest = daemon.guest(&vm, action).await?;
     let written = write(&guest, path, user, &content, mode, owner).await;
     written.map(|()| Json(Empty {})).context(format!("cannot {action} {}", guest.label))
-}
-
-fn decode(content: String, encoding: Encoding) -> Result<Vec<u8>> {
-    let content = match encoding {
-        Encoding::Utf8 => content.into_bytes(),
-        // The `base64` command breaks its lines.
-        Encoding::Base64 => BASE64_STANDARD
-            .decode(content.replace(['\r', '\n'], ""))
-            .map_err(|error| Error::bad_request(format!("content is not base64: {error}")))?,
-    };
-    if content.len() > MAX_FILE_BYTES { Err(too_large()) } else { Ok(content) }
 }
 
 fn parse_mode(text: &str) -> Result<u32> {

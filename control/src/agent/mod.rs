@@ -3,6 +3,7 @@
 mod archives;
 pub(crate) mod background;
 mod commands;
+mod content;
 mod files;
 mod guarded;
 mod journal;

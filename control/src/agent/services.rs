@@ -5,8 +5,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use ramet_protocol::api::{
-    AddedService, Code, DeletedService, Empty, FileOrDirectory, Service, ServiceIds, ServiceList,
-    ServiceResult, ServiceResults, ServiceStatus,
+    AddedService, Code, DeletedService, Empty, Service, ServiceIds, ServiceList, ServiceResult,
+    ServiceResults, ServiceStatus,
 };
 use ramet_protocol::limits::MAX_SERVICES_AT_ONCE;
 use ramet_spec::{Step, unit};
@@ -58,9 +58,7 @@ async fn list_services(
         let mut systemd = Systemd::reach(&guest, user, attempt).await?;
         // systemd unloads a unit that is neither enabled nor running.
         let mut units = vec!["*.service".to_owned()];
-        if let FileOrDirectory::Directory { files } =
-            files::read(&guest, unit::path(""), AsUser(None)).await?
-        {
+        if let files::Found::Directory(files) = files::read(&guest, unit::path(""), AsUser(None)).await? {
             let is_service = |name: &String| name.ends_with(".service") && !name.ends_with("@.service");
             let names = files.into_iter().map(|file| file.name).filter(is_service);
             units.extend(names.filter_map(|name| unit::name(&name).ok()));

@@ -9,7 +9,7 @@ use ramet_protocol::agent::{
     ChangeKind, DirectoryEntry, Exec, Exited, FLUSH_VERSION, FULL_VERSION, Failure, FailureCode, FileChange,
     FileKind, Reply, Request, Started,
 };
-use ramet_protocol::api::{Code, Encoding, ExecResult, FileOrDirectory, WatchLine};
+use ramet_protocol::api::{Code, Encoding, ExecResult, WatchLine};
 use ramet_protocol::limits::{
     MAX_AGENT_REPLY_VALUES, MAX_DIRECTORY_ENTRIES, MAX_EXEC_AWAIT_OUTPUT_BYTES, MAX_JSON_FILE,
     MAX_LISTED_UNITS,
@@ -133,7 +133,7 @@ async fn a_reply_of_too_many_values_is_not_parsed_but_the_largest_directory_is()
     let entry = DirectoryEntry { name: r#"",[{,"#.into(), kind: FileKind::File };
     let listing = reply(Reply::Directory { entries: vec![entry; MAX_DIRECTORY_ENTRIES] });
     let read = files::read(&guest(vec![listing], Presence::Here), "/d".into(), AsUser(None)).await;
-    assert!(matches!(read, Ok(FileOrDirectory::Directory { .. })));
+    assert!(matches!(read, Ok(files::Found::Directory(_))));
 }
 
 #[tokio::test]
@@ -147,12 +147,12 @@ async fn an_answer_of_systemd_over_a_limit_is_refused_and_not_cut() {
 }
 
 #[tokio::test]
-async fn a_binary_file_comes_as_base64_and_a_large_one_is_refused() {
+async fn a_file_comes_whole_and_a_large_one_is_refused() {
     let file = |content: &[u8]| {
         guest(vec![reply(Reply::Ready), frame::data(content), reply(Reply::Done)], Presence::Here)
     };
     let read = files::read(&file(&[255]), "/f".into(), AsUser(None)).await.unwrap();
-    assert_eq!(read, FileOrDirectory::File { content: "/w==".into(), encoding: Encoding::Base64 });
+    assert_eq!(read, files::Found::File(vec![255]));
     let large = file(&vec![0; MAX_JSON_FILE.0 as usize + 1]);
     assert_eq!(files::read(&large, "/f".into(), AsUser(None)).await.unwrap_err().code, Code::TooLarge);
 }
