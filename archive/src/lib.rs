@@ -5,6 +5,7 @@
 //! otherwise becomes the destination. Modes, times, holes, links and named pipes are kept; the copy
 //! belongs to whoever unpacks it. Devices and sockets inside a tree are left out.
 
+mod buffer;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod pack;

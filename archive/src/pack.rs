@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 
 use tar::{Builder, EntryType, Header};
 
-use crate::sparse::{self, Extents};
+use crate::buffer::Buffered;
+use crate::sparse::{self, Extents, TAR_BLOCK_BYTES};
 use crate::{at, invalid};
 
 /// A path that can be packed. Its last part is not followed if it is a link.
@@ -25,7 +26,9 @@ impl Source {
         }
     }
 
-    pub fn pack(self, mut output: impl Write) -> io::Result<()> {
+    /// `output` needs no buffer of its own.
+    pub fn pack(self, output: impl Write) -> io::Result<()> {
+        let mut output = Buffered::new(output);
         // A dropped builder writes the archive's end, which after an error could pass for a file's rest.
         let mut builder = ManuallyDrop::new(Builder::new(&mut output));
         let mut packer = Packer { builder: &mut builder, links: HashMap::new() };
@@ -58,13 +61,13 @@ fn entry_type(metadata: &Metadata) -> Option<EntryType> {
     }
 }
 
-struct Packer<'a, W: Write> {
-    builder: &'a mut Builder<W>,
+struct Packer<'a, 'b, W: Write> {
+    builder: &'a mut Builder<&'b mut Buffered<W>>,
     /// The first name of each file that has several, by device and inode.
     links: HashMap<(u64, u64), PathBuf>,
 }
 
-impl<W: Write> Packer<'_, W> {
+impl<W: Write> Packer<'_, '_, W> {
     /// Returns the names in a directory.
     fn add(&mut self, name: &Path, path: &Path) -> io::Result<Vec<PathBuf>> {
         let metadata = path.symlink_metadata()?;
@@ -106,10 +109,25 @@ impl<W: Write> Packer<'_, W> {
         let Some(extents) = sparse::find_extents(&file, metadata)? else {
             header.set_size(metadata.len());
             let whole = std::iter::once(0..metadata.len()).collect();
-            return self.builder.append_data(&mut header, name, Extents(file, whole));
+            return self.add_content(header, name, &[], Extents(file, whole));
         };
         let further = sparse::describe(&mut header, &extents, metadata.len());
-        self.builder.append_data(&mut header, name, further.chain(Extents(file, extents.into())))
+        self.add_content(header, name, &further, Extents(file, extents.into()))
+    }
+
+    /// The library writes only the headers, since it would copy the content 8 KiB at a time.
+    fn add_content(
+        &mut self,
+        mut header: Header,
+        name: &Path,
+        further_headers: &[u8],
+        content: Extents,
+    ) -> io::Result<()> {
+        self.builder.append_data(&mut header, name, further_headers)?;
+        let output = self.builder.get_mut();
+        let length = output.copy_from(content)?;
+        let padding = length.next_multiple_of(TAR_BLOCK_BYTES as u64) - length;
+        output.write_all(&[0; TAR_BLOCK_BYTES][..padding as usize])
     }
 
     fn add_link(&mut self, mut header: Header, name: &Path, target: &Path) -> io::Result<()> {

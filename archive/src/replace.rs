@@ -14,7 +14,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::{at, invalid, sparse};
+use crate::{at, buffer, invalid, sparse};
 
 /// What the name of an entry starts with, until it takes the place of another.
 pub const PASSING_PREFIX: &str = ".ramet-";
@@ -46,7 +46,7 @@ pub fn write_file(
             accessat(CWD, &path, Access::WRITE_OK, AtFlags::EACCESS)?;
         }
         file(open_directory(parent)?.as_fd(), name, |file| {
-            file.set_len(sparse::copy(&mut content, file, 0)?)?;
+            sparse::extend(file, sparse::copy(&mut content, file, 0, &mut buffer::allocate())?)?;
             if let Some((uid, gid)) = owner {
                 fchown(&file, Some(uid), Some(gid))?;
             } else if let Some(old) = &old {
@@ -98,8 +98,7 @@ pub(crate) fn file(
     match openat(directory, ".", flags | OFlags::TMPFILE, mode).map(File::from) {
         Ok(mut file) => {
             fill(&mut file)?;
-            let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
-            let link = |new: &OsStr| linkat(CWD, &unnamed, directory, new, AtFlags::SYMLINK_FOLLOW);
+            let link = |new: &OsStr| link_unnamed(&file, directory, new);
             match link(name) {
                 Err(Errno::EXIST) => entry(directory, name, |new| Ok(link(new.as_ref())?)),
                 result => Ok(result?),
@@ -109,6 +108,20 @@ pub(crate) fn file(
             fill(&mut openat(directory, new, flags | OFlags::CREATE | OFlags::EXCL, mode)?.into())
         }),
         Err(error) => Err(error.into()),
+    }
+}
+
+fn link_unnamed(file: &File, directory: BorrowedFd, name: &OsStr) -> Result<(), Errno> {
+    match linkat(file, "", directory, name, AtFlags::EMPTY_PATH) {
+        // Before Linux 6.10, only root may do that. The way through /proc is slower.
+        Err(Errno::NOENT | Errno::PERM) => linkat(
+            CWD,
+            format!("/proc/self/fd/{}", file.as_raw_fd()),
+            directory,
+            name,
+            AtFlags::SYMLINK_FOLLOW,
+        ),
+        result => result,
     }
 }
 

@@ -11,12 +11,11 @@ use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
-use crate::invalid;
+use crate::{buffer, invalid};
 
 /// The smallest hole that common file systems keep.
 const PAGE_BYTES: u64 = 4096;
-const TAR_BLOCK_BYTES: usize = 512;
-const BUFFER_BYTES: u64 = 64 << 10;
+pub(crate) const TAR_BLOCK_BYTES: usize = 512;
 /// The headers for this many extents stay within what an unpacker accepts before an entry's content.
 const MAX_EXTENTS: usize = 2048;
 
@@ -133,15 +132,18 @@ impl Read for Extents {
 }
 
 /// Copies all of `content` to `offset`, as [`write_leaving_holes`] does. Returns its length.
-pub(crate) fn copy(mut content: impl Read, file: &File, offset: u64) -> io::Result<u64> {
-    let mut buffer = Vec::with_capacity(BUFFER_BYTES as usize);
+pub(crate) fn copy(mut content: impl Read, file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<u64> {
     let mut copied = 0;
-    while content.by_ref().take(BUFFER_BYTES).read_to_end(&mut buffer)? > 0 {
-        write_leaving_holes(file, &buffer, offset + copied)?;
-        copied += buffer.len() as u64;
-        buffer.clear();
+    while let count @ 1.. = buffer::fill(&mut content, buffer)? {
+        write_leaving_holes(file, &buffer[..count], offset + copied)?;
+        copied += count as u64;
     }
     Ok(copied)
+}
+
+/// Extends a file that ends in a hole. Asking first is cheaper than a truncation that changes nothing.
+pub(crate) fn extend(file: &File, length: u64) -> io::Result<()> {
+    if file.metadata()?.len() == length { Ok(()) } else { file.set_len(length) }
 }
 
 /// Writes to a part of a file that holds no data yet, and skips the pages that are all zeros. If the last

@@ -17,7 +17,7 @@ use tar::{Archive, Entry, EntryType, Header};
 use crate::pack::top_name;
 use crate::sparse::{self, Extent};
 use crate::tap::{Content, Tap};
-use crate::{at, invalid, replace};
+use crate::{at, buffer, invalid, replace};
 
 #[derive(Clone, Copy)]
 pub enum Trust<'a> {
@@ -76,6 +76,7 @@ struct Unpacker {
     mode_mask: u32,
     /// The directories around the last entry. Each gets its mode and time when it is left.
     open: Vec<OpenDirectory>,
+    buffer: Vec<u8>,
 }
 
 struct OpenDirectory {
@@ -124,6 +125,7 @@ impl Unpacker {
             top: (top.to_owned(), name.into()),
             mode_mask,
             open: Vec::new(),
+            buffer: buffer::allocate(),
         })
     }
 
@@ -169,11 +171,13 @@ impl Unpacker {
                 replace::file(directory, &name, |file| {
                     for extent in extents {
                         let length = extent.end - extent.start;
-                        if sparse::copy(content.by_ref().take(length), file, extent.start)? != length {
+                        if sparse::copy(content.by_ref().take(length), file, extent.start, &mut self.buffer)?
+                            != length
+                        {
                             return Err(invalid("the archive ends inside this file"));
                         }
                     }
-                    file.set_len(entry.size())?;
+                    sparse::extend(file, entry.size())?;
                     stamp.apply(file)
                 })
             }

@@ -1,6 +1,6 @@
 //! `ramet vm cp`.
 
-use std::io::{self, BufWriter, Read};
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -11,7 +11,6 @@ use anyhow::{Context, Result};
 use clap::Args;
 use ramet_archive::{Source, Trust};
 use ramet_protocol::agent::Input;
-use ramet_protocol::agent::frame::CHUNK_BYTES;
 use ramet_protocol::api::{Empty, StreamEvent};
 use tungstenite::Bytes;
 
@@ -103,7 +102,7 @@ fn copy_in(source: &Path, destination: &InVm) -> Result<()> {
 }
 
 fn send(source: Source, sender: &mut Sender) -> io::Result<()> {
-    source.pack(BufWriter::with_capacity(CHUNK_BYTES, &mut *sender))?;
+    source.pack(&mut *sender)?;
     sender.message(&Input::End)
 }
 

@@ -4,7 +4,7 @@
 //! or a power cut at any point it works as before, and the command can be run again.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, ErrorKind};
+use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -93,7 +93,7 @@ fn check(home: &Home, force: bool) -> Result<()> {
 fn copy_tree(source: &Path, destination: &Path) -> io::Result<()> {
     let source = Source::open(&source.join("."))?;
     let (mut archive, packed) = io::pipe()?;
-    let packer = thread::spawn(move || source.pack(BufWriter::new(packed)));
+    let packer = thread::spawn(move || source.pack(packed));
     unpack(BufReader::new(&mut archive), destination, Trust::Full)?;
     io::copy(&mut archive, &mut io::sink())?;
     packer.join().unwrap_or_else(|_| Err(io::Error::other("the packer panicked")))
