@@ -55,7 +55,8 @@ impl Subject for Vsock {
             buf_alloc: input.usually(256 << 10) as u32,
             fwd_cnt: input.usually(0) as u32,
         }
-        .encode();
+        .encode()
+        .to_vec();
         if input.rarely() {
             input.spoil(&mut header);
         }

@@ -17,6 +17,7 @@ const USUAL_RANGES: usize = 20;
 
 /// Ranges of guest RAM, each checked to exist. How the driver cut them up carries no meaning
 /// (virtio 1.2, 2.7.4), so a device takes bytes off either end.
+#[derive(Clone)]
 pub struct Buffers {
     ram: Arc<GuestRam>,
     ranges: Vec<(GuestAddress, usize)>,
@@ -64,6 +65,12 @@ impl Buffers {
                 self.ranges.push((address, last - cut));
             }
         }
+    }
+
+    /// Adds the ranges of `other` at the end.
+    pub fn append(&mut self, other: &Self) {
+        self.ranges.extend(&other.ranges);
+        self.length += other.length;
     }
 
     /// Forgets at most the first `count` bytes.

@@ -69,6 +69,17 @@ impl Queue {
         }
     }
 
+    /// Takes the next request if it is well-formed and `accept` agrees. It skips no chain, so a run of
+    /// these can be put back, last first.
+    pub fn pop_if(&mut self, accept: impl FnOnce(&Request) -> bool) -> Option<Request> {
+        let chain = self.take_chain()?;
+        let request = self.parse(chain).filter(accept);
+        if request.is_none() {
+            self.ring.go_to_previous_position();
+        }
+        request
+    }
+
     /// Returns the request that was taken last to the available ring.
     pub fn put_back(&mut self, _request: Request) {
         self.ring.go_to_previous_position();

@@ -5,15 +5,17 @@ use std::io::{IoSlice, IoSliceMut};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
-use ramet_protocol::limits::MAX_VSOCK_HANDSHAKE_BYTES;
+use ramet_protocol::limits::{MAX_VSOCK_HANDSHAKE_BYTES, VSOCK_BULK_WINDOW_BYTES};
 use rustix::io::{self, Errno};
+use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::net::{RecvFlags, SendFlags, recv, recvmsg, sendmsg};
 use vmm_sys_util::epoll::EventSet;
 
 pub struct Client {
     socket: UnixStream,
-    /// What the socket had no room for. It has no allocation while it is empty.
+    /// What the socket had no room for. It has no allocation while it is empty, except in a bulk transfer.
     backlog: VecDeque<u8>,
+    is_bulk: bool,
     /// A read may find something. Events are edge-triggered, so this holds until one does not.
     readable: bool,
     /// The client has sent all that it will, though some may still be in the socket.
@@ -32,7 +34,15 @@ pub enum Handshake {
 
 impl Client {
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, backlog: VecDeque::new(), readable: true, hung_up: false, ended: false, deaf: false }
+        Self {
+            socket,
+            backlog: VecDeque::new(),
+            is_bulk: false,
+            readable: true,
+            hung_up: false,
+            ended: false,
+            deaf: false,
+        }
     }
 
     pub fn has_input(&self) -> bool {
@@ -49,6 +59,13 @@ impl Client {
 
     pub fn backlog(&self) -> usize {
         self.backlog.len()
+    }
+
+    pub fn prepare_for_bulk(&mut self) {
+        self.is_bulk = true;
+        self.backlog.reserve_exact((VSOCK_BULK_WINDOW_BYTES as usize).saturating_sub(self.backlog.len()));
+        // Linux doubles the size. If it grants less, more goes through the backlog.
+        let _ = set_socket_send_buffer_size(&self.socket, VSOCK_BULK_WINDOW_BYTES as usize / 2);
     }
 
     pub fn notice(&mut self, events: EventSet) {
@@ -81,14 +98,14 @@ impl Client {
         port.map_or(Handshake::Invalid, Handshake::Port)
     }
 
-    /// Returns how many bytes it read: none if the socket is empty or has ended.
-    pub fn receive(&mut self, buffers: &mut [IoSliceMut]) -> usize {
+    /// Returns how many bytes it read, or `None` if the socket is empty or has ended.
+    pub fn receive(&mut self, buffers: &mut [IoSliceMut]) -> Option<usize> {
         match recvmsg(&self.socket, buffers, &mut Default::default(), RecvFlags::DONTWAIT) {
-            Ok(message) if message.bytes > 0 => return message.bytes,
+            Ok(message) if message.bytes > 0 => return Some(message.bytes),
             Err(Errno::AGAIN) => self.readable = false,
             _ => self.ended = true,
         }
-        0
+        None
     }
 
     /// Sends what the socket takes, and keeps the rest.
@@ -115,7 +132,7 @@ impl Client {
         }
         let (front, back) = self.backlog.as_slices();
         match self.try_send(&[IoSlice::new(front), IoSlice::new(back)]) {
-            Ok(sent) if sent == self.backlog.len() => self.backlog = VecDeque::new(),
+            Ok(sent) if sent == self.backlog.len() && !self.is_bulk => self.backlog = VecDeque::new(),
             Ok(sent) => _ = self.backlog.drain(..sent),
             Err(_) => self.stop_sending(),
         }

@@ -3,16 +3,14 @@
 use std::io::IoSlice;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
-use ramet_protocol::limits::MAX_VSOCK_BACKLOG_BYTES;
+use ramet_protocol::limits::{MAX_VSOCK_BACKLOG_BYTES, VSOCK_BULK_THRESHOLD_BYTES, VSOCK_BULK_WINDOW_BYTES};
 use vmm_sys_util::epoll::EventSet;
 
 use super::client::{Client, Handshake};
 use super::packet::{GUEST_CID, HOST_CID, Header, STREAM, op, shut};
 use crate::virtio::Buffers;
-
-/// The largest payload that Linux takes.
-const MAX_PAYLOAD_BYTES: u32 = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
@@ -36,6 +34,9 @@ pub struct Connection {
     guest_port: u32,
     /// Whether it is in the line for the guest's buffers.
     pub in_line: bool,
+    /// The length of the last read that found data.
+    last_read: u32,
+    bulk_permit: Option<Arc<()>>,
 
     // Credit (virtio 1.2, 5.10.6.3). The counts are of payload bytes, and wrap.
     guest_buffer: u32,
@@ -60,6 +61,8 @@ impl Connection {
             host_port,
             guest_port: 0,
             in_line: false,
+            last_read: 0,
+            bulk_permit: None,
             guest_buffer: 0,
             guest_consumed: 0,
             sent: 0,
@@ -133,6 +136,21 @@ impl Connection {
         self.relay_shutdown();
     }
 
+    pub fn wants_bulk_window(&self) -> bool {
+        self.bulk_permit.is_none() && self.received >= VSOCK_BULK_THRESHOLD_BYTES
+    }
+
+    /// Gives the guest the bulk window for good: credit cannot be taken back.
+    pub fn widen(&mut self, permit: Arc<()>) {
+        self.bulk_permit = Some(permit);
+        self.client.prepare_for_bulk();
+    }
+
+    /// How much room `next_packet` is likely to fill. Gathering buffers costs time, so this follows the traffic.
+    pub fn read_size(&self) -> usize {
+        if self.may_send() { self.last_read.saturating_mul(4).min(self.credit()) as usize } else { 0 }
+    }
+
     /// Whether `next_packet` is worth one of the guest's buffers.
     pub fn has_packet(&self) -> bool {
         match self.phase {
@@ -143,21 +161,25 @@ impl Connection {
     }
 
     /// The next packet for the guest, with its payload read straight into `room`, which is not empty.
-    pub fn next_packet(&mut self, room: &mut Buffers) -> Option<Header> {
+    pub fn next_packet(&mut self, room: &Buffers) -> Option<Header> {
         let mut header = Header {
             src_cid: HOST_CID,
             dst_cid: GUEST_CID,
             src_port: self.host_port,
             dst_port: self.guest_port,
             kind: STREAM,
-            buf_alloc: MAX_VSOCK_BACKLOG_BYTES,
+            buf_alloc: self.window(),
             fwd_cnt: self.forwarded(),
             ..Header::default()
         };
         if self.phase == Phase::Open && self.may_send() {
-            room.truncate(self.credit().min(MAX_PAYLOAD_BYTES) as usize);
-            header.len = room.write_with(|buffers| self.client.receive(buffers)) as u32;
-            self.sent = self.sent.wrapping_add(header.len);
+            let mut room = room.clone();
+            room.truncate(self.credit() as usize);
+            if let Some(length) = room.fill_with(|buffers| self.client.receive(buffers)) {
+                header.len = length as u32;
+                self.last_read = header.len;
+                self.sent = self.sent.wrapping_add(header.len);
+            }
         }
         (header.op, self.phase) = match self.phase {
             Phase::Calling => (op::REQUEST, Phase::Ringing),
@@ -176,6 +198,11 @@ impl Connection {
         Some(header)
     }
 
+    /// How much the guest may send beyond what the client's socket has taken.
+    fn window(&self) -> u32 {
+        if self.bulk_permit.is_some() { VSOCK_BULK_WINDOW_BYTES } else { MAX_VSOCK_BACKLOG_BYTES }
+    }
+
     fn credit(&self) -> u32 {
         self.guest_buffer.saturating_sub(self.sent.wrapping_sub(self.guest_consumed))
     }
@@ -185,8 +212,7 @@ impl Connection {
     }
 
     fn may_receive(&self, length: usize) -> bool {
-        self.guest_shut & shut::SEND == 0
-            && self.client.backlog() + length <= MAX_VSOCK_BACKLOG_BYTES as usize
+        self.guest_shut & shut::SEND == 0 && self.client.backlog() + length <= self.window() as usize
     }
 
     fn forwarded(&self) -> u32 {
@@ -195,7 +221,7 @@ impl Connection {
 
     fn owes_credit(&self) -> bool {
         // Linux also keeps what it has in flight within its own buffer's size.
-        let window = self.guest_buffer.min(MAX_VSOCK_BACKLOG_BYTES);
+        let window = self.guest_buffer.min(self.window());
         self.credit_requested || self.forwarded().wrapping_sub(self.reported) > window / 4
     }
 

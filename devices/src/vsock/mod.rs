@@ -5,6 +5,7 @@
 //! the driver is not ready, and while [`MAX_VSOCK_CONNECTIONS`] are open. A connection that the guest
 //! opens is refused. Connections are not saved: a restored guest is told that they are gone.
 
+mod batch;
 mod client;
 mod connection;
 pub(crate) mod packet;
@@ -17,8 +18,9 @@ use std::io::ErrorKind;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixListener;
+use std::sync::Arc;
 
-use ramet_protocol::limits::MAX_VSOCK_CONNECTIONS;
+use ramet_protocol::limits::{MAX_VSOCK_BULK_CONNECTIONS, MAX_VSOCK_CONNECTIONS};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use vm_memory::GuestAddress;
@@ -26,8 +28,9 @@ use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
 use crate::Error;
 use crate::virtio::{Device, Queue, Turn};
+use batch::Batch;
 use connection::Connection;
-use packet::{GUEST_CID, HEADER_BYTES, HOST_CID, Header, STREAM, op};
+use packet::{GUEST_CID, HOST_CID, Header, STREAM, op};
 use reset::TransportReset;
 
 /// Lower ports are privileged, and the one above means "any".
@@ -47,10 +50,12 @@ pub struct Vsock {
     epoll: Epoll,
     /// By host port.
     connections: BTreeMap<u32, Connection>,
-    /// The connections that have a packet for the guest. Each sends one and goes to the back.
+    /// The connections that have a packet for the guest. Each sends one batch and goes to the back.
     line: VecDeque<u32>,
     /// The answers to packets that belong to no connection.
     refusals: VecDeque<Header>,
+    /// Each connection that has the bulk window holds a clone.
+    bulk_permits: Arc<()>,
     next_port: u32,
     transport_reset: TransportReset,
     counters: Counters,
@@ -88,6 +93,7 @@ impl Vsock {
             connections: BTreeMap::new(),
             line: VecDeque::new(),
             refusals: VecDeque::new(),
+            bulk_permits: Arc::default(),
             next_port: *HOST_PORTS.start(),
             transport_reset: TransportReset::Settled,
             counters: Counters::default(),
@@ -156,6 +162,11 @@ impl Vsock {
                     if header.dst_cid == HOST_CID && header.kind == STREAM && connection.owns(&header) =>
                 {
                     connection.on_packet(&header, &request.readable);
+                    if connection.wants_bulk_window()
+                        && Arc::strong_count(&self.bulk_permits) <= MAX_VSOCK_BULK_CONNECTIONS
+                    {
+                        connection.widen(self.bulk_permits.clone());
+                    }
                     self.counters.bytes_from_guest += u64::from(header.len);
                     self.review(header.dst_port);
                 }
@@ -176,27 +187,21 @@ impl Vsock {
 
     fn give_packets(&mut self, queue: &mut Queue) {
         while !(self.refusals.is_empty() && self.line.is_empty())
-            && let Some(mut request) = queue.pop()
+            && let Some(mut batch) = Batch::start(queue)
         {
-            let Some(mut room) = request.writable.split_off(HEADER_BYTES).filter(|room| !room.is_empty())
-            else {
-                queue.reject(request);
-                continue;
-            };
             let mut packet = self.refusals.pop_front();
             while packet.is_none()
                 && let Some(port) = self.line.pop_front()
             {
                 if let Some(connection) = self.connections.get_mut(&port) {
                     connection.in_line = false;
-                    packet = connection.next_packet(&mut room);
+                    batch.grow(queue, connection.read_size());
+                    packet = connection.next_packet(&batch.room);
                     self.review(port);
                 }
             }
-            let Some(header) = packet else { return queue.put_back(request) };
-            request.writable.put(&header.encode());
-            self.counters.bytes_to_guest += u64::from(header.len);
-            queue.complete(request, HEADER_BYTES + header.len as usize);
+            self.counters.bytes_to_guest += packet.map_or(0, |header| u64::from(header.len));
+            batch.finish(queue, packet);
         }
     }
 

@@ -69,6 +69,12 @@ pub const MAX_VSOCK_CONNECTIONS: usize = MAX_PORT_CONNECTIONS + MAX_AGENT_CONNEC
 pub const MAX_VSOCK_HANDSHAKE_BYTES: usize = 32;
 /// The most that a VMM holds for one vsock client that does not read.
 pub const MAX_VSOCK_BACKLOG_BYTES: u32 = 256 << 10;
+/// A vsock connection that has carried this much is a bulk transfer, and gets larger buffers.
+pub const VSOCK_BULK_THRESHOLD_BYTES: u32 = 4 << 20;
+/// The credit window of a bulk transfer, and so the most that either end holds for its reader.
+pub const VSOCK_BULK_WINDOW_BYTES: u32 = 1 << 20;
+/// How many connections a VMM gives that window at once. The others keep [`MAX_VSOCK_BACKLOG_BYTES`].
+pub const MAX_VSOCK_BULK_CONNECTIONS: usize = 16;
 /// The most TCP connections, UDP sockets, pings and DNS queries that a guest has open through its NAT.
 pub const MAX_FLOWS: usize = 4096;
 /// The most that a NAT holds, of all flows together, for peers that do not read.

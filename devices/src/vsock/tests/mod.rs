@@ -8,6 +8,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
 
+use super::packet::HEADER_BYTES;
 use super::*;
 use crate::virtio::conformance::{Subject, suite};
 use crate::virtio::fake::{Driver, Part, WRITE};

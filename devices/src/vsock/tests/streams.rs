@@ -1,6 +1,6 @@
 use std::net::Shutdown;
 
-use ramet_protocol::limits::MAX_VSOCK_BACKLOG_BYTES;
+use ramet_protocol::limits::{MAX_VSOCK_BACKLOG_BYTES, VSOCK_BULK_THRESHOLD_BYTES, VSOCK_BULK_WINDOW_BYTES};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::super::packet::shut;
@@ -103,6 +103,57 @@ fn the_guest_gets_no_more_than_its_credit() {
     assert_eq!(guest.receive_data(), text(5000));
     guest.send(credit(5000), b"");
     assert_eq!(guest.receive_data(), text(9000)[5000..]);
+}
+
+#[test]
+fn a_stream_arrives_whole_through_uneven_and_unusable_buffers() {
+    let mut guest = Driver::started(Vsock::make());
+    guest.fill(RX, 1, RX_BUFFER_BYTES);
+    let (mut client, _) = guest.connect();
+    for length in [HEADER_BYTES + 1, 3000, HEADER_BYTES, 500, 8, RX_BUFFER_BYTES, RX_BUFFER_BYTES] {
+        guest.fill(RX, 1, length);
+    }
+    client.write_all(&text(9000)).unwrap();
+    guest.run();
+    let (mut lengths, mut arrived) = (Vec::new(), Vec::new());
+    while let Some((address, length)) = guest.take_used(RX) {
+        if length > 0 {
+            let bytes = guest.peek(address, length as usize);
+            lengths.push(Header::decode(&bytes).unwrap().len);
+            arrived.extend_from_slice(&bytes[HEADER_BYTES..]);
+        }
+    }
+    assert_eq!(lengths, [4096, 1, 2956, 456, 1491]);
+    assert!(arrived == text(9000));
+    assert_eq!(guest.counter("malformedChains"), 2);
+
+    client.write_all(b"next").unwrap();
+    assert_eq!(guest.receive_data(), b"next");
+}
+
+#[test]
+fn only_so_many_bulk_transfers_get_the_large_window() {
+    let mut guest = guest();
+    let payload = guest.data(&text(64 << 10));
+    let window_after_bulk = |guest: &mut Guest| {
+        let (mut client, port) = guest.connect();
+        let header = guest.data(&Header { len: payload.1, ..packet(port, op::RW) }.encode());
+        for _ in 0..VSOCK_BULK_THRESHOLD_BYTES / payload.1 {
+            guest.add(TX, &[header, payload]);
+            guest.receive();
+            assert!(guest.take_used(TX).is_some());
+            assert_eq!(read(&mut client).0.len(), payload.1 as usize);
+        }
+        guest.send(packet(port, op::CREDIT_REQUEST), b"");
+        (guest.expect(op::CREDIT_UPDATE).buf_alloc, port, client)
+    };
+    let wide: Vec<_> = (0..MAX_VSOCK_BULK_CONNECTIONS).map(|_| window_after_bulk(&mut guest)).collect();
+    assert!(wide.iter().all(|(window, ..)| *window == VSOCK_BULK_WINDOW_BYTES));
+    let (window, _, _client) = window_after_bulk(&mut guest);
+    assert_eq!(window, MAX_VSOCK_BACKLOG_BYTES);
+
+    guest.send(packet(wide[0].1, op::RST), b"");
+    assert_eq!(window_after_bulk(&mut guest).0, VSOCK_BULK_WINDOW_BYTES);
 }
 
 #[test]
