@@ -2,7 +2,7 @@
 //! wait for anything that it should answer at once.
 
 use std::borrow::Cow;
-use std::io;
+use std::io::{self, IoSlice};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -15,6 +15,7 @@ use ramet_protocol::api::Code;
 use ramet_protocol::json::count_values;
 use ramet_protocol::limits::{MAX_AGENT_REPLY_VALUES, MAX_ENDED_COMMANDS, MAX_RUNNING_COMMANDS};
 use ramet_protocol::unix;
+use rustix::net::sockopt::set_socket_send_buffer_size;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -235,6 +236,8 @@ async fn handshake(guest: &Guest) -> io::Result<(Receiver, Sender)> {
         }
         stream => stream?,
     };
+    // Linux doubles this, so two frames fit. A smaller buffer is only slower.
+    let _ = set_socket_send_buffer_size(&stream, CHUNK_BYTES);
     let (reader, mut writer) = stream.into_split();
     writer.write_all(format!("CONNECT {PORT}\n").as_bytes()).await?;
     let mut stream = BufReader::new(reader);
@@ -246,7 +249,14 @@ async fn handshake(guest: &Guest) -> io::Result<(Receiver, Sender)> {
 
 impl Sender {
     pub async fn data(&mut self, bytes: &[u8]) {
-        self.send(&frame::data(bytes)).await;
+        for chunk in bytes.chunks(CHUNK_BYTES) {
+            let header = frame::data_header(chunk.len());
+            let mut parts = &mut [IoSlice::new(&header), IoSlice::new(chunk)][..];
+            while !parts.is_empty() {
+                let Ok(count @ 1..) = self.0.write_vectored(parts).await else { return };
+                IoSlice::advance_slices(&mut parts, count);
+            }
+        }
     }
 
     pub async fn input(&mut self, input: Input) {
@@ -298,8 +308,14 @@ impl Receiver {
         let mut header = [0; HEADER_BYTES];
         self.stream.read_exact(&mut header).await?;
         let (kind, length) = frame::parse_header(header)?;
-        let mut payload = vec![0; length];
-        self.stream.read_exact(&mut payload).await?;
+        // With room for the byte that a WebSocket's message starts with.
+        let mut payload = Vec::with_capacity(length + 1);
+        let mut rest = (&mut self.stream).take(length as u64);
+        while payload.len() < length {
+            if rest.read_buf(&mut payload).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
         match kind {
             Kind::Message => {
                 Ok(Received::Reply(self.guest.mask.apply_to_reply(reply(Frame { kind, payload })?)))

@@ -52,8 +52,9 @@ pub(super) async fn join(
     link::make_durable(&guest, &request).await.map(|()| last)
 }
 
-pub(super) fn tagged(kind: Kind, bytes: Vec<u8>) -> Vec<u8> {
-    [&[if kind == Kind::ErrorData { STDERR } else { STDOUT }], &bytes[..]].concat()
+pub(super) fn tagged(kind: Kind, mut bytes: Vec<u8>) -> Vec<u8> {
+    bytes.insert(0, if kind == Kind::ErrorData { STDERR } else { STDOUT });
+    bytes
 }
 
 /// Returns the last event, which it has not sent.

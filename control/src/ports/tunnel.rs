@@ -20,6 +20,9 @@ use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
 use crate::meter::Lane;
 
+/// The size that each direction's buffer starts with. It grows when reads fill it.
+const FIRST_BUFFER_BYTES: usize = 16 << 10;
+
 pub struct Tunnel {
     guest: Guest,
     reader: BufReader<OwnedReadHalf>,
@@ -85,10 +88,11 @@ async fn copy_in(
     half_closed: &HalfClosed,
     conversation: &Conversation,
 ) -> io::Result<()> {
-    let mut frame = Vec::with_capacity(CHUNK_BYTES);
+    let mut frame = Vec::with_capacity(FIRST_BUFFER_BYTES);
     loop {
+        recycle(&mut frame);
         frame.resize(HEADER_BYTES, 0);
-        let mut portion = (&mut client).take(lane.portion().min((CHUNK_BYTES - HEADER_BYTES) as u64));
+        let mut portion = (&mut client).take(lane.portion().min(CHUNK_BYTES as u64));
         let count = half_closed.bound(portion.read_buf(&mut frame)).await?;
         frame[..HEADER_BYTES].copy_from_slice(&data_header(count));
         if count > 0 {
@@ -112,7 +116,7 @@ async fn copy_out(
     half_closed: &HalfClosed,
     conversation: &Conversation,
 ) -> io::Result<()> {
-    let mut buffer = Vec::with_capacity(CHUNK_BYTES);
+    let mut buffer = Vec::with_capacity(FIRST_BUFFER_BYTES);
     loop {
         let mut header = [0; HEADER_BYTES];
         half_closed.bound(agent.read_exact(&mut header)).await?;
@@ -123,7 +127,7 @@ async fn copy_out(
             return client.shutdown().await;
         }
         while left > 0 {
-            buffer.clear();
+            recycle(&mut buffer);
             let mut portion = (&mut *agent).take(lane.portion().min(left as u64));
             let count = half_closed.bound(portion.read_buf(&mut buffer)).await?;
             if count == 0 {
@@ -134,6 +138,15 @@ async fn copy_out(
             client.write_all(&buffer).await?;
             left -= count;
         }
+    }
+}
+
+/// Empties a buffer, and doubles it if it was full, up to the size of a frame.
+fn recycle(buffer: &mut Vec<u8>) {
+    let was_full = buffer.len() == buffer.capacity();
+    buffer.clear();
+    if was_full {
+        buffer.reserve_exact((2 * buffer.capacity()).min(HEADER_BYTES + CHUNK_BYTES));
     }
 }
 

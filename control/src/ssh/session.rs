@@ -6,7 +6,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use ramet_protocol::agent::frame::Kind;
+use ramet_protocol::agent::frame::{CHUNK_BYTES, Kind};
 use ramet_protocol::agent::{Exec, Input, Reply, Request, WindowSize};
 use russh::server::Msg;
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Sig};
@@ -113,9 +113,27 @@ async fn to_client(mut receiver: Receiver, writer: &Writer) -> Result<u32> {
 
 /// Returns when the client has closed the channel.
 async fn to_guest(reader: &mut ChannelReadHalf, sender: &mut Sender) {
-    while let Some(message) = reader.wait().await {
+    let mut next = None;
+    loop {
+        if next.is_none() {
+            next = reader.wait().await;
+        }
+        let Some(message) = next.take() else { return };
         match message {
-            ChannelMsg::Data { data } => sender.data(&data).await,
+            // SSH's packets are small, so those that are already here share a frame.
+            ChannelMsg::Data { data } => {
+                let mut gathered = data.to_vec();
+                loop {
+                    next = reader.wait().now_or_never().flatten();
+                    match &next {
+                        Some(ChannelMsg::Data { data }) if gathered.len() + data.len() <= CHUNK_BYTES => {
+                            gathered.extend_from_slice(data);
+                        }
+                        _ => break,
+                    }
+                }
+                sender.data(&gathered).await;
+            }
             ChannelMsg::Eof => sender.input(Input::End).await,
             ChannelMsg::WindowChange { col_width, row_height, .. } => {
                 sender.input(Input::Resize(window(col_width, row_height))).await;

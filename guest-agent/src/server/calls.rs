@@ -98,10 +98,10 @@ impl Calls {
         Some(timeouts.min()?.div_ceil(1000))
     }
 
-    pub fn on_ready(&mut self, event: Event, buffer: &mut [u8]) {
+    pub fn on_ready(&mut self, event: Event) {
         let Event::Caller(index) = event else { return self.accept() };
         let Caller { connection, state } = &mut self.callers[index];
-        connection.on_ready(buffer);
+        connection.on_ready();
         connection.flush();
         let frame = connection.next_frame();
         let call = match frame.as_ref().map(|frame| (frame.payload.len(), frame.message::<Call>())) {

@@ -1,5 +1,6 @@
 //! A command, from its start until it is forgotten. It belongs to no connection.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant, SystemTime};
@@ -12,6 +13,7 @@ use rustix::io::Errno;
 use rustix::process::Signal;
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use super::bulk::Traffic;
 use super::drain::Drain;
 use super::kept::Kept;
 use super::{Interest, readable};
@@ -51,10 +53,12 @@ struct Running {
     process: Process,
     input: Option<OwnedFd>,
     /// At most one frame.
-    unread_input: Vec<u8>,
+    unread_input: VecDeque<u8>,
+    input_traffic: Traffic,
     mid_line: bool,
     /// In the order of [`OUTPUT_KINDS`].
     outputs: [Option<OwnedFd>; 2],
+    output_traffic: [Traffic; 2],
     deadline: Option<Instant>,
     timed_out: bool,
     note: Option<String>,
@@ -86,7 +90,9 @@ impl Command {
                 let running = Running {
                     process,
                     input: streams.input,
-                    unread_input: Vec::new(),
+                    unread_input: VecDeque::new(),
+                    input_traffic: Traffic::default(),
+                    output_traffic: Default::default(),
                     mid_line: false,
                     outputs: [Some(streams.output), streams.error],
                     deadline: exec
@@ -230,7 +236,7 @@ impl Command {
             }
             running.outputs = [None, None];
             if self.tty.is_some() || running.unread_input.is_empty() {
-                (running.input, running.unread_input) = (None, Vec::new());
+                (running.input, running.unread_input) = (None, VecDeque::new());
             }
         }
     }
@@ -263,12 +269,12 @@ impl Command {
         let Some(input) = &running.input else { return };
         if frame.kind == Kind::Data {
             running.mid_line = frame.payload.last() != Some(&b'\n');
-            running.unread_input = frame.payload;
+            running.unread_input = frame.payload.into();
         } else {
             match frame.message() {
                 // In the middle of a line, a terminal's first Ctrl-D only hands that line over.
                 Ok(Input::End) if self.tty.is_some() => {
-                    running.unread_input = vec![END_OF_INPUT; 1 + usize::from(running.mid_line)]
+                    running.unread_input = vec![END_OF_INPUT; 1 + usize::from(running.mid_line)].into()
                 }
                 Ok(Input::End) => running.input = None,
                 Ok(Input::Resize(size)) if process::resize(input, size).is_ok() => self.tty = Some(size),
@@ -281,12 +287,15 @@ impl Command {
     pub fn flush_input(&mut self) {
         let State::Running(running) = &mut self.state else { return };
         let Some(input) = running.input.as_ref().filter(|_| !running.unread_input.is_empty()) else { return };
-        match rustix::io::write(input, &running.unread_input) {
-            Ok(count) => _ = running.unread_input.drain(..count),
+        match rustix::io::write(input, running.unread_input.make_contiguous()) {
+            Ok(count) => {
+                running.unread_input.drain(..count);
+                running.input_traffic.count_on_pipe(input, count);
+            }
             // A terminal that nothing has open would never take it.
             Err(_) if self.tty.is_some() && running.outputs[0].is_none() => running.unread_input.clear(),
             Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(_) => (running.input, running.unread_input) = (None, Vec::new()),
+            Err(_) => (running.input, running.unread_input) = (None, VecDeque::new()),
         }
     }
 
@@ -298,10 +307,12 @@ impl Command {
         forward: &mut impl FnMut(Kind, &[u8]),
     ) -> usize {
         let State::Running(running) = &mut self.state else { return 0 };
-        let Running { outputs, exited, .. } = &mut **running;
-        match outputs[index].as_ref().and_then(|output| read_some(output, buffer)) {
+        let Running { outputs, output_traffic, exited, .. } = &mut **running;
+        let Some(output) = &outputs[index] else { return 0 };
+        match read_some(output, buffer) {
             Some([]) => 0,
             Some(bytes) => {
+                output_traffic[index].count_on_pipe(output, bytes.len());
                 if !self.is_session {
                     self.kept.push(OUTPUT_KINDS[index], bytes);
                 }

@@ -4,20 +4,21 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
-use ramet_protocol::agent::frame::{self, Frame, HEADER_BYTES, Kind};
+use ramet_protocol::agent::frame::{self, Frame, Kind};
 use ramet_protocol::agent::{Answer, Reply};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::{Errno, ioctl_fionbio};
 
-use super::command::read_some;
+use super::bulk::Traffic;
+use super::inbox::Inbox;
 use super::{Interest, Key, readable};
 
 pub struct Connection {
     /// Absent once closed.
     stream: Option<OwnedFd>,
     serial: Option<Serial>,
-    /// At most one frame and one read.
-    inbox: Vec<u8>,
+    traffic: Traffic,
+    inbox: Inbox,
     outbox: Vec<u8>,
     /// How much of `outbox` has been written.
     sent: usize,
@@ -42,7 +43,8 @@ impl Connection {
         Self {
             stream: Some(stream),
             serial: None,
-            inbox: Vec::new(),
+            traffic: Traffic::default(),
+            inbox: Inbox::default(),
             outbox: Vec::new(),
             sent: 0,
             following: None,
@@ -82,20 +84,20 @@ impl Connection {
             return Some(readable(changes));
         }
         let mut flags = PollFlags::empty();
-        flags.set(PollFlags::IN, self.wants_more());
+        flags.set(PollFlags::IN, self.inbox.wants_more());
         flags.set(PollFlags::OUT, self.is_behind());
         flags.set(PollFlags::RDHUP, self.is_impatient);
         Some((self.stream.as_ref()?.as_fd(), flags)).filter(|_| !flags.is_empty())
     }
 
-    pub fn on_ready(&mut self, buffer: &mut [u8]) {
+    pub fn on_ready(&mut self) {
         if let Some(serial) = self.serial.as_mut().filter(|serial| serial.hung_up) {
             let _ = epoll::wait(&serial.changes, &mut [MaybeUninit::uninit(); 1], Some(&Timespec::default()));
             serial.hung_up = false;
         }
-        if let Some(stream) = self.stream.as_ref().filter(|_| self.wants_more()) {
-            match read_some(stream, buffer) {
-                Some(bytes) => self.inbox.extend(bytes),
+        if let Some(stream) = self.stream.as_ref().filter(|_| self.inbox.wants_more()) {
+            match self.inbox.read(stream) {
+                Some(count) => self.traffic.count_on_socket(stream, count),
                 None => self.close(),
             }
         } else if self.is_impatient && self.host_has_left() {
@@ -109,21 +111,8 @@ impl Connection {
         })
     }
 
-    /// The next frame's kind and length, once all of it is here.
-    fn whole_frame(&self) -> io::Result<Option<(Kind, usize)>> {
-        let Some((header, rest)) = self.inbox.split_first_chunk() else { return Ok(None) };
-        Ok(Some(frame::parse_header(*header)?).filter(|(_, length)| *length <= rest.len()))
-    }
-
-    fn wants_more(&self) -> bool {
-        matches!(self.whole_frame(), Ok(None))
-    }
-
     pub fn next_frame(&mut self) -> Option<Frame> {
-        let (kind, length) = self.whole_frame().map_err(|_| self.close()).ok()??;
-        let payload = self.inbox[HEADER_BYTES..][..length].to_vec();
-        self.inbox.drain(..HEADER_BYTES + length);
-        Some(Frame { kind, payload })
+        self.inbox.next_frame().map_err(|_| self.close()).ok()?
     }
 
     pub fn reply(&mut self, reply: &Reply) {
@@ -140,7 +129,7 @@ impl Connection {
     }
 
     pub fn unread_bytes(&self) -> usize {
-        self.inbox.len()
+        self.inbox.unread_bytes()
     }
 
     pub fn data(&mut self, kind: Kind, bytes: &[u8]) {
@@ -151,7 +140,10 @@ impl Connection {
         while let Some(stream) = self.stream.as_ref().filter(|_| self.sent < self.outbox.len()) {
             match rustix::io::write(stream, &self.outbox[self.sent..]) {
                 Ok(0) | Err(Errno::AGAIN | Errno::INTR) => return,
-                Ok(count) => self.sent += count,
+                Ok(count) => {
+                    self.sent += count;
+                    self.traffic.count_on_socket(stream, count);
+                }
                 Err(_) => self.close(),
             }
         }
@@ -164,7 +156,7 @@ impl Connection {
     }
 
     pub fn close(&mut self) {
-        (self.inbox, self.outbox, self.sent, self.following) = (Vec::new(), Vec::new(), 0, None);
+        (self.inbox, self.outbox, self.sent, self.following) = (Inbox::default(), Vec::new(), 0, None);
         self.carries_calls = false;
         match &mut self.serial {
             Some(serial) => serial.hung_up = true,

@@ -7,6 +7,8 @@ use ramet_protocol::limits::MAX_KEPT_OUTPUT_BYTES;
 
 /// Small writes to one stream are joined up to this size, which is also the step of forgetting.
 const JOINED_BYTES: usize = 4096;
+/// Large writes are split, so that no more than this is forgotten at once.
+const MAX_CHUNK_BYTES: usize = 64 << 10;
 /// What a chunk is counted as beyond its bytes, so that many tiny ones cannot take more memory.
 const CHUNK_COST: usize = 64;
 
@@ -19,6 +21,10 @@ pub struct Kept {
 
 impl Kept {
     pub fn push(&mut self, kind: Kind, bytes: &[u8]) {
+        bytes.chunks(MAX_CHUNK_BYTES).for_each(|chunk| self.push_chunk(kind, chunk));
+    }
+
+    fn push_chunk(&mut self, kind: Kind, bytes: &[u8]) {
         match self.chunks.back_mut() {
             Some((last, chunk)) if *last == kind && chunk.len() + bytes.len() <= JOINED_BYTES => {
                 chunk.extend(bytes)

@@ -4,6 +4,7 @@
 //! what a command has left behind, and the entry point's next start. Only what waits for the disk, the console
 //! or the guest's servers gets a thread.
 
+mod bulk;
 mod calls;
 mod command;
 mod connection;
@@ -12,6 +13,7 @@ mod drain;
 mod entrypoint;
 mod files;
 mod forward;
+mod inbox;
 mod kept;
 mod notices;
 mod owners;
@@ -122,10 +124,10 @@ impl<M: Machine> Server<M> {
             for source in self.wait()? {
                 match source {
                     Source::Listener => self.accept(),
-                    Source::Connection(index) => self.connections[index].on_ready(&mut self.buffer),
+                    Source::Connection(index) => self.connections[index].on_ready(),
                     Source::Command(key, event) => self.on_command(key, event),
                     Source::Stray(key) => self.on_stray(key),
-                    Source::Calls(event) => self.calls.on_ready(event, &mut self.buffer),
+                    Source::Calls(event) => self.calls.on_ready(event),
                 }
             }
             let now = Instant::now();

@@ -4,7 +4,7 @@
 //! back. The two directions end apart from each other, so a half-close gets through. A connection that
 //! is cut on one side is cut on the other: the server gets a reset, and the host no last frame.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -18,6 +18,10 @@ use rustix::io::{Errno, read};
 use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{SendFlags, Shutdown, send, shutdown};
 
+use super::bulk::Traffic;
+
+/// The most that a direction reads at once, and so holds, unless the tunnel is a bulk transfer.
+const USUAL_READ_BYTES: usize = 64 << 10;
 const EVENTS_AT_ONCE: usize = 256;
 /// How many reads a direction gets before the other tunnels have their turn.
 const READS_IN_A_TURN: usize = 8;
@@ -43,6 +47,7 @@ struct Tunnel {
     to_server: Direction,
     to_host: Direction,
     frames: Unframer,
+    traffic: Traffic,
     /// A write has taken the error of the server's reset, so a read will find a plain end.
     was_reset: bool,
 }
@@ -50,7 +55,7 @@ struct Tunnel {
 #[derive(Default)]
 struct Direction {
     /// What was read and found no room.
-    unsent: Vec<u8>,
+    unsent: VecDeque<u8>,
     /// Nothing follows `unsent`.
     ended: bool,
 }
@@ -97,8 +102,9 @@ impl Tunnels {
         let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
         let watch = |socket, data| epoll::add(&self.0.epoll, socket, EventData::new_u64(data), flags);
         if watch(&server, 2 * key).and_then(|()| watch(&host, 2 * key + 1)).is_ok() {
-            let (to_server, to_host, frames) = Default::default();
-            open.tunnels.insert(key, Tunnel { host, server, to_server, to_host, frames, was_reset: false });
+            let (to_server, to_host, frames, traffic) = Default::default();
+            open.tunnels
+                .insert(key, Tunnel { host, server, to_server, to_host, frames, traffic, was_reset: false });
         }
     }
 }
@@ -109,7 +115,7 @@ impl Shared {
     }
 
     fn run(&self) {
-        let mut buffer = vec![0; CHUNK_BYTES];
+        let mut buffer = vec![0; HEADER_BYTES + CHUNK_BYTES];
         let mut events = Vec::with_capacity(EVENTS_AT_ONCE);
         let mut due = BTreeSet::new();
         loop {
@@ -138,24 +144,31 @@ impl Shared {
 
 impl Tunnel {
     fn advance(&mut self, buffer: &mut [u8]) -> Progress {
-        let Self { host, server, to_server, to_host, frames, was_reset } = self;
+        let Self { host, server, to_server, to_host, frames, traffic, was_reset } = self;
+        let buffer = if traffic.is_bulk() { buffer } else { &mut buffer[..USUAL_READ_BYTES] };
+        let mut count = |(bytes, _): &Taken| traffic.count_on_socket(&*host, *bytes);
         let had_ended = to_server.is_over();
-        let inward = match to_server.copy(server, buffer, |buffer| frames.read(host, buffer)) {
-            Ok(progress) => progress,
-            Err(Fault::SenderCut) => return Progress::Over,
-            // A server may answer and close before it has read everything. Its answer still counts.
-            Err(Fault::Refused(error)) => {
-                // After the server's FIN, the error is EPIPE.
-                *was_reset = error != Errno::PIPE;
-                *to_server = Direction { unsent: Vec::new(), ended: true };
-                let _ = shutdown(&*host, Shutdown::Read);
-                Progress::Over
-            }
-        };
+        let inward =
+            match to_server.copy(server, buffer, |buffer| frames.read(host, buffer).inspect(&mut count)) {
+                Ok(progress) => progress,
+                Err(Fault::SenderCut) => return Progress::Over,
+                // A server may answer and close before it has read everything. Its answer still counts.
+                Err(Fault::Refused(error)) => {
+                    // After the server's FIN, the error is EPIPE.
+                    *was_reset = error != Errno::PIPE;
+                    *to_server = Direction { unsent: VecDeque::new(), ended: true };
+                    let _ = shutdown(&*host, Shutdown::Read);
+                    Progress::Over
+                }
+            };
         if inward == Progress::Over && !had_ended {
             let _ = shutdown(&*server, Shutdown::Write);
         }
-        match (inward, to_host.copy(host, buffer, |buffer| read_as_frame(server, buffer, *was_reset))) {
+        match (
+            inward,
+            to_host
+                .copy(host, buffer, |buffer| read_as_frame(server, buffer, *was_reset).inspect(&mut count)),
+        ) {
             (_, Err(_)) => Progress::Over,
             (Progress::Over, Ok(Progress::Over)) => {
                 let _ = set_socket_linger(&*server, None);
@@ -182,9 +195,10 @@ impl Direction {
     ) -> Result<Progress, Fault> {
         for _ in 0..READS_IN_A_TURN {
             while !self.unsent.is_empty() {
-                match send_some(to, &self.unsent).map_err(Fault::Refused)? {
+                match send_some(to, self.unsent.make_contiguous()).map_err(Fault::Refused)? {
                     0 => return Ok(Progress::Waiting),
-                    sent => self.unsent = self.unsent.split_off(sent),
+                    sent if sent == self.unsent.len() => self.unsent = VecDeque::new(),
+                    sent => _ = self.unsent.drain(..sent),
                 }
             }
             if self.ended {
@@ -197,7 +211,7 @@ impl Direction {
                 Ok((0, is_last)) => self.ended = is_last,
                 Ok((count, is_last)) => {
                     let sent = send_some(to, &buffer[..count]).map_err(Fault::Refused)?;
-                    (self.unsent, self.ended) = (buffer[sent..count].to_vec(), is_last);
+                    (self.unsent, self.ended) = (buffer[sent..count].to_vec().into(), is_last);
                 }
             }
         }

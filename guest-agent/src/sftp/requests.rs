@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Metadata, ReadDir};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, FileExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
 use ramet_protocol::limits::{MAX_SFTP_HANDLES, MAX_SFTP_PACKET_BYTES};
@@ -212,10 +212,9 @@ fn open(fields: &mut Fields) -> io::Result<OpenFile> {
 }
 
 fn read(id: u32, file: &File, offset: u64, length: u32) -> io::Result<Packet> {
-    let mut buffer = vec![0; MAX_DATA_BYTES.min(length as usize)];
-    match file.read_at(&mut buffer, offset)? {
-        0 if length > 0 => Err(ErrorKind::UnexpectedEof.into()),
-        count => Ok(Packet::new(DATA, id).bytes(&buffer[..count])),
+    match Packet::new(DATA, id).read_from(file, offset, MAX_DATA_BYTES.min(length as usize))? {
+        (_, 0) if length > 0 => Err(ErrorKind::UnexpectedEof.into()),
+        (packet, _) => Ok(packet),
     }
 }
 

@@ -1,9 +1,12 @@
 //! The fields of SFTP's packets: draft-ietf-secsh-filexfer-02, section 3.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+
+use rustix::buffer::spare_capacity;
 
 /// What is left of a request.
 pub struct Fields<'a>(pub &'a [u8]);
@@ -64,6 +67,18 @@ impl Packet {
         let mut packet = self.u32(bytes.as_ref().len() as u32);
         packet.0.extend_from_slice(bytes.as_ref());
         packet
+    }
+
+    /// Adds, as a string, what one read of at most `length` bytes gives. Also returns how many that were.
+    pub fn read_from(self, file: &File, offset: u64, length: usize) -> io::Result<(Self, usize)> {
+        let Self(mut bytes) = self.u32(0);
+        let start = bytes.len();
+        bytes.reserve_exact(length);
+        // The buffer may have more room than was asked for.
+        let count = rustix::io::pread(file, spare_capacity(&mut bytes), offset)?.min(length);
+        bytes.truncate(start + count);
+        bytes[start - 4..start].copy_from_slice(&(count as u32).to_be_bytes());
+        Ok((Self(bytes), count))
     }
 
     pub fn finish(mut self) -> Vec<u8> {

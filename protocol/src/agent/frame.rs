@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use crate::limits::MAX_AGENT_FRAME_BYTES;
 
 pub const HEADER_BYTES: usize = 5;
-/// How much data a sender puts in one frame.
-pub const CHUNK_BYTES: usize = 64 << 10;
+/// The most data that a sender puts in one frame: whole pages, which with the header fit in four vsock packets.
+pub const CHUNK_BYTES: usize = 252 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -32,6 +32,11 @@ impl Frame {
         let mut header = [0; HEADER_BYTES];
         stream.read_exact(&mut header)?;
         let (kind, length) = parse_header(header)?;
+        Self::read_payload(stream, kind, length)
+    }
+
+    /// Reads the rest of a frame whose header has been parsed.
+    pub fn read_payload(stream: &mut impl Read, kind: Kind, length: usize) -> io::Result<Self> {
         let mut payload = vec![0; length];
         stream.read_exact(&mut payload)?;
         Ok(Self { kind, payload })

@@ -1,10 +1,16 @@
 //! Frames on a stream that blocks, as readers and writers.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Cursor, Read, Write};
+use std::io::{self, BufReader, BufWriter, IoSlice, Read, Write};
 
-use ramet_protocol::agent::frame::{self, CHUNK_BYTES, Frame, Kind};
+use ramet_protocol::agent::frame::{self, CHUNK_BYTES, Frame, HEADER_BYTES, Kind};
 use ramet_protocol::agent::{Input, Reply};
+use rustix::io::{retry_on_intr, writev};
+
+use crate::server::bulk::Traffic;
+
+/// For an archive's headers and small files. Larger reads go past this buffer.
+const READ_AHEAD_BYTES: usize = 32 << 10;
 
 pub fn reply(mut stream: &File, reply: &Reply) -> io::Result<()> {
     stream.write_all(&frame::message(reply)?)
@@ -15,16 +21,29 @@ pub fn send<'a>(
     produce: impl FnOnce(&mut BufWriter<Outgoing<'a>>) -> io::Result<()>,
 ) -> io::Result<Reply> {
     reply(stream, &Reply::Ready)?;
-    let mut output = BufWriter::with_capacity(CHUNK_BYTES, Outgoing(stream));
+    let mut output = BufWriter::with_capacity(CHUNK_BYTES, Outgoing { stream, traffic: Traffic::default() });
     produce(&mut output)?;
     output.flush().map(|()| Reply::Done)
 }
 
-pub struct Outgoing<'a>(&'a File);
+pub struct Outgoing<'a> {
+    stream: &'a File,
+    traffic: Traffic,
+}
 
 impl Write for Outgoing<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write_all(&frame::data(bytes)).map(|()| bytes.len())
+        let chunk = &bytes[..bytes.len().min(CHUNK_BYTES)];
+        let header = frame::data_header(chunk.len());
+        let mut parts = &mut [IoSlice::new(&header), IoSlice::new(chunk)][..];
+        while !parts.is_empty() {
+            match retry_on_intr(|| writev(self.stream, parts))? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                count => IoSlice::advance_slices(&mut parts, count),
+            }
+        }
+        self.traffic.count_on_socket(self.stream, chunk.len());
+        Ok(chunk.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -35,20 +54,25 @@ impl Write for Outgoing<'_> {
 /// The host's data. It ends only where the host says so; a lost connection is an error.
 pub struct Incoming<'a> {
     stream: &'a File,
-    chunk: Cursor<Vec<u8>>,
+    traffic: Traffic,
+    /// How much of the current frame's payload is still in the stream.
+    payload_left: usize,
     ended: bool,
 }
 
 impl<'a> Incoming<'a> {
     pub fn new(stream: &'a File) -> Self {
-        Self { stream, chunk: Cursor::default(), ended: true }
+        Self { stream, traffic: Traffic::default(), payload_left: 0, ended: true }
     }
 
     /// Asks the host for the data.
-    pub fn receive(&mut self, consume: impl FnOnce(&mut Self) -> io::Result<()>) -> io::Result<Reply> {
+    pub fn receive(
+        &mut self,
+        consume: impl FnOnce(BufReader<&mut Self>) -> io::Result<()>,
+    ) -> io::Result<Reply> {
         reply(self.stream, &Reply::Ready)?;
         self.ended = false;
-        consume(self)?;
+        consume(BufReader::with_capacity(READ_AHEAD_BYTES, self))?;
         self.discard_rest().map(|()| Reply::Done)
     }
 
@@ -59,12 +83,27 @@ impl<'a> Incoming<'a> {
 
 impl Read for Incoming<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while !self.ended && self.chunk.position() == self.chunk.get_ref().len() as u64 {
-            match Frame::read(&mut self.stream)? {
-                Frame { kind: Kind::Data, payload } => self.chunk = Cursor::new(payload),
-                frame => self.ended = frame.message::<Input>()? == Input::End,
+        while !self.ended && self.payload_left == 0 {
+            let mut header = [0; HEADER_BYTES];
+            self.stream.read_exact(&mut header)?;
+            match frame::parse_header(header)? {
+                (Kind::Data, length) => self.payload_left = length,
+                (kind, length) => {
+                    let frame = Frame::read_payload(&mut self.stream, kind, length)?;
+                    self.ended = frame.message::<Input>()? == Input::End;
+                }
             }
         }
-        self.chunk.read(buffer)
+        let wanted = self.payload_left.min(buffer.len());
+        if wanted == 0 {
+            return Ok(0);
+        }
+        let count = self.stream.read(&mut buffer[..wanted])?;
+        if count == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        self.payload_left -= count;
+        self.traffic.count_on_socket(self.stream, count);
+        Ok(count)
     }
 }
