@@ -9,7 +9,7 @@ use ramet_protocol::agent::{
     ChangeKind, DirectoryEntry, Exec, Exited, FLUSH_VERSION, FULL_VERSION, Failure, FailureCode, FileChange,
     FileKind, Reply, Request, Started,
 };
-use ramet_protocol::api::{Code, Encoding, ExecResult, WatchLine};
+use ramet_protocol::api::{Code, ExecResult, WatchLine};
 use ramet_protocol::limits::{
     MAX_AGENT_REPLY_VALUES, MAX_DIRECTORY_ENTRIES, MAX_EXEC_AWAIT_OUTPUT_BYTES, MAX_JSON_FILE,
     MAX_LISTED_UNITS,
