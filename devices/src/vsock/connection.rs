@@ -45,7 +45,7 @@ pub struct Connection {
     received: u32,
     /// What `forwarded` was in the last packet to the guest.
     reported: u32,
-    credit_requested: bool,
+    credit_is_due: bool,
 
     /// The `shut` flags that the guest has sent, that its client has seen, and that it was sent.
     guest_shut: u32,
@@ -68,7 +68,7 @@ impl Connection {
             sent: 0,
             received: 0,
             reported: 0,
-            credit_requested: false,
+            credit_is_due: false,
             guest_shut: 0,
             relayed_shut: 0,
             host_shut: 0,
@@ -124,7 +124,7 @@ impl Connection {
                 self.received = self.received.wrapping_add(header.len);
             }
             (Phase::Open, op::CREDIT_UPDATE) => {}
-            (Phase::Open, op::CREDIT_REQUEST) => self.credit_requested = true,
+            (Phase::Open, op::CREDIT_REQUEST) => self.credit_is_due = true,
             (Phase::Open, op::SHUTDOWN) => {
                 self.guest_shut |= header.flags & shut::BOTH;
                 if self.guest_shut == shut::BOTH {
@@ -144,6 +144,8 @@ impl Connection {
     pub fn widen(&mut self, permit: Arc<()>) {
         self.bulk_permit = Some(permit);
         self.client.prepare_for_bulk();
+        // Updates now come less often, so a guest that knew only the old window would wait for ever.
+        self.credit_is_due = true;
     }
 
     /// How much room `next_packet` is likely to fill. Gathering buffers costs time, so this follows the traffic.
@@ -194,7 +196,7 @@ impl Connection {
             _ => return None,
         };
         self.reported = header.fwd_cnt;
-        self.credit_requested = false;
+        self.credit_is_due = false;
         Some(header)
     }
 
@@ -222,7 +224,7 @@ impl Connection {
     fn owes_credit(&self) -> bool {
         // Linux also keeps what it has in flight within its own buffer's size.
         let window = self.guest_buffer.min(self.window());
-        self.credit_requested || self.forwarded().wrapping_sub(self.reported) > window / 4
+        self.credit_is_due || self.forwarded().wrapping_sub(self.reported) > window / 4
     }
 
     /// The `shut` flags that the guest should have been sent by now.

@@ -132,20 +132,20 @@ fn a_stream_arrives_whole_through_uneven_and_unusable_buffers() {
 }
 
 #[test]
-fn only_so_many_bulk_transfers_get_the_large_window() {
+fn only_so_many_bulk_transfers_get_the_large_window_and_each_is_told_at_once() {
     let mut guest = guest();
     let payload = guest.data(&text(64 << 10));
     let window_after_bulk = |guest: &mut Guest| {
         let (mut client, port) = guest.connect();
         let header = guest.data(&Header { len: payload.1, ..packet(port, op::RW) }.encode());
+        let mut window = MAX_VSOCK_BACKLOG_BYTES;
         for _ in 0..VSOCK_BULK_THRESHOLD_BYTES / payload.1 {
             guest.add(TX, &[header, payload]);
-            guest.receive();
+            window = guest.receive().last().map_or(window, |(update, _)| update.buf_alloc);
             assert!(guest.take_used(TX).is_some());
             assert_eq!(read(&mut client).0.len(), payload.1 as usize);
         }
-        guest.send(packet(port, op::CREDIT_REQUEST), b"");
-        (guest.expect(op::CREDIT_UPDATE).buf_alloc, port, client)
+        (window, port, client)
     };
     let wide: Vec<_> = (0..MAX_VSOCK_BULK_CONNECTIONS).map(|_| window_after_bulk(&mut guest)).collect();
     assert!(wide.iter().all(|(window, ..)| *window == VSOCK_BULK_WINDOW_BYTES));
