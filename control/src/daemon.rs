@@ -24,7 +24,7 @@ use crate::metrics::Metrics;
 use crate::outbound::Outbound;
 use crate::ports::{Ports, Published};
 use crate::queue::{Queues, Shared};
-use crate::vmm::{Spares, Vmm, traffic_of};
+use crate::vmm::{Spares, Standbys, Vmm, traffic_of};
 use crate::webhooks::Couriers;
 
 /// How many times longer a guest may take on an emulated host.
@@ -47,6 +47,7 @@ pub struct Daemon {
     /// Changed only by the holder of a VM's turn.
     pub(crate) processes: Mutex<HashMap<VmId, Arc<Vmm>>>,
     pub(crate) spares: Spares,
+    pub(crate) standbys: Standbys,
     pub(crate) ledger: Ledger,
     pub(crate) budgets: crate::budgets::Budgets,
     /// Told when the storage budget is worth another look.
@@ -91,6 +92,7 @@ impl Daemon {
             outbound: Outbound::default(),
             couriers: Couriers::default(),
             spares: Spares::default(),
+            standbys: Standbys::default(),
             ledger: Ledger::default(),
             budgets: Default::default(),
             stored_more: Notify::new(),

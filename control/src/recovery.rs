@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use ramet_protocol::api::SnapshotId;
+use ramet_protocol::api::{EventDetails, SnapshotId};
+use ramet_protocol::unix;
+use ramet_snapshot::Folder;
 use tokio::task::JoinHandle;
 
 use crate::database::VmRecord;
@@ -19,7 +21,11 @@ use crate::{Daemon, log, unrecorded};
 /// holds up only its own VM.
 pub fn recover(daemon: &Arc<Daemon>) -> Result<JoinHandle<()>> {
     let database = &daemon.database;
-    // No client was told of these.
+    for vms in database.pending_batches()?.iter().filter(|vms| may_be_acknowledged(daemon, vms)) {
+        let events = vms.iter().map(|vm| daemon.events_of_creation(vm, EventDetails::default()));
+        daemon.record(&events.collect::<Result<Vec<_>>>()?.concat(), || database.finish_vms(vms))?;
+    }
+    // No client was told of the others.
     database.abandon_vms(&database.pending_vms()?)?;
     let (running, scrap, partial) =
         (database.running_vms()?, database.scrap()?, database.partial_snapshots()?);
@@ -32,6 +38,15 @@ pub fn recover(daemon: &Arc<Daemon>) -> Result<JoinHandle<()>> {
         // After a crash, this also brings the folders' copies of their records up to date.
         daemon.database.sync().await.unwrap_or_else(log);
     }))
+}
+
+/// A create or a fork replies once its folders are durable, so a power cut can take the end of its record. That
+/// would also have ended the processes.
+fn may_be_acknowledged(daemon: &Daemon, vms: &[VmRecord]) -> bool {
+    let places = || vms.iter().map(|vm| daemon.home.place(&vm.folder));
+    places().all(|place| unix::connect(&place.socket).is_err())
+        && places()
+            .all(|place| Folder::open(&place.dir).and_then(|folder| folder.load_without_memory()).is_ok())
 }
 
 async fn catch_up(daemon: Arc<Daemon>, running: Vec<VmRecord>, scrap: Vec<String>, partial: Vec<SnapshotId>) {

@@ -107,7 +107,7 @@ async fn run(home: Home, listeners: Listeners, options: Options) -> Result<()> {
         _ = interrupt.recv() => obey_signal(&daemon, options.is_last).await,
     };
     refilling.abort();
-    daemon.spares.dismiss().await;
+    tokio::join!(daemon.spares.dismiss(), daemon.standbys.dismiss_all());
     crate::webhooks::finish(&daemon).await;
     // A stale socket is harmless, and a client that lingers is not waited for.
     let _ = std::fs::remove_file(daemon.home.socket());

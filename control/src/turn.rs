@@ -70,6 +70,19 @@ impl Daemon {
         }
         Turn { daemon: self.clone(), vm, began: Some(Instant::now()), _alone: alone }
     }
+
+    /// The events that tell of a new VM: its own, and its parent's.
+    pub(crate) fn events_of_creation(&self, vm: &VmRecord, details: EventDetails) -> Result<Vec<Event>> {
+        let details = EventDetails { snapshot_id: vm.snapshot_id.clone(), ..details };
+        let own = EventDetails { parent_id: vm.parent_id.clone(), ..details.clone() };
+        let mut events = vec![self.event(EventKind::Created, vm.id.as_str(), None, own)];
+        if let Some(parent) = &vm.parent_id {
+            let details = EventDetails { fork_id: Some(vm.id.clone()), ..details };
+            events.push(self.event(EventKind::Forked, parent.as_str(), None, details));
+        }
+        events.extend(self.event_if_rebuilt(Kind::Vm, vm.id.as_str())?);
+        Ok(events)
+    }
 }
 
 impl Turn {
@@ -120,20 +133,6 @@ impl Turn {
         let is_timed = !matches!(kind, EventKind::Changed | EventKind::Crashed);
         let details = if is_timed { self.timed() } else { EventDetails::default() };
         self.daemon.event(kind, self.vm.id.as_str(), message, details)
-    }
-
-    /// The events that tell of a new VM: its own, and its parent's.
-    pub fn events_of_creation(&self) -> Result<Vec<Event>> {
-        let (daemon, vm) = (&self.daemon, &self.vm);
-        let details = EventDetails { snapshot_id: vm.snapshot_id.clone(), ..self.timed() };
-        let own = EventDetails { parent_id: vm.parent_id.clone(), ..details.clone() };
-        let mut events = vec![daemon.event(EventKind::Created, vm.id.as_str(), None, own)];
-        if let Some(parent) = &vm.parent_id {
-            let details = EventDetails { fork_id: Some(vm.id.clone()), ..details };
-            events.push(daemon.event(EventKind::Forked, parent.as_str(), None, details));
-        }
-        events.extend(daemon.event_if_rebuilt(Kind::Vm, vm.id.as_str())?);
-        Ok(events)
     }
 
     /// The details of an event, with how long the verb has taken.

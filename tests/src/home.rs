@@ -21,10 +21,10 @@ use crate::{Ended, Job, Vm, host, programs, text, wait_until};
 /// Waits for the end of its input, which also comes if the tests exit or are interrupted.
 const JANITOR: &str = r#"read -r _; timeout 150 "$0" shutdown >/dev/null 2>&1; rm -rf "$1""#;
 pub(crate) const BASE: &str = "base";
-/// So that a slow test takes no VM away, and a disk that other programs fill takes no cache. A boot that is
-/// cached in the background would be one more VM and snapshot, at no certain time.
+/// So that a slow test takes no VM away, and a disk that other programs fill takes no cache. A cached boot
+/// or a standby would be one more snapshot or process, at no certain time.
 const SETTINGS: [(&str, &str); 3] =
-    [("idleTimeoutSeconds", "86400"), ("storageBudget", "\"100%\""), ("cacheBoots", "false")];
+    [("idleTimeoutSeconds", "86400"), ("storageBudget", "\"100%\""), ("startAhead", "false")];
 
 pub struct Home {
     path: PathBuf,

@@ -27,7 +27,7 @@ pub struct SmallDisk {
 }
 
 impl SmallDisk {
-    /// Its daemon has no configuration file.
+    /// Its daemon has the default settings, but starts nothing ahead: that would take and free space at any time.
     pub fn new(size: &str) -> Self {
         let (mount_point, flags) = (host::scratch(), if geteuid().is_root() { "-m" } else { "-rm" });
         let mut unshare = Command::new("unshare");
@@ -35,6 +35,7 @@ impl SmallDisk {
             Job::start(unshare.args([flags, "sh", "-c", HOLDER, "sh", size]).arg(mount_point.path()));
         assert_eq!(holder.line(), "mounted");
         let home = Home::in_namespace_of(holder.pid(), mount_point.path().join("home"));
+        fs::write(home.path().join("config.toml"), "startAhead = false").unwrap();
         Self { home, _holder: holder, _mount_point: mount_point }
     }
 

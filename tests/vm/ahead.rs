@@ -1,8 +1,12 @@
-//! What is done before anybody asks: cached boots, spare processes, and copies for the next fork.
+//! What is done before anybody asks: cached boots, spare processes, standbys, and copies for the next fork.
 
 use std::collections::HashSet;
+use std::net::TcpListener;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use ramet_protocol::api::Snapshot;
+use ramet_protocol::net::HOST_NAME;
 use ramet_protocol::vmm::{COPIED_AHEAD_BYTES, Forked};
 use ramet_tests::{Home, MIB, Vm, Vmm, host, shared, wait_until};
 use serde_json::json;
@@ -11,15 +15,72 @@ fn has_booted_by_itself(vm: &Vm) -> bool {
     vm.socket().status().counters.contains_key("boots")
 }
 
+/// Waits until there is one, and it has a vCPU. Returns its launcher.
+fn standby(home: &Home) -> u32 {
+    let has_vcpu = |pid: u32| {
+        let files = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        files
+            .filter_map(|file| std::fs::read_link(file.path()).ok())
+            .any(|to| to.ends_with("anon_inode:kvm-vcpu:0"))
+    };
+    let find = || {
+        let waiting = host::vmms_under(&home.path().join("scratch"));
+        waiting.into_iter().find(|pid| host::children(*pid).into_iter().any(has_vcpu))
+    };
+    wait_until("there is a standby", || find().is_some());
+    // The daemon has it only once its memory is warm.
+    sleep(Duration::from_secs(2));
+    find().unwrap()
+}
+
+fn uptime(vm: &Vm) -> f64 {
+    vm.sh("cut -d' ' -f1 /proc/uptime").parse().unwrap()
+}
+
+#[test]
+fn a_standby_becomes_the_next_vm_of_its_snapshot_with_that_vms_policy_and_no_time_gone() {
+    const WAIT: Duration = Duration::from_secs(20);
+    let home = Home::configured("startAhead = true");
+    let source = home.boot(&["--no-cache", "--cpus", "2", "--egress", "none"]);
+    source.note("saved");
+    let snapshot = source.snapshot();
+    let saved_by = uptime(&source);
+    let first = home.create(&["--snapshot", &snapshot]);
+
+    let (pid, began) = (standby(&home), Instant::now());
+    sleep(WAIT);
+    let (waited, port) = (began.elapsed(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let second = home.create(&["--snapshot", &snapshot, "--allow", HOST_NAME]);
+    assert!(uptime(&second) < saved_by + (began.elapsed() - waited).as_secs_f64() + 1.0);
+    assert_eq!(second.inspect().pid, Some(pid));
+    assert_eq!((second.notes(), second.sh("hostname")), (["saved"; 2].map(String::from), second.id().into()));
+    second.check_clock();
+    let connect = format!("nc -z -w 5 {HOST_NAME} {}", port.local_addr().unwrap().port());
+    assert_eq!([&first, &second].map(|vm| vm.attempt("exec", &[&connect]).status.success()), [false, true]);
+
+    // A rollback takes one too, and one that has died is passed over.
+    let pid = standby(&home);
+    first.attempt("rollback", &[&snapshot]).ok();
+    assert_eq!(first.inspect().pid, Some(pid));
+    host::kill(standby(&home));
+    assert_eq!(home.create(&["--snapshot", &snapshot]).notes(), ["saved"; 2]);
+
+    let pid = standby(&home);
+    home.ramet(&["snapshot", "delete", &snapshot]).ok();
+    assert!(!host::is_alive(pid));
+    second.note("second");
+    second.go_through(&["suspend", "start", "stop", "start"]);
+    assert_eq!(second.notes(), ["", "second"]);
+}
+
 #[test]
 fn a_create_resumes_a_cached_boot_that_has_nothing_of_another_vm() {
-    let home = Home::configured("cacheBoots = true");
+    let home = Home::configured("startAhead = true");
     let first = home.boot(&["--env", "WORD=first"]);
     first.note("first");
-    wait_until("the boot is cached", || {
-        let cached: Vec<Snapshot> = home.json(&["snapshot", "list", "--layers"]);
-        cached.len() == 1 && host::vmms_under(home.path()).len() == 1
-    });
+    let cached = || home.json::<Vec<Snapshot>>(&["snapshot", "list", "--layers"]);
+    standby(&home);
+    wait_until("only the boot is cached", || cached().len() == 1);
     let (second, third, afresh) = (home.boot(&[]), home.boot(&[]), home.boot(&["--no-cache"]));
     assert_eq!([&first, &second, &third, &afresh].map(has_booted_by_itself), [true, false, false, true]);
     assert_eq!(home.ramet(&["--json", "vm", "commands", second.id()]).ok(), "[]");
@@ -38,11 +99,11 @@ fn a_create_resumes_a_cached_boot_that_has_nothing_of_another_vm() {
     assert_eq!(second.notes(), ["second"; 2]);
 
     // Neither a create nor a VM depends on the cache.
-    let cached = || home.json::<Vec<Snapshot>>(&["snapshot", "list", "--layers"]);
+    home.ramet(&["shutdown"]).ok();
     std::fs::write(home.snapshot_folder(cached()[0].id.as_str()).join("manifest"), "damaged").unwrap();
     assert!(has_booted_by_itself(&home.boot(&[])));
     wait_until("it is discarded", || cached().is_empty());
-    second.go_through(&["suspend", "start", "stop", "start"]);
+    second.go_through(&["start", "stop", "start"]);
     assert_eq!(second.notes(), ["", "second"]);
 }
 

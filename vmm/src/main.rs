@@ -11,6 +11,7 @@ const USAGE: &str = "\
 Runs one VM.
 
 Usage: ramet-vmm [--socket PATH] [--config FILE] [--dir DIR] [--pool DIR] [--cgroup DIR] [--spare]
+                 [--standby SNAPSHOT]
 
   --socket PATH  serve the HTTP API on this Unix socket, and vsock on PATH.vsock
   --config FILE  boot at once, with the console on the terminal; FILE is the JSON of POST /boot
@@ -19,6 +20,8 @@ Usage: ramet-vmm [--socket PATH] [--config FILE] [--dir DIR] [--pool DIR] [--cgr
   --cgroup DIR   limit the VM, and each of its forks, in a new cgroup inside this one
   --spare        get ready in a session of its own, and then read the socket and the directory
                  from standard input, as one line: {\"socket\": PATH, \"dir\": DIR}
+  --standby SNAPSHOT
+                 with --spare: meanwhile, get ready in --dir to restore this snapshot
 
 One of --socket, --config and --spare is needed.";
 
@@ -60,6 +63,7 @@ fn parse(arguments: Vec<OsString>) -> Result<Options, String> {
             Some("--dir") => &mut options.dir,
             Some("--pool") => &mut options.pool,
             Some("--cgroup") => &mut options.cgroup,
+            Some("--standby") => &mut options.standby,
             Some("--spare") => {
                 options.spare = true;
                 continue;
@@ -74,9 +78,11 @@ fn parse(arguments: Vec<OsString>) -> Result<Options, String> {
     }
     let is_placed = options.socket.is_some() || options.config.is_some();
     match options.spare || options.child {
-        true if is_placed || options.dir.is_some() => {
-            Err("--spare takes no --socket, --config or --dir".to_owned())
+        true if is_placed => Err("--spare takes no --socket or --config".to_owned()),
+        true if options.dir.is_some() != options.standby.is_some() => {
+            Err("--spare takes both --standby and --dir, or neither".to_owned())
         }
+        false if options.standby.is_some() => Err("--standby needs --spare".to_owned()),
         false if !is_placed => Err("give --socket or --config".to_owned()),
         _ => Ok(options),
     }

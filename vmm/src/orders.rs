@@ -23,10 +23,10 @@ pub struct Start {
     pub manifest: Manifest,
     pub top: Option<LayerId>,
     pub memory_top: LayerId,
-    pub wiring: Wiring,
-    /// Whether the network waits for an [`Order::Allow`].
-    pub has_allowance: bool,
-    pub paused: bool,
+    pub outset: Outset,
+    /// If so, the runner answers before it restores the vCPUs, and so before the guest's clocks start. The third
+    /// message then is the [`Outset`] that counts, and has the same answer.
+    pub is_standby: bool,
     /// A test mode: compare all memory with its stack inside the pause of each seal.
     pub check_seals: bool,
     pub is_emulated: bool,
@@ -34,8 +34,17 @@ pub struct Start {
     pub may_pre_fault: bool,
 }
 
+/// How a guest begins.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Outset {
+    pub wiring: Wiring,
+    /// Whether the network waits for an [`Order::Allow`].
+    pub has_allowance: bool,
+    pub paused: bool,
+}
+
 /// A VM's network settings, as they apply on this host.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Wiring {
     /// Absent for a TAP device.
     pub nat: Option<ramet_net::Config>,

@@ -42,8 +42,8 @@ pub struct Config {
     pub log_format: crate::logging::Format,
     /// Of a VM that names none.
     pub cpu_baseline: CpuBaseline,
-    /// Whether a create from an image may resume a cached boot.
-    pub cache_boots: bool,
+    /// Whether boots are cached, and standbys kept.
+    pub start_ahead: bool,
     pub bucket: bucket::BucketConfig,
     /// Without one, nothing of a user's is evicted.
     #[serde(deserialize_with = "values::budget")]
@@ -94,7 +94,7 @@ impl Default for Config {
             emulate: false,
             log_format: Default::default(),
             cpu_baseline: CpuBaseline::Host,
-            cache_boots: true,
+            start_ahead: true,
             bucket: bucket::BucketConfig::default(),
             storage_budget: None,
             memory_budget: None,

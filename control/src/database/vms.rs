@@ -89,6 +89,30 @@ impl Database {
         self.write(|connection| vms.iter().try_for_each(|vm| add(connection, vm)))
     }
 
+    /// As [`Self::add_vms`], with all that [`Self::finish_vms`] would store, and with the first one's id as the mark
+    /// that they belong together.
+    pub fn add_batch(&self, vms: &[VmRecord]) -> Result<()> {
+        self.write(|connection| {
+            for vm in vms {
+                add(connection, vm).and_then(|()| save(connection, vm))?;
+                let mut mark = connection.prepare_cached("UPDATE vms SET pending = ? WHERE id = ?")?;
+                mark.execute([vms[0].id.as_str(), vm.id.as_str()])?;
+            }
+            Ok(())
+        })
+    }
+
+    /// What [`Self::add_batch`] has added, and is still pending.
+    pub fn pending_batches(&self) -> Result<Vec<Vec<VmRecord>>> {
+        let pending = "FROM vms WHERE state = 'running' AND pending";
+        let marks: Vec<String> =
+            self.rows(&format!("SELECT DISTINCT pending {pending} != ''"), [], |row| row.get(0))?;
+        marks
+            .iter()
+            .map(|mark| self.rows(&format!("SELECT * {pending} = ? ORDER BY position"), [mark], read))
+            .collect()
+    }
+
     /// Stores all or none. They are then no longer pending.
     pub fn finish_vms(&self, vms: &[VmRecord]) -> Result<()> {
         self.write(|connection| vms.iter().try_for_each(|vm| finish(connection, vm)))

@@ -46,6 +46,8 @@ const READERS: [&str; 3] = ["/await", "/verify", "/watch-files"];
 const UPLOAD: &str = "/v1/images/import";
 /// The routes that stream their updates to a client that accepts them.
 const STREAMERS: [&str; 4] = ["/v1/vms", "/v1/vms/snapshots", "/v1/images/pull", UPLOAD];
+/// A repeat of these finds the VMs by their ids, so their replies do not wait for their copy to be durable.
+const MAKERS_OF_VMS: [&str; 2] = ["/v1/vms", "/v1/vms/{id}/fork"];
 /// Old replies are dropped each time that this much has been stored.
 const TRIM_STEP_BYTES: usize = MAX_STORED_REPLIES_BYTES / 8;
 /// How long a client that does not read a streamed reply can hold up its own repeat.
@@ -72,6 +74,7 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
         return Ok(next.run(request).await);
     }
     let (is_upload, streams) = (route == UPLOAD, STREAMERS.contains(&route));
+    let needs_flush = !MAKERS_OF_VMS.contains(&route);
     let Some(key) = key_of(request.headers())? else { return Ok(next.run(request).await) };
     // A token's other requests are many more at once than those for files.
     let is_small = request.extensions().get::<Pass>().is_some() && !route.contains("/files/");
@@ -125,9 +128,9 @@ pub async fn once(State(keys): State<Arc<Keys>>, request: Request, next: Next) -
         if was_answered {
             Ok(reply)
         } else if reply.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == JSON) {
-            keys.store(&key, reply).await
+            keys.store(&key, reply, needs_flush).await
         } else {
-            Ok(reply.map(|body| keys.drain(key, body, turn)))
+            Ok(reply.map(|body| keys.drain(key, body, turn, needs_flush)))
         }
     }));
     task.await.map_err(Error::internal)?
@@ -149,19 +152,19 @@ impl Keys {
         }
     }
 
-    async fn store(&self, key: &str, reply: Response) -> Result<Response> {
+    async fn store(&self, key: &str, reply: Response, needs_flush: bool) -> Result<Response> {
         let (head, body) = reply.into_parts();
         let body = to_bytes(body, usize::MAX).await.map_err(Error::internal)?;
         if head.status.is_success() || is_lasting_failure(&body) {
             let is_kept = head.extensions.get::<HoldsSecret>().is_none();
-            self.finish(key, head.status, is_kept.then_some(&body)).await;
+            self.finish(key, head.status, is_kept.then_some(&body), needs_flush).await;
         }
         Ok(Response::from_parts(head, body.into()))
     }
 
     /// A stream of updates is read to its end, with or without its client, and a repeat waits until
     /// then. Only its result is stored.
-    fn drain(self: Arc<Self>, key: String, body: Body, turn: Alone) -> Body {
+    fn drain(self: Arc<Self>, key: String, body: Body, turn: Alone, needs_flush: bool) -> Body {
         let (sender, mut receiver) = mpsc::channel(1);
         tokio::spawn(async move {
             let (mut chunks, mut client) = (body.into_data_stream(), Some(sender));
@@ -169,7 +172,7 @@ impl Keys {
                 let last_line =
                     chunk.trim_ascii_end().rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
                 if let Ok(Update::Done { result }) = serde_json::from_slice(last_line) {
-                    self.finish(&key, StatusCode::OK, Some(result.to_string().as_bytes())).await;
+                    self.finish(&key, StatusCode::OK, Some(result.to_string().as_bytes()), needs_flush).await;
                 }
                 if let Some(sender) = &client
                     && sender.send_timeout(Ok::<_, Infallible>(chunk), READER_PATIENCE).await.is_err()
@@ -183,7 +186,7 @@ impl Keys {
     }
 
     /// The work is done, so the client gets its reply whatever becomes of this copy.
-    async fn finish(&self, key: &str, status: StatusCode, reply: Option<&[u8]>) {
+    async fn finish(&self, key: &str, status: StatusCode, reply: Option<&[u8]>, needs_flush: bool) {
         let database = &self.daemon.database;
         let reply = reply.filter(|reply| reply.len() <= MAX_STORED_REPLY_BYTES);
         let store = async {
@@ -194,7 +197,8 @@ impl Keys {
                 self.untrimmed_bytes.store(0, Ordering::Relaxed);
                 database.trim_replies(MAX_STORED_REPLIES_BYTES)?;
             }
-            database.sync().await
+            let flushed = database.sync();
+            if needs_flush { flushed.await } else { Ok(()) }
         };
         store.await.context(format!("cannot store the reply to an {KEY_HEADER}")).unwrap_or_else(log);
     }

@@ -54,7 +54,10 @@ fn agent(mut host: UnixStream, version: u32) -> io::Result<()> {
     host.read_exact(&mut [0; "CONNECT 1024\n".len()])?;
     host.write_all(b"OK 1\n")?;
     let Request::Connect { port } = Frame::read(&mut host)?.message()? else {
-        host.write_all(&frame::message(&Reply::Hello { version })?)?;
+        host.write_all(&frame::message(&Reply::Hello(ramet_protocol::agent::Greeted {
+            version,
+            has_owners: false,
+        }))?)?;
         while let Request::ListOwners { .. } = Frame::read(&mut host)?.message()? {
             host.write_all(&frame::message(&Reply::Owners { owners: Vec::new() })?)?;
         }

@@ -26,6 +26,7 @@ use crate::life::admission;
 use crate::progress::Progress;
 use crate::turn::Turn;
 use crate::verbs::launch::with_builder;
+use crate::vmm::Standbys;
 use crate::{Daemon, log};
 
 /// A boot is cached only while there is room for this many VMs of its size, so that it takes no VM's place.
@@ -42,7 +43,7 @@ pub struct Boot {
 impl Boot {
     /// Nothing unless `root` is an image with Ramet's own kernel.
     pub fn of(daemon: &Daemon, root: &Root, settings: &Settings) -> Result<Option<Self>> {
-        let (Root::Image { image, kernel: None }, true) = (root, daemon.config.cache_boots) else {
+        let (Root::Image { image, kernel: None }, true) = (root, daemon.config.start_ahead) else {
             return Ok(None);
         };
         let Settings { cpus, cpu_baseline, memory_bytes, disk_bytes, .. } = *settings;
@@ -110,7 +111,9 @@ impl Boot {
         }
         let booted = self.step(&daemon, &self.image, &super::hash(&json!(["first step", self.key]))).await?;
         Self::discard(&daemon, &booted);
-        self.step(&daemon, &booted, &self.key).await.map(drop)
+        let cached = self.step(&daemon, &booted, &self.key).await?;
+        cached.snapshot().into_iter().for_each(|layer| Standbys::expect_start(&daemon, layer.id.clone()));
+        Ok(())
     }
 
     async fn step(&self, daemon: &Arc<Daemon>, root: &Root, key: &str) -> Result<Root> {

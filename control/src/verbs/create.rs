@@ -9,7 +9,7 @@ use ramet_protocol::api::{
 use ramet_spec::{Defaults, Layer, Plan};
 use serde_json::json;
 
-use super::launch::{bring_up, launch, make_all, settle};
+use super::launch::{Made, bring_up, launch, make_all, settle};
 use crate::attempt::Attempt;
 use crate::database::{Kind, SnapshotRecord, VmRecord};
 use crate::error::{Context, Error, Result};
@@ -18,6 +18,7 @@ use crate::progress::Progress;
 use crate::specs::boots::Boot;
 use crate::specs::root::Root;
 use crate::specs::{self, Build, Recipe, ready};
+use crate::vmm::Standbys;
 use crate::{Daemon, log, ports, secrets};
 
 pub struct Caller {
@@ -91,6 +92,11 @@ pub(super) async fn make_vm(
         None => None,
     };
     let is_cached = cached.is_some();
+    let snapshot = cached.as_ref().unwrap_or(&root).snapshot().map(|snapshot| snapshot.id.clone());
+    let made = match (wait, budget.sets_anything()) {
+        (Wait::Nothing, false) => Made::WithFolders,
+        _ => Made::WithRecords,
+    };
     let (source, link) = cached.as_ref().unwrap_or(&root).source(daemon, &vm.settings, progress).await?;
     let (turn, began) = (daemon.first_turn(vm).await, std::time::Instant::now());
     let make = async {
@@ -122,10 +128,11 @@ pub(super) async fn make_vm(
         let waited = vmm.unless_stalled(Box::pin(is_ready)).await?;
         waited.map_err(|error| Error::new(error.code, turn.place().with_console(&error.message)))
     };
-    make_all(daemon, from_ref(&turn), make).await?;
+    make_all(daemon, from_ref(&turn), made, make).await?;
     daemon.ports.keep(&turn.vm.id, ports);
-    if let Some(boot) = boot.filter(|boot| !is_cached || boot.serves_one_vm()) {
-        boot.cache(&turn);
+    match boot.filter(|boot| !is_cached || boot.serves_one_vm()) {
+        Some(boot) => boot.cache(&turn),
+        None => snapshot.into_iter().for_each(|snapshot| Standbys::expect_start(daemon, snapshot)),
     }
     Ok(turn.describe())
 }

@@ -135,6 +135,7 @@ pub async fn clear_scrap(daemon: &Daemon, folder: &str, known: Option<Arc<Vmm>>,
 /// As [`clear_scrap`], for a snapshot that is not whole.
 pub async fn clear_snapshot(daemon: &Daemon, id: &SnapshotId) {
     let dir = daemon.home.snapshot(id);
+    daemon.standbys.dismiss(&dir).await;
     let removed = blocking(move || remove_folder(&dir)).await;
     removed.and_then(|()| daemon.database.forget_snapshot(id)).unwrap_or_else(log);
     collect(daemon);

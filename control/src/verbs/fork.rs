@@ -7,7 +7,7 @@ use ramet_protocol::api::{ForkVm, Forks, VmState};
 use ramet_protocol::limits::MAX_FORK_COUNT;
 use ramet_protocol::vmm::{Child, Fork, Forked};
 
-use super::launch::{Source, bring_up, make_all, settle};
+use super::launch::{Made, Source, bring_up, make_all, settle};
 use super::rollback;
 use crate::attempt::Attempt;
 use crate::database::{Settings, SnapshotRecord, VmRecord};
@@ -75,7 +75,7 @@ pub async fn fork_adapted(
             (None, None) => fork_at_rest(&parent, &children).await.map(|()| None),
         }
     };
-    let pause_micros = make_all(&daemon, &children, make).await.context(what)?;
+    let pause_micros = make_all(&daemon, &children, Made::WithFolders, make).await.context(what)?;
     reserved.into_iter().for_each(budgets::Reservation::keep);
     children.iter().zip(listeners).for_each(|(child, ports)| daemon.ports.keep(&child.vm.id, ports));
     daemon.metrics.took("fork", began);

@@ -1,6 +1,6 @@
 //! Bringing a VM to life in a folder: the part that create, fork, start and rollback share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::slice::from_ref;
 use std::sync::Arc;
 
@@ -38,6 +38,22 @@ impl Source {
     pub fn snapshot(daemon: &Daemon, snapshot: &SnapshotRecord) -> Self {
         Self::Copy { dir: daemon.home.snapshot(&snapshot.id), has_memory: snapshot.has_memory }
     }
+
+    fn memory_to_copy(&self) -> Option<&Path> {
+        match self {
+            Self::Copy { dir, has_memory: true } | Self::Paused(dir) => Some(dir),
+            _ => None,
+        }
+    }
+}
+
+/// From when on new VMs outlast a power cut.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Made {
+    /// Once all of their folders do, since recovery then finishes their records. That spares a flush.
+    WithFolders,
+    /// Once they are recorded as finished: for a VM that needs more than its folder and its first record.
+    WithRecords,
 }
 
 /// Returns when the vCPUs have started. A failure leaves no process.
@@ -49,7 +65,7 @@ pub async fn launch(daemon: &Daemon, vm: &VmRecord, source: Source) -> Result<Ar
         blocking(move || Ok(Folder::open(&from)?.clone_to(&to)?)).await?;
     }
     // A process that could not make its folder had no way to say so.
-    let vmm = Vmm::spawn(daemon, &vm.id, place)
+    let vmm = Vmm::spawn(daemon, &vm.id, place, source.memory_to_copy())
         .await
         .or_else(|error| space::check_not_full(daemon).and(Err(error)))?;
     vmm.supervise(daemon, &vm.id);
@@ -103,31 +119,37 @@ async fn restore(vmm: &Vmm, request: Restore) -> Result<Status> {
 
 /// Makes new VMs, all or none. `make` gives each turn a process that has been through [`settle`].
 ///
-/// They are recorded as pending before they have a file, and as finished before anyone is told of
-/// them, so recovery undoes exactly those that are pending.
+/// They are recorded as pending before they have a file, and as finished before anyone is told of them.
 pub async fn make_all<T>(
     daemon: &Arc<Daemon>,
     turns: &[Turn],
+    made: Made,
     make: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let vms: Vec<VmRecord> = turns.iter().map(|turn| turn.vm.clone()).collect();
     space::check_room_for(daemon, 0).await?;
     let _ticket = admit(daemon, &vms).await?;
-    daemon.database.add_vms(&vms)?;
-    let made = async {
-        daemon.database.sync().await?;
-        let made = make.await?;
-        let events = turns.iter().map(Turn::events_of_creation).collect::<Result<Vec<_>>>()?;
-        daemon.record(&events.concat(), || daemon.database.finish_vms(&vms))?;
-        daemon.database.sync().await?;
-        Ok(made)
-    };
-    let made = made.await;
     match made {
+        Made::WithFolders => daemon.database.add_batch(&vms)?,
+        Made::WithRecords => daemon.database.add_vms(&vms)?,
+    }
+    let outcome = async {
+        daemon.database.sync().await?;
+        let value = make.await?;
+        let events = turns.iter().map(|turn| daemon.events_of_creation(&turn.vm, turn.timed()));
+        daemon.record(&events.collect::<Result<Vec<_>>>()?.concat(), || daemon.database.finish_vms(&vms))?;
+        let recorded = daemon.database.sync();
+        if made == Made::WithRecords {
+            recorded.await?;
+        }
+        Ok(value)
+    };
+    let outcome = outcome.await;
+    match outcome {
         Ok(_) => _ = join_all(turns.iter().map(triggers::anchor)).await,
         Err(_) => undo(daemon, turns, &vms).await,
     }
-    made
+    outcome
 }
 
 /// Lends `work` a VM that nobody else sees, and removes it afterwards. Drive it to its end.

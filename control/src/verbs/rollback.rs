@@ -16,7 +16,7 @@ use crate::guest::Gone;
 use crate::life::Alarms;
 use crate::life::admission::{Ticket, admit};
 use crate::turn::Turn;
-use crate::vmm::{Identity, Vmm, traffic_of};
+use crate::vmm::{Identity, Standbys, Vmm, traffic_of};
 use crate::{Daemon, random};
 
 pub async fn rollback(daemon: Arc<Daemon>, vm: String, request: RollbackVm) -> Result<Vm> {
@@ -26,6 +26,7 @@ pub async fn rollback(daemon: Arc<Daemon>, vm: String, request: RollbackVm) -> R
     let (snapshot, _held) = daemon.hold_snapshot(&request.snapshot_id).await?;
     let what = format!("cannot roll {} back to {}", turn.vm.label(), snapshot.label());
     undo::replace(&mut turn, &snapshot, undo::Cause::Asked, snapshot.id.as_str()).await.context(what)?;
+    Standbys::expect_start(&daemon, snapshot.id);
     Ok(turn.describe())
 }
 

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::client::{self, Client};
 use ramet_protocol::agent::{
-    CALLS_VERSION, CONNECT_VERSION, Entrypoint, FULL_VERSION, Instance, OWNER_VERSION, Rationed, Reply,
-    Request, Wishes,
+    CALLS_VERSION, CONNECT_VERSION, Entrypoint, FULL_VERSION, Greeted, Instance, Rationed, Reply, Request,
+    Wishes,
 };
 use ramet_protocol::api::Code;
 use ramet_protocol::limits::{
@@ -211,19 +211,19 @@ impl Vmm {
         let Identity { daemon, vm_id, host_name, entrypoint, instance } = identity.clone();
         let vmm = self.clone();
         let said = self.with_agent(limit, move |mut agent| {
-            let mut version = 0;
+            let mut greeted = Greeted::default();
             for _ in 0..MAX_HELLOS {
                 let sent = Instant::now();
-                version = agent.greet(&vm_id, &host_name, entrypoint.clone(), instance.clone())?;
+                greeted = agent.greet(&vm_id, &host_name, entrypoint.clone(), instance.clone())?;
                 if sent.elapsed() <= MAX_CLOCK_LAG {
                     break;
                 }
             }
             // The guest may have slept through a revocation, or be a copy from before one.
-            if version >= OWNER_VERSION {
+            if greeted.has_owners {
                 vmm.end_revoked(&daemon, &mut agent)?;
             }
-            Ok((version, agent.stream().get_ref().try_clone()?))
+            Ok((greeted.version, agent.stream().get_ref().try_clone()?))
         });
         let error = match said.await? {
             Ok((version, connection)) => {

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,12 +20,32 @@ use crate::layout::Place;
 use crate::{Daemon, blocking};
 
 impl Vmm {
-    /// A process that serves this place, and holds no VM yet.
-    pub async fn spawn(daemon: &Daemon, vm: &VmId, place: Place) -> Result<Arc<Self>> {
+    /// A process that serves this place, and holds no VM yet. `snapshot` is what it will restore into a new folder.
+    pub async fn spawn(
+        daemon: &Daemon,
+        vm: &VmId,
+        place: Place,
+        snapshot: Option<&Path>,
+    ) -> Result<Arc<Self>> {
+        if let Some(standby) = snapshot.and_then(|snapshot| daemon.standbys.take(snapshot)) {
+            match Self::place(daemon, vm, standby, place.clone()).await {
+                // It has died, or its directory is on another file system.
+                Err(error) if error.code == Code::Internal => {}
+                placed => return placed,
+            }
+        }
+        Self::place(daemon, vm, Spares::take(daemon).await?, place).await
+    }
+
+    async fn place(
+        daemon: &Daemon,
+        vm: &VmId,
+        Spare { mut process, link }: Spare,
+        place: Place,
+    ) -> Result<Arc<Self>> {
         // Until it listens, it cannot be asked about its progress.
         let patience = Duration::from_secs(daemon.config.vmm_timeout_seconds) * daemon.slowness();
         let overtaking = daemon.queues.overtaking(vm.as_str());
-        let Spare { mut process, link } = Spares::take(daemon).await?;
         let listens = tokio::select! {
             biased;
             listens = give_place(link, &place) => Ok(listens.unwrap_or(false)),

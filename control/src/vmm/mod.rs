@@ -8,6 +8,7 @@ mod network;
 mod request;
 mod revocations;
 mod spares;
+mod standbys;
 mod writes;
 
 use std::fs;
@@ -44,6 +45,7 @@ pub use network::{network, traffic_of};
 use request::{Stall, Supervision, exchange};
 pub use revocations::Revocations;
 pub use spares::Spares;
+pub use standbys::Standbys;
 
 /// How long a VMM has for what should take no time: to answer, or to end once it has said that it will.
 const PATIENCE: Duration = Duration::from_secs(5);

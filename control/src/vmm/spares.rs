@@ -1,5 +1,6 @@
 //! VMMs that are started before there is a VM for them, so that no verb waits for two programs to load.
 
+use std::ffi::OsString;
 use std::io::Read;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
@@ -18,7 +19,7 @@ use crate::home::open_log;
 use crate::{Daemon, blocking, locked, log};
 
 /// The next ones are started once no verb has taken one for this long, and so after its first command.
-const REFILL_DELAY: Duration = Duration::from_millis(400);
+pub(super) const REFILL_DELAY: Duration = Duration::from_millis(400);
 const END_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -34,27 +35,19 @@ pub struct Spare {
     pub link: UnixStream,
 }
 
-impl Spares {
-    /// One that was started ahead, or else a new one.
-    pub async fn take(daemon: &Daemon) -> Result<Spare> {
-        daemon.spares.taken.notify_one();
-        let ready = {
-            let mut ready = locked(&daemon.spares.ready);
-            ready.retain_mut(|spare| matches!(spare.process.try_wait(), Ok(None)));
-            ready.pop()
-        };
-        match ready {
-            Some(spare) => Ok(spare),
-            None => start(daemon).await,
-        }
+impl Spare {
+    pub(super) fn is_alive(&mut self) -> bool {
+        matches!(self.process.try_wait(), Ok(None))
     }
 
-    /// So that nothing has a file of the data directory open once the daemon has ended.
-    pub async fn dismiss(&self) {
-        let ready = std::mem::take(&mut *locked(&self.ready));
+    /// Returns once they have ended.
+    pub(super) async fn dismiss_all(spares: Vec<Self>) {
+        if spares.is_empty() {
+            return;
+        }
         let ended = blocking(move || {
-            for Spare { mut process, link } in ready {
-                // It removes its cgroup, and its end of the link closes as it ends.
+            for Spare { mut process, link } in spares {
+                // It removes its cgroup and its directory, and its end of the link closes as it ends.
                 let _ =
                     link.shutdown(Shutdown::Write).and_then(|()| link.set_read_timeout(Some(END_PATIENCE)));
                 let _ = (&link).read(&mut [0]);
@@ -64,6 +57,28 @@ impl Spares {
         });
         ended.await.unwrap_or_else(log);
     }
+}
+
+impl Spares {
+    /// One that was started ahead, or else a new one.
+    pub async fn take(daemon: &Daemon) -> Result<Spare> {
+        daemon.spares.taken.notify_one();
+        let ready = {
+            let mut ready = locked(&daemon.spares.ready);
+            ready.retain_mut(Spare::is_alive);
+            ready.pop()
+        };
+        match ready {
+            Some(spare) => Ok(spare),
+            None => start(daemon, Vec::new()).await,
+        }
+    }
+
+    /// So that nothing has a file of the data directory open once the daemon has ended.
+    pub async fn dismiss(&self) {
+        let ready = std::mem::take(&mut *locked(&self.ready));
+        Spare::dismiss_all(ready).await;
+    }
 
     /// Never returns.
     pub async fn keep_ready(daemon: Arc<Daemon>) {
@@ -72,7 +87,7 @@ impl Spares {
             while timeout(REFILL_DELAY, spares.taken.notified()).await.is_ok() {}
             while locked(&spares.ready).len() < SPARE_VMMS {
                 // The verb that needs one tries again, and says why.
-                let Ok(spare) = start(&daemon).await else { break };
+                let Ok(spare) = start(&daemon, Vec::new()).await else { break };
                 locked(&spares.ready).push(spare);
             }
             spares.taken.notified().await;
@@ -82,12 +97,12 @@ impl Spares {
 
 /// With nothing to do between fork and exec, the standard library does not copy this process's page tables.
 /// The VMM leaves the session, the directory and the descriptors by itself.
-async fn start(daemon: &Daemon) -> Result<Spare> {
+pub(super) async fn start(daemon: &Daemon, arguments: Vec<OsString>) -> Result<Spare> {
     let (pool, errors, cgroup) = (daemon.home.pool(), daemon.home.vmm_log(), daemon.cgroup.get().cloned());
     blocking(move || {
         let (program, (link, its_end)) = (parts::vmm()?, UnixStream::pair()?);
         let mut command = Command::new(&program);
-        command.arg("--spare").arg("--pool").arg(pool);
+        command.arg("--spare").arg("--pool").arg(pool).args(arguments);
         if let Some(cgroup) = cgroup {
             command.arg("--cgroup").arg(cgroup);
         }

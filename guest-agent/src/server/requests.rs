@@ -1,7 +1,9 @@
 //! What the agent does with each frame from the host.
 
 use ramet_protocol::agent::frame::{Frame, Kind};
-use ramet_protocol::agent::{ENTRYPOINT_ID, Exec, Failure, FailureCode, Input, Reply, Request, VERSION};
+use ramet_protocol::agent::{
+    ENTRYPOINT_ID, Exec, Failure, FailureCode, Greeted, Input, Reply, Request, VERSION,
+};
 use ramet_protocol::limits::{
     MAX_COMMAND_ID_BYTES, MAX_COMMAND_NOTE_BYTES, MAX_OWNER_BYTES, MAX_RUNNING_COMMANDS,
 };
@@ -70,7 +72,8 @@ impl<M: Machine> Server<M> {
                 self.entrypoint.define(hello.entrypoint);
                 // Before the reply, so that the host's next request finds it.
                 self.start_entrypoint_if_due();
-                self.connections[index].reply(&Reply::Hello { version: VERSION });
+                let has_owners = !self.list_owners("").is_ok_and(|owners| owners.is_empty());
+                self.connections[index].reply(&Reply::Hello(Greeted { version: VERSION, has_owners }));
             }
             Request::Exec(exec) => {
                 let key = self.start(&exec)?;

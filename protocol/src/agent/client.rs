@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::Serialize;
 
 use super::frame::{self, Frame, Kind};
-use super::{Entrypoint, Exec, Exited, Failure, Hello, Instance, PORT, Reply, Request, Started};
+use super::{Entrypoint, Exec, Exited, Failure, Greeted, Hello, Instance, PORT, Reply, Request, Started};
 use crate::limits::MAX_EXEC_AWAIT_OUTPUT_BYTES;
 use crate::unix;
 
@@ -113,7 +113,7 @@ impl<S: Read + Write> Client<S> {
 
     /// Gives the guest its identity, the time and fresh entropy. Returns the agent's version.
     pub fn hello(&mut self, vm_id: &str, host_name: &str) -> Result<u32, Error> {
-        self.greet(vm_id, host_name, None, Instance::default())
+        self.greet(vm_id, host_name, None, Instance::default()).map(|greeted| greeted.version)
     }
 
     /// As [`Self::hello`], and names the program that the guest is to keep running.
@@ -123,7 +123,7 @@ impl<S: Read + Write> Client<S> {
         host_name: &str,
         entrypoint: Option<Entrypoint>,
         instance: Instance,
-    ) -> Result<u32, Error> {
+    ) -> Result<Greeted, Error> {
         let mut entropy = [0; 32];
         File::open("/dev/urandom")?.read_exact(&mut entropy)?;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -136,7 +136,7 @@ impl<S: Read + Write> Client<S> {
             instance,
         };
         match self.request(&Request::Hello(hello))? {
-            Reply::Hello { version } => Ok(version),
+            Reply::Hello(greeted) => Ok(greeted),
             _ => Err(out_of_turn()),
         }
     }
@@ -247,7 +247,9 @@ mod tests {
             stream.read_exact(&mut [0; "CONNECT 1024\n".len()]).unwrap();
             stream.write_all(b"OK 7\n").unwrap();
             Frame::read(&mut stream).unwrap();
-            stream.write_all(&frame::message(&Reply::Hello { version: 9 }).unwrap()).unwrap();
+            stream
+                .write_all(&frame::message(&Reply::Hello(Greeted { version: 9, has_owners: false })).unwrap())
+                .unwrap();
         });
         let mut client = Client::connect(&path, Duration::from_secs(30)).unwrap();
         assert_eq!(client.hello("id", "name").unwrap(), 9);

@@ -261,6 +261,16 @@ pub struct Endpoint {
     pub user: Option<String>,
 }
 
+/// The answer to a [`Hello`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Greeted {
+    pub version: u32,
+    /// If not, [`Request::ListOwners`] would list none.
+    #[serde(default)]
+    pub has_owners: bool,
+}
+
 /// Tells a guest who and when it is, after each boot, resume, fork and rollback.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -380,7 +390,7 @@ pub enum Input {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum Reply {
-    Hello { version: u32 },
+    Hello(Greeted),
     Started(Started),
     Exited(Exited),
     Commands { commands: Vec<Command> },
@@ -512,7 +522,10 @@ mod tests {
     #[test]
     fn what_the_first_agents_send_is_still_understood() {
         let reply = |text| serde_json::from_str::<Reply>(text).unwrap();
-        assert_eq!(reply(r#"{"type":"hello","version":1}"#), Reply::Hello { version: 1 });
+        assert_eq!(
+            reply(r#"{"type":"hello","version":1}"#),
+            Reply::Hello(Greeted { version: 1, has_owners: false })
+        );
         assert_eq!(
             reply(r#"{"type":"started","id":"a","tty":false,"droppedBytes":0}"#),
             Reply::Started(Started {

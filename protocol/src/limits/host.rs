@@ -10,6 +10,9 @@ pub const WRITE_STEP: Size = Size(8 * MIB);
 pub const NEXT_FORK_SECONDS: u64 = 120;
 /// How many VMMs the daemon keeps ready for the next starts.
 pub const SPARE_VMMS: usize = 2;
+/// For how many snapshots and cached boots it also keeps one that has loaded them, and for how long.
+pub const MAX_STANDBYS: usize = 4;
+pub const STANDBY_SECONDS: u64 = 600;
 /// The most that a merge of layers may copy into RAM. A larger one is written to the disk.
 pub const MAX_MERGE_IN_RAM: Size = Size(32 * MIB);
 /// With less than this free, a disk counts as full: guests' writes wait, and no layer is written.

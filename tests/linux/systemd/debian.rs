@@ -1,5 +1,6 @@
 //! The built-in image `debian`.
 
+use std::collections::HashSet;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -34,24 +35,22 @@ fn users_have_their_own_groups_homes_and_files_and_sudo_is_quiet_in_a_fork() {
 #[test]
 fn a_cached_boot_serves_one_vm_so_that_each_has_its_own_ids() {
     debian();
-    let home = own_home("cacheBoots = true");
+    let home = own_home("startAhead = true");
     let create = || home.create(&["--image", "debian", "--memory", "256M", "--disk", "1G"]);
-    let cached = || home.json::<Vec<Snapshot>>(&["snapshot", "list", "--layers"]);
-    let next_cached = |old: &[Snapshot]| {
-        let is_new = |layer: &Snapshot| old.iter().all(|old| old.id != layer.id);
-        // The first of a build's two layers is gone by the time that its builders are.
+    // Each build stores two layers, and keeps the second.
+    let mut seen = HashSet::new();
+    let mut await_builds = |builds: usize| {
         wait_until("a boot is cached", || {
-            let before = cached();
-            let is_building = home.status().vms.starting_count > 0;
-            sleep(Duration::from_secs(1));
-            matches!((&before[..], &cached()[..]), ([one], [same]) if one.id == same.id && is_new(one) && !is_building)
+            let layers = home.json::<Vec<Snapshot>>(&["snapshot", "list", "--layers"]);
+            seen.extend(layers.iter().map(|layer| layer.id.to_string()));
+            seen.len() == 2 * builds && layers.len() == 1
         });
-        cached()
     };
-    drop(create());
-    let first = next_cached(&[]);
+    let first = create();
+    await_builds(1);
+    drop(first);
     let one = create();
-    next_cached(&first);
+    await_builds(2);
     let ids = [one, create()].map(|vm| {
         assert!(vm.sh("ramet-guest status --json").contains("booted"));
         assert_eq!(vm.sh("systemctl is-system-running; hostname"), format!("running\n{}", vm.id()));

@@ -49,6 +49,11 @@ impl Console {
         Ok(Self { path, host, guest, echo, pump, terminal: OnceLock::new() })
     }
 
+    /// Its log has moved with the directory.
+    pub fn follow_to(&mut self, directory: &Path) {
+        self.path = directory.join(CONSOLE_FILE);
+    }
+
     pub fn guest_end(&self) -> BorrowedFd<'_> {
         self.guest.as_fd()
     }

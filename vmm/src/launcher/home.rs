@@ -10,6 +10,7 @@ use std::time::Duration;
 use ramet_protocol::unix;
 use ramet_protocol::vmm::{CONSOLE_FILE, EXIT_FILE, End, vsock_path};
 use ramet_snapshot::{Context, Folder, Pool, lock_within};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::{Options, warn};
 use crate::{Error, Result};
@@ -19,6 +20,8 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Becomes the [`EXIT_FILE`]. It has its block from the start, as the disk may be full by the end.
 const EXIT_DRAFT: &str = "exit.partial";
+/// The vsock socket of a process that has no API.
+const OWN_VSOCK: &str = "vsock";
 
 pub struct Home {
     pub folder: Folder,
@@ -54,7 +57,7 @@ impl Home {
         let open = || -> Result<_> {
             let folder = Folder::open(&directory.path)?.with_pool(pool.clone());
             let api = options.socket.as_deref().map(Socket::bind).transpose()?;
-            let vsock = options.socket.as_deref().map_or_else(|| directory.path.join("vsock"), vsock_path);
+            let vsock = options.socket.as_deref().map_or_else(|| directory.path.join(OWN_VSOCK), vsock_path);
             // The runner of a launcher that was killed listens for a moment longer.
             let is_free =
                 || if unix::connect(&vsock).is_ok() { Err(TryLockError::WouldBlock) } else { Ok(()) };
@@ -64,6 +67,22 @@ impl Home {
         };
         let (folder, api, vsock) = open().inspect_err(|_| directory.release(false))?;
         Ok(Self { folder, pool, api, vsock, directory })
+    }
+
+    /// Takes all along to a directory that does not exist yet. It must have had no API until now.
+    pub fn move_to(&mut self, dir: &Path, socket: &Path) -> Result<()> {
+        let (from, vsock) = (&self.directory.path, vsock_path(socket));
+        renameat_with(CWD, from, CWD, dir, RenameFlags::NOREPLACE).doing(format_args!(
+            "move {} to {}",
+            from.display(),
+            dir.display()
+        ))?;
+        (self.directory.path, self.vsock.path) = (dir.to_owned(), dir.join(OWN_VSOCK));
+        self.folder = Folder::open(dir)?.with_pool(self.pool.clone());
+        self.api = Some(Socket::bind(socket)?);
+        fs::rename(&self.vsock.path, &vsock).doing(format_args!("listen on {}", vsock.display()))?;
+        self.vsock.path = vsock;
+        Ok(())
     }
 
     pub fn is_temporary(&self) -> bool {

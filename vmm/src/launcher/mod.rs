@@ -20,13 +20,14 @@ mod refusals;
 mod signals;
 mod snapshot;
 mod spare;
+mod standby;
 mod start;
 mod upkeep;
 mod vm;
 mod working_set;
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -44,6 +45,7 @@ use process::Runner;
 use progress::Progress;
 pub use spare::CHILD_FLAG;
 use spare::Spare;
+use standby::Standby;
 use upkeep::Upkeep;
 use vm::Vm;
 
@@ -61,6 +63,8 @@ pub struct Options {
     pub child: bool,
     /// Whether the socket and the directory are named on standard input.
     pub spare: bool,
+    /// The snapshot that a spare gets ready for, in `dir`.
+    pub standby: Option<PathBuf>,
 }
 
 struct Launcher {
@@ -74,6 +78,7 @@ struct Launcher {
     earlier_network_bytes: Mutex<Option<u64>>,
     /// For the first start.
     spare_runner: Mutex<Option<Runner>>,
+    standby: Mutex<Option<Standby>>,
     /// Set once a kill has come, which then is the one to end the process.
     is_killed: AtomicBool,
     /// Requests that change the VM take turns on this lock.
@@ -97,6 +102,9 @@ pub fn run(mut options: Options) -> Result<()> {
     }
     let boot = options.config.as_deref().map(config::read).transpose()?;
     let spare = Spare::new(options.cgroup.as_deref())?;
+    if let Some(snapshot) = &options.standby {
+        return Launcher::new(spare, &options)?.stand_by(snapshot, signals);
+    }
     if options.spare {
         match spare::read_place() {
             Ok(Some(place)) => options = options.at(place),
@@ -111,9 +119,7 @@ pub fn run(mut options: Options) -> Result<()> {
         launcher.console.attach_terminal();
         launcher.boot(&boot).inspect_err(|_| launcher.withdraw())?;
     } else if let Some(socket) = &options.socket {
-        // If its starter has died, nobody would ever find this process.
-        let said = writeln!(std::io::stdout(), "listening on {}", socket.display());
-        said.doing("report that the socket is ready").inspect_err(|_| launcher.withdraw())?;
+        report_listening(socket).inspect_err(|_| launcher.withdraw())?;
     }
     launcher.serve(signals)
 }
@@ -122,6 +128,12 @@ impl Options {
     fn at(self, place: Place) -> Self {
         Self { socket: Some(place.socket), dir: place.dir, ..self }
     }
+}
+
+/// It fails if the starter has died, and nobody would then ever find this process.
+fn report_listening(socket: &Path) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "listening on {}", socket.display())
+        .doing("report that the socket is ready")?)
 }
 
 /// Reports trouble that no request is waiting to hear of. Unlike `eprintln!`, it survives a full disk.
@@ -135,7 +147,7 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
 }
 
 impl Launcher {
-    fn new(spare: Spare, options: &Options) -> Result<Arc<Self>> {
+    fn new(spare: Spare, options: &Options) -> Result<Self> {
         let claim = || -> Result<_> {
             let home = Home::claim(options)?;
             Ok((Console::new(home.folder.path()).inspect_err(|_| home.leave(None))?, home))
@@ -150,7 +162,7 @@ impl Launcher {
         let Spare { upkeep, freezer, runner, cgroup } = spare;
         let path = cgroup.as_ref().map(|cgroup| cgroup.path().to_owned());
         let status = Status { pid: std::process::id(), cgroup: path, ..Status::default() };
-        Ok(Arc::new(Self {
+        Ok(Self {
             home,
             console,
             cgroup,
@@ -159,20 +171,22 @@ impl Launcher {
             progress: Progress::default(),
             earlier_network_bytes: Mutex::default(),
             spare_runner: Mutex::new(runner),
+            standby: Mutex::default(),
             is_killed: AtomicBool::new(false),
             vm: Mutex::new(None),
             status: Mutex::new(status),
-        }))
+        })
     }
 
-    fn serve(self: &Arc<Self>, signals: signals::Signals) -> Result<()> {
-        let (for_api, for_upkeep) = (self.clone(), self.clone());
+    fn serve(self, signals: signals::Signals) -> Result<()> {
+        let launcher = Arc::new(self);
+        let (for_api, for_upkeep) = (launcher.clone(), launcher.clone());
         let started = spawn("api", move || for_api.accept_clients())
             .and_then(|()| spawn("upkeep", move || for_upkeep.keep_up()));
         if let Err(error) = started {
-            self.end_process(&mut self.vm(), &Exit::Crashed { message: error.to_string() });
+            launcher.end_process(&mut launcher.vm(), &Exit::Crashed { message: error.to_string() });
         }
-        self.watch(signals)
+        launcher.watch(signals)
     }
 
     fn vm(&self) -> MutexGuard<'_, Option<Vm>> {
@@ -232,7 +246,7 @@ impl Launcher {
         if let Some(vm) = vm.take() {
             vm.end(&self.home, exit);
         }
-        lock(&self.spare_runner).take().into_iter().for_each(Runner::end);
+        self.end_waiting_runner();
         self.console.close();
         self.upkeep.refusals.write(self.home.folder.path());
         let end = End { exit: exit.clone(), network_bytes: *lock(&self.earlier_network_bytes) };
@@ -254,10 +268,15 @@ impl Launcher {
     /// Leaves nothing of a VM that is not to be.
     fn withdraw(&self) {
         self.vm().take();
-        lock(&self.spare_runner).take().into_iter().for_each(Runner::end);
+        self.end_waiting_runner();
         self.console.close();
         self.home.leave(None);
         self.cgroup.iter().for_each(Cgroup::sweep);
+    }
+
+    fn end_waiting_runner(&self) {
+        lock(&self.spare_runner).take().into_iter().for_each(Runner::end);
+        self.dismiss_standby();
     }
 }
 

@@ -42,6 +42,7 @@ impl Launcher {
             // The launchers of this VM's forks are reaped here too.
             while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
                 lock(&self.spare_runner).iter_mut().for_each(|runner| drop(runner.note_reaped(pid, status)));
+                lock(&self.standby).iter_mut().for_each(|standby| standby.note_reaped(pid, status));
                 let ending = vm.as_mut().and_then(|vm| vm.runner.note_reaped(pid, status));
                 if let Some(bytes) =
                     vm.as_ref().filter(|_| ending.is_some()).and_then(|vm| vm.runner.last_network_bytes())

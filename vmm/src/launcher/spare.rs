@@ -46,7 +46,9 @@ impl Spare {
 
 /// The VM may outlive its starter by weeks, and must not hold on to that one's files and directory.
 pub fn let_go(options: &mut Options) -> io::Result<()> {
-    for path in [&mut options.pool, &mut options.cgroup].into_iter().flatten() {
+    for path in
+        [&mut options.pool, &mut options.cgroup, &mut options.dir, &mut options.standby].into_iter().flatten()
+    {
         *path = std::path::absolute(&path)?;
     }
     std::env::set_current_dir("/").and_then(|()| close_inherited())

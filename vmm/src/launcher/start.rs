@@ -15,12 +15,20 @@ use super::process::Runner;
 use super::upkeep::Schedule;
 use super::vm::{Vm, descriptors};
 use super::{Launcher, disk, network, warn, working_set};
-use crate::orders::{Start, Started};
+use crate::orders::{Outset, Start, Started};
 use crate::stopwatch::Stopwatch;
 use crate::x86::kernel;
 use crate::{Error, Result, lock};
 
 const DEFAULT_MEMORY: Size = Size(512 * MIB);
+
+/// A runner that has been given a VM's files, and those that were made for it.
+pub struct Loaded {
+    pub runner: Runner,
+    top: Option<Draft>,
+    memory_top: Draft,
+    memory_address: u64,
+}
 
 impl Launcher {
     pub(super) fn boot(&self, request: &Boot) -> Result<()> {
@@ -34,17 +42,13 @@ impl Launcher {
     }
 
     pub(super) fn restore(&self, request: &Restore) -> Result<()> {
-        let folder = &self.home.folder;
-        self.start(&mut self.vm(), request.paused, || {
-            let path = request.snapshot.as_deref().unwrap_or(folder.path());
-            let capture = network::with_change(Folder::open(path)?.load()?, &request.network)?;
-            let Some(memory) = &capture.memory else {
-                return Err(Error::wrong_state(format_args!(
-                    "{} holds a disk but no memory; boot it",
-                    path.display()
-                )));
-            };
-            working_set::read_ahead(memory);
+        let mut slot = self.vm();
+        if let Some(standby) = self.take_standby(request) {
+            return self.finish_standby(&mut slot, standby, request);
+        }
+        self.start(&mut slot, request.paused, || {
+            let path = request.snapshot.as_deref().unwrap_or(self.home.folder.path());
+            let capture = network::with_change(load_with_memory(path)?, &request.network)?;
             if request.snapshot.is_some() { self.adopt(&capture) } else { Ok(capture) }
         })
     }
@@ -69,14 +73,38 @@ impl Launcher {
         if slot.is_some() {
             return Err(Error::wrong_state("this process already has a VM"));
         }
+        self.dismiss_standby();
         let mut watch = Stopwatch::start();
         // First, so that its start overlaps the rest.
-        let spare = lock(&self.spare_runner).take().filter(Runner::is_waiting);
-        let runner = spare.map_or_else(|| Runner::spawn(self.cgroup.as_ref()), Ok);
+        let runner = self.take_runner();
         watch.lap("spawn");
-        let started = prepare().and_then(|capture| self.launch(runner, capture, paused, &mut watch));
-        let vm = started.inspect_err(|_| self.home.folder.prune([]).unwrap_or_else(warn))?;
+        let started = prepare().and_then(|capture| {
+            let outset = self.outset(&capture, paused)?;
+            Ok((self.load(runner, &capture, outset, false, &mut watch)?, capture))
+        });
+        self.take_up(slot, started, paused, watch)
+    }
 
+    pub(super) fn take_runner(&self) -> Result<Runner> {
+        let spare = lock(&self.spare_runner).take().filter(Runner::is_waiting);
+        spare.map_or_else(|| Runner::spawn(self.cgroup.as_ref()), Ok)
+    }
+
+    pub(super) fn outset(&self, capture: &Capture, paused: bool) -> Result<Outset> {
+        let has_allowance = lock(&self.status).network_allowance.is_some();
+        Ok(Outset { wiring: network::wiring(&capture.machine.network)?, has_allowance, paused })
+    }
+
+    /// The last step of a start, whether that has succeeded or not.
+    pub(super) fn take_up(
+        &self,
+        slot: &mut Option<Vm>,
+        started: Result<(Loaded, Capture)>,
+        paused: bool,
+        watch: Stopwatch,
+    ) -> Result<()> {
+        let (loaded, capture) = started.inspect_err(|_| self.home.folder.prune([]).unwrap_or_else(warn))?;
+        let vm = self.vm_of(loaded, capture, paused);
         self.home.clear_exit();
         let mut status = lock(&self.status);
         status.state = if paused { State::Paused } else { State::Running };
@@ -100,30 +128,29 @@ impl Launcher {
         Ok(())
     }
 
-    fn launch(
+    pub(super) fn load(
         &self,
         runner: Result<Runner>,
-        capture: Capture,
-        paused: bool,
+        capture: &Capture,
+        outset: Outset,
+        is_standby: bool,
         watch: &mut Stopwatch,
-    ) -> Result<Vm> {
-        check_limits(&capture)?;
+    ) -> Result<Loaded> {
+        check_limits(capture)?;
         self.cgroup.iter().try_for_each(|cgroup| cgroup.limit(&capture.machine))?;
         // Only now, since a fault in the request says more.
         let runner = runner?;
         let top = capture.disk.as_ref().map(|disk| self.home.folder.top(disk.all().count())).transpose()?;
         let memory_top = Draft::in_ram(capture.machine.memory_pages)?;
-        let (wiring, tap) =
-            (network::wiring(&capture.machine.network)?, network::open_tap(&capture.machine.network)?);
+        let tap = network::open_tap(&capture.machine.network)?;
         watch.lap("openLayers");
 
         let order = Start {
             manifest: capture.manifest(),
             top: top.as_ref().map(|top| top.id),
             memory_top: memory_top.id,
-            wiring,
-            has_allowance: lock(&self.status).network_allowance.is_some(),
-            paused,
+            outset,
+            is_standby,
             check_seals: std::env::var_os(CHECK_SEALS_VARIABLE).is_some(),
             is_emulated: environment::is_emulated(),
             may_pre_fault: capture.memory.is_some() && avic::may_pre_fault(),
@@ -140,11 +167,19 @@ impl Launcher {
         let started: Started = runner.ask(&order, &files)?;
         watch.lap_around("handOver", started.phases);
         lock(&self.status).landlock = started.landlock;
+        Ok(Loaded { runner, top, memory_top, memory_address: started.memory_address })
+    }
 
+    fn vm_of(
+        &self,
+        Loaded { runner, top, memory_top, memory_address }: Loaded,
+        capture: Capture,
+        paused: bool,
+    ) -> Vm {
         let schedule =
             if capture.memory.is_some() { Schedule::after_restore() } else { Schedule::after_boot() };
         let (memory, working_set) = capture.memory.map(|saved| (saved.stack, saved.working_set)).unzip();
-        Ok(Vm {
+        Vm {
             runner,
             cgroup: self.cgroup.clone(),
             memory: memory.unwrap_or_else(|| Stack::zeros(capture.machine.memory_pages)),
@@ -152,15 +187,24 @@ impl Launcher {
             disk: capture.disk,
             top,
             memory_top,
-            memory_address: started.memory_address,
+            memory_address,
             working_set: working_set.unwrap_or_default(),
             paused,
             merging: Vec::new(),
             next_child: None,
             settle_lacks_space: false,
             schedule,
-        })
+        }
     }
+}
+
+/// Also begins to read its working set.
+pub(super) fn load_with_memory(path: &Path) -> Result<Capture> {
+    let capture = Folder::open(path)?.load()?;
+    let no_memory =
+        || Error::wrong_state(format_args!("{} holds a disk but no memory; boot it", path.display()));
+    working_set::read_ahead(capture.memory.as_ref().ok_or_else(no_memory)?);
+    Ok(capture)
 }
 
 /// The request, laid over the VM that the folder holds, if any.

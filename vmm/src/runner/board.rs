@@ -28,7 +28,7 @@ use super::batching::Batching;
 use super::io_thread::Subscriber;
 use super::state::DevicesState;
 use super::storage::LayeredDisk;
-use crate::orders::{Counters, Ending};
+use crate::orders::{Counters, Ending, Wiring};
 use crate::x86::layout::{self, Slot};
 use crate::{Error, Result};
 
@@ -182,8 +182,9 @@ impl Board {
         }
     }
 
-    pub fn configure_nat(&self, config: ramet_net::Config) {
-        if let Some(net) = &self.net {
+    pub fn rewire(&self, wiring: Wiring) {
+        self.limit(&wiring.limits);
+        if let Some((net, config)) = self.net.as_ref().zip(wiring.nat) {
             net.with(|net| net.link().configure(config));
             net.kick();
         }

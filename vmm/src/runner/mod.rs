@@ -42,7 +42,7 @@ pub fn run() -> Result<()> {
     let Ok((Prepare, descriptors)) = channel.receive() else { return Ok(()) };
     let ready = confined.and_then(|confined| start::prepare(confined, descriptors));
     let Ok((start, descriptors)) = channel.receive() else { return Ok(()) };
-    let (mut vm, started) = match ready.and_then(|ready| start::start(ready, &start, descriptors)) {
+    let (mut vm, started) = match ready.and_then(|ready| start::start(ready, &start, descriptors, &channel)) {
         Ok(started) => started,
         Err(error) => return channel.send(&Err::<Started, _>(error), &[]),
     };
@@ -92,8 +92,7 @@ fn obey(vm: &mut Vm, order: Order, mut descriptors: Descriptors, channel: &Chann
             answer(channel, Ok(()))
         }
         Order::Rewire(wiring) => {
-            vm.board.limit(&wiring.limits);
-            wiring.nat.into_iter().for_each(|config| vm.board.configure_nat(config));
+            vm.board.rewire(wiring);
             answer(channel, Ok(()))
         }
         Order::Allow(network_bytes) => {

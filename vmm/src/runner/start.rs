@@ -24,8 +24,8 @@ use super::vcpu::{self, Prepared, Vcpus};
 use super::vm::{Pause, Threads, Vm};
 use super::warm_up::{self, WarmUp};
 use super::{draft, network};
-use crate::channel::Descriptors;
-use crate::orders::{Start, Started};
+use crate::channel::{Channel, Descriptors};
+use crate::orders::{Outset, Start, Started};
 use crate::stopwatch::Stopwatch;
 use crate::x86::{baseline, boot, chipset, cpu, cpuid, layout, msr};
 use crate::{Error, Result};
@@ -56,19 +56,25 @@ pub fn prepare(confined: Confined, mut descriptors: Descriptors) -> Result<Ready
     Ok(Ready { confined, kvm, fd, spawner })
 }
 
-pub fn start(ready: Ready, order: &Start, mut descriptors: Descriptors) -> Result<(Vm, Started)> {
-    let mut watch = Stopwatch::start();
+pub fn start(
+    ready: Ready,
+    order: &Start,
+    mut descriptors: Descriptors,
+    launcher: &Channel,
+) -> Result<(Vm, Started)> {
+    let (mut watch, mut outset) = (Stopwatch::start(), order.outset.clone());
     let Ready { confined: Confined { landlock, page_map }, kvm, fd, mut spawner } = ready;
     let (console, vsock) = (descriptors.take()?, descriptors.take()?);
     let attention = Attention(Arc::new(descriptors.take()?));
     let vcpus_to_freeze = Arc::new(OnceLock::new());
     let freezer = Freezer::new(descriptors.take()?, vcpus_to_freeze.clone());
-    let net = network::device(&order.wiring, &mut descriptors)?;
+    let net = network::device(&outset.wiring, &mut descriptors)?;
     let capture = Capture::from_manifest(&order.manifest, &mut |layer| descriptors.take_layer(layer))?;
     let Capture { machine, disk, memory: saved } = capture;
     let disk = disk.zip(draft(order.top, &mut descriptors)?).map(|(stack, top)| Disk::new(stack, top));
     let generation = random()?;
-    let warm_up = saved.as_ref().map(|saved| WarmUp::plan(saved, generation[0].into())).unwrap_or_default();
+    let mut warm_up =
+        saved.as_ref().map(|saved| WarmUp::plan(saved, generation[0].into())).unwrap_or_default();
     let (stack, state) = match saved {
         Some(saved) => {
             let state = cbor::decode::<VmState>(&saved.state);
@@ -96,8 +102,8 @@ pub fn start(ready: Ready, order: &Start, mut descriptors: Descriptors) -> Resul
     chipset::create(&fd)?;
     watch.lap("createVm");
 
-    let has_net = state.as_ref().map_or(order.wiring.needs_device, |state| state.devices.net.is_some());
-    if order.wiring.needs_device && !has_net {
+    let has_net = state.as_ref().map_or(outset.wiring.needs_device, |state| state.devices.net.is_some());
+    if outset.wiring.needs_device && !has_net {
         return Err(Error::bad_request(
             "the VM was booted without a network device; boot it again to add one",
         ));
@@ -105,29 +111,40 @@ pub fn start(ready: Ready, order: &Start, mut descriptors: Descriptors) -> Resul
     let backends =
         Backends { console, vsock, attention, disk, net: has_net.then_some(net), releaser: memory.handle() };
     let board = Arc::new(Board::new(&fd, ram.guest(), backends, state.as_ref().map(|state| &state.devices))?);
-    board.limit(&order.wiring.limits);
-    if order.has_allowance {
-        board.allow(Some(0));
-    }
+    board.limit(&outset.wiring.limits);
     watch.lap("devices");
 
     let (vcpus, spare) = match &state {
-        Some(state) => restore(&kvm, &fd, &machine, state, order.may_pre_fault)?,
+        Some(state) => recreate_vcpus(&kvm, &fd, &machine, state, order.may_pre_fault)?,
         None => {
             let entry = boot::load(ram.guest(), &machine, &board.slots(), order.is_emulated)?;
             (boot(&kvm, &fd, &machine, entry)?, None)
         }
     };
+    let msr_list = msr::list(&kvm, machine.cpu_baseline)?;
+    let memory_address = memory.mapping().address(memory.mapping().all()) as u64;
+    if order.is_standby {
+        std::mem::take(&mut warm_up).run(memory.mapping(), spare.as_ref());
+        launcher.send(&Ok::<_, Error>(Started { memory_address, landlock, phases: watch.finish() }), &[])?;
+        outset = launcher.receive::<Outset>()?.0;
+        watch = Stopwatch::start();
+        board.rewire(outset.wiring);
+    }
+    if outset.has_allowance {
+        board.allow(Some(0));
+    }
+    state.iter().try_for_each(|state| restore_state(&fd, &machine, state, &vcpus, spare.as_ref()))?;
     let tsc_khz = match &state {
         Some(state) => state.tsc_khz,
         None => vcpus[0].0.get_tsc_khz().doing("read the TSC's rate")?,
     };
     new_generation(&fd, ram.guest(), generation, state.is_some())?;
-    let msr_list = msr::list(&kvm, machine.cpu_baseline)?;
     watch.lap(if state.is_some() { "restoreVcpus" } else { "loadKernel" });
 
     drop(kvm);
-    let helper = Helper::spawn(&mut spawner, memory.handle(), |memory| warm_up.run(memory.mapping(), spare))?;
+    let helper = Helper::spawn(&mut spawner, memory.handle(), move |memory| {
+        warm_up.run(memory.mapping(), spare.as_ref())
+    })?;
     let (disk, _disk) = IoThread::spawn(&mut spawner, Role::Disk, DISK_THREAD, board.disk_subscribers())?;
     let mut subscribers = board.other_subscribers();
     subscribers.push(Box::new(freezer));
@@ -138,9 +155,8 @@ pub fn start(ready: Ready, order: &Start, mut descriptors: Descriptors) -> Resul
     spawner.finish();
     watch.lap("confine");
 
-    let memory_address = memory.mapping().address(memory.mapping().all()) as u64;
     let writers = Writers { ram, vcpus: vcpus.clone(), helper };
-    let (threads, held) = (Threads { disk, devices, vcpus }, order.paused.then_some(pause));
+    let (threads, held) = (Threads { disk, devices, vcpus }, outset.paused.then_some(pause));
     let vm = Vm {
         fd,
         memory,
@@ -192,7 +208,7 @@ fn boot(kvm: &Kvm, vm: &VmFd, machine: &Machine, entry: GuestAddress) -> Result<
 }
 
 /// Returns the guest's vCPUs, and a spare one if the warm-up can use it.
-fn restore(
+fn recreate_vcpus(
     kvm: &Kvm,
     vm: &VmFd,
     machine: &Machine,
@@ -214,16 +230,24 @@ fn restore(
     let vcpus = state.vcpus.iter().zip(0..).map(create).collect::<Result<Vec<_>>>()?;
     let wants_spare = may_pre_fault && warm_up::wants_spare_vcpu(vm);
     let spare = wants_spare.then(|| create((&state.vcpus[0], machine.cpus.into())));
-    let spare = spare.transpose()?.map(|(vcpu, _)| vcpu);
-    // Only once all exist: creating a vCPU writes its TSC, which would part it from those set before.
-    cpu::prepare_tsc(&vcpus[0].0, spare.as_ref(), &state.vcpus[0].cpu)?;
+    Ok((vcpus, spare.transpose()?.map(|(vcpu, _)| vcpu)))
+}
+
+/// Only once all vCPUs exist: creating one writes its TSC, which would part it from those set before.
+fn restore_state(
+    vm: &VmFd,
+    machine: &Machine,
+    state: &VmState,
+    vcpus: &[Prepared],
+    spare: Option<&VcpuFd>,
+) -> Result<()> {
+    cpu::prepare_tsc(&vcpus[0].0, spare, &state.vcpus[0].cpu)?;
     for ((vcpu, _), saved) in vcpus.iter().zip(&state.vcpus) {
         cpu::restore(vcpu, &saved.cpu, machine.cpu_baseline)?;
         // Keeps the guest's watchdogs quiet. It fails if the guest had not set its clock up.
         let _ = vcpu.kvmclock_ctrl();
     }
-    chipset::restore(vm, &state.chipset)?;
-    Ok((vcpus, spare))
+    chipset::restore(vm, &state.chipset)
 }
 
 fn random() -> Result<[u8; 16]> {

@@ -65,12 +65,12 @@ impl WarmUp {
     }
 
     /// None of this changes a byte, so it needs no pause, and what fails is left to the guest.
-    pub fn run(self, mapping: &Mapping, spare: Option<VcpuFd>) {
+    pub fn run(self, mapping: &Mapping, spare: Option<&VcpuFd>) {
         for &pages in &self.written {
             let _ = mapping.advise(pages, Advice::LinuxPopulateWrite);
         }
         for &pages in self.written.iter().chain(&self.read) {
-            match &spare {
+            match spare {
                 Some(vcpu) => pre_fault(vcpu, mapping, pages),
                 None => drop(mapping.advise(pages, Advice::LinuxPopulateRead)),
             }

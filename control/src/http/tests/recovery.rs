@@ -151,6 +151,33 @@ async fn each_kind_of_damage_is_refused_and_then_all_comes_back_from_the_folders
 }
 
 #[tokio::test]
+async fn pending_vms_are_finished_if_all_have_whole_folders_and_none_still_runs() {
+    let api = Api::new();
+    let place = |vm: &VmRecord| api.daemon.home.place(&vm.folder);
+    let batch = |names: [&str; 2]| {
+        let from = Some(records::snapshot("from").id);
+        let vms = names.map(|name| VmRecord { snapshot_id: from.clone(), ..records::vm(name) });
+        api.daemon.database.add_batch(&vms).unwrap();
+        vms.iter().for_each(|vm| drop(store(&place(vm).dir, Stack::zeros(PAGES))));
+        vms
+    };
+    let (whole, cut_short, running) = (batch(["a", "b"]), batch(["c", "d"]), batch(["e", "f"]));
+    cut(&place(&cut_short[1]).dir.join("manifest"), 10);
+    let process = UnixListener::bind(place(&running[0]).socket).unwrap();
+    api.begin_vm("never-ready");
+
+    let recovery = recover(&api.daemon).unwrap();
+    drop(process);
+    recovery.await.unwrap();
+    let kept = api.daemon.database.vms(None, &Default::default()).unwrap().entries;
+    let summary = |vm: &VmRecord| (vm.id.clone(), vm.snapshot_id.clone());
+    assert_eq!(kept.iter().map(summary).collect::<Vec<_>>(), whole.each_ref().map(summary));
+    assert_eq!((api.entries("vms"), api.daemon.database.pending_vms().unwrap()), (2, vec![]));
+    let (_, history) = api.call("GET", "/v1/vms/a/history", "").await;
+    assert!(history.to_string().contains("\"created\""), "{history}");
+}
+
+#[tokio::test]
 async fn a_log_that_goes_back_to_unfinished_work_costs_no_folder_and_revives_no_deleted_vm() {
     let api = Api::new();
     let database = &api.daemon.database;

@@ -1,0 +1,96 @@
+//! A spare that knows which snapshot it is likely to restore, and does all of that ahead but the guest's clocks
+//! and the links to the layers. Any other start works as it does without a standby.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use ramet_protocol::vmm::Restore;
+use ramet_snapshot::{Capture, Context};
+use rustix::process::{Pid, WaitStatus};
+
+use super::signals::Signals;
+use super::start::{Loaded, load_with_memory};
+use super::vm::Vm;
+use super::{Launcher, network, report_listening, spare, warn};
+use crate::orders::Started;
+use crate::stopwatch::Stopwatch;
+use crate::{Error, Result, lock};
+
+pub struct Standby {
+    snapshot: PathBuf,
+    capture: Capture,
+    loaded: Loaded,
+}
+
+impl Standby {
+    pub fn note_reaped(&mut self, pid: Pid, status: WaitStatus) {
+        self.loaded.runner.note_reaped(pid, status);
+    }
+
+    fn suits(&self, request: &Restore) -> bool {
+        let backend = &self.capture.machine.network.backend;
+        request.snapshot.as_ref() == Some(&self.snapshot)
+            && request.network.backend.as_ref().is_none_or(|wanted| wanted == backend)
+            && self.loaded.runner.is_waiting()
+    }
+}
+
+impl Launcher {
+    /// Gets ready in its first directory, moves to the place that standard input names, and serves there.
+    pub(super) fn stand_by(mut self, snapshot: &Path, signals: Signals) -> Result<()> {
+        match self.load_standby(snapshot).and_then(|()| self.await_place()) {
+            Ok(true) => self.serve(signals),
+            unplaced => {
+                self.withdraw();
+                unplaced.map(drop)
+            }
+        }
+    }
+
+    fn load_standby(&self, snapshot: &Path) -> Result<()> {
+        let capture = load_with_memory(snapshot)?;
+        let outset = self.outset(&capture, true)?;
+        let loaded = self.load(self.take_runner(), &capture, outset, true, &mut Stopwatch::start())?;
+        *lock(&self.standby) = Some(Standby { snapshot: snapshot.to_owned(), capture, loaded });
+        Ok(writeln!(std::io::stdout(), "standing by").doing("report that the process is ready")?)
+    }
+
+    /// False if standard input ends first.
+    fn await_place(&mut self) -> Result<bool> {
+        let Some(place) = spare::read_place()? else { return Ok(false) };
+        let dir = place.dir.ok_or_else(|| Error::bad_request("a standby needs a directory to move to"))?;
+        self.home.move_to(&dir, &place.socket)?;
+        self.console.follow_to(&dir);
+        report_listening(&place.socket).map(|()| true)
+    }
+
+    pub(super) fn take_standby(&self, request: &Restore) -> Option<Standby> {
+        lock(&self.standby).take_if(|standby| standby.suits(request))
+    }
+
+    pub(super) fn finish_standby(
+        &self,
+        slot: &mut Option<Vm>,
+        standby: Standby,
+        request: &Restore,
+    ) -> Result<()> {
+        let (Standby { capture, loaded, .. }, mut watch) = (standby, Stopwatch::start());
+        let finish = || {
+            let capture = self.adopt(&network::with_change(capture, &request.network)?)?;
+            let outset = self.outset(&capture, request.paused)?;
+            watch.lap("openLayers");
+            let started: Started = loaded.runner.ask(&outset, &[])?;
+            watch.lap_around("handOver", started.phases);
+            Ok((loaded, capture))
+        };
+        let finished = finish();
+        self.take_up(slot, finished, request.paused, watch)
+    }
+
+    pub(super) fn dismiss_standby(&self) {
+        if let Some(standby) = lock(&self.standby).take() {
+            standby.loaded.runner.end();
+            self.home.folder.prune([]).unwrap_or_else(warn);
+        }
+    }
+}
