@@ -126,10 +126,14 @@ impl Boot {
                 if !self.suits(&guest).await {
                     return Err(Error::new(Code::GuestFailed, "it may have systemd"));
                 }
-                if self.serves_one_vm() && root.snapshot().is_none() {
+                if root.snapshot().is_some() {
+                    return run(&guest, Exec::argv(["sh", "-c", "true"])).await;
+                }
+                if self.serves_one_vm() {
                     run(&guest, ready::until_started_up(guest.slowness)).await?;
                 }
-                run(&guest, Exec::argv(["sh", "-c", "true"])).await
+                // So that finding a program takes no read of the disk.
+                run(&guest, Exec::argv(["sh", "-c", "ls -l /bin/ /usr/bin/ >/dev/null"])).await
             };
             progress.unless_cancelled(daemon, prepared).await?;
             let id = layers::store(builder, self.settings.clone(), key).await?;

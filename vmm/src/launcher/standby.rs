@@ -11,7 +11,7 @@ use rustix::process::{Pid, WaitStatus};
 use super::signals::Signals;
 use super::start::{Loaded, load_with_memory};
 use super::vm::Vm;
-use super::{Launcher, network, report_listening, spare, warn};
+use super::{Launcher, network, report_listening, spare, warn, working_set};
 use crate::orders::Started;
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Result, lock};
@@ -20,6 +20,8 @@ pub struct Standby {
     snapshot: PathBuf,
     capture: Capture,
     loaded: Loaded,
+    /// Its runner has then touched all of the memory, so this run cannot show the real working set.
+    has_guessed: bool,
 }
 
 impl Standby {
@@ -50,8 +52,13 @@ impl Launcher {
     fn load_standby(&self, snapshot: &Path) -> Result<()> {
         let capture = load_with_memory(snapshot)?;
         let outset = self.outset(&capture, true)?;
-        let loaded = self.load(self.take_runner(), &capture, outset, true, &mut Stopwatch::start())?;
-        *lock(&self.standby) = Some(Standby { snapshot: snapshot.to_owned(), capture, loaded });
+        let guess = capture.memory.as_ref().and_then(working_set::guess);
+        let (mut to_warm, has_guessed) = (capture.clone(), guess.is_some());
+        if let Some((saved, guess)) = to_warm.memory.as_mut().zip(guess) {
+            saved.working_set = guess;
+        }
+        let loaded = self.load(self.take_runner(), &to_warm, outset, true, &mut Stopwatch::start())?;
+        *lock(&self.standby) = Some(Standby { snapshot: snapshot.to_owned(), capture, loaded, has_guessed });
         Ok(writeln!(std::io::stdout(), "standing by").doing("report that the process is ready")?)
     }
 
@@ -74,7 +81,7 @@ impl Launcher {
         standby: Standby,
         request: &Restore,
     ) -> Result<()> {
-        let (Standby { capture, loaded, .. }, mut watch) = (standby, Stopwatch::start());
+        let (Standby { capture, loaded, has_guessed, .. }, mut watch) = (standby, Stopwatch::start());
         let finish = || {
             let capture = self.adopt(&network::with_change(capture, &request.network)?)?;
             let outset = self.outset(&capture, request.paused)?;
@@ -84,7 +91,9 @@ impl Launcher {
             Ok((loaded, capture))
         };
         let finished = finish();
-        self.take_up(slot, finished, request.paused, watch)
+        self.take_up(slot, finished, request.paused, watch)?;
+        slot.iter_mut().filter(|_| has_guessed).for_each(|vm| vm.schedule.working_set = None);
+        Ok(())
     }
 
     pub(super) fn dismiss_standby(&self) {

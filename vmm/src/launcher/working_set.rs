@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use ramet_snapshot::memory::{Kind, PageMap};
-use ramet_snapshot::{Context, Layer, Runs, SavedMemory};
+use ramet_snapshot::{Context, Layer, Runs, SavedMemory, Stack};
 use rustix::fs::{Advice, fadvise};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
@@ -24,6 +24,8 @@ const LEAST_REQUEST_PAGES: u64 = 32;
 const MAX_PAGES_IN_FLIGHT: u64 = 1024;
 /// Longer than the kernel's image.
 const LONG_RUN_PAGES: u64 = 8192;
+/// 128 MiB.
+const MAX_GUESSED_PAGES: u64 = 32_768;
 const SAMPLES: usize = 8;
 
 impl Vm {
@@ -39,10 +41,22 @@ impl Vm {
 
     /// Looks only where the stack has data, so that the cost does not grow with the memory's size.
     fn touched(&self) -> io::Result<Runs> {
-        let pieces = self.memory.pieces(self.memory.all());
-        let data: Runs = pieces.filter(|(_, layer)| layer.is_some()).map(|(pages, _)| pages).collect();
-        PageMap::of(self.runner.pid())?.find(Kind::Touched, self.memory_address, &data.bridged(GAP_PAGES))
+        let data = data_of(&self.memory).bridged(GAP_PAGES);
+        PageMap::of(self.runner.pid())?.find(Kind::Touched, self.memory_address, &data)
     }
+}
+
+fn data_of(stack: &Stack) -> Runs {
+    stack.pieces(stack.all()).filter(|(_, layer)| layer.is_some()).map(|(pages, _)| pages).collect()
+}
+
+/// For a guest that has never been resumed, and so has none: all of its memory, if that is little.
+pub fn guess(saved: &SavedMemory) -> Option<Runs> {
+    saved
+        .working_set
+        .is_empty()
+        .then(|| data_of(&saved.stack))
+        .filter(|data| data.count() <= MAX_GUESSED_PAGES)
 }
 
 /// Starts reading the working set into the page cache, unless it seems to be there.

@@ -73,8 +73,10 @@ pub fn start(
     let Capture { machine, disk, memory: saved } = capture;
     let disk = disk.zip(draft(order.top, &mut descriptors)?).map(|(stack, top)| Disk::new(stack, top));
     let generation = random()?;
-    let mut warm_up =
-        saved.as_ref().map(|saved| WarmUp::plan(saved, generation[0].into())).unwrap_or_default();
+    let mut warm_up = saved
+        .as_ref()
+        .map(|saved| WarmUp::plan(saved, generation[0].into(), order.is_standby))
+        .unwrap_or_default();
     let (stack, state) = match saved {
         Some(saved) => {
             let state = cbor::decode::<VmState>(&saved.state);

@@ -22,6 +22,9 @@ const KVM_PRE_FAULT_MEMORY: libc::Ioctl =
 const SMALL_PIECE_PAGES: u64 = 4;
 /// The most that is copied for writing on a guess (1.5 MiB).
 const MAX_WRITTEN_PAGES: u64 = 384;
+/// A standby has time for a wider guess (4 MiB).
+const STANDBY_PIECE_PAGES: u64 = 64;
+const STANDBY_WRITTEN_PAGES: u64 = 1024;
 /// A page that is warmed counts as touched, so the working set could only grow. Leaving a random
 /// one in this many stretches to the guest lets what it no longer uses drop out.
 const RETESTED_ONE_IN: u64 = 16;
@@ -41,16 +44,20 @@ pub fn wants_spare_vcpu(vm: &VmFd) -> bool {
 
 impl WarmUp {
     /// `random` picks what is left out.
-    pub fn plan(saved: &SavedMemory, random: u64) -> Self {
+    pub fn plan(saved: &SavedMemory, random: u64, is_standby: bool) -> Self {
+        let (largest_piece, most_written) = match is_standby {
+            true => (STANDBY_PIECE_PAGES, STANDBY_WRITTEN_PAGES),
+            false => (SMALL_PIECE_PAGES, MAX_WRITTEN_PAGES),
+        };
         let (stack, newest) =
             (&saved.stack, saved.stack.layers().len().checked_sub(1).filter(|index| *index > 0));
-        let written = stack.indexed_pieces(stack.all()).filter(|(pages, layer)| {
-            layer.is_some() && *layer == newest && pages.count() <= SMALL_PIECE_PAGES
-        });
+        let written = stack
+            .indexed_pieces(stack.all())
+            .filter(|(pages, layer)| layer.is_some() && *layer == newest && pages.count() <= largest_piece);
         let mut total = 0;
         let written = written.map(|(pages, _)| pages).take_while(|pages| {
             total += pages.count();
-            total <= MAX_WRITTEN_PAGES
+            total <= most_written
         });
         let stretches =
             saved.working_set.iter().flat_map(|run| run.intersect(stack.all()).split(STRETCH_PAGES));
@@ -108,7 +115,7 @@ mod tests {
         let stack = Stack::zeros(PAGES).with_layer(layer(), &all).with_layer(layer(), &newest);
         let saved = SavedMemory { stack, state: Default::default(), working_set: all.data, untrusted: false };
         for random in 0..RETESTED_ONE_IN {
-            let plan = WarmUp::plan(&saved, random);
+            let plan = WarmUp::plan(&saved, random, false);
             assert_eq!(plan.written, [Pages::one(3)]);
             assert_eq!(plan.read.iter().map(|pages| pages.count()).sum::<u64>(), PAGES - STRETCH_PAGES);
             assert!(
