@@ -140,7 +140,12 @@ pub(super) async fn write(
         require_full(guest)?;
     }
     let path = paths::resolve(guest, user.0.as_deref(), &path).await?;
-    link::upload(guest, Request::WriteFile { path, user: user.checked(guest)?, mode, owner }, bytes).await
+    link::upload(
+        guest,
+        Request::WriteFile { path, user: user.checked(guest)?, mode, owner, defers_sync: false },
+        bytes,
+    )
+    .await
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -120,7 +120,11 @@ pub async fn make_durable(guest: &Guest, request: &Request) -> Result<()> {
     use Request::*;
     let changes_files = matches!(
         request,
-        WriteFile { .. } | Unpack { .. } | MakeDirectory { .. } | Remove { .. } | Rename { .. }
+        WriteFile { defers_sync: false, .. }
+            | Unpack { .. }
+            | MakeDirectory { .. }
+            | Remove { .. }
+            | Rename { .. }
     );
     if changes_files && (TERMINAL_VERSION..FLUSH_VERSION).contains(&guest.agent_version) {
         flush(guest).await?;

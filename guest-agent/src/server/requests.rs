@@ -120,8 +120,8 @@ impl<M: Machine> Server<M> {
                 self.connections[index].reply(&reply);
             }
             Request::ReadFile { path, user } => hand_over(Operation::Read, path, user)?,
-            Request::WriteFile { path, user, mode, owner } => {
-                hand_over(Operation::Write { mode, owner }, path, user)?
+            Request::WriteFile { path, user, mode, owner, defers_sync } => {
+                hand_over(Operation::Write { mode, owner, defers_sync }, path, user)?
             }
             Request::Pack { path, user } => hand_over(Operation::Pack, path, user)?,
             Request::Unpack { path, user } => hand_over(Operation::Unpack, path, user)?,

@@ -11,7 +11,13 @@ use ramet_protocol::agent::{FailureCode, FileChange, FileStatus, Input, Reply, R
 use crate::{Agent, refusal};
 
 fn write_request(path: &str, mode: Option<u32>, owner: Option<&str>) -> Request {
-    Request::WriteFile { path: path.into(), user: None, mode, owner: owner.map(Into::into) }
+    Request::WriteFile {
+        path: path.into(),
+        user: None,
+        mode,
+        owner: owner.map(Into::into),
+        defers_sync: false,
+    }
 }
 
 fn next(client: &mut Client) -> Reply {

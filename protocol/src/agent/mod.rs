@@ -137,6 +137,9 @@ pub enum Request {
         /// `USER[:GROUP]`. Default: that of the file it replaces, or `user`.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         owner: Option<String>,
+        /// Whether to answer before it is on the disk, since a [`Request::Flush`] follows.
+        #[serde(default)]
+        defers_sync: bool,
     },
     /// A tar archive of a file, link or directory.
     Pack {

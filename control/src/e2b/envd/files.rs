@@ -145,7 +145,7 @@ pub async fn upload(
                 let chunks = body.into_data_stream().map_err(io::Error::other);
                 let chunks = if encoding == "gzip" { gunzip(chunks).boxed() } else { chunks.boxed() };
                 let chunks = chunks.map_err(|error| Fault::invalid(format!("cannot read the body: {error}")));
-                Ok(vec![write(&call, &guest, &path, chunks).await?])
+                Ok(vec![write(&call, &guest, &path, chunks, false).await?])
             }
             (kind, "identity") => write_form(&call, path, Form::new(kind, body)?).await,
             (_, encoding) => Err(Fault::unsupported(&format!("Content-Encoding: {encoding}"))),
@@ -162,6 +162,8 @@ fn gunzip(chunks: impl Stream<Item = io::Result<Bytes>>) -> impl Stream<Item = i
 
 async fn write_form(call: &Call, path: Option<String>, mut form: Form) -> Result<Vec<Value>> {
     let (guest, mut written) = (call.guest().await?, Vec::new());
+    // A client names the path apart from the form if it sends one file. Several share one flush.
+    let defers_sync = path.is_none();
     while let Some(file) = form.next().await? {
         if written.len() == MAX_UPLOAD_FILES {
             return Err(Fault::invalid(format!("an upload has at most {MAX_UPLOAD_FILES} files")));
@@ -169,7 +171,10 @@ async fn write_form(call: &Call, path: Option<String>, mut form: Form) -> Result
         let path = path.clone().or(file.name.clone()).ok_or_else(no_path)?;
         let chunks =
             stream::try_unfold(file, |mut file| async { Ok(file.chunk().await?.map(|chunk| (chunk, file))) });
-        written.push(write(call, &guest, &path, chunks).await?);
+        written.push(write(call, &guest, &path, chunks, defers_sync).await?);
+    }
+    if defers_sync && !written.is_empty() {
+        link::flush(&guest).await?;
     }
     Ok(written)
 }
@@ -180,6 +185,7 @@ async fn write(
     guest: &Guest,
     path: &str,
     chunks: impl Stream<Item = Result<Bytes>>,
+    defers_sync: bool,
 ) -> Result<Value> {
     let path = call.resolve(guest, path).await?;
     // The agent takes all that is sent, even after its disk is full, and gzip can make that endless.
@@ -193,8 +199,13 @@ async fn write(
         });
         counted.map_err(|fault| cause = Some(fault)).map_err(|()| io::Error::from(io::ErrorKind::InvalidData))
     });
-    let request =
-        Request::WriteFile { path: path.clone(), user: Some(call.user.clone()), mode: None, owner: None };
+    let request = Request::WriteFile {
+        path: path.clone(),
+        user: Some(call.user.clone()),
+        mode: None,
+        owner: None,
+        defers_sync,
+    };
     let written = link::upload(guest, request, StreamReader::new(pin!(chunks))).await;
     written.map_err(|error| cause.unwrap_or_else(|| error.into()))?;
     Ok(json!({ "name": name_of(&path), "path": path, "type": "file" }))

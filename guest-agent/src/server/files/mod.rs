@@ -33,6 +33,7 @@ pub enum Operation {
     Write {
         mode: Option<u32>,
         owner: Option<String>,
+        defers_sync: bool,
     },
     Pack,
     Unpack,
@@ -118,10 +119,13 @@ impl Job {
             Operation::Write { mode: Some(mode @ 0o10000..), .. } => {
                 Err(invalid(format!("a file's mode is at most 7777, not {mode:o}")))
             }
-            Operation::Write { mode, owner } => {
+            Operation::Write { mode, owner, defers_sync } => {
                 let owner = credentials(owner)?.map(|owner| (owner.uid.as_raw(), owner.gid.as_raw()));
                 incoming.receive(|input| {
                     ramet_archive::write_file(path, input, Attributes { mode, owner })?;
+                    if defers_sync {
+                        return Ok(());
+                    }
                     // Through a link, the file that was replaced is in another directory.
                     sync_entry(&path.canonicalize().unwrap_or_else(|_| path.clone())).map_err(at(path))
                 })

@@ -86,6 +86,14 @@ def test_text_bytes_and_streams_come_back_as_they_were_written(sandbox):
         do(files.remove("data"))
 
 
+def test_files_that_are_written_together_outlast_a_power_cut(client):
+    sandbox, names = client.create(), ["one", "two", "three"]
+    do(sandbox.files.write_files([{"path": f"kept/{name}", "data": name} for name in names]))
+    for verb in ["kill", "start"]:
+        ramet("vm", verb, sandbox.sandbox_id)
+    assert [do(sandbox.files.read(f"kept/{name}")) for name in names] == names
+
+
 def test_directories_are_made_listed_and_moved(sandbox):
     files = sandbox.files
     assert [do(files.make_dir("tree/a/b")) for _ in range(2)] == [True, False]
