@@ -11,14 +11,15 @@ use serde::de::IgnoredAny;
 use tokio::time::{sleep, timeout};
 
 use super::Vmm;
-use super::request::exchange;
+use super::request::{exchange, time_between_looks};
 use crate::budgets::Tab;
 use crate::error::{Error, Result};
 use crate::life::host_memory::ProcessMemory;
 use crate::locked;
 
 const FREEZE_RETRY: Duration = Duration::from_secs(1);
-const HOLD_LOOK: Duration = Duration::from_millis(100);
+/// A look at a hold asks nothing of the VMM, so there are this many for each one that does.
+const HOLD_LOOKS: u32 = 5;
 
 /// From the VMM's last status.
 #[derive(Clone, Copy, Default)]
@@ -95,7 +96,7 @@ impl Vmm {
                 let message = "its guest was paused for lack of memory or budget; try again later";
                 return Error::new(Code::WrongState, message);
             }
-            sleep(HOLD_LOOK).await;
+            sleep(time_between_looks() / HOLD_LOOKS).await;
         }
     }
 

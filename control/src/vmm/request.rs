@@ -6,6 +6,7 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use ramet_protocol::api::{Code, VmId};
@@ -26,10 +27,25 @@ use crate::{Daemon, locked};
 
 /// How often a VMM that keeps a verb waiting is asked whether it gets on.
 pub(super) const LOOK: Duration = Duration::from_millis(500);
+/// Each look takes CPU time from the VMs that are waited for. So the looks are a `LOOK` further apart for each
+/// this many waits, and a crowd of stuck VMMs is given up on later than one.
+const CROWD: usize = 8;
+const LONGEST_LOOK: Duration = Duration::from_secs(4);
 /// A VMM without progress for this long is probably stuck, and nothing else should wait behind it.
 const SUSPECT: Duration = Duration::from_secs(3);
 /// A wait that begins this soon after another goes on counting from where that one stopped.
 const SAME_STALL: Duration = Duration::from_secs(5);
+
+/// Each wait for a VMM holds a clone.
+static WAITS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+
+pub(super) fn time_between_looks() -> Duration {
+    look_among(Arc::strong_count(&WAITS))
+}
+
+fn look_among(waits: usize) -> Duration {
+    LOOK.saturating_mul(u32::try_from(1 + waits / CROWD).unwrap_or(u32::MAX)).min(LONGEST_LOOK)
+}
 
 /// When to give up on one VM's process.
 pub struct Supervision {
@@ -105,18 +121,19 @@ impl Vmm {
     /// Waits for something that needs the VMM to work, such as an answer of its guest.
     pub async fn unless_stalled<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let limit = self.supervision.get().map_or(Duration::from_secs(VMM_TIMEOUT_SECONDS), |it| it.timeout);
+        let _waiting = WAITS.clone();
         let watch = async {
             loop {
-                sleep(LOOK).await;
+                sleep(time_between_looks()).await;
                 // Boxed, as most waits never get here, and every verb's future would be this much larger.
                 let _ = Box::pin(self.status()).await;
             }
         };
         let stalled = async {
             // The first look has time to be answered.
-            sleep(LOOK).await;
+            sleep(time_between_looks()).await;
             loop {
-                sleep(LOOK).await;
+                sleep(time_between_looks()).await;
                 if locked(&self.stall).count() >= limit {
                     return;
                 }
@@ -200,6 +217,12 @@ mod tests {
     async fn count_after(stall: &mut Stall, time: Duration) -> Duration {
         tokio::time::advance(time).await;
         stall.count()
+    }
+
+    #[test]
+    fn a_crowd_is_looked_at_less_often_but_its_stalls_still_add_up() {
+        assert_eq!([1, CROWD, usize::MAX].map(look_among), [LOOK, 2 * LOOK, LONGEST_LOOK]);
+        assert!(LONGEST_LOOK < SAME_STALL);
     }
 
     #[tokio::test(start_paused = true)]
