@@ -42,19 +42,25 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Maps the largest pieces. Each stretch of small ones between them is mapped from the layer
-    /// that has most of it, and the rest is copied.
+    /// Maps the largest pieces. The small ones between them are cut into short stretches. Each of those is mapped
+    /// from the layer that has most of it, and the rest is copied.
     pub fn new(stack: Stack, max_mappings: usize) -> Self {
         let pieces: Vec<Piece> = stack.indexed_pieces(stack.all()).collect();
         if pieces.len() <= max_mappings {
             return Self { stack, mapped: pieces, copied: Vec::new() };
         }
         let mut sizes: Vec<u64> = pieces.iter().map(|(pages, _)| pages.count()).collect();
-        let small = *sizes.select_nth_unstable_by((max_mappings - 1) / 2, |a, b| b.cmp(a)).1;
+        // A large piece takes a mapping, and so does the stretch after it, and the one after a cut.
+        let third = (max_mappings - 1) / 3;
+        let small = *sizes.select_nth_unstable_by(third, |a, b| b.cmp(a)).1;
+        let between_cuts = stack.all().count().div_ceil(third as u64 + 1);
+        let go_together = |(a, _): &Piece, (b, _): &Piece| {
+            a.count() <= small && b.count() <= small && a.start / between_cuts == b.start / between_cuts
+        };
 
         let (mut mapped, mut copied): (Vec<Piece>, Vec<Piece>) = Default::default();
         let mut shares = vec![0; stack.layers().len() + 1];
-        for group in pieces.chunk_by(|a, b| a.0.count() <= small && b.0.count() <= small) {
+        for group in pieces.chunk_by(go_together) {
             shares.fill(0);
             group
                 .iter()
@@ -127,4 +133,24 @@ fn within(pieces: &[Piece], pages: Pages) -> impl Iterator<Item = Piece> {
     rest.iter()
         .take_while(move |(piece, _)| piece.start < pages.end)
         .map(move |(piece, layer)| (piece.intersect(pages), *layer))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Change, Draft};
+
+    #[test]
+    fn of_a_change_that_is_scattered_over_two_layers_only_the_change_is_copied() {
+        const PAGES: u64 = 4096;
+        let scattered: Vec<_> = (1..PAGES).step_by(8).map(Pages::one).collect();
+        let changes = [vec![Pages::new(0, PAGES)], vec![Pages::new(0, PAGES / 4)], scattered];
+        let stack = changes.into_iter().fold(Stack::zeros(PAGES), |stack, data| {
+            let change = Change { data: data.into_iter().collect(), ..Change::default() };
+            stack.with_layer(Draft::in_ram(PAGES).unwrap().seal(0).unwrap(), &change)
+        });
+        let plan = Plan::new(stack, 46);
+        assert!(plan.mapped.len() <= 46);
+        assert_eq!(plan.copied_pages(), PAGES / 8);
+    }
 }
