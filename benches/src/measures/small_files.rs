@@ -26,7 +26,7 @@ pub fn run(lab: &Lab) -> Vec<Row> {
 
 fn rows(lab: &Lab) -> Result<Vec<Row>> {
     let (vm, dir) = (steps::daemon_guest(lab, "0")?, files::scratch_in(lab.scratch())?);
-    let (tree, copy) = (dir.path().join("tree"), dir.path().join("copy"));
+    let tree = dir.path().join("tree");
     make_tree(&tree)?;
     vm.connect()?.copy_in(&tree, "/tmp/tree")?;
     vm.shell("tar -cf /tmp/tree.tar -C /tmp/tree . && sync")?;
@@ -46,11 +46,12 @@ fn rows(lab: &Lab) -> Result<Vec<Row>> {
     let unpack =
         || in_guest("tar -x", "/tmp/tree", "mkdir /tmp/tree && tar -xf /tmp/tree.tar -C /tmp/tree && sync");
     let cp_out = || {
+        // Each copy stays until the end: ext4 is slow to make files where many were just removed.
+        let copy = tempfile::tempdir_in(dir.path())?.keep().join("copy");
         let from = format!("{}:/tmp/tree", vm.id()?);
         let cp = || process::output(vm.daemon().cli().args(["vm", "cp", &from]).arg(&copy)).map(drop);
         let took = time("cp out", "", &cp)?;
         check_count(files::files_under(&copy)?.len())?;
-        fs::remove_dir_all(&copy)?;
         Ok(took)
     };
     let pack = || in_guest("tar -c", "/tmp/tree.tar", "tar -cf /tmp/tree.tar -C /tmp/tree . && sync");
