@@ -1,11 +1,13 @@
 //! What a daemon does first: it adopts the VMs that still run, and finishes or undoes whatever the
 //! last one left half done. It reads only the records of what was running or under way.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 use ramet_protocol::api::{EventDetails, SnapshotId};
 use ramet_protocol::unix;
+use ramet_snapshot::Error::{Empty, Invalid};
 use ramet_snapshot::Folder;
 use tokio::task::JoinHandle;
 
@@ -45,8 +47,13 @@ pub fn recover(daemon: &Arc<Daemon>) -> Result<JoinHandle<()>> {
 fn may_be_acknowledged(daemon: &Daemon, vms: &[VmRecord]) -> bool {
     let places = || vms.iter().map(|vm| daemon.home.place(&vm.folder));
     places().all(|place| unix::connect(&place.socket).is_err())
-        && places()
-            .all(|place| Folder::open(&place.dir).and_then(|folder| folder.load_without_memory()).is_ok())
+        && !places().any(|place| is_half_made(&place.dir))
+}
+
+/// A folder that only cannot be read now is not.
+fn is_half_made(dir: &Path) -> bool {
+    let loaded = Folder::open(dir).and_then(|folder| folder.load_without_memory());
+    matches!(dir.try_exists(), Ok(false)) || matches!(loaded, Err(Empty(_) | Invalid(_)))
 }
 
 async fn catch_up(daemon: Arc<Daemon>, running: Vec<VmRecord>, scrap: Vec<String>, partial: Vec<SnapshotId>) {

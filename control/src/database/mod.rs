@@ -146,6 +146,12 @@ impl Database {
         })
     }
 
+    /// As [`Self::sync`], for writes that nobody waits for. An error is logged.
+    pub fn sync_in_background(&self) {
+        let synced = self.sync();
+        tokio::spawn(async { synced.await.unwrap_or_else(crate::log) });
+    }
+
     /// Nothing if there is no change to count, or no room to count it.
     fn count_sync(&self) -> Option<u64> {
         let connection = self.lock();

@@ -197,8 +197,11 @@ impl Keys {
                 self.untrimmed_bytes.store(0, Ordering::Relaxed);
                 database.trim_replies(MAX_STORED_REPLIES_BYTES)?;
             }
-            let flushed = database.sync();
-            if needs_flush { flushed.await } else { Ok(()) }
+            if needs_flush {
+                return database.sync().await;
+            }
+            database.sync_in_background();
+            Ok(())
         };
         store.await.context(format!("cannot store the reply to an {KEY_HEADER}")).unwrap_or_else(log);
     }

@@ -138,16 +138,20 @@ pub async fn make_all<T>(
         let value = make.await?;
         let events = turns.iter().map(|turn| daemon.events_of_creation(&turn.vm, turn.timed()));
         daemon.record(&events.collect::<Result<Vec<_>>>()?.concat(), || daemon.database.finish_vms(&vms))?;
-        let recorded = daemon.database.sync();
-        if made == Made::WithRecords {
-            recorded.await?;
+        match made {
+            Made::WithFolders => daemon.database.sync_in_background(),
+            Made::WithRecords => daemon.database.sync().await?,
         }
         Ok(value)
     };
     let outcome = outcome.await;
     match outcome {
         Ok(_) => _ = join_all(turns.iter().map(triggers::anchor)).await,
-        Err(_) => undo(daemon, turns, &vms).await,
+        Err(_) => {
+            undo(daemon, turns, &vms).await;
+            // Or recovery could finish them, if a folder could not be removed.
+            daemon.database.sync().await.unwrap_or_else(log);
+        }
     }
     outcome
 }

@@ -6,7 +6,7 @@
 
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use ramet_protocol::api::{Code, VmId};
@@ -122,18 +122,22 @@ impl Vmm {
     pub async fn unless_stalled<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let limit = self.supervision.get().map_or(Duration::from_secs(VMM_TIMEOUT_SECONDS), |it| it.timeout);
         let _waiting = WAITS.clone();
+        // One pace for both, or a stall could be counted up between two looks.
+        let pace = Mutex::new(time_between_looks());
+        let rest = || sleep(*locked(&pace));
         let watch = async {
             loop {
-                sleep(time_between_looks()).await;
+                rest().await;
+                *locked(&pace) = time_between_looks();
                 // Boxed, as most waits never get here, and every verb's future would be this much larger.
                 let _ = Box::pin(self.status()).await;
             }
         };
         let stalled = async {
             // The first look has time to be answered.
-            sleep(time_between_looks()).await;
+            rest().await;
             loop {
-                sleep(time_between_looks()).await;
+                rest().await;
                 if locked(&self.stall).count() >= limit {
                     return;
                 }

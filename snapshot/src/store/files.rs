@@ -19,10 +19,7 @@ pub(super) fn at_once(flushes: Vec<Flush>) -> crate::Result<()> {
         let threads: Vec<_> = others
             .iter()
             .map(|flush| {
-                (
-                    flush,
-                    thread::Builder::new().name(FLUSH_THREAD.to_owned()).spawn_scoped(scope, move || flush()),
-                )
+                (flush, thread::Builder::new().name(FLUSH_THREAD.to_owned()).spawn_scoped(scope, flush))
             })
             .collect();
         let others = threads.into_iter().map(|(flush, thread)| match thread {

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use ramet_protocol::vmm::Restore;
+use ramet_snapshot::memory::pages_to_copy_in;
 use ramet_snapshot::{Capture, Context};
 use rustix::process::{Pid, WaitStatus};
 
@@ -15,6 +16,9 @@ use super::{Launcher, network, report_listening, spare, warn, working_set};
 use crate::orders::Started;
 use crate::stopwatch::Stopwatch;
 use crate::{Error, Result, lock};
+
+/// The most that a standby copies into memory of its own to load its snapshot (4 MiB).
+const MAX_COPIED_PAGES: u64 = 1024;
 
 pub struct Standby {
     snapshot: PathBuf,
@@ -51,6 +55,12 @@ impl Launcher {
 
     fn load_standby(&self, snapshot: &Path) -> Result<()> {
         let capture = load_with_memory(snapshot)?;
+        if capture.memory.as_ref().is_some_and(|saved| pages_to_copy_in(&saved.stack) > MAX_COPIED_PAGES) {
+            let path = snapshot.display();
+            return Err(Error::wrong_state(format_args!(
+                "{path} is too scattered to stand by in little memory"
+            )));
+        }
         let outset = self.outset(&capture, true)?;
         let guess = capture.memory.as_ref().and_then(working_set::guess);
         let (mut to_warm, has_guessed) = (capture.clone(), guess.is_some());

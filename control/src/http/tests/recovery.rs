@@ -158,7 +158,7 @@ async fn pending_vms_are_finished_if_all_have_whole_folders_and_none_still_runs(
         let from = Some(records::snapshot("from").id);
         let vms = names.map(|name| VmRecord { snapshot_id: from.clone(), ..records::vm(name) });
         api.daemon.database.add_batch(&vms).unwrap();
-        vms.iter().for_each(|vm| drop(store(&place(vm).dir, Stack::zeros(PAGES))));
+        vms.iter().for_each(|vm| store(&place(vm).dir, Stack::zeros(PAGES)));
         vms
     };
     let (whole, cut_short, running) = (batch(["a", "b"]), batch(["c", "d"]), batch(["e", "f"]));

@@ -145,9 +145,10 @@ impl Job {
             }
             Operation::Remove { recursive } => entries::remove(path, recursive).map_err(at(path)),
             Operation::Watch { recursive } => watch::run(path, recursive, stream).map_err(at(path)),
-            Operation::Flush => reply(stream, &Reply::Ready).map(|()| {
+            Operation::Flush => reply(stream, &Reply::Ready).and_then(|()| {
                 rustix::fs::sync();
-                Reply::Done
+                // Unlike `sync`, this reports a write that has failed.
+                sync_tree("/".as_ref()).map(|()| Reply::Done)
             }),
             Operation::Grow(grow, bytes) => grow(bytes).map(|()| Reply::Done),
         }?)

@@ -63,7 +63,7 @@ impl Family {
     /// Boots a VM and forks it, which is its first seal. It then moves off the layer that they share.
     fn start(seed: u64, counts: &mut Counts) -> Self {
         let mut random = Random::new(seed);
-        let mut first = Vm::boot(if seed % 2 == 0 { USUAL } else { FINE }, random.split());
+        let mut first = Vm::boot(if seed.is_multiple_of(2) { USUAL } else { FINE }, random.split());
         if seed % 2 == 1 {
             first.abandon_seal();
         }
