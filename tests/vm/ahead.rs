@@ -1,13 +1,13 @@
 //! What is done before anybody asks: cached boots, spare processes, standbys, and copies for the next fork.
 
 use std::collections::HashSet;
-use std::net::TcpListener;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use ramet_protocol::api::Snapshot;
 use ramet_protocol::net::HOST_NAME;
 use ramet_protocol::vmm::{COPIED_AHEAD_BYTES, Forked};
+use ramet_tests::web::serve_on_host;
 use ramet_tests::{Home, MIB, Vm, Vmm, host, shared, wait_until};
 use serde_json::json;
 
@@ -15,7 +15,7 @@ fn has_booted_by_itself(vm: &Vm) -> bool {
     vm.socket().status().counters.contains_key("boots")
 }
 
-/// Waits until there is one, and it has a vCPU. Returns its launcher.
+/// Waits until there is one. Returns its launcher.
 fn standby(home: &Home) -> u32 {
     let has_vcpu = |pid: u32| {
         let files = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
@@ -23,13 +23,19 @@ fn standby(home: &Home) -> u32 {
             .filter_map(|file| std::fs::read_link(file.path()).ok())
             .any(|to| to.ends_with("anon_inode:kvm-vcpu:0"))
     };
+    let is_asleep = |pid| host::process_field(pid, "State").is_some_and(|state| state.starts_with('S'));
     let find = || {
         let waiting = host::vmms_under(&home.path().join("scratch"));
-        waiting.into_iter().find(|pid| host::children(*pid).into_iter().any(has_vcpu))
+        waiting
+            .into_iter()
+            .find(|pid| host::children(*pid).into_iter().any(|pid| has_vcpu(pid) && is_asleep(pid)))
     };
-    wait_until("there is a standby", || find().is_some());
-    // The daemon has it only once its memory is warm.
-    sleep(Duration::from_secs(2));
+    // The daemon has it a moment after its runner has gone to sleep.
+    let stays = || {
+        sleep(Duration::from_secs(2));
+        find().is_some()
+    };
+    wait_until("there is a standby", || find().is_some() && stays());
     find().unwrap()
 }
 
@@ -41,7 +47,8 @@ fn uptime(vm: &Vm) -> f64 {
 fn a_standby_becomes_the_next_vm_of_its_snapshot_with_that_vms_policy_and_no_time_gone() {
     const WAIT: Duration = Duration::from_secs(20);
     let home = Home::configured("startAhead = true");
-    let source = home.boot(&["--no-cache", "--cpus", "2", "--egress", "none"]);
+    let port = serve_on_host("host");
+    let source = home.boot(&["--no-cache", "--cpus", "2", "--allow", &format!("{HOST_NAME}:{port}")]);
     source.note("saved");
     let snapshot = source.snapshot();
     let saved_by = uptime(&source);
@@ -49,14 +56,13 @@ fn a_standby_becomes_the_next_vm_of_its_snapshot_with_that_vms_policy_and_no_tim
 
     let (pid, began) = (standby(&home), Instant::now());
     sleep(WAIT);
-    let (waited, port) = (began.elapsed(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let second = home.create(&["--snapshot", &snapshot, "--allow", HOST_NAME]);
+    let waited = began.elapsed();
+    let second = home.create(&["--snapshot", &snapshot, "--deny", &format!(":{port}")]);
     assert!(uptime(&second) < saved_by + (began.elapsed() - waited).as_secs_f64() + 1.0);
     assert_eq!(second.inspect().pid, Some(pid));
     assert_eq!((second.notes(), second.sh("hostname")), (["saved"; 2].map(String::from), second.id().into()));
     second.check_clock();
-    let connect = format!("nc -z -w 5 {HOST_NAME} {}", port.local_addr().unwrap().port());
-    assert_eq!([&first, &second].map(|vm| vm.attempt("exec", &[&connect]).status.success()), [false, true]);
+    assert_eq!([&first, &second].map(|vm| vm.fetch_from_host(port).is_some()), [true, false]);
 
     // A rollback takes one too, and one that has died is passed over.
     let pid = standby(&home);
@@ -70,7 +76,7 @@ fn a_standby_becomes_the_next_vm_of_its_snapshot_with_that_vms_policy_and_no_tim
     assert!(!host::is_alive(pid));
     second.note("second");
     second.go_through(&["suspend", "start", "stop", "start"]);
-    assert_eq!(second.notes(), ["", "second"]);
+    assert_eq!(second.notes(), ["", "saved second"]);
 }
 
 #[test]
