@@ -1,13 +1,14 @@
 //! A daemon that is not root, in a cgroup that was delegated to it. It takes root to set that up, and to
 //! see a runner's descriptors. These tests are root on an emulated host of their own.
 
+use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
+use ramet_protocol::limits::SPARE_VMMS;
 use ramet_tests::{Home, Job, MIB, host, programs, wait_until};
-use rustix::fs::{XattrFlags, setxattr};
+use rustix::fs::{SealFlags, XattrFlags, fcntl_get_seals, setxattr};
 use serde_json::Value;
 
 use super::own_host::on_own_host;
@@ -53,9 +54,9 @@ fn groups_of_vms() -> usize {
         .count()
 }
 
-/// The files with a name that the runner can write to.
-fn writable_files(runner: u32) -> Vec<PathBuf> {
-    let mut files = Vec::new();
+/// The files with a name that the runner can write to, and the inodes of those in RAM.
+fn writable_files(runner: u32) -> (Vec<PathBuf>, HashSet<u64>) {
+    let (mut files, mut in_ram) = (Vec::new(), HashSet::new());
     for entry in fs::read_dir(format!("/proc/{runner}/fd")).unwrap() {
         let link = entry.unwrap().path();
         // A connection may end meanwhile.
@@ -64,16 +65,18 @@ fn writable_files(runner: u32) -> Vec<PathBuf> {
         };
         let name = target.to_str().unwrap();
         if name.starts_with("/memfd:") {
-            let written = File::options().write(true).open(&link).and_then(|mut file| file.write(b"x"));
-            assert_eq!(written.unwrap_err().kind(), ErrorKind::PermissionDenied, "a layer in RAM is sealed");
-        } else if name.starts_with('/') && name != "/dev/null" {
+            let seals = fcntl_get_seals(File::open(&link).unwrap()).unwrap();
+            if !seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE) {
+                in_ram.insert(fs::metadata(&link).unwrap().ino());
+            }
+        } else if name.starts_with('/') && name != "/dev/null" && name != format!("/proc/{runner}/pagemap") {
             // An imported layer shows the name that it was opened by.
             assert!(name.contains(".layer") || name.contains("/parts/"), "{name} is open");
             // The link's mode shows how the file was opened.
             files.extend((!metadata.permissions().readonly()).then_some(target));
         }
     }
-    files
+    (files, in_ram)
 }
 
 #[test]
@@ -85,8 +88,11 @@ fn each_vm_of_a_daemon_without_root_has_landlock_and_limits_and_can_write_to_not
         let count = parent.start_counter();
         parent.note("shared");
         let child = parent.fork();
+        let mut memory_tops = HashSet::new();
         for vm in [&parent, &child] {
-            let writable = writable_files(vm.socket().settled().runner_pid.unwrap());
+            let (writable, in_ram) = writable_files(vm.socket().settled().runner_pid.unwrap());
+            assert_eq!(in_ram.len(), 1, "all but its memory's top is sealed");
+            assert!(in_ram.into_iter().all(|top| memory_tops.insert(top)), "two VMs have one top");
             let [top] = &writable[..] else { panic!("more than its top: {writable:?}") };
             assert!(top.parent().unwrap().ends_with(vm.inspect().vm_instance_id), "{}", top.display());
         }
@@ -129,6 +135,8 @@ fn each_vm_of_a_daemon_without_root_has_landlock_and_limits_and_can_write_to_not
 
         drop(child);
         drop(parent);
-        wait_until("at most the last VM's group is left", || groups_of_vms() <= 1);
+        wait_until("at most the last VM's group and the spares' are left", || {
+            groups_of_vms() <= 1 + SPARE_VMMS
+        });
     });
 }
