@@ -63,6 +63,8 @@ fn the_guests_that_each_release_has_saved_go_on() {
         let programs = source("target/releases").join(release.file_name().unwrap());
         assert!(programs.exists(), "{} is not built; run make releases", programs.display());
         let (home, said) = (Home::fresh(), host::scratch());
+        // Of the tests' usual settings, a release refuses those that came after it.
+        std::fs::write(home.path().join("config.toml"), "storageBudget = \"100%\"").unwrap();
         let mut write = home.command(source("tests/releases/write.sh"));
         Job::run(write.arg(said.path()).env("PATH", format!("{}:/usr/bin:/bin", text(&programs)))).ok();
 
