@@ -131,7 +131,8 @@ fn guests_that_hold_85_percent_of_the_hosts_memory_all_come_back_from_a_shutdown
         let load_mib = total_mib * 85 / 100 / 8 + 1;
         let vms = guests(&home, 8, load_mib);
         let sums: Vec<_> = vms.iter().map(|vm| fill_and_sum(&home, vm, load_mib)).collect();
-        let held_mib = number_in("/proc/meminfo", "AnonPages:") >> 10;
+        let held_mib =
+            (number_in("/proc/meminfo", "AnonPages:") + number_in("/proc/meminfo", "Shmem:")) >> 10;
         eprintln!("the guests hold {held_mib} of {total_mib} MiB");
         assert!(held_mib * 100 >= total_mib * 85);
         restart_and_check(&home, &vms, &sums, load_mib);
