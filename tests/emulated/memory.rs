@@ -128,7 +128,9 @@ fn guests_that_hold_85_percent_of_the_hosts_memory_all_come_back_from_a_shutdown
         // With the usual reserve, some would be paged out before the shutdown.
         let home = Home::configured("memoryReserve = \"64M\"").without_seal_checks();
         let total_mib = number_in("/proc/meminfo", "MemTotal:") >> 10;
-        let load_mib = total_mib * 85 / 100 / 8 + 1;
+        // Each holds at least this much beside its load.
+        let own_mib = 12;
+        let load_mib = total_mib * 85 / 100 / 8 - own_mib;
         let vms = guests(&home, 8, load_mib);
         let sums: Vec<_> = vms.iter().map(|vm| fill_and_sum(&home, vm, load_mib)).collect();
         let held_mib =
