@@ -24,11 +24,11 @@ use crate::{Daemon, log, unrecorded};
 pub fn recover(daemon: &Arc<Daemon>) -> Result<JoinHandle<()>> {
     let database = &daemon.database;
     for vms in database.pending_batches()?.iter().filter(|vms| may_be_acknowledged(daemon, vms)) {
-        let events = vms.iter().map(|vm| daemon.events_of_creation(vm, EventDetails::default()));
-        daemon.record(&events.collect::<Result<Vec<_>>>()?.concat(), || database.finish_vms(vms))?;
+        daemon.finish_new_vms(vms, &EventDetails::default())?;
     }
     // No client was told of the others.
     database.abandon_vms(&database.pending_vms()?)?;
+    database.abandon_taken_layers()?;
     let (running, scrap, partial) =
         (database.running_vms()?, database.scrap()?, database.partial_snapshots()?);
     let unrecorded = unrecorded::report(daemon)?;

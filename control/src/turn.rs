@@ -32,7 +32,7 @@ pub struct Turn {
     pub vm: VmRecord,
     /// When its verb began. Nothing while it takes in what happened before.
     began: Option<Instant>,
-    _alone: Alone,
+    alone: Arc<Alone>,
 }
 
 impl Daemon {
@@ -53,7 +53,7 @@ impl Daemon {
     }
 
     async fn begin_turn(self: &Arc<Self>, id: &str, alone: Alone) -> Result<Turn> {
-        let mut turn = Turn { daemon: self.clone(), vm: self.vm(id)?, began: None, _alone: alone };
+        let mut turn = Turn { daemon: self.clone(), vm: self.vm(id)?, began: None, alone: Arc::new(alone) };
         Actor::Ramet.does(turn.catch_up()).await?;
         turn.began = Some(Instant::now());
         Ok(turn)
@@ -68,11 +68,17 @@ impl Daemon {
         {
             vm.folder = format!("{}.{:x}", vm.id, unix_millis());
         }
-        Turn { daemon: self.clone(), vm, began: Some(Instant::now()), _alone: alone }
+        Turn { daemon: self.clone(), vm, began: Some(Instant::now()), alone: Arc::new(alone) }
+    }
+
+    /// Records VMs that were made together as finished, with their events.
+    pub(crate) fn finish_new_vms(&self, vms: &[VmRecord], details: &EventDetails) -> Result<()> {
+        let events = vms.iter().map(|vm| self.events_of_creation(vm, details.clone()));
+        self.record(&events.collect::<Result<Vec<_>>>()?.concat(), || self.database.finish_vms(vms))
     }
 
     /// The events that tell of a new VM: its own, and its parent's.
-    pub(crate) fn events_of_creation(&self, vm: &VmRecord, details: EventDetails) -> Result<Vec<Event>> {
+    fn events_of_creation(&self, vm: &VmRecord, details: EventDetails) -> Result<Vec<Event>> {
         let details = EventDetails { snapshot_id: vm.snapshot_id.clone(), ..details };
         let own = EventDetails { parent_id: vm.parent_id.clone(), ..details.clone() };
         let mut events = vec![self.event(EventKind::Created, vm.id.as_str(), None, own)];
@@ -97,6 +103,15 @@ impl Turn {
 
     pub fn process(&self) -> Option<Arc<Vmm>> {
         self.daemon.process(&self.vm.id)
+    }
+
+    /// For the end of a verb that its reply need not wait for. The VM's next verb does wait.
+    pub fn finish_in_background(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let alone = self.alone.clone();
+        tokio::spawn(async move {
+            work.await;
+            drop(alone);
+        });
     }
 
     pub fn save(&self) -> Result<()> {

@@ -133,6 +133,11 @@ impl Channel {
         poll(&mut [PollFd::new(&self.0, PollFlags::IN)], timeout.try_into().ok().as_ref()) != Ok(0)
     }
 
+    /// Whether the other process is still there, and has sent nothing.
+    pub fn is_quiet(&self) -> bool {
+        !self.stirs_within(Duration::ZERO)
+    }
+
     /// Tells the other process that no more comes, and waits until it has ended.
     pub fn dismiss(self) {
         let _ = self.0.shutdown(std::net::Shutdown::Write);

@@ -45,6 +45,12 @@ impl Database {
         self.write(|connection| Ok(connection.execute(update, [id.as_str()])? > 0))
     }
 
+    /// Makes partial the layers whose keys were taken, and which a daemon's death kept from being removed.
+    pub fn abandon_taken_layers(&self) -> Result<()> {
+        let update = "UPDATE snapshots SET whole = 0 WHERE whole AND is_layer AND cache_key IS NULL";
+        self.write(|connection| Ok(connection.execute(update, []).map(drop)?))
+    }
+
     /// The cached layers, or all the others but checkpoints.
     pub fn snapshots(&self, layers: bool, wanted: &Wanted) -> Result<Page<SnapshotRecord>> {
         let has_label =

@@ -226,3 +226,19 @@ fn only_a_sleeping_vm_is_due_at_its_alarm() {
     add_suspended(&database, "b", |vm| (vm.alarms.outside, vm.state) = (Some(10), VmState::Stopped));
     assert_eq!((database.due_vms(9).unwrap(), database.due_vms(10).unwrap()), (vec![], vec![due.id]));
 }
+
+#[test]
+fn a_layer_that_was_taken_out_of_the_cache_is_abandoned_and_no_other_snapshot_is() {
+    let (_directory, database) = open();
+    let add = |name, cache_key: Option<&str>| {
+        let (is_layer, cache_key) = (cache_key.is_some(), cache_key.map(str::to_owned));
+        let snapshot = SnapshotRecord { is_layer, cache_key, ..snapshot(name) };
+        database.begin_snapshot(&snapshot).unwrap();
+        database.finish_snapshot(&snapshot.id).unwrap();
+        snapshot.id
+    };
+    let [taken, ..] = [add("taken", Some("a")), add("cached", Some("b")), add("plain", None)];
+    assert!(database.take_cache_key(&taken).unwrap());
+    database.abandon_taken_layers().unwrap();
+    assert_eq!(database.partial_snapshots().unwrap(), [taken]);
+}

@@ -7,10 +7,10 @@
 //! made ahead. Other images with systemd are booted each time, since their services may want the network.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ramet_protocol::agent::{Exec, Request, SYSTEMD_MARK_FILE};
 use ramet_protocol::api::{Code, DEBIAN_IMAGE, Policy};
+use ramet_protocol::limits::FIRST_COMMAND_TIME;
 use ramet_protocol::net::{Base, Egress};
 use serde_json::json;
 
@@ -31,8 +31,6 @@ use crate::{Daemon, log};
 
 /// A boot is cached only while there is room for this many VMs of its size, so that it takes no VM's place.
 const ROOM_IN_VMS: u64 = 4;
-/// Keeps the builder out of the way of the new VM's first command.
-const BUILD_DELAY: Duration = Duration::from_millis(400);
 
 pub struct Boot {
     image: Root,
@@ -91,7 +89,7 @@ impl Boot {
             if !self.suits(&guest).await {
                 return;
             }
-            tokio::time::sleep(BUILD_DELAY).await;
+            tokio::time::sleep(FIRST_COMMAND_TIME).await;
             let alone = daemon.queues.alone_if_free(&self.key);
             let Some(_alone) = alone.filter(|_| admission::has_room(&daemon, &several)) else { return };
             let what = format!("cannot cache a boot of {}", self.settings.image);

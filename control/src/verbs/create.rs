@@ -86,7 +86,7 @@ pub(super) async fn make_vm(
     progress: &Progress,
 ) -> Result<Vm> {
     vm.ports = ports.iter().map(|port| port.published).collect();
-    let boot = Boot::of(daemon, &root, &vm.settings)?.filter(|_| !afresh);
+    let boot = if afresh { None } else { Boot::of(daemon, &root, &vm.settings)? };
     let cached = match &boot {
         Some(boot) => boot.take(daemon).await?,
         None => None,

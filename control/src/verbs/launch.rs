@@ -136,8 +136,7 @@ pub async fn make_all<T>(
     let outcome = async {
         daemon.database.sync().await?;
         let value = make.await?;
-        let events = turns.iter().map(|turn| daemon.events_of_creation(&turn.vm, turn.timed()));
-        daemon.record(&events.collect::<Result<Vec<_>>>()?.concat(), || daemon.database.finish_vms(&vms))?;
+        daemon.finish_new_vms(&vms, &turns.first().map(Turn::timed).unwrap_or_default())?;
         match made {
             Made::WithFolders => daemon.database.sync_in_background(),
             Made::WithRecords => daemon.database.sync().await?,
@@ -199,6 +198,5 @@ pub async fn bring_up(turn: &Turn, source: Source) -> Result<()> {
 pub async fn settle(turn: &Turn, vmm: Arc<Vmm>, identity: Identity) -> Result<()> {
     let _in_use = vmm.activity.hold();
     turn.take_process(vmm.clone());
-    let (greeted, synced) = tokio::join!(vmm.greet(identity), vmm.sync());
-    greeted.and(synced)
+    vmm.greet_and_sync(identity).await
 }

@@ -129,7 +129,12 @@ impl<'a> Successor<'a> {
         // The old folder must outlast every record that names it.
         let recorded = daemon.database.sync().await;
         match (&recorded, old_vmm) {
-            (Ok(()), old_vmm) => clear_scrap(daemon, &old.folder, old_vmm, Gone::RolledBack).await,
+            (Ok(()), old_vmm) => {
+                let daemon = daemon.clone();
+                turn.finish_in_background(async move {
+                    clear_scrap(&daemon, &old.folder, old_vmm, Gone::RolledBack).await;
+                });
+            }
             (Err(_), Some(old_vmm)) => old_vmm.kill(Gone::RolledBack).await,
             (Err(_), None) => {}
         }
@@ -145,7 +150,6 @@ impl<'a> Successor<'a> {
                 self.vmm.insert(booted).clone()
             }
         };
-        let (greeted, synced) = tokio::join!(vmm.greet(Identity::of(self.daemon, &self.vm)), vmm.sync());
-        greeted.and(synced).map(|()| vmm)
+        vmm.greet_and_sync(Identity::of(self.daemon, &self.vm)).await.map(|()| vmm)
     }
 }

@@ -108,6 +108,12 @@ impl Vmm {
         result
     }
 
+    /// As [`Self::greet`], and also waits until the VM's folder would survive a power cut.
+    pub async fn greet_and_sync(self: &Arc<Self>, identity: Identity) -> Result<()> {
+        let (greeted, synced) = tokio::join!(self.greet(identity), self.sync());
+        greeted.and(synced)
+    }
+
     /// Greets the guest whenever it has no connection that carried a hello. A reboot ends one.
     pub fn keep_greeted(self: &Arc<Self>, identity: Identity, mut connection: Option<UnixStream>) {
         let (vmm, watched) = (self.clone(), self.clone());

@@ -9,7 +9,7 @@ use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ramet_protocol::limits::SPARE_VMMS;
+use ramet_protocol::limits::{FIRST_COMMAND_TIME, SPARE_VMMS};
 use ramet_protocol::{environment, parts};
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -18,8 +18,6 @@ use crate::error::{Context, Result};
 use crate::home::open_log;
 use crate::{Daemon, blocking, locked, log};
 
-/// The next ones are started once no verb has taken one for this long, and so after its first command.
-pub(super) const REFILL_DELAY: Duration = Duration::from_millis(400);
 const END_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -84,7 +82,7 @@ impl Spares {
     pub async fn keep_ready(daemon: Arc<Daemon>) {
         let spares = &daemon.spares;
         loop {
-            while timeout(REFILL_DELAY, spares.taken.notified()).await.is_ok() {}
+            while timeout(FIRST_COMMAND_TIME, spares.taken.notified()).await.is_ok() {}
             while locked(&spares.ready).len() < SPARE_VMMS {
                 // The verb that needs one tries again, and says why.
                 let Ok(spare) = start(&daemon, Vec::new()).await else { break };

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ramet_protocol::api::{SnapshotId, VmId};
-use ramet_protocol::limits::{MAX_STANDBYS, STANDBY_SECONDS};
+use ramet_protocol::limits::{FIRST_COMMAND_TIME, MAX_STANDBYS, STANDBY_SECONDS};
 use tokio::time::sleep;
 
-use super::spares::{self, REFILL_DELAY, Spare};
+use super::spares::{self, Spare};
 use crate::database::VmRecord;
 use crate::error::Result;
 use crate::life::admission;
@@ -45,7 +45,7 @@ impl Standbys {
         }
         let daemon = daemon.clone();
         tokio::spawn(async move {
-            sleep(REFILL_DELAY).await;
+            sleep(FIRST_COMMAND_TIME).await;
             // If this fails, the start that needed it does the same work, and says why.
             if let Ok(Some(pid)) = daemon.carry_out(|daemon| prepare(daemon, snapshot)).await {
                 sleep(Duration::from_secs(STANDBY_SECONDS)).await;

@@ -1,11 +1,15 @@
 //! What keeps the host's memory and disk from running out, and a stuck VMM from stopping the rest.
 
+use std::time::Duration;
+
 use crate::size::{MIB, Size};
 
 /// The most VMs whose memory is written at once, for suspends, snapshots and checkpoints. More wait.
 pub const MAX_SAVES_AT_ONCE: usize = 4;
 /// A layer goes to the disk in steps of this size, and at most two steps wait in memory.
 pub const WRITE_STEP: Size = Size(8 * MIB);
+/// Work that follows a start is put off for this long, so that the VM's first command has the CPUs.
+pub const FIRST_COMMAND_TIME: Duration = Duration::from_millis(400);
 /// For this long after a fork, a VM spends memory and a process to make its next one quick.
 pub const NEXT_FORK_SECONDS: u64 = 120;
 /// How many VMMs the daemon keeps ready for the next starts.

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Mutex;
-use std::time::Duration;
 
 use ramet_protocol::vmm::Exit;
 use ramet_snapshot::Context;
@@ -110,7 +109,7 @@ impl Runner {
 
     /// For one that has had no VM yet.
     pub fn is_waiting(&self) -> bool {
-        !self.reaped && !self.channel.stirs_within(Duration::ZERO)
+        !self.reaped && self.channel.is_quiet()
     }
 
     /// Returns once the process is gone.

@@ -75,7 +75,7 @@ fn save(
     let before = folder.written_bytes();
     let (mut capture, seal) = vm.seal(folder, purpose, &mut Stopwatch::start())?;
     let write = || -> Result<Capture> {
-        if purpose != Purpose::Suspend {
+        if purpose != Purpose::Suspend && !vm.paused {
             // First, so that the guest's flushes need not wait for its memory to be written.
             vm.settle(folder)?;
         }

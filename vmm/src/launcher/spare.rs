@@ -3,7 +3,6 @@
 use std::io::{self, BufRead, Read};
 use std::path::Path;
 use std::process::Stdio;
-use std::time::Duration;
 
 use ramet_protocol::limits::MAX_VMM_REQUEST_BYTES;
 use ramet_protocol::vmm::Place;
@@ -70,8 +69,7 @@ pub struct Child {
 impl Launcher {
     /// The one that was started ahead, if that still waits.
     pub(super) fn take_child(&self, ahead: &mut Option<Child>) -> Result<Child> {
-        let waits = |child: &Child| !child.channel.stirs_within(Duration::ZERO);
-        ahead.take().filter(waits).map_or_else(|| self.spawn_child(), Ok)
+        ahead.take().filter(|child| child.channel.is_quiet()).map_or_else(|| self.spawn_child(), Ok)
     }
 
     fn spawn_child(&self) -> Result<Child> {

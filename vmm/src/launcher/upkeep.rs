@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ramet_protocol::limits::NEXT_FORK_SECONDS;
+use ramet_protocol::limits::{FIRST_COMMAND_TIME, NEXT_FORK_SECONDS};
 use ramet_snapshot::{Context, Runs};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
@@ -21,8 +21,6 @@ const SETTLE_DELAY: Duration = Duration::from_millis(200);
 const TIDY_DELAY: Duration = Duration::from_secs(2);
 /// For what failed, or waits for another VM.
 const RETRY_DELAY: Duration = Duration::from_secs(3);
-/// The next fork's process is started once the last fork has had time for its first command.
-const NEXT_CHILD_DELAY: Duration = Duration::from_millis(400);
 /// What a guest touches this soon after a resume is its working set.
 const WORKING_SET_TIME: Duration = Duration::from_secs(30);
 
@@ -56,7 +54,7 @@ impl Schedule {
     }
 
     pub fn after_fork(&mut self) {
-        self.start_child = after(NEXT_CHILD_DELAY);
+        self.start_child = after(FIRST_COMMAND_TIME);
         self.dismiss_child = after(Duration::from_secs(NEXT_FORK_SECONDS));
     }
 
