@@ -32,6 +32,9 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 /// The guest's memory, with a bitmap of the pages that devices have written.
 pub type GuestRam = vm_memory::GuestMemoryMmap<vm_memory::bitmap::AtomicBitmap>;
 
+/// Each call is one edge on a device's interrupt line. A device makes one call at a time.
+pub type Irq = Box<dyn Fn() + Send + Sync>;
+
 /// Why a device could not be made.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

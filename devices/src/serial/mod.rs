@@ -18,7 +18,7 @@ use vm_superio::Trigger;
 use vm_superio::serial::NoEvents;
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::{Error, clear, new_event, signal};
+use crate::{Error, Irq, clear, new_event, signal};
 pub use state::SerialState;
 
 /// The size of vm-superio's input FIFO.
@@ -39,7 +39,7 @@ struct Port {
 
 /// Silent after a restore until the event loop runs, by when the interrupt controller is restored too.
 struct Interrupt {
-    event: EventFd,
+    raise: Irq,
     /// While it is silent: whether an edge is owed.
     held: Cell<Option<bool>>,
 }
@@ -50,7 +50,7 @@ impl Trigger for Interrupt {
     fn trigger(&self) -> Result<(), Self::E> {
         match self.held.get() {
             Some(_) => self.held.set(Some(true)),
-            None => signal(&self.event),
+            None => (self.raise)(),
         }
         Ok(())
     }
@@ -94,14 +94,14 @@ impl Line {
 }
 
 impl Serial {
-    /// `console` takes the guest's output and gives its input. `interrupt` is signalled for each edge.
-    pub fn new(console: UnixStream, interrupt: EventFd) -> Result<Self, Error> {
-        Self::from_uart(console, Interrupt { event: interrupt, held: None.into() }, &Default::default())
+    /// `console` takes the guest's output and gives its input.
+    pub fn new(console: UnixStream, interrupt: Irq) -> Result<Self, Error> {
+        Self::from_uart(console, Interrupt { raise: interrupt, held: None.into() }, &Default::default())
     }
 
     /// An interrupt that was pending is raised again when the event loop starts.
-    pub fn restore(console: UnixStream, interrupt: EventFd, state: &SerialState) -> Result<Self, Error> {
-        let interrupt = Interrupt { event: interrupt, held: Some(false).into() };
+    pub fn restore(console: UnixStream, interrupt: Irq, state: &SerialState) -> Result<Self, Error> {
+        let interrupt = Interrupt { raise: interrupt, held: Some(false).into() };
         let serial = Self::from_uart(console, interrupt, &state.clone().into())?;
         signal(&serial.lock().wake);
         Ok(serial)
@@ -178,7 +178,7 @@ impl MutEventSubscriber for Serial {
         clear(&port.wake);
         let interrupt = port.uart.interrupt_evt();
         if interrupt.held.take() == Some(true) {
-            signal(&interrupt.event);
+            (interrupt.raise)();
         }
         port.receive();
         let line = port.uart.writer_mut();

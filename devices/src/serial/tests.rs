@@ -3,6 +3,7 @@ use std::io::Read;
 use event_manager::{EventManager, SubscriberOps};
 
 use super::*;
+use crate::virtio::fake::irq_to;
 
 const DATA: u8 = 0;
 const INTERRUPT_ENABLE: u8 = 1;
@@ -21,7 +22,7 @@ impl Rig {
         let (console, terminal) = UnixStream::pair().unwrap();
         terminal.set_nonblocking(true).unwrap();
         let interrupt = new_event()?;
-        let line = interrupt.try_clone().unwrap();
+        let line = irq_to(&interrupt);
         let serial = match state {
             Some(state) => Serial::restore(console, line, state)?,
             None => Serial::new(console, line)?,

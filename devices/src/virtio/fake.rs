@@ -8,7 +8,7 @@ use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryBackend, GuestMemory
 use vmm_sys_util::eventfd::EventFd;
 
 use super::{Device, Mmio, MmioState, Registers};
-use crate::{Error, GuestRam, new_event};
+use crate::{Error, GuestRam, Irq, new_event, signal};
 
 pub const RAM_BYTES: u64 = 4 << 20;
 /// RAM is two regions that meet here.
@@ -48,6 +48,12 @@ pub fn new_ram() -> GuestRam {
     GuestRam::from_ranges(&[(GuestAddress(0), SEAM as usize), (GuestAddress(SEAM), SEAM as usize)]).unwrap()
 }
 
+/// A line whose edges add up in `event`.
+pub fn irq_to(event: &EventFd) -> Irq {
+    let event = event.try_clone().unwrap();
+    Box::new(move || signal(&event))
+}
+
 pub fn clear_dirty(ram: &GuestRam) {
     ram.iter().for_each(|region| (**region).bitmap().reset());
 }
@@ -61,7 +67,7 @@ impl<D: Device> Driver<D> {
     /// A driver that has not touched its device yet.
     pub fn new(device: D, ram: GuestRam) -> Self {
         let interrupt = new_event().unwrap();
-        Self::attach(Mmio::new(device, ram.clone(), interrupt.try_clone().unwrap()).unwrap(), ram, interrupt)
+        Self::attach(Mmio::new(device, ram.clone(), irq_to(&interrupt)).unwrap(), ram, interrupt)
     }
 
     pub fn started(device: D) -> Self {
@@ -88,7 +94,7 @@ impl<D: Device> Driver<D> {
 
     pub fn restore_on(&self, ram: GuestRam, device: D, state: &MmioState<D::State>) -> Result<Self, Error> {
         let interrupt = new_event().unwrap();
-        let mmio = Mmio::restore(device, ram.clone(), interrupt.try_clone().unwrap(), state)?;
+        let mmio = Mmio::restore(device, ram.clone(), irq_to(&interrupt), state)?;
         let Self { event_idx, heap, .. } = *self;
         Ok(Self { rings: self.rings.clone(), event_idx, heap, ..Self::attach(mmio, ram, interrupt) })
     }

@@ -11,7 +11,7 @@ use virtio_queue::QueueT;
 use vmm_sys_util::eventfd::EventFd;
 
 use super::{Device, Queue, Turn};
-use crate::{Error, GuestRam, clear, new_event, signal};
+use crate::{Error, GuestRam, Irq, clear, new_event, signal};
 
 /// The tag of a device's own descriptor in the event loop. A queue's event has the queue's index.
 const HOST_EVENT: u32 = u32::MAX;
@@ -27,7 +27,7 @@ pub(super) struct Shared<D> {
     pub status: AtomicU32,
     pub interrupt_status: AtomicU32,
     pub bad_accesses: AtomicU64,
-    interrupt: EventFd,
+    interrupt: Irq,
     queue_events: Vec<EventFd>,
 }
 
@@ -44,7 +44,7 @@ pub(super) struct Locked<D> {
     pub device_features_select: u32,
     pub driver_features_select: u32,
     pub queue_select: u32,
-    /// The configuration has changed, or an edge may have been on its way when the state was saved.
+    /// The configuration has changed, or the driver had yet to acknowledge an interrupt when the state was saved.
     pub owes_interrupt: bool,
     interrupts: u64,
 }
@@ -55,8 +55,7 @@ impl<D: Device> Mmio<D> {
         | 1 << VIRTIO_RING_F_EVENT_IDX
         | 1 << VIRTIO_RING_F_INDIRECT_DESC;
 
-    /// `interrupt` is signalled once for each edge.
-    pub fn new(device: D, ram: GuestRam, interrupt: EventFd) -> Result<Self, Error> {
+    pub fn new(device: D, ram: GuestRam, interrupt: Irq) -> Result<Self, Error> {
         let ram = Arc::new(ram);
         let queue = |&size| {
             let ring = virtio_queue::Queue::new(size).expect("a queue's size is a power of two");
@@ -153,7 +152,7 @@ impl<D: Device> Mmio<D> {
         }
         if interrupt {
             locked.interrupts += 1;
-            signal(&self.0.interrupt);
+            (self.0.interrupt)();
         }
         turn
     }

@@ -6,10 +6,9 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_mmio::{VIRTIO_MMIO_INT_CONFIG, VIRTIO_MMIO_INT_VRING};
 use virtio_queue::QueueT;
 use vm_memory::GuestAddress;
-use vmm_sys_util::eventfd::EventFd;
 
 use super::{Device, Mmio, Queue};
-use crate::{Error, GuestRam};
+use crate::{Error, GuestRam, Irq};
 
 /// The saved state of a transport and its device.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,7 +60,7 @@ impl<D: Device> Mmio<D> {
     pub fn restore(
         device: D,
         ram: GuestRam,
-        interrupt: EventFd,
+        interrupt: Irq,
         state: &MmioState<D::State>,
     ) -> Result<Self, Error> {
         let mmio = Self::new(device, ram, interrupt)?;

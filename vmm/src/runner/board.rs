@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use kvm_ioctls::{IoEventAddress, VmFd};
-use ramet_devices::GuestRam;
 use ramet_devices::balloon::Balloon;
 use ramet_devices::block::Block;
 use ramet_devices::entropy::Entropy;
@@ -16,19 +15,20 @@ use ramet_devices::net::Net;
 use ramet_devices::serial::Serial;
 use ramet_devices::virtio::{Device, Mmio, MmioState, QUEUE_NOTIFY, Registers};
 use ramet_devices::vsock::Vsock;
+use ramet_devices::{GuestRam, Irq};
 use ramet_protocol::limits::BUDGET_LOOK_MILLIS;
 use ramet_protocol::net::RateLimits;
 use ramet_snapshot::disk::Disk;
 use ramet_snapshot::memory::Handle;
 use ramet_snapshot::{Change, Context, Draft, Pages};
 use vm_memory::{Bytes, GuestAddress};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::batching::Batching;
 use super::io_thread::Subscriber;
 use super::state::DevicesState;
 use super::storage::LayeredDisk;
 use crate::orders::{Counters, Ending, Wiring};
+use crate::x86::chipset;
 use crate::x86::layout::{self, Slot};
 use crate::{Error, Result};
 
@@ -71,12 +71,17 @@ pub struct Board {
 
 impl Board {
     /// New devices, or those of `state`.
-    pub fn new(vm: &VmFd, ram: &GuestRam, backends: Backends, state: Option<&DevicesState>) -> Result<Self> {
+    pub fn new(
+        vm: &Arc<VmFd>,
+        ram: &GuestRam,
+        backends: Backends,
+        state: Option<&DevicesState>,
+    ) -> Result<Self> {
         let Backends { console, vsock, attention, disk, net, releaser } = backends;
         if state.is_some_and(|state| state.block.is_some() != disk.is_some()) {
             return Err(Error::bad_request("its saved devices do not match its disk"));
         }
-        let interrupt = interrupt_line(vm, layout::SERIAL_IRQ)?;
+        let interrupt = interrupt_line(vm, layout::SERIAL_IRQ);
         let serial = match state {
             Some(state) => Serial::restore(console, interrupt, &state.serial)?,
             None => Serial::new(console, interrupt)?,
@@ -262,20 +267,21 @@ fn serial_offset(port: u16) -> Option<u8> {
         .map(|offset| offset as u8)
 }
 
-fn interrupt_line(vm: &VmFd, irq: u32) -> Result<EventFd> {
-    let event = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC).doing("create an interrupt line")?;
-    vm.register_irqfd(&event, irq).doing("connect an interrupt line")?;
-    Ok(event)
+/// Not an irqfd: for a pin of the IOAPIC, KVM passes each of its edges through a kernel thread.
+fn interrupt_line(vm: &Arc<VmFd>, irq: u32) -> Irq {
+    let vm = vm.clone();
+    // This fails only for a VM that has no interrupt controller.
+    Box::new(move || drop(chipset::pulse(&vm, irq)))
 }
 
 fn plug<D: Device>(
-    vm: &VmFd,
+    vm: &Arc<VmFd>,
     ram: &GuestRam,
     slot: Slot,
     device: D,
     state: Option<&MmioState<D::State>>,
 ) -> Result<Mmio<D>> {
-    let interrupt = interrupt_line(vm, slot.irq())?;
+    let interrupt = interrupt_line(vm, slot.irq());
     let device = match state {
         Some(state) => Mmio::restore(device, ram.clone(), interrupt, state)?,
         None => Mmio::new(device, ram.clone(), interrupt)?,

@@ -30,8 +30,8 @@ use crate::stopwatch::Stopwatch;
 use crate::x86::{baseline, boot, chipset, cpu, cpuid, layout, msr};
 use crate::{Error, Result};
 
-const NEEDED: [Cap; 7] =
-    [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::ImmediateExit, Cap::AdjustClock, Cap::Xsave, Cap::Xcrs];
+const NEEDED: [Cap; 6] =
+    [Cap::Irqchip, Cap::Ioeventfd, Cap::ImmediateExit, Cap::AdjustClock, Cap::Xsave, Cap::Xcrs];
 
 const DISK_THREAD: &str = "disk";
 const DEVICES_THREAD: &str = "devices";
@@ -262,9 +262,7 @@ fn random() -> Result<[u8; 16]> {
 fn new_generation(vm: &VmFd, ram: &GuestRam, id: [u8; 16], announce: bool) -> Result<()> {
     ram.write_slice(&id, layout::GENERATION_ID).map_err(Error::internal)?;
     if announce {
-        let edge =
-            [true, false].into_iter().try_for_each(|level| vm.set_irq_line(layout::GENERATION_IRQ, level));
-        edge.doing("announce the new generation")?;
+        chipset::pulse(vm, layout::GENERATION_IRQ)?;
     }
     Ok(())
 }

@@ -35,6 +35,14 @@ pub fn create(vm: &VmFd) -> Result<()> {
     Ok(())
 }
 
+/// One edge on a pin of the IOAPIC.
+pub fn pulse(vm: &VmFd, irq: u32) -> Result<()> {
+    Ok([true, false]
+        .into_iter()
+        .try_for_each(|level| vm.set_irq_line(irq, level))
+        .doing("raise an interrupt")?)
+}
+
 pub fn save(vm: &VmFd) -> Result<ChipsetState> {
     let chip = |chip_id| {
         let mut chip = kvm_irqchip { chip_id, ..Default::default() };

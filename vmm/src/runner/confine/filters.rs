@@ -62,6 +62,10 @@ const CALLS: &[(&[Role], &[c_long])] = &[
 const KVM_REQUESTS: &[(Role, &[u8])] = &[
     // RUN
     (Vcpu, &[0x80]),
+    // IRQ_LINE
+    (Vcpu, &[0x61]),
+    (Disk, &[0x61]),
+    (Devices, &[0x61]),
     // PRE_FAULT_MEMORY
     (Helper, &[0xd5]),
     // GET_DIRTY_LOG, SET_USER_MEMORY_REGION, KVMCLOCK_CTRL

@@ -103,6 +103,11 @@ fn only_a_vcpu_runs_the_guest() {
 }
 
 #[test]
+fn only_the_threads_that_run_devices_raise_interrupts() {
+    assert_eq!(allowed_to(|| ask_kvm(0x4008_ae61)), [Role::Vcpu, Role::Disk, Role::Devices]);
+}
+
+#[test]
 fn no_thread_makes_another_vm() {
     assert_eq!(allowed_to(|| ask_kvm(0xae01)), []);
 }
