@@ -112,6 +112,9 @@ fn what_a_race_a_guarded_command_or_a_rollback_replaces_is_a_checkpoint_even_if_
     vm.note("a");
     vm.attempt("race", &[&format!("WORD=won; {NOTE}")]).ok();
     vm.attempt("exec", &["--rollback-on-failure", &format!("WORD=bad; {NOTE}; false")]).exits(1);
+    let listed = shared().get(&format!("/v1/vms/snapshots?checkpoints={}", vm.id()));
+    let reasons = listed["snapshots"].as_array().unwrap().iter().map(|one| &one["checkpoint"]["reason"]);
+    assert_eq!(Vec::from_iter(reasons), ["race", "rollback"]);
     vm.note("b");
     vm.attempt("rollback", &[&newest("rollback")]).ok();
     assert_eq!(vm.notes(), ["a won bad"; 2]);

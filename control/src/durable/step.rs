@@ -97,7 +97,10 @@ impl Step {
         let undoes = self.rules.rolls_back && exited.exit_code != 0;
         let Self { daemon, vm, checkpoint, .. } = if undoes { self.go_back().await? } else { self };
         let id = checkpoint.release();
-        if let Some(turn) = daemon.free_turn(vm.as_str()).await {
+        // A rollback keeps the turn for a moment after it has returned.
+        let turn =
+            if undoes { daemon.turn(vm.as_str()).await.ok() } else { daemon.free_turn(vm.as_str()).await };
+        if let Some(turn) = turn {
             retention::apply(&turn).unwrap_or_else(crate::log);
         }
         Ok(undoes.then_some(id))
