@@ -83,6 +83,23 @@ fn a_terminal_is_joined_again_with_its_scrollback_after_a_suspend_and_in_a_fork(
 }
 
 #[test]
+fn what_a_client_types_just_before_it_leaves_reaches_the_terminal() {
+    let vm = shared().vm();
+    let lines: String = (0..5000).map(|number| format!("line {number}\n")).collect();
+    // The end of the input closes the WebSocket in order, and Ctrl-] does not.
+    for (name, leave) in [("ended", ""), ("left", "\x1d")] {
+        let mut client = Client::join(&vm, &[name]);
+        client.ask(&format!("echo ready $((6 * 7)); head -n 5000 >/{name}; touch /{name}.done"), "ready 42");
+        let Client(job, mut keys) = client;
+        let typed = format!("{lines}{leave}");
+        std::thread::spawn(move || keys.write_all(typed.as_bytes()));
+        job.finish().fails(0, "goes on");
+        wait_until("it has all lines", || vm.sh(&format!("ls /{name}*")).contains("done"));
+        assert!(vm.sh(&format!("cat /{name}")) == lines.trim_end(), "{name}");
+    }
+}
+
+#[test]
 fn a_detached_command_is_followed_later() {
     let vm = shared().vm();
     let id = vm.attempt("exec", &["--detach", "-i", "echo early; read word; echo $word >&2; exit 3"]).ok();

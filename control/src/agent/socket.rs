@@ -28,7 +28,12 @@ const PROTOCOL: &str = "ramet";
 
 pub struct Upgrade(WebSocketUpgrade, Rights);
 
-pub struct ToClient(SplitSink<WebSocket, Message>);
+pub struct ToClient {
+    sink: SplitSink<WebSocket, Message>,
+    /// Whether a send has failed.
+    pub has_left: bool,
+}
+
 pub struct FromClient(SplitStream<WebSocket>);
 
 impl<S: Send + Sync> FromRequestParts<S> for Upgrade {
@@ -55,7 +60,7 @@ impl Upgrade {
         let (Self(upgrade, rights), actor) = (self, Actor::current());
         upgrade.on_upgrade(|socket| async move {
             let (sink, source) = socket.split();
-            let (mut to, mut from) = (ToClient(sink), FromClient(source));
+            let (mut to, mut from) = (ToClient { sink, has_left: false }, FromClient(source));
             let result = tokio::select! {
                 biased;
                 error = rights.revoked() => Err(error),
@@ -103,7 +108,7 @@ impl ToClient {
     }
 
     async fn send(&mut self, message: Message) -> Result<()> {
-        self.0.send(message).await.map_err(Error::bad_request)
+        self.sink.send(message).await.inspect_err(|_| self.has_left = true).map_err(Error::bad_request)
     }
 }
 

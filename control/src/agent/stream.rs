@@ -2,13 +2,17 @@
 //! reader, and neither waits for the other.
 
 use std::convert::Infallible;
+use std::pin::pin;
+use std::time::Duration;
 
 use axum::extract::ws::Message;
 use axum::response::Response;
 use ramet_protocol::agent::frame::Kind;
 use ramet_protocol::agent::{Reply, Request};
 use ramet_protocol::api::{STDERR, STDOUT, StreamEvent};
+use ramet_protocol::limits::LAST_INPUT_SECONDS;
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 
 use super::link::{self, Received, Receiver, Sender, out_of_turn};
 use super::socket::{CLIENT_PATIENCE, FromClient, ToClient, Upgrade, parse};
@@ -25,7 +29,7 @@ impl Upgrade {
 }
 
 pub(super) async fn first_message<T: DeserializeOwned>(from: &mut FromClient) -> Result<T> {
-    match tokio::time::timeout(CLIENT_PATIENCE, from.next()).await {
+    match timeout(CLIENT_PATIENCE, from.next()).await {
         Ok(Ok(Message::Text(text))) => parse(&text),
         Ok(Err(error)) => Err(error),
         _ => Err(Error::bad_request("the first message must be the command, as JSON text")),
@@ -45,10 +49,7 @@ pub(super) async fn join(
         _ => return Err(out_of_turn()),
     };
     to.event(&first).await?;
-    let last = tokio::select! {
-        last = to_client(receiver, to, tagged) => last?,
-        Err(error) = to_guest(from, &mut sender) => return Err(error),
-    };
+    let last = carry(&guest, receiver, to, tagged, to_guest(from, &mut sender)).await?;
     link::make_durable(&guest, &request).await.map(|()| last)
 }
 
@@ -57,8 +58,27 @@ pub(super) fn tagged(kind: Kind, mut bytes: Vec<u8>) -> Vec<u8> {
     bytes
 }
 
-/// Returns the last event, which it has not sent.
-pub(super) async fn to_client(
+/// Passes output on, beside the work of `input`. Returns the last event, which it has not sent.
+pub(super) async fn carry(
+    guest: &Guest,
+    receiver: Receiver,
+    to: &mut ToClient,
+    message: impl Fn(Kind, Vec<u8>) -> Vec<u8>,
+    input: impl Future<Output = Result<Infallible>>,
+) -> Result<StreamEvent> {
+    let mut input = pin!(input);
+    let last = tokio::select! {
+        last = to_client(receiver, to, message) => last,
+        Err(error) = &mut input => return Err(error),
+    };
+    if to.has_left {
+        // What it sent before may still be unread.
+        let _ = timeout(Duration::from_secs(LAST_INPUT_SECONDS) * guest.slowness, input).await;
+    }
+    last
+}
+
+async fn to_client(
     mut receiver: Receiver,
     to: &mut ToClient,
     message: impl Fn(Kind, Vec<u8>) -> Vec<u8>,

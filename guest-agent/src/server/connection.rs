@@ -26,6 +26,8 @@ pub struct Connection {
     pub following: Option<Key>,
     /// It closes as soon as the host has left, even if input is still waiting.
     pub is_impatient: bool,
+    /// Whether the command that it follows still gets the input of a host that has left.
+    pub keeps_input: bool,
     /// Whether it gets an answer to each frame in place of that output.
     pub only_feeds: bool,
     pub carries_calls: bool,
@@ -49,6 +51,7 @@ impl Connection {
             sent: 0,
             following: None,
             is_impatient: false,
+            keeps_input: false,
             only_feeds: false,
             carries_calls: false,
         }
@@ -144,6 +147,8 @@ impl Connection {
                     self.sent += count;
                     self.traffic.count_on_socket(stream, count);
                 }
+                // It closes at the end of that input.
+                Err(_) if self.keeps_input && self.following.is_some() => break,
                 Err(_) => self.close(),
             }
         }

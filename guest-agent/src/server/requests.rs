@@ -208,6 +208,7 @@ impl<M: Machine> Server<M> {
         if self.replay(index, key) {
             let connection = &mut self.connections[index];
             (connection.following, connection.only_feeds) = (Some(key), false);
+            connection.keeps_input = !self.commands[&key].is_session;
         }
     }
 

@@ -1,4 +1,5 @@
 use std::io::Write;
+use std::net::Shutdown;
 use std::path::Path;
 use std::{fs, thread};
 
@@ -79,6 +80,23 @@ fn binary_input_comes_back_the_same() {
     let mut writer = client.stream().try_clone().unwrap();
     thread::spawn(move || writer.write_all(&input));
     assert!(client.finish().unwrap().stdout == sent);
+}
+
+#[test]
+fn input_arrives_even_if_its_sender_reads_no_more_output() {
+    for tty in [None, Some(WindowSize { rows: 24, cols: 80 })] {
+        let agent = Agent::start();
+        let script = "head -n 20000 | tee copy; touch done";
+        let (client, _) = agent.begin(Exec { stdin: true, tty, ..agent.shell(script) });
+        client.stream().shutdown(Shutdown::Read).unwrap();
+        let lines: Vec<_> = (0..20_000).map(|number| format!("line {number}\n")).collect();
+        for batch in lines.chunks(100) {
+            client.stream().write_all(&frame::data(batch.concat().as_bytes())).unwrap();
+        }
+        drop(client);
+        eventually(|| Path::new(&agent.path("done")).exists());
+        assert!(fs::read_to_string(agent.path("copy")).unwrap() == lines.concat());
+    }
 }
 
 #[test]

@@ -19,7 +19,7 @@ use crate::agent::background::send_signal;
 use crate::agent::commands::with_defaults;
 use crate::agent::link::{self, Sender, out_of_turn, require_terminals};
 use crate::agent::socket::{FromClient, ToClient, Upgrade, parse};
-use crate::agent::stream::to_client;
+use crate::agent::stream::carry;
 use crate::error::{Context, Error, Result};
 use crate::guest::Guest;
 use crate::http::extract::{Params, Query};
@@ -163,10 +163,7 @@ async fn join(
         dropped_bytes: started.dropped_bytes,
     })
     .await?;
-    tokio::select! {
-        last = to_client(receiver, to, |_, bytes| bytes) => last,
-        Err(error) = to_guest(from, sender, &guest, &started.id) => Err(error),
-    }
+    carry(&guest, receiver, to, |_, bytes| bytes, to_guest(from, sender, &guest, &started.id)).await
 }
 
 async fn to_guest(from: &mut FromClient, mut sender: Sender, guest: &Guest, id: &str) -> Result<Infallible> {
