@@ -3,15 +3,19 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::frame::{self, Frame, Kind};
 use ramet_protocol::agent::{Answer, Reply};
+use ramet_protocol::limits::LAST_INPUT_SECONDS;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::{Errno, ioctl_fionbio};
 
 use super::bulk::Traffic;
 use super::inbox::Inbox;
 use super::{Interest, Key, readable};
+
+const LAST_INPUT_TIME: Duration = Duration::from_secs(LAST_INPUT_SECONDS);
 
 pub struct Connection {
     /// Absent once closed.
@@ -28,6 +32,8 @@ pub struct Connection {
     pub is_impatient: bool,
     /// Whether the command that it follows still gets the input of a host that has left.
     pub keeps_input: bool,
+    /// Once that host has left: when its input is dropped, unless the command takes more of it.
+    deadline: Option<Instant>,
     /// Whether it gets an answer to each frame in place of that output.
     pub only_feeds: bool,
     pub carries_calls: bool,
@@ -52,6 +58,7 @@ impl Connection {
             following: None,
             is_impatient: false,
             keeps_input: false,
+            deadline: None,
             only_feeds: false,
             carries_calls: false,
         }
@@ -80,6 +87,21 @@ impl Connection {
     /// Whether the host has yet to take something.
     pub fn is_behind(&self) -> bool {
         !self.outbox.is_empty()
+    }
+
+    /// Whether the host gets the output of the command that it follows.
+    pub fn is_reading(&self) -> bool {
+        !self.only_feeds && self.deadline.is_none()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    pub fn enforce_deadline(&mut self, now: Instant) {
+        if self.deadline.is_some_and(|deadline| deadline <= now) {
+            self.close();
+        }
     }
 
     pub fn interest(&self) -> Option<Interest<'_>> {
@@ -115,7 +137,9 @@ impl Connection {
     }
 
     pub fn next_frame(&mut self) -> Option<Frame> {
-        self.inbox.next_frame().map_err(|_| self.close()).ok()?
+        let frame = self.inbox.next_frame().map_err(|_| self.close()).ok()??;
+        self.deadline = self.deadline.map(|_| Instant::now() + LAST_INPUT_TIME);
+        Some(frame)
     }
 
     pub fn reply(&mut self, reply: &Reply) {
@@ -147,8 +171,10 @@ impl Connection {
                     self.sent += count;
                     self.traffic.count_on_socket(stream, count);
                 }
-                // It closes at the end of that input.
-                Err(_) if self.keeps_input && self.following.is_some() => break,
+                Err(_) if self.keeps_input && self.following.is_some() => {
+                    self.deadline.get_or_insert_with(|| Instant::now() + LAST_INPUT_TIME);
+                    break;
+                }
                 Err(_) => self.close(),
             }
         }
@@ -162,7 +188,7 @@ impl Connection {
 
     pub fn close(&mut self) {
         (self.inbox, self.outbox, self.sent, self.following) = (Inbox::default(), Vec::new(), 0, None);
-        self.carries_calls = false;
+        (self.carries_calls, self.deadline) = (false, None);
         match &mut self.serial {
             Some(serial) => serial.hung_up = true,
             None => self.stream = None,

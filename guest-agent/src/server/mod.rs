@@ -1,8 +1,8 @@
 //! The agent's one loop, which serves every connection and command.
 //!
 //! Nothing in it waits for a peer, and it has no timer but the timeouts of commands and calls, the looks at
-//! what a command has left behind, and the entry point's next start. Only what waits for the disk, the console
-//! or the guest's servers gets a thread.
+//! what a command has left behind, the wait for it to take the input of a host that has left, and the entry
+//! point's next start. Only what waits for the disk, the console or the guest's servers gets a thread.
 
 mod bulk;
 mod calls;
@@ -132,6 +132,7 @@ impl<M: Machine> Server<M> {
             }
             let now = Instant::now();
             self.commands.values_mut().for_each(|command| command.enforce_timeout(now));
+            self.connections.iter_mut().for_each(|connection| connection.enforce_deadline(now));
             self.end_drained_commands();
             (0..self.connections.len()).for_each(|index| self.serve(index));
             self.calls.tend(self.connections.iter_mut().find(|connection| connection.carries_calls));
@@ -160,6 +161,7 @@ impl<M: Machine> Server<M> {
         self.calls.interests().for_each(|(event, interest)| watch(Source::Calls(event), interest));
 
         let deadlines = self.commands.values().filter_map(Command::deadline);
+        let deadlines = deadlines.chain(self.connections.iter().filter_map(Connection::deadline));
         let deadline = deadlines.chain(self.entrypoint.due()).chain(self.calls.due()).min();
         let timeout = deadline.and_then(|at| at.saturating_duration_since(Instant::now()).try_into().ok());
         match poll(&mut fds, timeout.as_ref()) {
@@ -302,7 +304,7 @@ fn output_sink<'a>(
 ) -> impl FnMut(Kind, &[u8]) + use<'a> {
     let is_entrypoint = command.id() == ENTRYPOINT_ID;
     move |kind, bytes| {
-        followers(connections, key).filter(|to| !to.only_feeds).for_each(|to| to.data(kind, bytes));
+        followers(connections, key).filter(|to| to.is_reading()).for_each(|to| to.data(kind, bytes));
         if is_entrypoint {
             keeper.show(bytes);
         }

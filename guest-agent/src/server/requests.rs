@@ -112,7 +112,7 @@ impl<M: Machine> Server<M> {
                 self.connections[index].reply(&Reply::Done);
             }
             Request::ListCommands => {
-                let readers = || self.connections.iter().filter(|other| !other.only_feeds);
+                let readers = || self.connections.iter().filter(|other| other.is_reading());
                 let followers = |key| readers().filter(|other| other.following == Some(key)).count();
                 let commands =
                     self.commands.iter().map(|(key, command)| command.describe(followers(*key) as u32));

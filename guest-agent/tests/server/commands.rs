@@ -100,6 +100,20 @@ fn input_arrives_even_if_its_sender_reads_no_more_output() {
 }
 
 #[test]
+fn a_sender_that_reads_no_more_is_not_counted_and_its_unread_input_is_given_up() {
+    let agent = Agent::start();
+    let (mut client, _) = agent.begin(Exec { stdin: true, ..Exec::shell("while echo; do sleep 0.1; done") });
+    client.stream().shutdown(Shutdown::Read).unwrap();
+    let writer = thread::spawn(move || client.stream().write_all(&frame::data(&vec![0; 8 << 20])));
+    eventually(|| {
+        let list = agent.connect().request(&Request::ListCommands).unwrap();
+        matches!(list, Reply::Commands { commands } if commands[0].attached_count == 0)
+    });
+    eventually(|| writer.is_finished());
+    assert!(writer.join().unwrap().is_err());
+}
+
+#[test]
 fn a_slow_reader_holds_back_only_its_own_command() {
     let agent = Agent::start();
     let (mut slow, _) = agent.begin(agent.shell("head -c 8000000 /dev/zero; touch done"));

@@ -132,9 +132,8 @@ pub const MAX_ENDED_OUTPUT_BYTES: usize = 4 << 20;
 pub const MAX_JSON_FILE: Size = Size(32 * MIB);
 /// The largest message from a client on a WebSocket.
 pub const MAX_STREAM_MESSAGE_BYTES: usize = 4 << 20;
-/// How long a guest has to make room for what a client sent on a WebSocket before it left. Ten times this on an
-/// emulated host.
-pub const LAST_INPUT_SECONDS: u64 = 2;
+/// How long a command has to read what a client sent on a WebSocket before it left.
+pub const LAST_INPUT_SECONDS: u64 = 10;
 /// The most entries in the listing of a directory.
 pub const MAX_DIRECTORY_ENTRIES: usize = 50_000;
 /// The most output, of both streams together, in the reply to an awaited command.
