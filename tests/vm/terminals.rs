@@ -1,10 +1,14 @@
 //! Terminals and background commands, which outlast their clients.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
+use std::net::Shutdown;
 use std::process::ChildStdin;
 
+use ramet_protocol::unix;
 use ramet_tests::{Ended, Job, Vm, shared, wait_until};
 use serde_json::{Value, json};
+use tungstenite::protocol::Role;
+use tungstenite::{Message, WebSocket};
 
 /// `ramet vm terminal`, and its keyboard.
 pub struct Client(Job, ChildStdin);
@@ -97,6 +101,27 @@ fn what_a_client_types_just_before_it_leaves_reaches_the_terminal() {
         wait_until("it has all lines", || vm.sh(&format!("ls /{name}*")).contains("done"));
         assert!(vm.sh(&format!("cat /{name}")) == lines.trim_end(), "{name}");
     }
+}
+
+#[test]
+fn a_command_gets_the_input_of_a_client_that_never_heard_of_its_start() {
+    let vm = shared().vm();
+    let mut stream = unix::connect(&shared().path().join("ramet.sock")).unwrap();
+    let headers = "Host: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+                   Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==";
+    write!(stream, "GET /v1/vms/{}/exec HTTP/1.1\r\n{headers}\r\n\r\n", vm.id()).unwrap();
+    BufReader::new(&stream).lines().map(Result::unwrap).find(String::is_empty).unwrap();
+    stream.shutdown(Shutdown::Read).unwrap();
+
+    // The input and the output are each more than all buffers on the way hold.
+    let mut socket = WebSocket::from_raw_socket(stream, Role::Client, None);
+    let command = json!({ "command": "tee /copy; touch /done", "stdin": true });
+    socket.send(Message::text(command.to_string())).unwrap();
+    socket.send(Message::binary(vec![b'x'; 4_000_000])).unwrap();
+    socket.send(Message::text(json!({ "type": "end" }).to_string())).unwrap();
+    drop(socket);
+    wait_until("its input has ended", || vm.sh("ls /").contains("done"));
+    assert_eq!(vm.sh("wc -c </copy"), "4000000");
 }
 
 #[test]

@@ -291,6 +291,11 @@ impl Receiver {
         }
     }
 
+    /// Drops what comes, up to the end of the stream.
+    pub async fn discard(mut self) {
+        let _ = tokio::io::copy_buf(&mut self.stream, &mut tokio::io::sink()).await;
+    }
+
     async fn receive(&mut self) -> Result<Received> {
         match self.read().await {
             Ok(received) => Ok(received),

@@ -11,8 +11,9 @@ use ramet_protocol::agent::frame::Kind;
 use ramet_protocol::agent::{Reply, Request};
 use ramet_protocol::api::{STDERR, STDOUT, StreamEvent};
 use ramet_protocol::limits::LAST_INPUT_SECONDS;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::link::{self, Received, Receiver, Sender, out_of_turn};
 use super::socket::{CLIENT_PATIENCE, FromClient, ToClient, Upgrade, parse};
@@ -48,8 +49,7 @@ pub(super) async fn join(
         Reply::Ready => StreamEvent::Ready,
         _ => return Err(out_of_turn()),
     };
-    to.event(&first).await?;
-    let last = carry(&guest, receiver, to, tagged, to_guest(from, &mut sender)).await?;
+    let last = carry(&first, receiver, to, tagged, to_guest(from, &mut sender)).await?;
     link::make_durable(&guest, &request).await.map(|()| last)
 }
 
@@ -58,28 +58,36 @@ pub(super) fn tagged(kind: Kind, mut bytes: Vec<u8>) -> Vec<u8> {
     bytes
 }
 
-/// Passes output on, beside the work of `input`. Returns the last event, which it has not sent.
+/// Sends `first`, and then passes output on, beside the work of `input`. Returns the last event, which it has
+/// not sent.
 pub(super) async fn carry(
-    guest: &Guest,
-    receiver: Receiver,
+    first: &impl Serialize,
+    mut receiver: Receiver,
     to: &mut ToClient,
     message: impl Fn(Kind, Vec<u8>) -> Vec<u8>,
     input: impl Future<Output = Result<Infallible>>,
 ) -> Result<StreamEvent> {
     let mut input = pin!(input);
-    let last = tokio::select! {
-        last = to_client(receiver, to, message) => last,
-        Err(error) = &mut input => return Err(error),
+    let last = match to.event(first).await {
+        Ok(()) => tokio::select! {
+            last = to_client(&mut receiver, to, message) => last,
+            Err(error) = &mut input => return Err(error),
+        },
+        Err(error) => Err(error),
     };
     if to.has_left {
-        // What it sent before may still be unread.
-        let _ = timeout(Duration::from_secs(LAST_INPUT_SECONDS) * guest.slowness, input).await;
+        // What it sent before may still be unread, and a command whose output waits reads no more.
+        tokio::select! {
+            _ = input => {}
+            () = receiver.discard() => {}
+            () = sleep(Duration::from_secs(LAST_INPUT_SECONDS)) => {}
+        }
     }
     last
 }
 
 async fn to_client(
-    mut receiver: Receiver,
+    receiver: &mut Receiver,
     to: &mut ToClient,
     message: impl Fn(Kind, Vec<u8>) -> Vec<u8>,
 ) -> Result<StreamEvent> {

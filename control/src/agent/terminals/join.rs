@@ -156,14 +156,13 @@ async fn join(
     if let Some(size) = size {
         sender.input(Input::Resize(size)).await;
     }
-    to.event(&Joined {
+    let joined = Joined {
         session_id,
         command_id: started.id.clone(),
         scrollback_bytes: started.kept_bytes,
         dropped_bytes: started.dropped_bytes,
-    })
-    .await?;
-    carry(&guest, receiver, to, |_, bytes| bytes, to_guest(from, sender, &guest, &started.id)).await
+    };
+    carry(&joined, receiver, to, |_, bytes| bytes, to_guest(from, sender, &guest, &started.id)).await
 }
 
 async fn to_guest(from: &mut FromClient, mut sender: Sender, guest: &Guest, id: &str) -> Result<Infallible> {
