@@ -102,7 +102,7 @@ fn input_arrives_even_if_its_sender_reads_no_more_output() {
 #[test]
 fn a_sender_that_reads_no_more_is_not_counted_and_its_unread_input_is_given_up() {
     let agent = Agent::start();
-    let (mut client, _) = agent.begin(Exec { stdin: true, ..Exec::shell("while echo; do sleep 0.1; done") });
+    let (client, _) = agent.begin(Exec { stdin: true, ..Exec::shell("while echo; do sleep 0.1; done") });
     client.stream().shutdown(Shutdown::Read).unwrap();
     let writer = thread::spawn(move || client.stream().write_all(&frame::data(&vec![0; 8 << 20])));
     eventually(|| {
