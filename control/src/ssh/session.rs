@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use ramet_protocol::agent::frame::{CHUNK_BYTES, Kind};
 use ramet_protocol::agent::{Exec, Input, Reply, Request, WindowSize};
+use ramet_protocol::limits::LAST_INPUT_SECONDS;
 use russh::server::Msg;
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Sig};
 use tokio::sync::mpsc;
@@ -23,8 +24,6 @@ use crate::guest::Guest;
 const OWN_FAILURE: u32 = 125;
 /// RFC 4254, section 5.2.
 const STDERR: u32 = 1;
-/// How long a command without a terminal has to read what its client sent before closing.
-const LAST_INPUT: Duration = Duration::from_secs(10);
 const ACTION: &str = "open a session in";
 
 type Writer = ChannelWriteHalf<Msg>;
@@ -55,7 +54,7 @@ pub async fn run(
     let left = async {
         let _ = (&mut place.closed).await;
         if !has_tty {
-            sleep(LAST_INPUT * visit.daemon.slowness()).await;
+            sleep(Duration::from_secs(LAST_INPUT_SECONDS) * visit.daemon.slowness()).await;
         }
     };
     tokio::select! {

@@ -132,7 +132,8 @@ pub const MAX_ENDED_OUTPUT_BYTES: usize = 4 << 20;
 pub const MAX_JSON_FILE: Size = Size(32 * MIB);
 /// The largest message from a client on a WebSocket.
 pub const MAX_STREAM_MESSAGE_BYTES: usize = 4 << 20;
-/// How long a command has to read what a client sent on a WebSocket before it left.
+/// How long a command has to read what a client sent before it left: on a WebSocket, or over SSH without a
+/// terminal.
 pub const LAST_INPUT_SECONDS: u64 = 10;
 /// The most entries in the listing of a directory.
 pub const MAX_DIRECTORY_ENTRIES: usize = 50_000;
