@@ -72,8 +72,8 @@ $(GUEST)/vmlinux: guest-kernel/build.sh $(wildcard guest-kernel/config/* $(RAMET
 $(GUEST)/initrd: $(BUILT)/ramet-guest guest-agent/build.sh $(wildcard guest-agent/etc/*)
 	guest-agent/build.sh $< $(@D)
 
-$(PAGE)/index.html: ui/build.sh ui/package-lock.json ui/tsconfig.json $(wildcard ui/src/* ui/src/*/*)
-	ui/build.sh $(@D)
+$(PAGE)/index.html: clients/ui/build.sh clients/ui/package-lock.json clients/ui/tsconfig.json $(wildcard clients/ui/src/* clients/ui/src/*/*)
+	clients/ui/build.sh $(@D)
 
 demo: all
 	@scripts/demo.sh
@@ -84,7 +84,7 @@ deb: all
 lint: tools
 	@command -v shellcheck >/dev/null || scripts/install-packages.sh shellcheck
 	cargo fmt --all --check
-	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	find . \( -path ./target -o -name node_modules \) -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
 	cargo fmt --manifest-path $(INSTALLER) --check
@@ -93,8 +93,8 @@ lint: tools
 	scripts/lint-kubernetes.sh
 	scripts/lint-python.sh
 	scripts/lint-js.sh
-	sdk/typescript/lint.sh
-	ui/lint.sh
+	clients/typescript/lint.sh
+	clients/ui/lint.sh
 
 test: test-unit test-guests
 
@@ -104,9 +104,9 @@ test-all: releases test test-hosts test-api test-install
 
 test-unit: all
 	cargo test --locked --workspace --exclude ramet-tests -- $(TEST_ARGS)
-	sdk/python/test.sh
-	sdk/typescript/test.sh
-	ui/test.sh
+	clients/python/test.sh
+	clients/typescript/test.sh
+	clients/ui/test.sh
 
 # Two suites run at once, and emulated CPUs that must share a core mostly wait for each other.
 test-guests: export RAMET_EMULATOR_CPUS ?= $(shell cores=$$(nproc); echo $$((cores < 4 ? 1 : 2)))
@@ -155,7 +155,7 @@ bench: all
 
 fuzz: tools
 	@command -v c++ >/dev/null || scripts/install-packages.sh g++
-	fuzz/run.sh $(FUZZ_TARGETS)
+	tests/fuzz/run.sh $(FUZZ_TARGETS)
 
 clean:
 	cargo clean

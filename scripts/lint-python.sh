@@ -14,6 +14,6 @@ fi
 "$ruff" check
 "$ruff" format --check
 
-tools=$(sdk/python/prepare.sh)
-cd sdk/python
+tools=$(clients/python/prepare.sh)
+cd clients/python
 "$tools/python" -m mypy --cache-dir "$tools/../mypy-cache"

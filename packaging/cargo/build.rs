@@ -12,13 +12,13 @@ const TRIPLE: &str = "x86_64-unknown-linux-gnu";
 const PROGRAMS: [&str; 4] = ["ramet", "ramet-vmm", "ramet-guest", "ramet-fetch"];
 /// What `parts.sh` needs of the checkout.
 const SOURCES: [&str; 7] = [
+    "clients/ui",
     "guest-agent/build.sh",
     "guest-agent/etc",
     "guest-kernel",
     "packaging/cargo/parts.sh",
     "scripts/install-packages.sh",
     "scripts/npm-install.sh",
-    "ui",
 ];
 
 fn main() {

@@ -16,8 +16,8 @@ rm -rf "$draft"
 kernel=$("$root/guest-kernel/build.sh")
 install -m 444 "$kernel"/{bzImage,vmlinux} "$draft"
 
-"$root/ui/build.sh" "$root/bin/ui" >/dev/null ||
-    echo "ramet: going on without the web page; to try again, run $root/ui/build.sh $root/bin/ui"
-rm -rf "$root/ui/node_modules"
+"$root/clients/ui/build.sh" "$root/bin/ui" >/dev/null ||
+    echo "ramet: going on without the web page; to try again, run $root/clients/ui/build.sh $root/bin/ui"
+rm -rf "$root/clients/ui/node_modules"
 sync --file-system "$draft"
 mv -T "$draft" "$root/bin/guest"

@@ -26,7 +26,7 @@ for program in ramet ramet-vmm ramet-fetch; do
 done
 # The daemon tells one version of a part from another by its length and time, so the times are kept.
 cp --preserve=timestamps "$built"/guest/{vmlinux,bzImage,initrd,lent-*.tar} "$guest"
-# cli/src/packed.rs unpacks it.
+# clients/cli/src/packed.rs unpacks it.
 tar --create --sparse --owner=0 --group=0 --file "$guest/images.tar" -C "$built/guest" default.img default-small.img
 cp -r "$built/ui" "$root/usr/lib/ramet"
 
@@ -38,7 +38,7 @@ gzip -9n "$share"/man/man1/*
 for pair in bash:bash-completion/completions/ramet zsh:zsh/vendor-completions/_ramet fish:fish/vendor_completions.d/ramet.fish; do
     "$built/ramet" completions "${pair%%:*}" | put 644 /dev/stdin "usr/share/${pair#*:}"
 done
-cp -r --parents README.md ARCHITECTURE.md CHANGELOG.md LICENSE docs examples {fuzz,sdk/*}/README.md "$share/doc/ramet"
+cp -r --parents README.md ARCHITECTURE.md CHANGELOG.md LICENSE docs {tests/fuzz,clients/python,clients/typescript}/README.md "$share/doc/ramet"
 "$here/copyright.sh" "$share/doc/ramet"
 
 chmod -R u=rwX,go=rX "$root"

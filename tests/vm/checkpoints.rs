@@ -17,7 +17,7 @@ fn reasons(home: &Home, vm: &Vm) -> Vec<CheckpointReason> {
 
 #[test]
 fn the_example_agent_finishes_and_never_goes_back_past_its_last_checkpoint() {
-    let mut example = Command::new(source("examples/durable-agent/run.sh"));
+    let mut example = Command::new(source("docs/examples/durable-agent/run.sh"));
     let ended = Job::run(example.arg("--json").env("RAMET", programs().join("ramet")));
     let history: Vec<Event> = serde_json::from_str(&ended.ok()).unwrap();
     assert!(ended.stderr.contains("killing the daemon"));

@@ -4,7 +4,7 @@
 set -euo pipefail
 
 cd "$(dirname "$0")"
-sdk=$PWD/../../../sdk/python
+sdk=$PWD/../../../clients/python
 tools=$("$sdk/prepare.sh")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

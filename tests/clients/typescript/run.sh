@@ -9,12 +9,12 @@ root=$PWD/../../..
 export FREESTYLE_API_URL=${RAMET_URL:?} FREESTYLE_API_KEY=${RAMET_API_KEY:?}
 command -v chromium >/dev/null || "$root/scripts/install-packages.sh" chromium
 "$root/scripts/npm-install.sh" .
-"$root/scripts/npm-install.sh" "$root/sdk/typescript"
+"$root/scripts/npm-install.sh" "$root/clients/typescript"
 
 PROJECT=$(mktemp -d "${TMPDIR:-/var/tmp}/ramet project.XXXXXX")
 export PROJECT
 trap 'rm -rf "$PROJECT" node_modules/ramet' EXIT
-(cd "$root/sdk/typescript" && npm pack --silent --pack-destination "$PROJECT" >/dev/null)
+(cd "$root/clients/typescript" && npm pack --silent --pack-destination "$PROJECT" >/dev/null)
 echo '{"private": true}' >"$PROJECT/package.json"
 (cd "$PROJECT" && npm install --silent --prefer-offline --no-audit --ignore-scripts ./ramet-*.tgz)
 ln -sfn "$PROJECT/node_modules/ramet" node_modules/ramet
