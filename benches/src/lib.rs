@@ -1,4 +1,4 @@
-//! Benchmarks of Ramet beside its peers. docs/benchmarks.md has the method.
+//! Benchmarks of Ramet beside its peers. docs/reference/benchmarks.md has the method.
 //!
 //! `measures` says what is measured, `products` drives each VMM, and `report` judges and prints.
 

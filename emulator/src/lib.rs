@@ -1,7 +1,7 @@
 //! An emulated host with a real KVM, for machines that have none.
 //!
 //! QEMU emulates a CPU with AMD-V and boots Ramet's guest kernel on it, with the running executable
-//! as its [`init`]. The process outside is its supervisor. docs/emulation.md has the whole picture.
+//! as its [`init`]. The process outside is its supervisor. docs/guides/emulation.md has the whole picture.
 
 mod addresses;
 mod command;

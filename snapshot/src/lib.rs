@@ -3,7 +3,7 @@
 //! A [`Layer`] is an immutable sparse file in which each page sits at its own offset. A [`Stack`]
 //! says which layer holds each page. [`memory::Memory`] and [`disk::Disk`] put a private, writable
 //! top on a stack, and sealing turns that top into one more layer. A [`Capture`] is a whole VM as
-//! stacks, and a [`Folder`] keeps one on disk. `docs/snapshot-format.md` gives the bytes.
+//! stacks, and a [`Folder`] keeps one on disk. `docs/reference/snapshot-format.md` gives the bytes.
 
 mod capture;
 pub mod cbor;

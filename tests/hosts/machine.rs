@@ -137,7 +137,7 @@ fn qemu(model: &str, linux: &Path) -> Command {
         command.arg("-L").arg(root.join(firmware));
     }
     command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-machine", "q35"]);
-    // As in the emulated host, no guest may run on CPU 0, and the tick is periodic; see docs/emulation.md.
+    // As in the emulated host, no guest may run on CPU 0, and the tick is periodic; see docs/guides/emulation.md.
     let args = format!("{KERNEL_ARGS} isolcpus=0 nohz=off highres=off no_timer_check");
     command.args([
         "-accel",

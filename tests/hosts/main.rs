@@ -1,6 +1,6 @@
 //! The engine on hosts that are more like hardware than the emulated host is: an AMD one with XSAVE and
 //! two CPUs in parallel, and an Intel one with VT-x. Both run Debian's kernels, and Ramet takes them for
-//! native. docs/hosts.md says what each has.
+//! native. docs/reference/hosts.md says what each has.
 
 mod machine;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use ciborium::Value;
 
-/// The magic and the version. The checksum follows; see docs/snapshot-format.md.
+/// The magic and the version. The checksum follows; see docs/reference/snapshot-format.md.
 const HEAD_BYTES: usize = 12;
 const CHECKSUM_BYTES: usize = 32;
 

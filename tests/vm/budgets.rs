@@ -14,7 +14,7 @@ use ramet_tests::web::{ask, connect};
 use ramet_tests::{Home, MIB, SmallDisk, Vm, host, shared, wait_until};
 use serde_json::json;
 
-/// For each running VM, as docs/budgets.md says.
+/// For each running VM, as docs/guides/budgets.md says.
 const NETWORK_OVERSHOOT: u64 = 256 << 10;
 
 #[track_caller]

@@ -14,7 +14,7 @@ fn examples(page: &str) -> Vec<String> {
 #[test]
 fn the_examples_of_use_md_work() {
     let home = Home::fresh().without_seal_checks();
-    let script = examples("docs/use.md").concat();
+    let script = examples("docs/guides/use.md").concat();
     let output = Job::run(home.command("sh").args(["-ec", &script])).ok();
     assert!(output.lines().any(|line| line == "one"), "the rollback did not bring the note back: {output}");
     assert!(output.lines().any(|line| line == "hello"), "the published port did not answer: {output}");
@@ -26,7 +26,7 @@ fn the_examples_of_use_md_work() {
 #[test]
 fn the_examples_of_api_md_and_life_md_work() {
     let home = Home::fresh().without_seal_checks();
-    let script = [examples("docs/api.md"), examples("docs/life.md")].concat().concat();
+    let script = [examples("docs/reference/api.md"), examples("docs/guides/life.md")].concat().concat();
     let output = Job::run(home.command("sh").args(["-ec", &script])).ok();
     assert!(output.contains(r#""stdout":"hello""#) && output.contains(r#""kind":"created""#), "{output}");
     assert!(home.get("/v1/vms/agent")["wakeAt"].is_string());
@@ -36,7 +36,7 @@ fn the_examples_of_api_md_and_life_md_work() {
 #[test]
 fn the_examples_of_access_md_and_terminals_md_work() {
     let home = Home::fresh().without_seal_checks();
-    let script = [examples("docs/access.md"), examples("docs/terminals.md")].concat().concat();
+    let script = [examples("docs/guides/access.md"), examples("docs/guides/terminals.md")].concat().concat();
     let output = Job::run(home.command("sh").args(["-ec", &script])).ok();
     assert!(output.contains("\nnobody\n") && output.ends_with("compiling\ndone"), "{output}");
     ["work", "build"].iter().for_each(|vm| home.delete(vm));
@@ -46,7 +46,7 @@ fn the_examples_of_access_md_and_terminals_md_work() {
 #[ignore = "slow"]
 fn the_examples_of_durability_md_work() {
     let home = Home::fresh().without_seal_checks();
-    let output = Job::run(home.command("sh").args(["-ec", &examples("docs/durability.md").concat()])).ok();
+    let output = Job::run(home.command("sh").args(["-ec", &examples("docs/guides/durability.md").concat()])).ok();
     assert!(output.lines().any(|line| line == "draft") && output.ends_with("quick"), "{output}");
     home.list().iter().for_each(|vm| home.delete(vm.id.as_str()));
 }

@@ -1,4 +1,4 @@
-//! Snapshots, VMs and their leases in S3 storage. `docs/buckets.md` gives the bytes.
+//! Snapshots, VMs and their leases in S3 storage. `docs/guides/buckets.md` gives the bytes.
 //!
 //! A [`Bucket`] holds a VM's *state* as a tree of objects that are named by their content: the
 //! state names layers, a layer names segments, and a segment says which chunk has each of its

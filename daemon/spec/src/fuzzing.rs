@@ -83,7 +83,7 @@ fn seeds() -> Vec<Vec<u8>> {
          USER h\nWORKDIR /i\nRUN [\"j\", \"k l\"]",
         "FROM node:22\nRUN <<'END'\n#!/bin/bash -e\na\nEND\nRUN cat <<END >b\nc\nEND",
     ];
-    let manual = include_str!("../../../docs/specs.md").split("```toml\n").skip(1);
+    let manual = include_str!("../../../docs/guides/specs.md").split("```toml\n").skip(1);
     let mut seeds: Vec<Vec<u8>> = manual.map(|block| block.split_once("```").unwrap().0.into()).collect();
     seeds.extend(json.map(|spec| spec.to_string().into()));
     seeds.extend(dockerfiles.map(|dockerfile| join(&["", dockerfile])));

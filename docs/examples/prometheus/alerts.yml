@@ -1,4 +1,4 @@
-# Alerts for Ramet; see docs/monitoring.md. The limits are starting points.
+# Alerts for Ramet; see docs/guides/monitoring.md. The limits are starting points.
 groups:
   - name: ramet
     rules:

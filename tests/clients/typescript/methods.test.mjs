@@ -1,4 +1,4 @@
-// The methods that docs/freestyle.md lists and the tour leaves out. As the tour, it runs on both packages.
+// The methods that docs/guides/freestyle.md lists and the tour leaves out. As the tour, it runs on both packages.
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { test } from "node:test";

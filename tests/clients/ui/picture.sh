@@ -1,5 +1,5 @@
 #!/bin/bash
-# Takes docs/ui.png, of real VMs under a daemon of its own. Run make first.
+# Takes docs/guides/ui.png, of real VMs under a daemon of its own. Run make first.
 set -euo pipefail
 
 cd "$(dirname "$0")"
@@ -12,4 +12,4 @@ export PATH=$programs:$PATH RAMET_HOME
 trap 'ramet shutdown || true; rm -rf "$RAMET_HOME"' EXIT
 
 node picture.js "$RAMET_HOME/ui.png"
-pngquant --force --strip --nofs --speed 1 --output ../../../docs/ui.png 128 "$RAMET_HOME/ui.png"
+pngquant --force --strip --nofs --speed 1 --output ../../../docs/guides/ui.png 128 "$RAMET_HOME/ui.png"

@@ -19,7 +19,7 @@ fn no_file_gives_the_defaults() {
 
 #[test]
 fn the_example_in_the_manual_reads_the_same_as_windows_saves_it() {
-    let manual = include_str!("../../../../docs/configuration.md");
+    let manual = include_str!("../../../../docs/reference/configuration.md");
     let example = manual.split("```").find_map(|block| block.strip_prefix("toml\n")).unwrap();
     let plain = load(example.as_bytes()).unwrap();
     assert_eq!(plain.storage_budget, Some(Budget::Bytes(Size(200 * GIB))));

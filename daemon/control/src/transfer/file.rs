@@ -1,4 +1,4 @@
-//! A snapshot as one file, which is written and read in one pass. `docs/export.md` gives the bytes.
+//! A snapshot as one file, which is written and read in one pass. `docs/guides/export.md` gives the bytes.
 
 use std::io::{self, Read};
 

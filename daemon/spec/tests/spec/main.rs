@@ -27,7 +27,7 @@ fn assert_refused(text: impl ToString, cause: &str) {
 
 /// The specs in the manual.
 fn examples() -> Vec<&'static str> {
-    let blocks = include_str!("../../../../docs/specs.md").split("```toml\n").skip(1);
+    let blocks = include_str!("../../../../docs/guides/specs.md").split("```toml\n").skip(1);
     blocks.map(|block| block.split_once("```").unwrap().0).collect()
 }
 

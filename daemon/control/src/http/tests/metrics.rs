@@ -65,6 +65,6 @@ async fn the_example_alerts_name_only_what_is_served_and_the_manual_names_all_of
     for kind in alerts.split("kind=\"").skip(1).filter_map(|rest| rest.split('"').next()) {
         assert!(page.contains(&format!("ramet_events_total{{kind=\"{kind}\"}}")), "{kind}");
     }
-    let manual: Vec<_> = names(include_str!("../../../../../docs/monitoring.md")).collect();
-    served.iter().for_each(|name| assert!(manual.contains(name), "docs/monitoring.md lacks {name}"));
+    let manual: Vec<_> = names(include_str!("../../../../../docs/guides/monitoring.md")).collect();
+    served.iter().for_each(|name| assert!(manual.contains(name), "docs/guides/monitoring.md lacks {name}"));
 }
