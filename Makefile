@@ -89,6 +89,7 @@ lint: tools
 	find . \( -path ./target -o -name node_modules \) -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
 	cargo fmt --manifest-path $(INSTALLER) --check
 	cargo clippy --manifest-path $(INSTALLER) --locked --target-dir target/installer -- -D warnings
+	scripts/lint-layers.py
 	scripts/lint-crates.sh
 	scripts/lint-kubernetes.sh
 	scripts/lint-python.sh
@@ -104,6 +105,7 @@ test-all: releases test test-hosts test-api test-install
 
 test-unit: all
 	cargo test --locked --workspace --exclude ramet-tests -- $(TEST_ARGS)
+	python3 scripts/test_lint_layers.py
 	clients/python/test.sh
 	clients/typescript/test.sh
 	clients/ui/test.sh
