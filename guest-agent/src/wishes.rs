@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use ramet_protocol::agent::Wishes;
+use ramet_protocol::duration;
 use ramet_protocol::limits::MAX_WISHES;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
@@ -109,10 +110,9 @@ pub(crate) fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-/// A bare number is seconds.
+/// Refuses a duration so long that adding it to the present time would overflow.
 pub(crate) fn parse_duration(text: &str) -> io::Result<Duration> {
-    let parsed = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
-    let length = parsed.ok().filter(|length| now().checked_add(*length).is_some());
+    let length = duration::parse(text).filter(|length| now().checked_add(*length).is_some());
     length.ok_or_else(|| invalid(format!("{text:?} is not a duration, such as 90s, 10m or 2h30m")))
 }
 

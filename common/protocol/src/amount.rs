@@ -3,11 +3,13 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::duration;
+
 const MONEY_PLACES: i32 = 9;
-const SPAN_PLACES: i32 = 3;
 
 /// Billionths of whichever currency the operator thinks in. In JSON it is a number or a string, and
 /// is written as a string, which no reader rounds.
@@ -32,8 +34,8 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let with_unit = || humantime::parse_duration(text.trim()).ok()?.as_millis().try_into().ok();
-        decimal(text.trim(), SPAN_PLACES).or_else(with_unit).map(Self).ok_or_else(|| {
+        let nearest_millis = |length: Duration| ((length.as_nanos() + 500_000) / 1_000_000).try_into().ok();
+        duration::parse(text).and_then(nearest_millis).map(Self).ok_or_else(|| {
             format!("{:?} is not a length of time; write one like 90s, 30m or 2h", short(text))
         })
     }

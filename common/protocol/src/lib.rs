@@ -5,6 +5,7 @@ pub mod amount;
 pub mod api;
 pub mod avic;
 pub mod cpu;
+pub mod duration;
 pub mod environment;
 pub mod exchange;
 pub mod fetch;

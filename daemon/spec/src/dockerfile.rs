@@ -28,7 +28,7 @@ pub struct Image {
 
 pub fn read(dockerfile: &str) -> Result<Image> {
     let mut image = Image::default();
-    let mut lines = dockerfile.trim_start_matches('\u{feff}').lines().zip(1..);
+    let mut lines = ramet_protocol::text::without_bom(dockerfile).lines().zip(1..);
     let mut count = 0;
     while let Some((line, number)) = lines.find(|(line, _)| !is_blank(line)) {
         let mut rest = lines.by_ref().map(|(line, _)| line);

@@ -2,6 +2,7 @@
 
 use ramet_protocol::api::Spec;
 use ramet_protocol::limits::MAX_SPEC_BYTES;
+use ramet_protocol::text::{self, NotText};
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
@@ -48,20 +49,11 @@ fn decode(bytes: &[u8]) -> std::result::Result<String, Fault> {
     if bytes.len() > MAX_SPEC_BYTES {
         return Err((None, format!("a spec has at most {MAX_SPEC_BYTES} bytes")));
     }
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
-        text.ok().filter(|_| odd.is_empty()).ok_or((None, "it is not valid UTF-16".to_owned()))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let line = locate::line(bytes, error.utf8_error().valid_up_to());
-            (Some(line), "it is not UTF-8; save it as that".to_owned())
-        })?,
-    };
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let text = text::decode(bytes).map_err(|error| match error {
+        NotText::Utf8 { line } => (Some(line), error.to_string()),
+        NotText::Utf16 => (None, error.to_string()),
+    })?;
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     if text.trim().is_empty() { Err((None, "it is empty".into())) } else { Ok(text) }
 }
 

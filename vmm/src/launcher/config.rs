@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use ramet_protocol::limits::MAX_VMM_REQUEST_BYTES;
+use ramet_protocol::text;
 use ramet_protocol::vmm::Boot;
 use ramet_snapshot::Context;
 use serde::de::DeserializeOwned;
@@ -27,14 +28,10 @@ pub fn read(path: &Path) -> Result<Boot> {
 
 /// Nothing at all means `{}`.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
-        return Err(Error::bad_request("the JSON is in UTF-16; save it as UTF-8"));
-    }
-    let json = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes) {
-        json if matches!(json.trim_ascii(), b"" | b"null") => b"{}",
-        json => json,
-    };
-    serde_json::from_slice(json).map_err(|error| Error::bad_request(format_args!("bad JSON: {error}")))
+    let json =
+        text::decode_utf8(bytes).map_err(|error| Error::bad_request(format_args!("bad JSON: {error}")))?;
+    let json = if matches!(json.trim_ascii(), "" | "null") { "{}" } else { json };
+    serde_json::from_str(json).map_err(|error| Error::bad_request(format_args!("bad JSON: {error}")))
 }
 
 #[cfg(test)]

@@ -182,8 +182,9 @@ impl Guest {
 /// From the first of these INI files that has the key. A value may go on in indented lines.
 fn setting(files: &[PathBuf], key: &str) -> Option<String> {
     files.iter().find_map(|file| {
-        let text = std::fs::read_to_string(file).ok()?;
-        let mut lines = text.trim_start_matches('\u{feff}').lines();
+        let bytes = std::fs::read(file).ok()?;
+        let text = ramet_protocol::text::decode(&bytes).ok()?;
+        let mut lines = text.lines();
         let first = lines.find_map(|line| {
             line.split_once(['=', ':'])
                 .filter(|(name, _)| name.trim().replace('_', "-") == key)

@@ -46,14 +46,17 @@ pub fn stored(registry: &str) -> Result<Option<Credentials>> {
         return Ok(None);
     };
     let path = directory.join("config.json");
-    let config: DockerConfig = match std::fs::read(&path) {
+    let bytes = match std::fs::read(&path) {
         Ok(bytes) if bytes.trim_ascii().is_empty() => return Ok(None),
-        // The parser's own message may quote a secret.
-        Ok(bytes) => serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-            .map_err(|error| anyhow!("{} is malformed at line {}", path.display(), error.line()))?,
+        Ok(bytes) => bytes,
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         Err(error) => bail!("cannot read {}: {error}", path.display()),
     };
+    let json = ramet_protocol::text::decode(&bytes)
+        .map_err(|error| anyhow!("{} is malformed: {error}", path.display()))?;
+    // The parser's own message may quote a secret.
+    let config: DockerConfig = serde_json::from_str(&json)
+        .map_err(|error| anyhow!("{} is malformed at line {}", path.display(), error.line()))?;
 
     let is_ours = |key: &str| host(key) == host(registry);
     let login = config.auths.into_iter().flatten().find(|(key, _)| is_ours(key));
