@@ -38,7 +38,8 @@ gzip -9n "$share"/man/man1/*
 for pair in bash:bash-completion/completions/ramet zsh:zsh/vendor-completions/_ramet fish:fish/vendor_completions.d/ramet.fish; do
     "$built/ramet" completions "${pair%%:*}" | put 644 /dev/stdin "usr/share/${pair#*:}"
 done
-cp -r --parents README.md ARCHITECTURE.md CHANGELOG.md LICENSE docs {tests/fuzz,clients/python,clients/typescript}/README.md "$share/doc/ramet"
+cp -r --parents {README,ARCHITECTURE,CHANGELOG,CONTRIBUTING,SECURITY}.md LICENSE docs \
+    {tests/fuzz,tests/releases,clients/python,clients/typescript}/README.md "$share/doc/ramet"
 "$here/copyright.sh" "$share/doc/ramet"
 
 chmod -R u=rwX,go=rX "$root"

@@ -3,12 +3,42 @@
 use std::fs;
 use std::process::Command;
 
+use ramet_protocol::api::Snapshot;
 use ramet_tests::{Home, Job, host, programs, source};
+
+/// The code blocks of a page that are marked with `language`.
+fn blocks(page: &str, language: &str) -> Vec<String> {
+    let page = fs::read_to_string(source(page)).unwrap();
+    let fence = format!("```{language}\n");
+    page.split(&fence).skip(1).map(|rest| rest.split_once("```").unwrap().0.to_owned()).collect()
+}
 
 /// The shell examples of a page.
 fn examples(page: &str) -> Vec<String> {
-    let page = fs::read_to_string(source(page)).unwrap();
-    page.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0.to_owned()).collect()
+    blocks(page, "sh")
+}
+
+#[test]
+fn the_tutorial_prints_what_it_shows_and_leaves_nothing_behind() {
+    let home = Home::fresh().without_seal_checks();
+    let script = examples("docs/tutorial.md").concat();
+    let output = Job::run(home.command("sh").args(["-ec", &script])).ok();
+
+    // The page leaves out ids and the history, which differ in each run.
+    let shown = blocks("docs/tutorial.md", "text").concat();
+    let mut printed = output.lines();
+    for line in shown.lines() {
+        assert!(printed.any(|it| it == line), "{line:?} is missing or out of order: {output}");
+    }
+    let totals: Vec<_> = output.lines().filter_map(|line| line.strip_prefix("total: ")).collect();
+    assert_eq!(totals, ["5", "12", "112", "13", "15", "1015", "18"]);
+    let events: Vec<_> = printed.filter_map(|row| row.split_whitespace().nth(2)).collect();
+    for event in ["checkpointed", "crashed", "recovered"] {
+        assert!(events.contains(&event), "the history lacks {event}: {output}");
+    }
+
+    assert!(home.list().is_empty());
+    assert!(home.json::<Vec<Snapshot>>(&["snapshot", "list"]).is_empty());
 }
 
 #[test]
