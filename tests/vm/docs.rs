@@ -76,7 +76,8 @@ fn the_examples_of_access_md_and_terminals_md_work() {
 #[ignore = "slow"]
 fn the_examples_of_durability_md_work() {
     let home = Home::fresh().without_seal_checks();
-    let output = Job::run(home.command("sh").args(["-ec", &examples("docs/guides/durability.md").concat()])).ok();
+    let output =
+        Job::run(home.command("sh").args(["-ec", &examples("docs/guides/durability.md").concat()])).ok();
     assert!(output.lines().any(|line| line == "draft") && output.ends_with("quick"), "{output}");
     home.list().iter().for_each(|vm| home.delete(vm.id.as_str()));
 }
