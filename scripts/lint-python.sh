@@ -15,6 +15,7 @@ fi
 "$ruff" format --check
 
 tools=$(clients/python/prepare.sh)
-"$tools/python" -m mypy --strict --cache-dir "$tools/../mypy-cache-scripts" scripts/lint-layers.py scripts/test_*.py
+"$tools/python" -m mypy --strict --cache-dir "$tools/../mypy-cache-scripts" \
+    scripts/lint-layers.py scripts/reference scripts/test_*.py
 cd clients/python
 "$tools/python" -m mypy --cache-dir "$tools/../mypy-cache"

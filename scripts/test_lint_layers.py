@@ -79,7 +79,3 @@ class LintLayers(unittest.TestCase):
         child = {"child.rs": "use super::*; pub fn f() {}"}
         self.assertNotIn("circle", lint({"lib.rs": "mod child;", **child}).stdout)
         self.assertIn("circle of 2", lint({"lib.rs": "mod child; fn g() { child::f() }", **child}).stdout)
-
-
-if __name__ == "__main__":
-    unittest.main()
