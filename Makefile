@@ -1,7 +1,10 @@
 # make           installs and builds what is lacking, and leaves target/release/ramet ready to use
 # make demo      boots, suspends, resumes and forks a VM
 # make deb       a Debian package, in target/deb
-# make lint      rustfmt, clippy, cargo-deny, Kubernetes' schemas, shellcheck, ruff, mypy, eslint and tsc
+# make check     lint, and every test that needs no guest; it builds neither the release nor the kernel
+# make lint      rustfmt, clippy, cargo-deny, circles of imports, Kubernetes' schemas, shellcheck, ruff, mypy,
+#                eslint and tsc
+# make docs      rewrites docs/openapi.json and the generated pages of docs/reference
 # make test      the unit tests, then the tests with real guests; test-all adds the slow ones, and schemathesis
 # make test-hosts the engine on a parallel AMD host and on an Intel host, both emulated; part of test-all
 # make bench     the benchmarks
@@ -34,18 +37,29 @@ TEST_THREADS ?= 2
 TEST_ARGS ?=
 # Folders of tests/clients; none is all.
 SUITES ?=
-GUEST_TESTS := cargo test --locked -p ramet-tests
+SCRIPT_TESTS := python3 -m unittest discover --start-directory scripts
+RUST_TESTS := cargo test --locked --workspace --exclude ramet-tests
+# Selecting the workspace gives the dependencies the features that they have in test-rust, so none is built twice.
+GUEST_TESTS := cargo test --locked --workspace
 # test-guests runs these modules of tests/vm apart from the others, so that both of its jobs end together.
 VM_MODULES := $(basename $(notdir $(wildcard tests/vm/*.rs)))
 LATE_MODULES := policy ports recreate resume scale store vmm
 ON_KVM := --config 'target.$(TRIPLE).runner = ["tests/on-kvm.sh"]'
 
-.PHONY: all tools programs demo lint test test-all test-unit test-guests test-vm test-vm-early test-vm-late
+.PHONY: all tools programs demo check docs lint lint-rust lint-scripts test test-all test-unit test-rust test-scripts
+.PHONY: test-guests test-programs test-vm test-vm-early test-vm-late
 .PHONY: test-hosts test-emulated test-linux test-clients test-tools test-api test-deb test-install releases deb bench fuzz clean
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
 .DELETE_ON_ERROR:
+
+# .ci/run sets the variable. Each command of these targets then adds its time to that file.
+ifdef RAMET_TIMES
+TIMED := tools programs $(GUEST)/vmlinux $(GUEST)/initrd $(PAGE)/index.html lint-rust lint-scripts test-rust test-scripts
+TIMED += test-tools test-programs test-clients test-vm-early test-vm-late test-linux test-emulated test-deb
+$(TIMED): private SHELL = scripts/timed.sh $(@F) /bin/sh
+endif
 
 all: $(LINKS) $(GUEST)/vmlinux $(GUEST)/initrd $(PAGE)/index.html
 
@@ -81,21 +95,40 @@ demo: all
 deb: all
 	@packaging/deb/build.sh $(BUILT) target/deb
 
-lint: tools
-	@command -v shellcheck >/dev/null || scripts/install-packages.sh shellcheck
+check:
+	$(MAKE) --jobs=2 SIDE_BY_SIDE=1 lint test-unit
+
+# That makes two queues: cargo locks its directory, and the SDKs' linters and tests write the same files.
+ifdef SIDE_BY_SIDE
+test-rust: | lint-rust
+test-scripts: | lint-scripts
+endif
+
+lint: lint-rust lint-scripts
+
+lint-rust: tools
 	cargo fmt --all --check
 	cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
-	find . \( -path ./target -o -name node_modules \) -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
 	cargo fmt --manifest-path $(INSTALLER) --check
-	cargo clippy --manifest-path $(INSTALLER) --locked --target-dir target/installer -- -D warnings
 	scripts/lint-layers.py
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --manifest-path $(INSTALLER) --locked --target-dir target/installer -- -D warnings
 	scripts/lint-crates.sh
+
+lint-scripts: tools
+	@command -v shellcheck >/dev/null || scripts/install-packages.sh shellcheck
+	find . \( -path ./target -o -name node_modules \) -prune -o -name '*.sh' -type f -exec shellcheck .ci/run {} +
 	scripts/lint-kubernetes.sh
 	scripts/lint-python.sh
 	scripts/lint-js.sh
 	clients/typescript/lint.sh
 	clients/ui/lint.sh
+
+# The tests that find a page out of date rewrite it instead. routes.md is made from openapi.json, so it comes later.
+docs: export RAMET_UPDATE_OPENAPI := 1
+docs: tools
+	$(RUST_TESTS) --tests -- the_checked_in_description
+	$(SCRIPT_TESTS) --pattern test_reference.py
 
 test: test-unit test-guests
 
@@ -103,18 +136,24 @@ test-all: override TEST_ARGS += --include-ignored
 test-all: export RAMET_TEST_ALL := 1
 test-all: releases test test-hosts test-api test-install
 
-test-unit: all
-	cargo test --locked --workspace --exclude ramet-tests -- $(TEST_ARGS)
-	python3 scripts/test_lint_layers.py
+test-unit: test-rust test-scripts
+
+test-rust: tools
+	$(RUST_TESTS) -- $(TEST_ARGS)
+
+test-scripts: tools
+	$(SCRIPT_TESTS)
 	clients/python/test.sh
-	clients/typescript/test.sh
 	clients/ui/test.sh
+	clients/typescript/test.sh
 
 # Two suites run at once, and emulated CPUs that must share a core mostly wait for each other.
 test-guests: export RAMET_EMULATOR_CPUS ?= $(shell cores=$$(nproc); echo $$((cores < 4 ? 1 : 2)))
-test-guests: all test-tools
-	$(GUEST_TESTS) --no-run
+test-guests: all test-tools test-programs
 	$(MAKE) --jobs=2 SIDE_BY_SIDE=1 TEST_ARGS='$(TEST_ARGS)' test-clients test-vm-early test-linux test-vm-late test-emulated test-deb
+
+test-programs: tools
+	$(GUEST_TESTS) --test vm --test linux --test emulated --no-run
 
 test-vm-early: SKIPPED := $(LATE_MODULES)
 test-vm-late: SKIPPED := $(filter-out $(LATE_MODULES),$(VM_MODULES))
