@@ -82,7 +82,8 @@ mod tests {
 
     #[test]
     fn a_bucket_passes_its_rate_and_saves_up_one_burst() {
-        let (mut bucket, start) = (Bucket::default(), Instant::now());
+        let mut bucket = Bucket::default();
+        let start = Instant::now();
         bucket.set_rate(1000);
         for idle_seconds in [0, 3600] {
             let mut passed = 0;
@@ -98,7 +99,8 @@ mod tests {
 
     #[test]
     fn lifting_a_limit_ends_the_wait() {
-        let (mut bucket, now) = (Bucket::default(), Instant::now());
+        let mut bucket = Bucket::default();
+        let now = Instant::now();
         bucket.set_rate(1);
         bucket.spend(u64::MAX, now);
         assert!(bucket.wait(now).is_some());

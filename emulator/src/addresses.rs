@@ -28,7 +28,8 @@ pub fn own_addresses() -> io::Result<BTreeSet<Ipv4Addr>> {
     if unsafe { libc::getifaddrs(&mut list) } != 0 {
         return Err(io::Error::last_os_error());
     }
-    let (mut addresses, mut next) = (BTreeSet::new(), list);
+    let mut addresses = BTreeSet::new();
+    let mut next = list;
     // SAFETY: the list is valid until it is freed below. Each pointer in it is null or leads to an
     // entry or to a socket address, whose family says which kind it is.
     unsafe {

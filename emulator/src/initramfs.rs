@@ -35,7 +35,8 @@ impl Initramfs {
 
     fn add(&mut self, name: &str, mode: u32, size: u64, content: impl Read) -> io::Result<()> {
         let size32 = u32::try_from(size).map_err(io::Error::other)?;
-        let (links, name_size) = (1, name.len() as u32 + 1);
+        let links = 1;
+        let name_size = name.len() as u32 + 1;
         let fields = [0, mode, 0, 0, links, 0, size32, 0, 0, 0, 0, name_size, 0];
         let head = fields.map(|field| format!("{field:08x}")).concat();
         write!(self.0, "070701{head}{name}\0")?;

@@ -86,7 +86,8 @@ pub fn cpu_has_virtualization() -> bool {
 
 fn run_guest(vmm: &Path, kernel: PathBuf, patience: Duration) -> io::Result<Result<(), NoKvm>> {
     let directory = tempfile::tempdir()?;
-    let (initrd, config) = (directory.path().join("initrd"), directory.path().join("boot.json"));
+    let initrd = directory.path().join("initrd");
+    let config = directory.path().join("boot.json");
     let mut archive = Initramfs::new()?;
     archive.add_bytes("init", &exiting_program())?;
     let mut archive = archive.finish()?;

@@ -113,7 +113,8 @@ fn path_of(file: &File) -> String {
 fn drive(index: usize, disk: &Disk) -> String {
     let cache = if disk.durable { "writeback" } else { "unsafe" };
     let throttle = disk.throttle.map_or_else(String::new, |limit| {
-        let (bytes, operations) = (limit.bytes_per_second, limit.operations_per_second);
+        let bytes = limit.bytes_per_second;
+        let operations = limit.operations_per_second;
         format!(",throttling.bps-total={bytes},throttling.iops-total={operations}")
     });
     // On a full real disk, QEMU stands still only where the supervisor will have it go on.

@@ -30,7 +30,8 @@ fn sftp(directory: &Path, batch: &str) -> String {
 #[test]
 fn a_tree_goes_both_ways_with_its_modes_times_and_odd_names() {
     let root = tempfile::tempdir().unwrap();
-    let (tree, content) = (root.path().join("tree"), Vec::from_iter((0..700_001).map(|n| (n % 251) as u8)));
+    let tree = root.path().join("tree");
+    let content = Vec::from_iter((0..700_001).map(|n| (n % 251) as u8));
     fs::create_dir_all(tree.join("many")).unwrap();
     (0..250).for_each(|number| fs::write(tree.join(format!("many/{number}")), "").unwrap());
     let odd = OsStr::from_bytes(b"-a \"b\" 100% \xe9");

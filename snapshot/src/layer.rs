@@ -191,7 +191,8 @@ impl Layer {
     /// Passes all data to `visit`, and returns the hash. That covers each page that is not all
     /// zeros, with its offset, so it does not depend on where the file has holes.
     pub fn read_all(&self, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<[u8; 32]> {
-        let (mut content, mut places) = (blake3::Hasher::new(), blake3::Hasher::new());
+        let mut content = blake3::Hasher::new();
+        let mut places = blake3::Hasher::new();
         let runs = sparse::data_runs(&self.file, Pages::covering(0, self.length))?;
         sparse::visit_data(&self.file, self.length, runs.iter(), |offset, bytes| {
             content.update(bytes);

@@ -24,7 +24,8 @@ pub fn too_many(stack: &Stack) -> Vec<LayerId> {
     }
     layers.sort_by_key(|(_, live)| *live);
     let needed = layers.len() - SHALLOW + 1;
-    let (mut chosen, mut total) = (Vec::new(), 0);
+    let mut chosen = Vec::new();
+    let mut total = 0;
     for (layer, live) in layers {
         if chosen.len() >= needed && live > total {
             break;

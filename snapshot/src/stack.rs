@@ -58,7 +58,8 @@ impl Stack {
         });
         let mut used = vec![false; layers.len()];
         extents.iter().for_each(|extent| used[extent.layer] = true);
-        let (mut kept, mut new_index) = (Vec::new(), Vec::new());
+        let mut kept = Vec::new();
+        let mut new_index = Vec::new();
         for (layer, used) in layers.into_iter().zip(used) {
             new_index.push(kept.len());
             kept.extend(used.then_some(layer));

@@ -21,7 +21,8 @@ const DEPTH: usize = 3;
 const BLOCK_BYTES: usize = 512;
 
 fn run(bytes: &[u8]) -> bool {
-    let (input, root) = (&mut Input::new(bytes), scratch());
+    let input = &mut Input::new(bytes);
+    let root = scratch();
     let parent = root.path().join("a/".repeat(DEPTH));
     let destination = parent.join("copy");
     fs::create_dir_all(&parent).unwrap();
@@ -69,7 +70,8 @@ fn run(bytes: &[u8]) -> bool {
 
 /// Opens up the directories in `copy`, so that any user can read and remove them.
 fn list(root: &Path, copy: &Path) -> BTreeMap<PathBuf, Metadata> {
-    let (mut all, mut todo) = (BTreeMap::new(), vec![root.to_owned()]);
+    let mut all = BTreeMap::new();
+    let mut todo = vec![root.to_owned()];
     while let Some(path) = todo.pop() {
         let found = path.symlink_metadata().unwrap();
         if found.is_dir() {
@@ -113,7 +115,8 @@ impl Forger<'_, '_> {
     }
 
     fn path(&mut self) -> Vec<u8> {
-        let (top, long) = (self.top.as_bytes(), [b'n'; 200]);
+        let top = self.top.as_bytes();
+        let long = [b'n'; 200];
         let odd = [&b".."[..], b".", b"", b"up", b"copy", b"\xff\n", b"a\0b", &long];
         let start = match self.input.below(8) {
             0..6 => Some(top),

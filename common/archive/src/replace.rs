@@ -93,7 +93,8 @@ pub(crate) fn file(
     let replaces = check_replaceable(directory, name)?;
     // Without the sync, a power cut could leave the name on a file whose data was never written.
     let fill = |file: &mut File| fill(file).and_then(|()| if replaces { file.sync_data() } else { Ok(()) });
-    let (flags, mode) = (OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
+    let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+    let mode = Mode::RUSR | Mode::WUSR;
     // A file with no name leaves nothing behind even if this process is killed.
     match openat(directory, ".", flags | OFlags::TMPFILE, mode).map(File::from) {
         Ok(mut file) => {

@@ -36,7 +36,8 @@ fn forged(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
 #[test]
 fn a_tree_keeps_its_names_modes_and_links() {
     let root = tempdir().unwrap();
-    let (source, copied) = (root.path().join("source"), root.path().join("copy"));
+    let source = root.path().join("source");
+    let copied = root.path().join("copy");
     let odd = format!("sub/-a 'b\" %20 é\n{}", "x".repeat(200));
     fs::create_dir_all(source.join("sub")).unwrap();
     fs::write(source.join(&odd), "text").unwrap();
@@ -78,7 +79,8 @@ fn the_destination_is_read_as_docker_cp_reads_it() {
 
 #[test]
 fn a_cut_archive_leaves_the_old_file_whole_and_nothing_else() {
-    let (from, to) = (tempdir().unwrap(), tempdir().unwrap());
+    let from = tempdir().unwrap();
+    let to = tempdir().unwrap();
     fs::write(from.path().join("file"), [7; 100_000]).unwrap();
     fs::write(to.path().join("file"), "old").unwrap();
     assert!(unpack(&packed(&from.path().join("file"))[..50_000], to.path(), Trust::Full).is_err());
@@ -115,10 +117,11 @@ fn no_entry_reaches_outside_the_destination() {
 #[test]
 fn a_link_from_a_guest_never_becomes_the_destination_of_the_next_copy() {
     let root = tempdir().unwrap();
-    let (secret, trust) = (root.path().join("secret"), Trust::OnlyCopyOf("top".as_ref()));
+    let secret = root.path().join("secret");
+    let trust = Trust::OnlyCopyOf("top".as_ref());
     fs::write(&secret, "kept").unwrap();
-    let (link, file) =
-        (forged(&[(EntryType::Symlink, "top", "secret")]), forged(&[(EntryType::Regular, "top", "")]));
+    let link = forged(&[(EntryType::Symlink, "top", "secret")]);
+    let file = forged(&[(EntryType::Regular, "top", "")]);
     for (destination, takes_links) in [(root.path().join("copy"), false), (root.path().to_owned(), true)] {
         assert_eq!(unpack(link.as_slice(), &destination, trust).is_ok(), takes_links);
         unpack(file.as_slice(), &destination, trust).unwrap();
@@ -147,7 +150,8 @@ fn a_file_from_a_guest_is_never_set_user_id() {
 
 #[test]
 fn one_header_from_a_guest_cannot_take_up_space() {
-    let (root, mut header) = (tempdir().unwrap(), Header::new_gnu());
+    let root = tempdir().unwrap();
+    let mut header = Header::new_gnu();
     header.set_path("top").unwrap();
     header.set_entry_type(EntryType::GNUSparse);
     header.set_mode(0o644);
@@ -169,7 +173,8 @@ fn space(path: &Path) -> u64 {
 
 #[test]
 fn a_hole_takes_no_space_in_the_archive_or_the_copy() {
-    let (from, to) = (tempdir().unwrap(), tempdir().unwrap());
+    let from = tempdir().unwrap();
+    let to = tempdir().unwrap();
     let file = fs::File::create(from.path().join("holes")).unwrap();
     file.set_len(1 << 40).and_then(|()| file.write_all_at(b"middle", 1 << 39)).unwrap();
     for name in ["a", "z"] {
@@ -193,7 +198,8 @@ fn a_file_of_any_number_of_extents_is_the_same_after_our_unpacking_and_after_tar
     for count in [0, 3, 4, 25, 26, 3000] {
         let root = tempdir().unwrap();
         let name = "long name ".repeat(20);
-        let (source, ours) = (root.path().join(&name), root.path().join("ours"));
+        let source = root.path().join(&name);
+        let ours = root.path().join("ours");
         let file = fs::File::create(&source).unwrap();
         file.set_len(10_000).unwrap();
         for index in 0..count {
@@ -233,7 +239,8 @@ fn an_endless_name_is_refused() {
 #[test]
 fn writing_a_file_keeps_its_mode_and_the_link_to_it() {
     let root = tempdir().unwrap();
-    let (file, link) = (root.path().join("new/file"), root.path().join("link"));
+    let file = root.path().join("new/file");
+    let link = root.path().join("link");
     write_file(&file, &b"one"[..], Attributes::default()).unwrap();
     fs::set_permissions(&file, PermissionsExt::from_mode(0o700)).unwrap();
     symlink(&file, &link).unwrap();

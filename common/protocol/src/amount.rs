@@ -65,14 +65,17 @@ fn decimal(text: &str, places: i32) -> Option<u64> {
 
 impl fmt::Display for Money {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (whole, fraction) = (self.0 / 1_000_000_000, format!("{:09}", self.0 % 1_000_000_000));
+        let whole = self.0 / 1_000_000_000;
+        let fraction = format!("{:09}", self.0 % 1_000_000_000);
         write!(f, "{whole}.{:0<2}", fraction.trim_end_matches('0'))
     }
 }
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (hours, minutes, millis) = (self.0 / 3_600_000, self.0 / 60_000 % 60, self.0 % 60_000);
+        let hours = self.0 / 3_600_000;
+        let minutes = self.0 / 60_000 % 60;
+        let millis = self.0 % 60_000;
         for (count, unit) in [(hours, 'h'), (minutes, 'm')].into_iter().filter(|(count, _)| *count > 0) {
             write!(f, "{count}{unit}")?;
         }

@@ -2,7 +2,8 @@
 
 /// About how many values a parser would make. A small one takes a hundred times its text's size in memory.
 pub fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut rest) = (0, json);
+    let mut count = 0;
+    let mut rest = json;
     while let Some(byte) = rest.split_off_first() {
         match byte {
             b'"' => rest = after_string(rest),

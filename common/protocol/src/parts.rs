@@ -63,7 +63,8 @@ fn directory(variable: &str, name: &str) -> PathBuf {
 }
 
 fn search(programs: &Path, name: &str) -> PathBuf {
-    let (beside, installed) = (programs.join(name), programs.with_file_name("lib").join("ramet").join(name));
+    let beside = programs.join(name);
+    let installed = programs.with_file_name("lib").join("ramet").join(name);
     if !beside.is_dir() && installed.is_dir() { installed } else { beside }
 }
 

@@ -124,7 +124,8 @@ impl Bucket {
     pub(crate) async fn get(&self, path: &str, limit: usize) -> Result<Option<(Vec<u8>, Option<String>)>> {
         let found = self.get_bytes(path, envelope::wrapped_limit(limit)).await?;
         let Some((mut bytes, tag)) = found else { return Ok(None) };
-        let (bucket, path) = (self.clone(), path.to_owned());
+        let bucket = self.clone();
+        let path = path.to_owned();
         blocking(move || {
             let content = envelope::unwrap(bucket.key.as_ref(), &path, &mut bytes, limit);
             Ok(Some((content.map_err(|fault| bucket.damaged(&path, &fault))?, tag)))
@@ -144,7 +145,8 @@ impl Bucket {
         content: Vec<u8>,
         mode: PutMode,
     ) -> Result<Option<Option<String>>> {
-        let (key, place) = (self.key.clone(), path.to_owned());
+        let key = self.key.clone();
+        let place = path.to_owned();
         let bytes = blocking(move || envelope::wrap(key.as_ref(), &place, &content)).await?;
         self.put_bytes(path, bytes, mode).await
     }
@@ -159,7 +161,8 @@ impl Bucket {
 
     /// What is directly in a folder, each with its name there.
     pub(crate) fn list(&self, folder: &str) -> BoxStream<'static, Result<(String, ObjectMeta)>> {
-        let (bucket, folder) = (self.clone(), self.path(folder));
+        let bucket = self.clone();
+        let folder = self.path(folder);
         let all = self.store.list(Some(&folder)).map_err(move |error| bucket.failed(&error));
         let named = all.try_filter_map(move |meta| {
             let name = meta.location.as_ref().strip_prefix(&format!("{folder}/")).map(str::to_owned);
@@ -176,7 +179,9 @@ impl Bucket {
         let Some(reply) = self.unless_missing(self.store.get(&self.path(path)).await)? else {
             return Ok(None);
         };
-        let (tag, mut parts, mut bytes) = (reply.meta.e_tag.clone(), reply.into_stream(), Vec::new());
+        let tag = reply.meta.e_tag.clone();
+        let mut parts = reply.into_stream();
+        let mut bytes = Vec::new();
         while let Some(part) = parts.try_next().await.map_err(|error| self.failed(&error))? {
             self.count(|counters| &counters.received, part.len());
             if bytes.len() + part.len() > limit {
@@ -194,7 +199,8 @@ impl Bucket {
         mode: PutMode,
     ) -> Result<Option<Option<String>>> {
         use object_store::Error::{AlreadyExists, Precondition};
-        let (length, has_condition) = (bytes.len(), mode != PutMode::Overwrite);
+        let length = bytes.len();
+        let has_condition = mode != PutMode::Overwrite;
         match self.store.put_opts(&self.path(path), bytes.into(), mode.into()).await {
             Ok(put) => {
                 self.count(|counters| &counters.sent, length);

@@ -137,7 +137,8 @@ mod tests {
 
     #[test]
     fn no_cut_changed_moved_or_swollen_object_opens() {
-        let (key, content) = (Key::new(&"k".repeat(32)).unwrap(), b"some content ".repeat(9));
+        let key = Key::new(&"k".repeat(32)).unwrap();
+        let content = b"some content ".repeat(9);
         for key in [None, Some(&key)] {
             let whole = wrap(key, "a", &content).unwrap();
             assert_eq!(unwrap(key, "a", &mut whole.clone(), content.len()).unwrap(), content);

@@ -44,7 +44,8 @@ impl Lock {
     /// Waits up to `patience` for work of the other kind to end.
     pub async fn take(bucket: &Bucket, work: Work, patience: Duration) -> Result<Self> {
         let name = format!("{}-{:032x}", work.word(), u128::from_le_bytes(random()?));
-        let (path, renewed) = (format!("{FOLDER}/{name}"), Arc::new(Mutex::new(SystemTime::now())));
+        let path = format!("{FOLDER}/{name}");
+        let renewed = Arc::new(Mutex::new(SystemTime::now()));
         bucket.put(&path, Vec::new(), PutMode::Overwrite).await?;
         let renewing = Some(tokio::spawn(renew(bucket.clone(), path, renewed.clone())));
         let lock = Self { bucket: bucket.clone(), name, renewed, renewing };
@@ -110,7 +111,8 @@ impl Lock {
 
     fn delete(&mut self) -> Option<JoinHandle<Result<()>>> {
         self.renewing.take()?.abort();
-        let (bucket, path) = (self.bucket.clone(), format!("{FOLDER}/{}", self.name));
+        let bucket = self.bucket.clone();
+        let path = format!("{FOLDER}/{}", self.name);
         Some(tokio::runtime::Handle::try_current().ok()?.spawn(async move { bucket.delete(&path).await }))
     }
 }

@@ -29,7 +29,8 @@ impl Bucket {
         let lock = Lock::take(self, Work::Prune, PUSH_PATIENCE).await?;
         let needed = self.needed().await?;
         for kind in [Kind::State, Kind::Layer, Kind::Segment, Kind::Chunk] {
-            let (mut objects, mut unused) = (self.list(kind.folder()), Vec::new());
+            let mut objects = self.list(kind.folder());
+            let mut unused = Vec::new();
             while let Some((name, meta)) = objects.try_next().await? {
                 match ObjectName::parse(&name) {
                     Some(name) if needed.contains(&(kind, name)) => {

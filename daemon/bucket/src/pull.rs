@@ -16,7 +16,9 @@ impl Bucket {
         layer: &LayerRecord,
         write: impl Fn(u64, &[u8]) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
-        let (write, length, mut tasks) = (Arc::new(write), layer.length, Tasks::default());
+        let write = Arc::new(write);
+        let length = layer.length;
+        let mut tasks = Tasks::default();
         for (number, name) in self.layer(self.layer_name(layer)).await?.segments {
             let segment = self.segment(name).await?;
             let offset =
@@ -29,7 +31,8 @@ impl Bucket {
                 places[usize::from(place.chunk)].push(place);
             }
             for (places, (name, pages)) in places.into_iter().zip(segment.chunks) {
-                let (bucket, write) = (self.clone(), write.clone());
+                let bucket = self.clone();
+                let write = write.clone();
                 let scatter = move |data: Vec<u8>| {
                     let continues =
                         |one: &Place, next: &Place| (one.page + 1, one.slot + 1) == (next.page, next.slot);

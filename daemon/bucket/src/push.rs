@@ -68,8 +68,10 @@ impl Push {
         layers: &[Arc<Layer>],
         earlier: &[ObjectName],
     ) -> Result<ObjectName> {
-        let (sender, bucket) = (&self.sender, &self.sender.bucket);
-        let (names, mut merged) = (bucket.layer_names(outline), None);
+        let sender = &self.sender;
+        let bucket = &self.sender.bucket;
+        let names = bucket.layer_names(outline);
+        let mut merged = None;
         for (layer, name) in layers.iter().zip(&names) {
             if sender.has(Kind::Layer, *name).await? {
                 sender.skip(layer.data_bytes()?);
@@ -120,7 +122,8 @@ impl Sender {
     }
 
     async fn send_layer(&self, layer: &Arc<Layer>, merged: &[LayerIndex]) -> Result<LayerIndex> {
-        let (source, (windows, mut next)) = (layer.clone(), mpsc::channel(1));
+        let source = layer.clone();
+        let (windows, mut next) = mpsc::channel(1);
         let reading = tokio::task::spawn_blocking(move || read(&source, &windows));
         let mut index = LayerIndex::default();
         while let Some(window) = next.recv().await {
@@ -148,10 +151,13 @@ impl Sender {
         }
         let mut tasks = Tasks::default();
         for pages in fresh.chunks(CHUNK_PAGES) {
-            let (count, pages, layer, bucket) =
-                (pages.len(), pages.to_vec(), layer.clone(), self.bucket.clone());
+            let count = pages.len();
+            let pages = pages.to_vec();
+            let layer = layer.clone();
+            let bucket = self.bucket.clone();
             let gathered = blocking(move || gather(&layer, &pages).map(|data| (bucket.name_of(&data), data)));
-            let ((name, data), sender) = (gathered.await?, self.clone());
+            let (name, data) = gathered.await?;
+            let sender = self.clone();
             segment.chunks.push((name, count as u16));
             tasks.start(async move { sender.put_if_missing(Kind::Chunk, name, data).await }).await?;
         }
@@ -242,9 +248,11 @@ fn read(layer: &Layer, windows: &mpsc::Sender<Window>) -> Result<()> {
 
 /// A layer's last page may be short, and is filled with zeros.
 fn gather(layer: &Layer, pages: &[u64]) -> Result<Vec<u8>> {
-    let (mut data, mut at) = (vec![0; pages.len() * PAGE], 0);
+    let mut data = vec![0; pages.len() * PAGE];
+    let mut at = 0;
     for run in pages.chunk_by(|page, next| page + 1 == *next) {
-        let (offset, whole) = (run[0] * PAGE_SIZE, run.len() * PAGE);
+        let offset = run[0] * PAGE_SIZE;
+        let whole = run.len() * PAGE;
         let length = (layer.length() - offset).min(whole as u64) as usize;
         let read = layer.file().read_exact_at(&mut data[at..at + length], offset);
         read.doing(format_args!("read layer {}", layer.id()))?;

@@ -83,7 +83,8 @@ impl Segment {
     }
 
     fn is_valid(&self) -> bool {
-        let (count, mut last) = (self.pages().count(), None);
+        let count = self.pages().count();
+        let mut last = None;
         (self.places.len(), self.hashes.len()) == (count * 6, count * size_of::<PageHash>())
             && self.chunks.len() <= count
             && self.pages().all(|(place, _)| {
@@ -104,7 +105,8 @@ impl Bucket {
     }
 
     pub async fn outline(&self, state: ObjectName) -> Result<Outline> {
-        let (bucket, content) = (self.clone(), self.named(Kind::State, state, Outline::MAX_BYTES).await?);
+        let bucket = self.clone();
+        let content = self.named(Kind::State, state, Outline::MAX_BYTES).await?;
         let blame = move |error| bucket.damaged(&Kind::State.path(state), &format!("is of no use: {error}"));
         blocking(move || Outline::decode(&content).map_err(blame)).await
     }
@@ -134,7 +136,8 @@ impl Bucket {
     }
 
     async fn named(&self, kind: Kind, name: ObjectName, limit: usize) -> Result<Vec<u8>> {
-        let (bucket, path) = (self.clone(), kind.path(name));
+        let bucket = self.clone();
+        let path = kind.path(name);
         let content = self.required(&path, limit).await?;
         blocking(move || match bucket.name_of(&content) == name {
             true => Ok(content),

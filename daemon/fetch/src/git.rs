@@ -113,7 +113,8 @@ impl<'a> Remote<'a> {
         };
         if !url.username().is_empty() || url.password().is_some() {
             let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-            let (username, password) = (decode(url.username()), decode(url.password().unwrap_or_default()));
+            let username = decode(url.username());
+            let password = decode(url.password().unwrap_or_default());
             credentials.get_or_insert(Credentials { username, password });
             let _ = (url.set_username(""), url.set_password(None));
         }
@@ -222,7 +223,8 @@ impl<'a> Remote<'a> {
 /// With root as the owner, and modes that do not show the host's umask.
 fn pack(clone: &Path, archive: &Path) -> Result<()> {
     let mut tar = tar::Builder::new(BufWriter::new(File::create_new(archive)?));
-    let (mut ahead, mut size) = (vec![PathBuf::from(".")], 0);
+    let mut ahead = vec![PathBuf::from(".")];
+    let mut size = 0;
     while let Some(name) = ahead.pop() {
         let path = clone.join(&name);
         let metadata = path.symlink_metadata()?;

@@ -95,7 +95,8 @@ pub fn run<T>(
 }
 
 fn last_lines(stream: impl Read, on_line: &mut impl FnMut(&str)) -> Vec<String> {
-    let (mut stream, mut lines) = (BufReader::new(stream), VecDeque::new());
+    let mut stream = BufReader::new(stream);
+    let mut lines = VecDeque::new();
     loop {
         let mut bytes = Vec::new();
         if let Ok(0) | Err(_) = (&mut stream).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes) {

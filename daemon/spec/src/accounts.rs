@@ -36,8 +36,9 @@ fn add_group(group: &Group) -> Result<Step> {
 
 fn add_user(user: &User) -> Result<Step> {
     let path = |path: &Option<String>| path.as_ref().map_or(Ok(String::new()), |path| text::path(path, None));
-    let (home, shell, gecos) =
-        (path(&user.home)?, path(&user.shell)?, user.gecos.clone().unwrap_or_default());
+    let home = path(&user.home)?;
+    let shell = path(&user.shell)?;
+    let gecos = user.gecos.clone().unwrap_or_default();
     if let Some(field) = [&home, &shell, &gecos].iter().find(|field| field.contains([':', '\n'])) {
         return Err(Error::bad(format!("/etc/passwd cannot hold {field:?}, which has a colon or a newline")));
     }

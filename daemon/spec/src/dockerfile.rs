@@ -55,7 +55,8 @@ pub fn read(dockerfile: &str) -> Result<Image> {
 impl Image {
     fn follow<'a>(&mut self, line: &str, rest: &mut impl Iterator<Item = &'a str>) -> Result<()> {
         let (instruction, text) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
-        let (instruction, text) = (instruction.to_ascii_uppercase(), text.trim());
+        let instruction = instruction.to_ascii_uppercase();
+        let text = text.trim();
         let none = BTreeMap::new();
         match instruction.as_str() {
             _ if text.starts_with("--") => {
@@ -111,7 +112,9 @@ impl Image {
 
     /// Splits at spaces, drops quotes and fills in variables.
     fn words(&self, text: &str) -> Result<Vec<String>> {
-        let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
+        let mut words = Vec::new();
+        let mut word = None::<String>;
+        let mut quote = None;
         let mut filled = 0;
         let mut chars = text.chars().peekable();
         while let Some(c) = chars.next() {

@@ -13,7 +13,8 @@ pub fn line(text: &[u8], offset: usize) -> usize {
 
 pub fn in_toml(text: &str, path: &[Segment]) -> Option<usize> {
     let root = DeValue::Table(DeTable::parse(text).ok()?.into_inner());
-    let (mut value, mut offset) = (&root, None);
+    let mut value = &root;
+    let mut offset = None;
     for segment in path {
         let found = match (segment, value) {
             (Segment::Map { key }, DeValue::Table(table)) => {

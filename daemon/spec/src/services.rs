@@ -35,7 +35,8 @@ impl Written {
 /// `layers_before` puts the patches of one unit in the order of their layers.
 pub fn layer(spec: &Spec, scope: &Scope, layers_before: usize) -> Result<Layer> {
     let systemd = spec.systemd.clone().unwrap_or_default();
-    let (mut steps, mut written) = (Vec::new(), Vec::new());
+    let mut steps = Vec::new();
+    let mut written = Vec::new();
     for service in spec.services.iter().chain(&systemd.services) {
         let service = in_scope(service, scope).map_err(|error| unit::within(error, service))?;
         steps.push(unit::write(&service)?);

@@ -114,7 +114,8 @@ impl Room<'_, '_> {
         const NEEDS_CHECKSUM: u8 = 1;
         const SEGMENT_TCPV4: u8 = 1;
         let source = *ends.remote.ip();
-        let (mut link, mut tcp) = (self.link_header(ETHER_IPV4), tcp.to_bytes(ends.remote.port(), ends.port));
+        let mut link = self.link_header(ETHER_IPV4);
+        let mut tcp = tcp.to_bytes(ends.remote.port(), ends.port);
         let pseudo = wire::pseudo_header(source, TCP, tcp.len() + data_bytes);
         let mut set =
             |at: usize, value: usize| link[at..at + 2].copy_from_slice(&(value as u16).to_le_bytes());

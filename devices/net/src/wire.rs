@@ -45,7 +45,8 @@ pub fn sum(parts: &[&[u8]]) -> u16 {
 
 /// What TCP's and UDP's checksums cover of a packet to the guest, besides themselves.
 pub fn pseudo_header(source: Ipv4Addr, protocol: u8, length: usize) -> [u8; 12] {
-    let ([a, b, c, d], [e, f, g, h]) = (source.octets(), GUEST_ADDRESS.octets());
+    let [a, b, c, d] = source.octets();
+    let [e, f, g, h] = GUEST_ADDRESS.octets();
     [a, b, c, d, e, f, g, h, 0, protocol, (length >> 8) as u8, length as u8]
 }
 
@@ -63,7 +64,8 @@ pub struct Ip {
 
 impl Ip {
     pub fn parse(packet: &[u8]) -> Option<Self> {
-        let (version, header_bytes) = (packet.first()? >> 4, usize::from(packet.first()? & 15) * 4);
+        let version = packet.first()? >> 4;
+        let header_bytes = usize::from(packet.first()? & 15) * 4;
         let header = packet.get(..header_bytes)?;
         let fragment = u16_at(header, 6)?;
         let ip = Self {
@@ -188,7 +190,8 @@ impl Packet {
     }
 
     pub fn udp(ends: Ends, data: &[u8]) -> Self {
-        let (source, length) = (*ends.remote.ip(), 8 + data.len());
+        let source = *ends.remote.ip();
+        let length = 8 + data.len();
         let header = [ends.remote.port(), ends.port, length as u16, 0].map(u16::to_be_bytes);
         let mut payload = [header.as_flattened(), data].concat();
         let checksum = !sum(&[&pseudo_header(source, UDP, length), &payload]);

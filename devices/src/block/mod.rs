@@ -205,7 +205,8 @@ impl<S: Storage> Device for Block<S> {
 
     fn process(&mut self, queues: &mut [Queue], features: u64) -> Turn {
         let queue = &mut queues[0];
-        let (mut moved, now) = (0, Instant::now());
+        let mut moved = 0;
+        let now = Instant::now();
         self.waits_for_space = false;
         while let Some(mut request) = queue.pop() {
             if let Some(wait) = self.bytes.wait(now).max(self.operations.wait(now)) {

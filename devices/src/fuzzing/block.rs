@@ -67,7 +67,8 @@ impl Subject for Block<Disk> {
             VIRTIO_BLK_T_DISCARD,
             VIRTIO_BLK_T_GET_ID,
         ];
-        let (kind, sector) = (input.pick(&kinds), input.number());
+        let kind = input.pick(&kinds);
+        let sector = input.number();
         let header = driver.data([input.usually(kind.into()), sector].map(u64::to_le_bytes).as_flattened());
         let data = match kind {
             VIRTIO_BLK_T_DISCARD => {

@@ -66,7 +66,8 @@ fn drive<D: Subject>(input: &mut Input) -> bool {
             }
             30 => {
                 let register = 4 * input.below(0x50) as u64;
-                let (offset, width) = (input.usually(register), input.usually(4) as usize % 9);
+                let offset = input.usually(register);
+                let width = input.usually(4) as usize % 9;
                 driver.mmio.write(offset, &input.number().to_le_bytes()[..width]);
                 driver.mmio.read(offset, &mut [0; 8][..width]);
                 rings_are_apart = false;
@@ -91,7 +92,8 @@ fn drive<D: Subject>(input: &mut Input) -> bool {
 }
 
 fn submit<D: Subject>(driver: &mut Driver<D>, input: &mut Input) {
-    let (queue, mut chain) = (input.below(D::QUEUE_SIZES.len()), Vec::new());
+    let queue = input.below(D::QUEUE_SIZES.len());
+    let mut chain = Vec::new();
     for (address, length, flags) in D::request(driver, queue, input) {
         match input.below(32) {
             0..24 => chain.push((address, length, flags)),
@@ -117,7 +119,9 @@ fn submit<D: Subject>(driver: &mut Driver<D>, input: &mut Input) {
 
 /// Whatever state a guest reaches can be restored. A forged one may be refused.
 fn restore<D: Subject>(old: &Driver<D>, is_forged: bool, input: &mut Input) -> Option<(Driver<D>, D::Host)> {
-    let ((device, host), state, mut cbor) = (D::make(), old.mmio.save(), Vec::new());
+    let (device, host) = D::make();
+    let state = old.mmio.save();
+    let mut cbor = Vec::new();
     if !is_forged {
         let driver = old.restore_on(old.ram.clone(), device, &state).unwrap();
         assert_eq!(driver.mmio.save(), state);
@@ -130,7 +134,8 @@ fn restore<D: Subject>(old: &Driver<D>, is_forged: bool, input: &mut Input) -> O
 
 fn assert_serves_after_reset<D: Subject>(driver: &mut Driver<D>) {
     driver.start(u64::MAX);
-    let (request, before) = (D::request(driver, D::QUEUE, &mut Input::new(&[])), driver.counter("requests"));
+    let request = D::request(driver, D::QUEUE, &mut Input::new(&[]));
+    let before = driver.counter("requests");
     driver.add(D::QUEUE, &request);
     driver.run_watching(0);
     assert_eq!(driver.counter("requests"), before + 1, "the {} device is stuck", D::NAME);

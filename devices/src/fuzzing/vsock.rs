@@ -42,7 +42,8 @@ impl Subject for Vsock {
         }
         let operations =
             [op::RESPONSE, op::RW, op::SHUTDOWN, op::CREDIT_UPDATE, op::CREDIT_REQUEST, op::RST, op::REQUEST];
-        let (operation, length) = (input.pick(&operations), input.pick(&[0, 9, 64 << 10, 200 << 10]));
+        let operation = input.pick(&operations);
+        let length = input.pick(&[0, 9, 64 << 10, 200 << 10]);
         let mut header = Header {
             src_cid: GUEST_CID,
             dst_cid: HOST_CID,

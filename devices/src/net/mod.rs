@@ -213,7 +213,8 @@ impl Device for Net {
 
     fn process(&mut self, queues: &mut [Queue], features: u64) -> Turn {
         let [to_guest, from_guest] = queues else { unreachable!("there are two queue sizes") };
-        let (now, checksum) = (Instant::now(), features & 1 << VIRTIO_NET_F_GUEST_CSUM != 0);
+        let now = Instant::now();
+        let checksum = features & 1 << VIRTIO_NET_F_GUEST_CSUM != 0;
         let segmentation = checksum && features & 1 << VIRTIO_NET_F_GUEST_TSO4 != 0;
         let has_more = self.link.poll(now, Offloads { checksum, segmentation });
         let both = [self.take_frames(from_guest, now), self.give_frames(to_guest, features, now)];

@@ -77,7 +77,8 @@ fn the_guest_is_told_its_address_and_the_mtu() {
 
 #[test]
 fn the_largest_frame_passes_each_way_however_it_is_cut() {
-    let ((mut guest, wire), frame) = (started(), frame(*FRAME_BYTES.end()));
+    let (mut guest, wire) = started();
+    let frame = frame(*FRAME_BYTES.end());
     let pieces = [&frame[..5], &frame[5..4000], &frame[4000..]].map(|piece| guest.data(piece));
     guest.add(FROM_GUEST, &pieces);
     wire.send(&frame).unwrap();
@@ -133,7 +134,8 @@ fn a_rate_limit_holds_frames_back_each_way_and_loses_none() {
     let frames = |guest: &Driver<Net>| ["sentFrames", "receivedFrames"].map(|name| guest.counter(name));
     limit(&mut guest, 1);
     for _ in 0..3 {
-        let (data, room) = (guest.data(&frame(1500)), guest.room(2000));
+        let data = guest.data(&frame(1500));
+        let room = guest.room(2000);
         guest.add(FROM_GUEST, &[data]);
         guest.add(TO_GUEST, &[room]);
         wire.send(&frame(1500)).unwrap();
@@ -221,7 +223,8 @@ fn an_allowance_stops_both_directions_within_a_frame_and_loses_none() {
     };
     allow(&mut guest, Some(0));
     for _ in 0..3 {
-        let (data, room) = (guest.data(&frame(1500)), guest.room(2000));
+        let data = guest.data(&frame(1500));
+        let room = guest.room(2000);
         guest.add(FROM_GUEST, &[data]);
         guest.add(TO_GUEST, &[room]);
         wire.send(&frame(1500)).unwrap();

@@ -140,13 +140,15 @@ impl<D: Device> Driver<D> {
         self.rings.clear();
         for index in 0..D::QUEUE_SIZES.len() as u32 {
             self.set(VIRTIO_MMIO_QUEUE_SEL, index);
-            let (size, table) = (self.get(VIRTIO_MMIO_QUEUE_NUM_MAX), 0x4000 * index);
+            let size = self.get(VIRTIO_MMIO_QUEUE_NUM_MAX);
+            let table = 0x4000 * index;
             self.set(VIRTIO_MMIO_QUEUE_NUM, size);
             self.set(VIRTIO_MMIO_QUEUE_DESC_LOW, table);
             self.set(VIRTIO_MMIO_QUEUE_AVAIL_LOW, table + 0x1000);
             self.set(VIRTIO_MMIO_QUEUE_USED_LOW, table + 0x2000);
             self.set(VIRTIO_MMIO_QUEUE_READY, 1);
-            let (size, table) = (size as u16, u64::from(table));
+            let size = size as u16;
+            let table = u64::from(table);
             self.rings.push(Ring {
                 size,
                 table,

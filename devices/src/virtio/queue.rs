@@ -203,7 +203,8 @@ impl Queue {
 
     /// virtio-queue's would show each chain at once, and those of one frame must appear together.
     pub(super) fn add_used(&mut self, head: u16, written: u32) {
-        let (next, size) = (self.ring.next_used(), self.ring.size());
+        let next = self.ring.next_used();
+        let size = self.ring.size();
         let entry = GuestAddress(self.ring.used_ring() + ENTRIES_AT + 8 * u64::from(next % size));
         // A head outside the table names nothing to give back.
         if head < size && self.ram.write_obj([u32::from(head), written], entry).is_ok() {

@@ -36,7 +36,8 @@ impl Queue {
     pub fn gather(&mut self, least: usize, wanted: usize) -> bool {
         while self.room.buffers.len() < wanted && self.room.chain_count() < self.ring.size() {
             let Some(chain) = self.take_chain() else { return false };
-            let (head, buffers) = (chain.head_index(), &mut self.room.buffers);
+            let head = chain.head_index();
+            let buffers = &mut self.room.buffers;
             let before = buffers.len();
             let walked = walk(chain, |descriptor| {
                 descriptor.is_write_only().then_some(())?;
@@ -61,7 +62,8 @@ impl Queue {
         let Room { chains, buffers } = &mut self.room;
         let chains_for = |length| reached(chains, length).filter(|(_, bytes)| *bytes > 0).count();
         let length = buffers.fill_with(|room| write(room, &chains_for))?;
-        let (count, mut taken) = (reached(chains, length).count(), 0);
+        let count = reached(chains, length).count();
+        let mut taken = 0;
         // The driver takes a message's chains to follow each other, so the malformed go first.
         let mut used: Vec<_> = chains.drain(..count).collect();
         used.sort_by_key(|(_, bytes)| *bytes > 0);

@@ -229,7 +229,8 @@ impl Connection {
 
     /// The `shut` flags that the guest should have been sent by now.
     fn due_shut(&self) -> u32 {
-        let (ended, deaf) = (self.client.has_ended(), self.client.is_deaf());
+        let ended = self.client.has_ended();
+        let deaf = self.client.is_deaf();
         let to_guest_is_over = ended || self.relayed_shut & shut::RECEIVE != 0;
         let to_client_is_over = deaf || self.relayed_shut & shut::SEND != 0;
         match (ended, deaf) {

@@ -88,7 +88,8 @@ fn open_link(runner: &Arc<Runner>, gained: mpsc::Sender<Ipv4Addr>) -> Result<Arc
     clock::ask(&link).cannot(action)?;
 
     let (clock_set, wait_for_clock) = mpsc::sync_channel(1);
-    let (receiver, runner) = (link.clone(), runner.clone());
+    let receiver = link.clone();
+    let runner = runner.clone();
     thread::spawn(move || {
         let mut port = BufReader::with_capacity(1 << 16, port);
         while let Ok(frame) = receiver.receive(&mut port) {

@@ -111,7 +111,8 @@ fn overlay_temporary_directories() -> Result<()> {
     };
     for (index, path) in ["/tmp", "/var/tmp"].into_iter().enumerate() {
         if under(REAL, path).symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
-            let (upper, work) = (make(&format!("upper{index}"))?, make(&format!("work{index}"))?);
+            let upper = make(&format!("upper{index}"))?;
+            let work = make(&format!("work{index}"))?;
             let options = format!("lowerdir={REAL}{path},upperdir={upper},workdir={work}");
             mount("overlay", "overlay", &inside(path), &options)?;
         }

@@ -47,7 +47,9 @@ impl Listener {
                 if open == MAX_FORWARDED_CONNECTIONS && endings.recv().is_ok() {
                     open -= 1;
                 }
-                let (link, target, ended) = (link.clone(), target.clone(), ended.clone());
+                let link = link.clone();
+                let target = target.clone();
+                let ended = ended.clone();
                 let started = self.accept().and_then(|socket| {
                     thread::Builder::new().spawn(move || {
                         link.forward(socket, target);

@@ -93,7 +93,8 @@ impl Link {
         let Some(stream) = self.connect.as_ref().and_then(|_| self.add(id, &target)) else {
             return Err(io::Error::other("the peer opened a stream that it may not"));
         };
-        let (link, carried) = (self.clone(), stream.clone());
+        let link = self.clone();
+        let carried = stream.clone();
         let spawned = thread::Builder::new().spawn(move || {
             match link.connect.as_ref().and_then(|connect| connect(&target).ok()) {
                 Some(socket) => carried.carry(&link, socket),

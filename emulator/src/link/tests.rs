@@ -176,7 +176,8 @@ fn a_ports_connection_ends_for_one_side_as_the_other_ended_it() {
     for (is_server_first, is_reset) in [(true, true), (false, true), (true, false), (false, false)] {
         let [outside, inside] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let client = TcpStream::connect(outside.local_addr().unwrap()).unwrap();
-        let (link, target) = (rig.outer.clone(), Target::Port(inside.local_addr().unwrap()));
+        let link = rig.outer.clone();
+        let target = Target::Port(inside.local_addr().unwrap());
         thread::spawn(move || link.forward(outside.accept().unwrap().0.into(), target));
         let server = inside.accept().unwrap().0;
         let (mut first, mut second) = if is_server_first { (server, client) } else { (client, server) };

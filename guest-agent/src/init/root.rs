@@ -62,7 +62,8 @@ fn share_program() -> io::Result<()> {
 fn copy_directories(from: &Path, to: &Path) -> io::Result<()> {
     for entry in fs::read_dir(from)? {
         let entry = entry?;
-        let (status, copy) = (entry.metadata()?, to.join(entry.file_name()));
+        let status = entry.metadata()?;
+        let copy = to.join(entry.file_name());
         if copy == Path::new(RUN_DIRECTORY) {
             continue;
         }

@@ -46,7 +46,8 @@ impl Disk {
         };
         let buffers = buffers(&mut self.room, block * depth);
 
-        let (mut state, block_bytes) = (1, block as u64);
+        let mut state = 1;
+        let block_bytes = block as u64;
         let blocks = file.metadata()?.len() / block_bytes;
         let offsets = (0..bytes.div_ceil(block_bytes)).map(|step| match pattern {
             Pattern::Sequential => step * block_bytes,

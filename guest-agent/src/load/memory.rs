@@ -77,7 +77,8 @@ impl Memory {
 
     pub fn spin(&mut self, steps: u64) -> io::Result<()> {
         self.count(PAGE_BYTES)?;
-        let (mut state, words) = (1, (self.pages.len() * WORDS) as u64);
+        let mut state = 1;
+        let words = (self.pages.len() * WORDS) as u64;
         for _ in 0..steps {
             let index = random_below(&mut state, words) as usize;
             let word = &mut self.pages[index / WORDS].0[index % WORDS];

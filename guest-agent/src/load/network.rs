@@ -73,7 +73,8 @@ fn close(mut stream: &TcpStream) -> io::Result<()> {
 
 /// In larger blocks than `io::copy` takes.
 fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<u64> {
-    let (mut block, mut total) = (vec![0; BLOCK_BYTES], 0);
+    let mut block = vec![0; BLOCK_BYTES];
+    let mut total = 0;
     while let count @ 1.. = from.read(&mut block)? {
         to.write_all(&block[..count])?;
         total += count as u64;

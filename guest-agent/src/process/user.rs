@@ -105,7 +105,8 @@ mod tests {
     use super::*;
 
     fn ids(wanted: &str) -> Option<(u32, u32, Vec<u32>)> {
-        let (passwd, group) = ("ann:x:1000:100::/home/ann:/bin/sh\n", "sudo:x:27:bob,ann\nweb:x:33:\n");
+        let passwd = "ann:x:1000:100::/home/ann:/bin/sh\n";
+        let group = "sudo:x:27:bob,ann\nweb:x:33:\n";
         let user = Accounts { passwd: passwd.into(), group: group.into() }.resolve(wanted);
         let Credentials { uid, gid, groups } = user.ok()?.credentials?;
         Some((uid.as_raw(), gid.as_raw(), groups.iter().map(|gid| gid.as_raw()).collect()))

@@ -90,7 +90,8 @@ pub fn spawn(
         failure: Cell::new(None),
     };
     let mut stack = Stack(MaybeUninit::uninit());
-    let (stack, stack_size) = (stack.0.as_mut_ptr() as u64, size_of::<Stack>() as u64);
+    let stack = stack.0.as_mut_ptr() as u64;
+    let stack_size = size_of::<Stack>() as u64;
     let mut pidfd: libc::c_int = -1;
     let pidfd_address = &raw mut pidfd as u64;
     let flags = (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_PIDFD) as u64;
@@ -98,7 +99,8 @@ pub fn spawn(
 
     let result = match cgroup {
         Some(cgroup) => {
-            let (flags, cgroup) = (flags | CLONE_INTO_CGROUP, cgroup.as_raw_fd() as u64);
+            let flags = flags | CLONE_INTO_CGROUP;
+            let cgroup = cgroup.as_raw_fd() as u64;
             let (pids, count) = pid.as_ref().map_or((0, 0), |pid| (ptr::from_ref(pid) as u64, 1));
             // A `struct clone_args`.
             let arguments = [flags, pidfd_address, 0, 0, signal, stack, stack_size, 0, pids, count, cgroup];
@@ -280,8 +282,8 @@ fn change_user(plan: &Plan) -> Result<(), Errno> {
 fn signal_until_exec(signal: libc::c_int, interval: Duration) {
     let interval =
         libc::timespec { tv_sec: interval.as_secs().cast_signed(), tv_nsec: interval.subsec_nanos().into() };
-    let (times, mut timer) =
-        (libc::itimerspec { it_interval: interval, it_value: interval }, 0 as libc::c_int);
+    let times = libc::itimerspec { it_interval: interval, it_value: interval };
+    let mut timer = 0 as libc::c_int;
     // SAFETY: all zeros are a valid `sigevent`, and each pointer is to a live value of the kernel's type.
     unsafe {
         let mut event: libc::sigevent = mem::zeroed();

@@ -28,7 +28,8 @@ impl Traffic {
         if !self.becomes_bulk(bytes) {
             return;
         }
-        let (fd, size) = (socket.as_fd().as_raw_fd(), u64::from(VSOCK_BULK_WINDOW_BYTES));
+        let fd = socket.as_fd().as_raw_fd();
+        let size = u64::from(VSOCK_BULK_WINDOW_BYTES);
         for option in [SO_VM_SOCKETS_BUFFER_MAX_SIZE, SO_VM_SOCKETS_BUFFER_SIZE] {
             // SAFETY: the pointer and the length describe `size`, which outlives the call.
             unsafe {

@@ -61,7 +61,8 @@ impl Calls {
     /// The agent serves the host even if it cannot have its socket.
     pub fn open(directory: &Path) -> Self {
         let listener = listen(&directory.join(SOCKET_FILE)).map_err(cannot("listen for calls"));
-        let (listener, alone_since) = (listener.map_err(log).ok(), Some(Instant::now()));
+        let listener = listener.map_err(log).ok();
+        let alone_since = Some(Instant::now());
         Self { listener, callers: Vec::new(), pending: Vec::new(), alone_since, has_had_daemon: false }
     }
 

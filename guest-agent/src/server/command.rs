@@ -115,7 +115,9 @@ impl Command {
             Program::Argv(argv) => argv.join(" ").chars().take(LISTED_COMMAND_CHARS).collect(),
         };
         let id = exec.id.clone().unwrap_or_else(random_id);
-        let (user, terminal, started_at_ms) = (user_of(exec).into(), exec.terminal.clone(), unix_millis());
+        let user = user_of(exec).into();
+        let terminal = exec.terminal.clone();
+        let started_at_ms = unix_millis();
         let ended_at_ms = pid.is_none().then_some(started_at_ms);
         Self {
             id,

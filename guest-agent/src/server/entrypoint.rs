@@ -40,7 +40,8 @@ pub struct Keeper {
 impl Keeper {
     /// What an earlier agent left running has lost its output, and so is started anew.
     pub fn recover(directory: &Path) -> Self {
-        let (now, record) = (Instant::now(), read_record(directory));
+        let now = Instant::now();
+        let record = read_record(directory);
         if let Some(pid) = record.as_ref().and_then(running) {
             let _ = kill_process_group(pid, Signal::KILL);
         }

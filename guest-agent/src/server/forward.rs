@@ -133,7 +133,9 @@ impl Shared {
 
 /// On each of the name's addresses that can be had, with one port for all.
 fn bind(at: &Endpoint) -> io::Result<(Vec<TcpListener>, u16)> {
-    let (mut listeners, mut errors, mut port) = (Vec::new(), Vec::new(), at.port);
+    let mut listeners = Vec::new();
+    let mut errors = Vec::new();
+    let mut port = at.port;
     for address in resolve(at)? {
         match TcpListener::bind((address.ip(), port)) {
             Ok(listener) => {

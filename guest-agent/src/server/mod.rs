@@ -143,7 +143,8 @@ impl<M: Machine> Server<M> {
     }
 
     fn wait(&self) -> io::Result<Vec<Source>> {
-        let (mut sources, mut fds) = (Vec::new(), Vec::new());
+        let mut sources = Vec::new();
+        let mut fds = Vec::new();
         let mut watch = |source, (fd, flags)| {
             sources.push(source);
             fds.push(PollFd::from_borrowed_fd(fd, flags));

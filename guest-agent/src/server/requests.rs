@@ -213,7 +213,8 @@ impl<M: Machine> Server<M> {
     }
 
     fn follow(&mut self, index: usize, key: Key, only_feeds: bool) {
-        let (connection, command) = (&mut self.connections[index], &self.commands[&key]);
+        let connection = &mut self.connections[index];
+        let command = &self.commands[&key];
         connection.reply(&Reply::Started(command.started()));
         match command.exit() {
             Some(exit) => connection.reply(&Reply::Exited(exit)),
@@ -227,7 +228,8 @@ impl<M: Machine> Server<M> {
 
     /// Returns whether the command still runs.
     fn replay(&mut self, index: usize, key: Key) -> bool {
-        let (connection, command) = (&mut self.connections[index], &self.commands[&key]);
+        let connection = &mut self.connections[index];
+        let command = &self.commands[&key];
         connection.reply(&Reply::Started(command.started()));
         command.kept().chunks().for_each(|(kind, bytes)| connection.data(kind, bytes));
         command.exit().inspect(|exit| connection.reply(&Reply::Exited(*exit))).is_none()

@@ -123,7 +123,8 @@ impl Shared {
             // It fails only when it is interrupted.
             let _ = epoll::wait(&self.epoll, spare_capacity(&mut events), timeout.as_ref());
             for epoll::Event { flags, data, .. } in events.drain(..) {
-                let (key, is_host) = (data.u64() / 2, data.u64() % 2 == 1);
+                let key = data.u64() / 2;
+                let is_host = data.u64() % 2 == 1;
                 // After a fork or a resume: no one is left at the other end.
                 if is_host && flags.contains(EventFlags::ERR) {
                     self.open().tunnels.remove(&key);

@@ -92,7 +92,10 @@ pub fn long_name(name: &OsStr, status: &Metadata, accounts: &Accounts) -> Vec<u8
     let is_recent = modified.elapsed().is_ok_and(|age| age < HALF_A_YEAR);
     let when = if is_recent { &stamp[11..16] } else { &stamp[..4] };
     let [owner, group] = accounts.names(status.uid(), status.gid());
-    let (mode, links, size, day) = (letters(status.mode()), status.nlink(), status.size(), &stamp[8..10]);
+    let mode = letters(status.mode());
+    let links = status.nlink();
+    let size = status.size();
+    let day = &stamp[8..10];
     let line = format!("{mode} {links:>4} {owner:<8.32} {group:<8.32} {size:>8} {month} {day} {when:>5} ");
     [line.as_bytes(), name.as_bytes()].concat()
 }

@@ -23,9 +23,10 @@ fn run(input: &[u8]) -> bool {
     let framed = |request: &Vec<u8>| [&(request.len() as u32).to_be_bytes()[..], request].concat();
     let stream: Vec<_> = requests.iter().flat_map(framed).collect();
 
-    let (root, before) = (scratch(), std::env::current_dir().unwrap());
-    let (directory, mut output) =
-        (root.path().join("in"), fs::File::create_new(root.path().join("out")).unwrap());
+    let root = scratch();
+    let before = std::env::current_dir().unwrap();
+    let directory = root.path().join("in");
+    let mut output = fs::File::create_new(root.path().join("out")).unwrap();
     fs::create_dir(&directory).unwrap();
     std::env::set_current_dir(&directory).unwrap();
     let result = serve(&stream[..], output.as_fd());
@@ -38,7 +39,8 @@ fn run(input: &[u8]) -> bool {
 
     let mut replies = Vec::new();
     output.rewind().and_then(|()| output.read_to_end(&mut replies)).unwrap();
-    let (mut replies, mut all_succeed) = (Fields(&replies), true);
+    let mut replies = Fields(&replies);
+    let mut all_succeed = true;
     // Each request has one reply, up to the first that is too short to have an id.
     for request in requests.iter().take_while(|request| request.len() >= 5) {
         let reply = replies.bytes().unwrap();
@@ -62,10 +64,12 @@ fn confined(request: &[u8]) -> Vec<u8> {
 
 /// Sessions that open a file and a directory, and then make one request of each kind.
 fn seeds() -> Vec<Vec<u8>> {
-    let (file, directory) = (1u64.to_be_bytes(), 2u64.to_be_bytes());
+    let file = 1u64.to_be_bytes();
+    let directory = 2u64.to_be_bytes();
     let of = |kind, first: &[u8]| Packet::new(kind, 7).bytes(first);
     let extended = |index: usize| of(200, EXTENSIONS[index].0.as_bytes());
-    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let uid = rustix::process::geteuid().as_raw();
+    let gid = rustix::process::getegid().as_raw();
     let change = |packet: Packet| packet.u32(15).u64(9).u32(uid).u32(gid).u32(0o640).u32(1).u32(2);
     let sessions = [
         vec![of(6, &file).u64(3).bytes("text"), of(5, &file).u64(0).u32(99), of(8, &file), of(4, &file)],

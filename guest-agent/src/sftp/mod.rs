@@ -28,7 +28,8 @@ const STATUS: u8 = 101;
 /// Answers requests in order, until the input ends.
 pub fn serve(mut input: impl Read, output: BorrowedFd) -> io::Result<()> {
     let mut output = File::from(output.try_clone_to_owned()?);
-    let (mut session, mut request) = (Session::default(), Vec::new());
+    let mut session = Session::default();
+    let mut request = Vec::new();
     loop {
         let mut length = [0; 4];
         match input.read_exact(&mut length) {

@@ -203,7 +203,8 @@ fn give_name(fields: &mut Fields, act: impl FnOnce(&Path, &Path) -> io::Result<(
 }
 
 fn open(fields: &mut Fields) -> io::Result<OpenFile> {
-    let (path, wanted) = (fields.path()?, fields.u32()?);
+    let path = fields.path()?;
+    let wanted = fields.u32()?;
     let access = [OFlags::RDONLY, OFlags::RDONLY, OFlags::WRONLY, OFlags::RDWR][wanted as usize & 3];
     let others = [(4, OFlags::APPEND), (8, OFlags::CREATE), (16, OFlags::TRUNC), (32, OFlags::EXCL)];
     let flags = others.iter().filter(|(bit, _)| wanted & bit != 0).fold(access, |all, (_, flag)| all | *flag);

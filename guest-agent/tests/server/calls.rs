@@ -62,7 +62,8 @@ impl Daemon {
 
 #[test]
 fn the_generation_changes_with_a_fork_or_a_restore_and_not_with_a_resume() {
-    let (agent, mut last) = (Agent::start(), String::new());
+    let agent = Agent::start();
+    let mut last = String::new();
     for (vm, instance, parent, origin) in [
         ("a", "a", None, Some(Origin::Booted)),
         ("a", "a", None, None),

@@ -229,7 +229,8 @@ fn a_feeder_gets_answers_in_place_of_output_and_a_follower_only_what_is_new() {
     let note = agent.connect().request(&Request::Note { id: id.clone() }).unwrap();
     assert_eq!(note, Reply::Note { note: Some("mine".into()) });
 
-    let (mut follower, mut feeder) = (agent.connect(), agent.connect());
+    let mut follower = agent.connect();
+    let mut feeder = agent.connect();
     assert!(follower.start(&Request::Follow { id: id.clone() }).unwrap().pid.is_some());
     feeder.start(&Request::Feed { id }).unwrap();
     feeder.stream().write_all(&frame::data(b"new")).unwrap();

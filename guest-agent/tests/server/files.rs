@@ -102,7 +102,8 @@ fn a_link_is_described_by_what_it_leads_to_if_that_exists() {
     let agent = Agent::start();
     let script = "mkdir d; touch -d @86400 d; ln -s d good; ln -s no bad; touch -d @-5 old; printf $(id -un)";
     let user = agent.run(script).stdout;
-    let (good, bad) = (agent.stat("good"), agent.stat("bad"));
+    let good = agent.stat("good");
+    let bad = agent.stat("bad");
     assert!(good.is_symlink && good.is_directory && bad.is_symlink && !bad.is_directory && !bad.is_file);
     assert_eq!((&*good.modified, good.owner.as_bytes()), ("1970-01-02T00:00:00.000Z", &*user));
     assert_eq!(agent.stat("old").modified, "1970-01-01T00:00:00.000Z");

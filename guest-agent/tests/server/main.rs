@@ -60,7 +60,8 @@ struct Agent(TempDir, TempDir);
 
 impl Agent {
     fn start() -> Self {
-        let (directory, own) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let directory = tempfile::tempdir().unwrap();
+        let own = tempfile::tempdir().unwrap();
         let machine = Unchanged(String::new(), own.path().into());
         let listener = UnixListener::bind(directory.path().join("socket")).unwrap();
         listener.set_nonblocking(true).unwrap();

@@ -55,7 +55,8 @@ fn a_session_without_a_terminal_gets_all_its_input_and_is_then_forgotten() {
 
 #[test]
 fn a_dial_reaches_a_server_by_name_and_says_why_it_cannot() {
-    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let agent = Agent::start();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let dial = Request::Dial(at("localhost", listener.local_addr().unwrap().port()));
     let mut client = agent.connect();
     assert_eq!(client.request(&dial).unwrap(), Reply::Ready);
@@ -67,7 +68,8 @@ fn a_dial_reaches_a_server_by_name_and_says_why_it_cannot() {
 
 #[test]
 fn a_listener_hands_over_the_connections_that_are_taken_and_ends_with_its_stream() {
-    let (agent, mut byte) = (Agent::start(), [0]);
+    let agent = Agent::start();
+    let mut byte = [0];
     let mut listener = agent.connect();
     let Ok(Reply::Listening { port }) = listener.request(&Request::Listen(at("localhost", 0))) else {
         panic!()

@@ -67,7 +67,8 @@ fn a_port_with_no_server_is_refused_at_once() {
 
 #[test]
 fn each_direction_of_a_connection_ends_by_itself_with_all_its_data() {
-    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let agent = Agent::start();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let data: Vec<u8> = (0..20_000_000u32).map(|index| (index % 251) as u8).collect();
     let (host, server) = agent.tunnel(&listener);
     thread::scope(|scope| {
@@ -82,7 +83,8 @@ fn each_direction_of_a_connection_ends_by_itself_with_all_its_data() {
 
 #[test]
 fn a_host_that_does_not_read_holds_up_its_server_alone() {
-    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let agent = Agent::start();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (_slow, mut server) = agent.tunnel(&listener);
     server.set_write_timeout(Some(Duration::from_millis(300))).unwrap();
     assert!((0..256).any(|_| server.write_all(&[0; 1 << 20]).is_err()));
@@ -93,7 +95,8 @@ fn a_host_that_does_not_read_holds_up_its_server_alone() {
 
 #[test]
 fn a_server_learns_that_the_host_has_gone() {
-    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let agent = Agent::start();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (mut host, server) = agent.tunnel(&listener);
     host.write_all(&frame::data_header(0)).unwrap();
     assert_eq!(read_all(&server), b"");
@@ -103,7 +106,8 @@ fn a_server_learns_that_the_host_has_gone() {
 
 #[test]
 fn a_stream_that_ends_before_its_last_frame_resets_the_server() {
-    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let agent = Agent::start();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (mut host, server) = agent.tunnel(&listener);
     host.write_all(&frame::data(b"half")).unwrap();
     drop(host);
@@ -112,7 +116,8 @@ fn a_stream_that_ends_before_its_last_frame_resets_the_server() {
 
 #[test]
 fn a_server_that_aborts_gets_its_data_through_and_no_last_frame() {
-    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let agent = Agent::start();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     for upload in [0, 20_000_000] {
         let (host, mut server) = agent.tunnel(&listener);
         host.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
@@ -127,7 +132,8 @@ fn a_server_that_aborts_gets_its_data_through_and_no_last_frame() {
 
 #[test]
 fn two_hundred_connections_get_through_a_backlog_of_one() {
-    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let agent = Agent::start();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     rustix::net::listen(&listener, 1).unwrap();
     let hosts: Vec<_> = (0..200).map(|_| agent.call(listener.local_addr().unwrap().port())).collect();
     thread::spawn(move || listener.incoming().for_each(|server| drop(server.unwrap().write_all(b"served"))));
@@ -136,8 +142,10 @@ fn two_hundred_connections_get_through_a_backlog_of_one() {
 
 #[test]
 fn a_server_that_closes_its_half_first_still_gets_everything() {
-    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let ((host, mut server), data) = (agent.tunnel(&listener), vec![7; 3_000_000]);
+    let agent = Agent::start();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (host, mut server) = agent.tunnel(&listener);
+    let data = vec![7; 3_000_000];
     server.write_all(b"greeting").and_then(|()| server.shutdown(Shutdown::Write)).unwrap();
     assert_eq!(read_frames(&host).unwrap(), b"greeting");
     let frames = [&frame::data(&data)[..], &frame::data_header(0)].concat();

@@ -96,7 +96,9 @@ mod tests {
 
     /// How many of these huge pages a guest begins on before they are filled, and how many are filled in all.
     fn misses_and_fills(order: impl Iterator<Item = u64>) -> (usize, u64) {
-        let (mut growth, mut filled, mut misses) = (Growth::default(), crate::PageSet::default(), 0);
+        let mut growth = Growth::default();
+        let mut filled = crate::PageSet::default();
+        let mut misses = 0;
         for huge in order.map(|index| Pages::new(index * HUGE_PAGES, (index + 1) * HUGE_PAGES)) {
             if !filled.has_any(huge) {
                 misses += 1;

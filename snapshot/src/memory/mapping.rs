@@ -61,8 +61,9 @@ impl Mapping {
     }
 
     fn map(&self, pages: Pages, file: Option<&File>, flags: MapFlags) -> io::Result<()> {
-        let (address, length, flags) =
-            (self.address(pages).cast(), pages.bytes() as usize, flags | MapFlags::FIXED);
+        let address = self.address(pages).cast();
+        let length = pages.bytes() as usize;
+        let flags = flags | MapFlags::FIXED;
         // SAFETY: this replaces only pages of this mapping, to which no reference exists.
         unsafe {
             match file {
@@ -131,7 +132,8 @@ impl Mapping {
     }
 
     fn transfer(&self, pages: Pages, step: impl Fn(*mut u8, usize, i64) -> isize) -> io::Result<()> {
-        let (address, length) = (self.address(pages), pages.bytes() as usize);
+        let address = self.address(pages);
+        let length = pages.bytes() as usize;
         let mut done = 0;
         while done < length {
             match step(address.wrapping_add(done), length - done, pages.offset() as i64 + done as i64) {

@@ -66,7 +66,8 @@ impl PageMap {
     fn scan(&self, kind: Kind, base: u64, within: &Runs) -> io::Result<Runs> {
         let unwanted = if kind == Kind::Private { PAGE_IS_FILE } else { 0 };
         // Each is a `struct page_region`.
-        let (mut found, mut regions) = (Runs::default(), vec![[0u64; 3]; BATCH as usize]);
+        let mut found = Runs::default();
+        let mut regions = vec![[0u64; 3]; BATCH as usize];
         for pages in within.iter() {
             let mut scan = Scan {
                 size: size_of::<Scan>() as u64,
@@ -95,7 +96,8 @@ impl PageMap {
 
     fn read(&self, kind: Kind, base: u64, within: &Runs) -> io::Result<Runs> {
         let unwanted = if kind == Kind::Private { ENTRY_IS_FILE } else { 0 };
-        let (mut found, mut buffer) = (Runs::default(), vec![0; BATCH as usize * 8]);
+        let mut found = Runs::default();
+        let mut buffer = vec![0; BATCH as usize * 8];
         for batch in within.iter().flat_map(|run| run.split(BATCH)) {
             let entries = &mut buffer[..batch.count() as usize * 8];
             self.0.read_exact_at(entries, (base / PAGE_SIZE + batch.start) * 8)?;
@@ -120,13 +122,15 @@ mod tests {
     #[test]
     fn old_and_new_kernels_tell_a_written_page_from_one_that_was_read_in_any_number_of_pieces() {
         const PAGES: u64 = 3 * BATCH;
-        let (mapping, file) = (Mapping::new(PAGES).unwrap(), Draft::in_ram(PAGES).unwrap().file);
+        let mapping = Mapping::new(PAGES).unwrap();
+        let file = Draft::in_ram(PAGES).unwrap().file;
         mapping.map_private(mapping.all(), Some(&file)).unwrap();
         let written: Runs = (0..PAGES).step_by(2).map(Pages::one).collect();
         written.iter().for_each(|page| mapping.write(page.start, &[1]));
         assert!(mapping.page_equals(7, None));
 
-        let (map, base) = (PageMap::of_this_process().unwrap(), mapping.address(mapping.all()) as u64);
+        let map = PageMap::of_this_process().unwrap();
+        let base = mapping.address(mapping.all()) as u64;
         let all = [mapping.all()].into_iter().collect();
         for find in [PageMap::find, PageMap::read] {
             assert_eq!(find(&map, Kind::Private, base, &all).unwrap(), written);

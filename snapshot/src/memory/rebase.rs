@@ -98,7 +98,8 @@ impl Memory {
         let Some((first, last)) = pieces.first().zip(pieces.last()) else { return Ok(()) };
         self.look(Pages::new(first.start, last.end), guest, None)?;
         self.forget_emptied()?;
-        let (mapping, changes) = (&self.shared.mapping, &self.changes);
+        let mapping = &self.shared.mapping;
+        let changes = &self.changes;
         for &pages in pieces {
             let written: Vec<_> =
                 changes.written.runs_within(pages).map(|run| (run, mapping.read(run))).collect();

@@ -89,7 +89,8 @@ impl Memory {
         self.start_logging(guest)?;
         let mut tasks = self.plan_round(target, true, guest)?;
         let room = MAX_SPARE_PAGES.saturating_sub(self.changes.stored.count());
-        let (all, mut pages) = (tasks.len(), 0);
+        let all = tasks.len();
+        let mut pages = 0;
         tasks.retain(|task| {
             pages += if task.is_dense { task.region.count() } else { task.pages() };
             pages <= AHEAD_PAGES.min(room)
@@ -193,7 +194,8 @@ impl Memory {
 
     /// Makes the top a layer, and leaves no shared mapping of it through which a later write could reach a fork.
     fn take_over(&mut self, next: Draft) -> Result<Change> {
-        let (mut data, mapping) = (self.pages_of_next_layer(), &self.shared.mapping);
+        let mut data = self.pages_of_next_layer();
+        let mapping = &self.shared.mapping;
         let mut top = self.shared.top();
         let filled = sparse::chunks_with_data(&top.file, top.pages.runs(), self.grain.chunk_pages);
         let filled = filled.doing("scan the guest's memory")?;

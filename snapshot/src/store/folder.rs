@@ -130,7 +130,8 @@ impl Folder {
     pub fn import_disk(&self, path: &Path) -> Result<Stack> {
         let layer = self.import(path)?;
         if layer.length() == 0 || !layer.length().is_multiple_of(PAGE_SIZE) {
-            let (path, length) = (path.display(), layer.length());
+            let path = path.display();
+            let length = layer.length();
             return Err(Error::Invalid(format!(
                 "{path} is not a raw disk image: {length} bytes is no multiple of 4 KiB"
             )));
@@ -199,7 +200,8 @@ impl Folder {
     pub fn commit(&self, capture: &Capture, top: Option<LayerId>) -> Result<()> {
         let bytes = manifest_file::encode(&Manifest { top, ..capture.manifest() })?;
         self.written.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-        let (partial, manifest) = (self.path.join(PARTIAL_MANIFEST), self.path.join(MANIFEST));
+        let partial = self.path.join(PARTIAL_MANIFEST);
+        let manifest = self.path.join(MANIFEST);
         let action = format!("write the manifest in {}", self.path.display());
         let sync = |path: &Path| File::open(path).and_then(|file| file.sync_all()).doing(&action);
         let unsynced = capture.layers().filter(|layer| !layer.is_synced());

@@ -115,7 +115,8 @@ impl Footprint {
 
 /// The disk space that the files under `root` take, counting each linked file once.
 pub fn stored_bytes(root: &Path) -> io::Result<u64> {
-    let (mut seen, mut total) = (HashSet::new(), 0);
+    let mut seen = HashSet::new();
+    let mut total = 0;
     fs::metadata(root)?;
     let mut pending = vec![root.to_owned()];
     while let Some(directory) = pending.pop() {

@@ -23,7 +23,8 @@ pub struct Staging {
 impl Staging {
     /// Makes the directory `path`, with every layer all holes. The caller removes it, whatever the result.
     pub fn create(path: &Path, outline: &Outline) -> Result<Self> {
-        let (folder, mut layers) = (Folder::create(path)?, Vec::new());
+        let folder = Folder::create(path)?;
+        let mut layers = Vec::new();
         let mut capture = Capture::from_manifest(outline.manifest(), &mut |foreign| {
             let draft = folder.create_layer(LayerId::random()?, foreign.length)?;
             let layer = Layer::from_file(&LayerRecord { id: draft.id, ..foreign.clone() }, draft.file)?;

@@ -131,7 +131,8 @@ proptest! {
         let mut vms = vec![Vm::start(folder(scratch.path(), usize::MAX), &Stack::zeros(PAGES / 2), vec![0; SIZE as usize / 2])];
 
         for (index, (which, step)) in steps.into_iter().enumerate() {
-            let (which, alone) = (which % vms.len(), vms.len() == 1);
+            let which = which % vms.len();
+            let alone = vms.len() == 1;
             let vm = &mut vms[which];
             match step {
                 Step::Write(span, _) | Step::Read(span) | Step::Discard(span) if span.offset + span.length > vm.disk.size() => {
@@ -194,7 +195,8 @@ fn merging_keeps_hundreds_of_seals_shallow_and_copies_each_page_few_times() {
     const SEALS: u64 = 300;
     let scratch = common::scratch();
     let folder = folder(scratch.path(), 0);
-    let (mut stack, mut copied) = (Stack::zeros(SEALS), 0);
+    let mut stack = Stack::zeros(SEALS);
+    let mut copied = 0;
     for page in 0..SEALS {
         let change =
             ramet_snapshot::Change { data: [Pages::one(page)].into_iter().collect(), ..Default::default() };

@@ -153,7 +153,8 @@ impl Vm {
 
     /// One with real huge pages for chunks.
     fn large(scratch: &Path, pages: u64) -> Self {
-        let (stack, zeros) = (Stack::zeros(pages), vec![0; (pages * PAGE_SIZE) as usize]);
+        let stack = Stack::zeros(pages);
+        let zeros = vec![0; (pages * PAGE_SIZE) as usize];
         Self::on_stack(Folder::open(scratch).unwrap(), &stack, zeros, Grain::of(&stack))
     }
 
@@ -253,7 +254,8 @@ impl Family {
             Step::Restore(index) if !self.snapshots.is_empty() => {
                 let (folder, model) = &self.snapshots[index % self.snapshots.len()];
                 folder.verify().unwrap();
-                let (stack, model) = (folder.load().unwrap().memory.unwrap().stack, model.clone());
+                let stack = folder.load().unwrap().memory.unwrap().stack;
+                let model = model.clone();
                 let restored = Vm::on_stack(self.folder(), &stack, model, GRAIN);
                 self.vms.push(restored);
             }

@@ -136,7 +136,8 @@ fn a_layer_that_is_a_symbolic_link_is_refused() {
 #[test]
 fn a_manifest_never_names_a_layer_that_its_folder_lacks() {
     let scratch = common::scratch();
-    let (folder, other) = (saved(&scratch.path().join("a")), saved(&scratch.path().join("b")));
+    let folder = saved(&scratch.path().join("a"));
+    let other = saved(&scratch.path().join("b"));
     assert!(folder.commit(&other.load().unwrap(), None).is_err());
     folder.verify().unwrap();
 }

@@ -30,7 +30,8 @@ impl Launcher {
                     let _ = Response::failure(busy).write(&mut stream);
                 }
                 Ok((stream, _)) => {
-                    let (launcher, counted) = (self.clone(), clients.clone());
+                    let launcher = self.clone();
+                    let counted = clients.clone();
                     let serve = move || {
                         launcher.answer(stream);
                         drop(counted);

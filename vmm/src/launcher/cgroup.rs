@@ -141,7 +141,8 @@ impl Cgroup {
 
     /// While its controller is off, a limit is only noted, for the next daemon to put in force.
     fn set_limit(&self, name: &str, value: impl ToString) -> Result<()> {
-        let (attribute, value) = (format!("{CGROUP_LIMIT_ATTRIBUTE}{name}"), value.to_string());
+        let attribute = format!("{CGROUP_LIMIT_ATTRIBUTE}{name}");
+        let value = value.to_string();
         let is_noted = setxattr(&self.path, attribute, value.as_bytes(), XattrFlags::empty()).is_ok();
         if is_noted && !self.path.join(name).exists() { Ok(()) } else { self.write(name, value) }
     }

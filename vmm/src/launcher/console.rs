@@ -33,8 +33,10 @@ impl Console {
         let path = directory.join(CONSOLE_FILE);
         let mut log = Log::open(&path).doing(format_args!("open {}", path.display()))?;
         let (host, guest) = UnixStream::pair().doing("create the console")?;
-        let (host, echo) = (Arc::new(host), Arc::new(AtomicBool::new(false)));
-        let (output, to_terminal) = (host.clone(), echo.clone());
+        let host = Arc::new(host);
+        let echo = Arc::new(AtomicBool::new(false));
+        let output = host.clone();
+        let to_terminal = echo.clone();
         let pump = std::thread::Builder::new().name("console".to_owned()).spawn(move || {
             let mut buffer = [0; 4096];
             while let Ok(count @ 1..) = (&*output).read(&mut buffer) {

@@ -56,7 +56,8 @@ impl Launcher {
 
         let purpose = if request.to_disk { Purpose::Save } else { Purpose::Share };
         let (capture, seal) = vm.seal(&self.home.folder, purpose, &mut watch)?;
-        let (mut manifest, files) = (capture.manifest(), descriptors(capture.layers()).collect::<Vec<_>>());
+        let mut manifest = capture.manifest();
+        let files = descriptors(capture.layers()).collect::<Vec<_>>();
         let synced: Vec<bool> = capture.layers().map(|layer| layer.is_synced()).collect();
         let allowance = lock(&self.status).network_allowance;
         // A child that has failed and gone cannot be sent to, but has left its reason.

@@ -82,7 +82,8 @@ fn check_network(change: &Network) -> Result<()> {
 
 /// A client can read the reply, whatever of its request that quotes.
 fn check_failure(error: Error) {
-    let (message, mut reply) = (error.to_string(), Vec::new());
+    let message = error.to_string();
+    let mut reply = Vec::new();
     Response::failure(error).write(&mut reply).unwrap();
     let mut headers = [httparse::EMPTY_HEADER; 8];
     let mut head = httparse::Response::new(&mut headers);

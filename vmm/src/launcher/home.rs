@@ -71,7 +71,8 @@ impl Home {
 
     /// Takes all along to a directory that does not exist yet. It must have had no API until now.
     pub fn move_to(&mut self, dir: &Path, socket: &Path) -> Result<()> {
-        let (from, vsock) = (&self.directory.path, vsock_path(socket));
+        let from = &self.directory.path;
+        let vsock = vsock_path(socket);
         renameat_with(CWD, from, CWD, dir, RenameFlags::NOREPLACE).doing(format_args!(
             "move {} to {}",
             from.display(),
@@ -95,7 +96,8 @@ impl Home {
     }
 
     fn record_exit(&self, exit: &End) -> io::Result<()> {
-        let (draft, json) = (self.folder.path().join(EXIT_DRAFT), serde_json::to_vec(exit)?);
+        let draft = self.folder.path().join(EXIT_DRAFT);
+        let json = serde_json::to_vec(exit)?;
         File::options().write(true).create(true).truncate(false).open(&draft)?.write_all(&json)?;
         fs::rename(draft, self.folder.path().join(EXIT_FILE))
     }

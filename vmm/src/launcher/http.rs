@@ -23,7 +23,8 @@ pub struct Response {
 pub fn read_request(stream: &mut (impl Read + Write)) -> Result<Request> {
     let too_long = || Error::bad_request(format_args!("a request has at most {MAX_VMM_REQUEST_BYTES} bytes"));
     let cut = || Error::bad_request("the request is cut short");
-    let (mut bytes, mut chunk) = (Vec::new(), [0; 4096]);
+    let mut bytes = Vec::new();
+    let mut chunk = [0; 4096];
     loop {
         match stream.read(&mut chunk) {
             Ok(count @ 1..) => bytes.extend_from_slice(&chunk[..count]),

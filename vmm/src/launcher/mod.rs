@@ -180,7 +180,8 @@ impl Launcher {
 
     fn serve(self, signals: signals::Signals) -> Result<()> {
         let launcher = Arc::new(self);
-        let (for_api, for_upkeep) = (launcher.clone(), launcher.clone());
+        let for_api = launcher.clone();
+        let for_upkeep = launcher.clone();
         let started = spawn("api", move || for_api.accept_clients())
             .and_then(|()| spawn("upkeep", move || for_upkeep.keep_up()));
         if let Err(error) = started {

@@ -56,7 +56,8 @@ fn append(path: &Path, refusal: &Refusal) -> io::Result<()> {
     let mut file = File::options().append(true).create(true).open(path)?;
     file.write_all((serde_json::to_string(refusal)? + "\n").as_bytes())?;
     if file.metadata()?.len() >= MAX_REFUSAL_LOG_BYTES {
-        let (all, next) = (fs::read(path)?, path.with_extension("new"));
+        let all = fs::read(path)?;
+        let next = path.with_extension("new");
         let newer = all[all.len() / 2..].splitn(2, |byte| *byte == b'\n').nth(1).unwrap_or_default();
         fs::write(&next, newer).and_then(|()| fs::rename(&next, path))?;
     }
@@ -69,8 +70,11 @@ mod tests {
 
     #[test]
     fn a_flood_leaves_a_bounded_log_of_whole_lines_that_ends_with_the_newest() {
-        let (directory, log) = (tempfile::tempdir().unwrap(), RefusalLog::new().unwrap());
-        let (protocol, destination, reason) = ("tcp".to_owned(), "10.0.0.1:80".to_owned(), "no".repeat(500));
+        let directory = tempfile::tempdir().unwrap();
+        let log = RefusalLog::new().unwrap();
+        let protocol = "tcp".to_owned();
+        let destination = "10.0.0.1:80".to_owned();
+        let reason = "no".repeat(500);
         let mut refusal = Refusal { unix_millis: 0, protocol, destination, name: None, reason, skipped: 0 };
         for _ in 0..600 {
             refusal.unix_millis += 1;

@@ -30,7 +30,8 @@ impl Launcher {
 
     /// Leaves the VM paused, and safe in its own folder. On an error it runs on.
     pub(super) fn suspend(&self, vm: &mut Option<Vm>, client: Client) -> Result<Saved> {
-        let (vm, folder) = (vm.as_mut().ok_or_else(no_vm)?, &self.home.folder);
+        let vm = vm.as_mut().ok_or_else(no_vm)?;
+        let folder = &self.home.folder;
         if self.home.is_temporary() {
             return Err(Error::wrong_state(
                 "a VM without --dir has nowhere to be suspended to; take a snapshot",

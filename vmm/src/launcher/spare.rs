@@ -31,7 +31,8 @@ pub struct Spare {
 
 impl Spare {
     pub fn new(cgroup: Option<&Path>) -> Result<Self> {
-        let (upkeep, freezer) = (Upkeep::new()?, Freezer::new()?);
+        let upkeep = Upkeep::new()?;
+        let freezer = Freezer::new()?;
         let cgroup = cgroup.map(Cgroup::create).transpose()?;
         Ok(Self { upkeep, freezer, runner: Runner::spawn(cgroup.as_ref()).ok(), cgroup })
     }

@@ -63,7 +63,8 @@ impl Launcher {
         }
         let outset = self.outset(&capture, true)?;
         let guess = capture.memory.as_ref().and_then(working_set::guess);
-        let (mut to_warm, has_guessed) = (capture.clone(), guess.is_some());
+        let mut to_warm = capture.clone();
+        let has_guessed = guess.is_some();
         if let Some((saved, guess)) = to_warm.memory.as_mut().zip(guess) {
             saved.working_set = guess;
         }
@@ -91,7 +92,8 @@ impl Launcher {
         standby: Standby,
         request: &Restore,
     ) -> Result<()> {
-        let (Standby { capture, loaded, has_guessed, .. }, mut watch) = (standby, Stopwatch::start());
+        let Standby { capture, loaded, has_guessed, .. } = standby;
+        let mut watch = Stopwatch::start();
         let finish = || {
             let capture = self.adopt(&network::with_change(capture, &request.network)?)?;
             let outset = self.outset(&capture, request.paused)?;

@@ -173,7 +173,8 @@ impl Launcher {
         }
         if is_due(vm.schedule.tidy) && !vm.schedule.tidying {
             // On a thread of its own, since a flush may need this one during a long merge.
-            let (launcher, runner) = (self.clone(), vm.runner.pid());
+            let launcher = self.clone();
+            let runner = vm.runner.pid();
             vm.schedule.tidy = None;
             vm.schedule.tidying = super::spawn("tidy", move || launcher.tidy(runner)).map_err(warn).is_ok();
         }

@@ -183,7 +183,8 @@ impl Vm {
 
     /// Kills the runner, and leaves the folder with no more than the VM that it will hold.
     pub fn end(self, home: &Home, exit: &Exit) {
-        let (stopped, top) = (self.without_memory(), self.top.as_ref().map(|top| top.id));
+        let stopped = self.without_memory();
+        let top = self.top.as_ref().map(|top| top.id);
         let unrecorded = match exit {
             Exit::Suspended => false,
             // If it crashed right after a resume, the manifest still has its memory.

@@ -90,7 +90,8 @@ fn read_in(reads: &[(Arc<Layer>, Runs)]) {
     }
     runs.sort_by_key(|(_, run)| run.count() > LONG_RUN_PAGES);
 
-    let (mut in_flight, mut pages_in_flight) = (VecDeque::new(), 0);
+    let mut in_flight = VecDeque::new();
+    let mut pages_in_flight = 0;
     for (file, run) in runs {
         for request in run.split(REQUEST_PAGES) {
             for part in [request].into_iter().chain(request.split(LEAST_REQUEST_PAGES)) {

@@ -299,6 +299,7 @@ fn release(releaser: &Handle, address: GuestAddress, bytes: u64) -> bool {
     let offset = layout::memory_offset(address);
     let unit =
         (releaser.mapping().all().bytes() / MAX_RELEASE_PIECES).next_power_of_two().max(LEAST_RELEASE_BYTES);
-    let (start, end) = (offset.next_multiple_of(unit), (offset + bytes) / unit * unit);
+    let start = offset.next_multiple_of(unit);
+    let end = (offset + bytes) / unit * unit;
     start < end && releaser.release(Pages::inside(start, end - start)).is_ok()
 }

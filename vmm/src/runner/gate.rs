@@ -72,7 +72,8 @@ mod tests {
 
     #[test]
     fn no_thread_works_until_the_last_closer_lets_go() {
-        let (gate, steps) = (Gate::default(), AtomicU64::new(0));
+        let gate = Gate::default();
+        let steps = AtomicU64::new(0);
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 for _ in 0..100_000 {

@@ -29,7 +29,8 @@ impl Helper {
     ) -> Result<Self> {
         let work = move || {
             warm_up(&memory);
-            let (mut growth, mut grew_at) = (Growth::default(), None::<Instant>);
+            let mut growth = Growth::default();
+            let mut grew_at = None::<Instant>;
             loop {
                 let is_growing = grew_at.is_some_and(|time| time.elapsed() < GROWING_TIME);
                 match is_growing {

@@ -32,15 +32,18 @@ impl Ram {
     pub fn attach(vm: Arc<VmFd>, memory: &Memory) -> Result<Self> {
         // KVM and the devices' threads use these addresses until the process ends.
         std::mem::forget(memory.handle());
-        let (mut regions, mut slots) = (Vec::new(), Vec::new());
+        let mut regions = Vec::new();
+        let mut slots = Vec::new();
         for ((start, pages), slot) in layout::banks(memory.mapping().all().count()).zip(0..) {
-            let (address, size) = (memory.mapping().address(pages), pages.bytes() as usize);
+            let address = memory.mapping().address(pages);
+            let size = pages.bytes() as usize;
             let builder = MmapRegionBuilder::new_with_bitmap(size, AtomicBitmap::new(size, BITMAP_PAGE));
             // SAFETY: the range lies in the mapping, which the forgotten handle keeps alive for good.
             let region =
                 unsafe { builder.with_raw_mmap_pointer(address) }.build().map_err(Error::internal)?;
             regions.extend(GuestRegionMmap::new(region, start));
-            let (memory_size, userspace_addr) = (pages.bytes(), address as u64);
+            let memory_size = pages.bytes();
+            let userspace_addr = address as u64;
             slots.push((
                 kvm_userspace_memory_region {
                     slot,

@@ -16,7 +16,8 @@ impl Vm {
     /// `layer` is as the order says. On an error nothing is sealed, and the VM runs on.
     pub fn seal(&mut self, layer: Draft, top: Option<Draft>, purpose: Purpose) -> Result<Sealed> {
         let mut watch = Stopwatch::start();
-        let (is_for_fork, stay_paused) = (purpose == Purpose::Share, purpose == Purpose::Suspend);
+        let is_for_fork = purpose == Purpose::Share;
+        let stay_paused = purpose == Purpose::Suspend;
         self.chores.before_seal(is_for_fork);
         // A guest that is not to run again would only make more to copy.
         let early_pause = stay_paused.then(|| self.threads.pause());

@@ -62,9 +62,11 @@ pub fn start(
     mut descriptors: Descriptors,
     launcher: &Channel,
 ) -> Result<(Vm, Started)> {
-    let (mut watch, mut outset) = (Stopwatch::start(), order.outset.clone());
+    let mut watch = Stopwatch::start();
+    let mut outset = order.outset.clone();
     let Ready { confined: Confined { landlock, page_map }, kvm, fd, mut spawner } = ready;
-    let (console, vsock) = (descriptors.take()?, descriptors.take()?);
+    let console = descriptors.take()?;
+    let vsock = descriptors.take()?;
     let attention = Attention(Arc::new(descriptors.take()?));
     let vcpus_to_freeze = Arc::new(OnceLock::new());
     let freezer = Freezer::new(descriptors.take()?, vcpus_to_freeze.clone());
@@ -90,7 +92,8 @@ pub fn start(
         }
         None => (Stack::zeros(machine.memory_pages), None),
     };
-    let (top, grain) = (Draft { id: order.memory_top, file: descriptors.take()? }, Grain::of(&stack));
+    let top = Draft { id: order.memory_top, file: descriptors.take()? };
+    let grain = Grain::of(&stack);
     let memory = Memory::new(stack, top, page_map, grain)?;
     if state.is_none() {
         // Saves most of a boot's page faults.
@@ -158,7 +161,8 @@ pub fn start(
     watch.lap("confine");
 
     let writers = Writers { ram, vcpus: vcpus.clone(), helper };
-    let (threads, held) = (Threads { disk, devices, vcpus }, outset.paused.then_some(pause));
+    let threads = Threads { disk, devices, vcpus };
+    let held = outset.paused.then_some(pause);
     let vm = Vm {
         fd,
         memory,
@@ -197,8 +201,8 @@ fn boot(kvm: &Kvm, vm: &VmFd, machine: &Machine, entry: GuestAddress) -> Result<
     let offered = baseline::apply(cpuid::offered(kvm)?, machine.cpu_baseline, machine.memory_pages)?;
     let offered = cpuid::without_pinned_steal_time(kvm, offered);
     let prepare = |id: u32| {
-        let (vcpu, shown) =
-            (vm.create_vcpu(id.into()).doing("create a vCPU")?, cpuid::for_vcpu(&offered, id, machine.cpus));
+        let vcpu = vm.create_vcpu(id.into()).doing("create a vCPU")?;
+        let shown = cpuid::for_vcpu(&offered, id, machine.cpus);
         cpu::set_cpuid(&vcpu, &shown)?;
         cpu::reset(&vcpu)?;
         if id == 0 {

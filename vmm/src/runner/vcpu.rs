@@ -60,7 +60,8 @@ impl Vcpus {
             let immediate_exit = unsafe { AtomicU8::from_ptr(&raw mut fd.get_kvm_run().immediate_exit) };
             let stats = Stats::of(&fd);
             let fd = &*Box::leak(Box::new(Mutex::new(fd)));
-            let (gate, board) = (gate.clone(), board.clone());
+            let gate = gate.clone();
+            let board = board.clone();
             let thread = spawner.spawn(Role::Vcpu, &thread_name(id), move || {
                 loop {
                     let _inside = gate.enter();

@@ -49,8 +49,8 @@ impl WarmUp {
             true => (STANDBY_PIECE_PAGES, STANDBY_WRITTEN_PAGES),
             false => (SMALL_PIECE_PAGES, MAX_WRITTEN_PAGES),
         };
-        let (stack, newest) =
-            (&saved.stack, saved.stack.layers().len().checked_sub(1).filter(|index| *index > 0));
+        let stack = &saved.stack;
+        let newest = saved.stack.layers().len().checked_sub(1).filter(|index| *index > 0);
         let written = stack
             .indexed_pieces(stack.all())
             .filter(|(pages, layer)| layer.is_some() && *layer == newest && pages.count() <= largest_piece);

@@ -70,7 +70,8 @@ pub fn load(ram: &GuestRam, machine: &Machine, slots: &[Slot], is_emulated: bool
     } else {
         ""
     };
-    let (firmware, high) = (layout::FIRMWARE.0, layout::HIGH_MEMORY.0);
+    let firmware = layout::FIRMWARE.0;
+    let high = layout::HIGH_MEMORY.0;
     let low = [
         (0, firmware, E820_RAM),
         (firmware, high - firmware, E820_RESERVED),

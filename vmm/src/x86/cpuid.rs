@@ -234,7 +234,8 @@ mod tests {
 
     #[test]
     fn a_forged_entry_cannot_turn_on_what_is_hidden() {
-        let (plain, vmx) = (leaf(1, 0), Entry { ecx: 1 << 5, ..leaf(1, 0) });
+        let plain = leaf(1, 0);
+        let vmx = Entry { ecx: 1 << 5, ..leaf(1, 0) };
         let maker = Entry { index: 9, ..leaf(0, 1) };
         for forged in [maker, vmx, Entry { index: 9, ..vmx }, leaf(0xa, 1), leaf(0x4000_0100, 1)] {
             assert!(check(&[forged, plain], &[plain]).is_err() && check(&[plain, forged], &[plain]).is_err());

@@ -43,7 +43,8 @@ impl Stats {
         let word = |bytes: &[u8], at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
         let mut header = [0; 24];
         self.file.read_exact_at(&mut header, 0).ok()?;
-        let (size, count) = (DESCRIPTOR_BYTES + word(&header, 4)? as usize, word(&header, 8)? as usize);
+        let size = DESCRIPTOR_BYTES + word(&header, 4)? as usize;
+        let count = word(&header, 8)? as usize;
         let mut descriptors = vec![0; size * count];
         self.file.read_exact_at(&mut descriptors, word(&header, 16)?.into()).ok()?;
         let is_named =

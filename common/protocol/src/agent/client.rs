@@ -157,7 +157,8 @@ impl<S: Read + Write> Client<S> {
 
     /// Collects the output of the command that was started, until it ends.
     pub fn finish(&mut self) -> Result<Output, Error> {
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
         while stdout.len() + stderr.len() <= MAX_EXEC_AWAIT_OUTPUT_BYTES {
             let frame = self.receive()?;
             match frame.kind {

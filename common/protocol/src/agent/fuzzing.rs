@@ -42,7 +42,8 @@ fn run(input: &[u8]) -> bool {
     if let Ok(output) = Client::new(Recording(&stream)).exec(Exec::default()) {
         assert!(output.stdout.len() + output.stderr.len() < stream.len());
     }
-    let (mut rest, mut is_understood) = (&stream[..], true);
+    let mut rest = &stream[..];
+    let mut is_understood = true;
     while !rest.is_empty() {
         let Ok(frame) = Frame::read(&mut rest) else { return false };
         let reply = read::<Reply>(&frame);

@@ -129,7 +129,8 @@ mod tests {
 
     #[test]
     fn a_name_cannot_hide_an_id_or_a_route() {
-        let (vm, snapshot) = (VmId::from_random([0xab; 6]), SnapshotId::from_random([1; 6]));
+        let vm = VmId::from_random([0xab; 6]);
+        let snapshot = SnapshotId::from_random([1; 6]);
         assert_eq!("vm-abababababab".parse(), Ok(vm.clone()));
         for text in [vm.as_str(), snapshot.as_str(), "snapshots"] {
             assert!(text.parse::<Name>().is_err(), "{text}");

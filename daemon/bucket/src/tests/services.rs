@@ -93,7 +93,8 @@ async fn leases_work_whether_a_service_wants_quotes_or_refuses_them() {
 
 #[tokio::test]
 async fn each_probe_writes_to_an_object_of_its_own_and_deletes_it() {
-    let (seen, mut answer) = (Arc::new(Mutex::new(Vec::new())), service(quoted));
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let mut answer = service(quoted);
     let log = seen.clone();
     let mock = Mock::start(move |request, body| {
         if request.method == Method::DELETE || !header(request, "if-match").is_empty() {

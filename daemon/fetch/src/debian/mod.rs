@@ -74,14 +74,16 @@ fn cache() -> Result<PathBuf> {
 fn build(mirror: Option<String>, folder: &Path, watcher: Watcher) -> Result<()> {
     let mut command = mmdebstrap(mirror)?;
     let path = folder.join(DISK);
-    let (mut layers, mut hasher) = (Layers::create(&path)?, Hasher::sha256());
+    let mut layers = Layers::create(&path)?;
+    let mut hasher = Hasher::sha256();
     let mut stages = progress::Stages::default();
     watcher(stages.progress());
     let on_line = |line: &str| stages.read(line).into_iter().for_each(watcher);
     program::run(&mut command, b"", DEBIAN_TIMEOUT, on_line, |tar| layers.add(hasher.tap(tar)))?;
 
     let config = ImageConfig { env: [("LANG".into(), "C.UTF-8".into())].into(), ..ImageConfig::default() };
-    let (id, extents) = (hasher.finish(), layers.finish()?);
+    let id = hasher.finish();
+    let extents = layers.finish()?;
     let image = Image { id, digest: None, names: Vec::new(), path: DISK.into(), extents, config };
     fs::write(folder.join(RECORD), serde_json::to_vec(&image)?)?;
     fs::set_permissions(&path, Permissions::from_mode(0o444))?;

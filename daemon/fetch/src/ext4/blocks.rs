@@ -37,7 +37,8 @@ impl Blocks {
 
     /// Stores all that `content` gives, with holes for its blocks of zeros.
     pub fn store(&mut self, mut content: impl Read) -> io::Result<Vec<Extent>> {
-        let (mut extents, mut logical) = (Vec::new(), 0);
+        let mut extents = Vec::new();
+        let mut logical = 0;
         let mut buffer = std::mem::take(&mut self.buffer);
         loop {
             buffer.clear();
@@ -118,7 +119,8 @@ impl Blocks {
     }
 
     pub(super) fn data_ranges(&self) -> io::Result<Vec<Range<u64>>> {
-        let (mut ranges, mut end) = (Vec::new(), 0);
+        let mut ranges = Vec::new();
+        let mut end = 0;
         loop {
             let start = match seek(&self.file, SeekFrom::Data(end)) {
                 Err(Errno::NXIO) => return Ok(ranges),

@@ -61,7 +61,8 @@ pub fn write(blocks: &mut Blocks, table: &[u8], directories: &[u32], journal: &I
     blocks.used.resize(groups as usize * BLOCK, 0);
     blocks.file.set_len(offset(size))?;
 
-    let (mut descriptors, mut free_blocks) = (Vec::new(), 0);
+    let mut descriptors = Vec::new();
+    let mut free_blocks = 0;
     let mut tables = table.chunks(TABLE_BYTES);
     for ((group, place), bitmap) in (0..).zip(places).zip(blocks.used.chunks(BLOCK)) {
         let table = tables.next().unwrap_or_default();

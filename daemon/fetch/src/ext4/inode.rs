@@ -101,7 +101,8 @@ pub fn listing<'a>(entries: impl Iterator<Item = (&'a [u8], u32, u8)>) -> Vec<u8
         bytes.resize(end, 0);
         put_all::<2>(bytes, &[(last + 4, (end - last) as u32)]);
     };
-    let (mut bytes, mut last) = (Vec::new(), 0);
+    let mut bytes = Vec::new();
+    let mut last = 0;
     for (name, inode, kind) in entries {
         let length = (8 + name.len()).next_multiple_of(4);
         if bytes.len() % BLOCK + length > BLOCK {

@@ -113,7 +113,8 @@ pub fn finish(mut blocks: Blocks, mut nodes: Vec<Node>) -> Result<Vec<Range<u64>
     let mut table = vec![0; (FIRST_INODE as usize - 2 + order.len()) * INODE_BYTES];
     let mut directories = Vec::new();
     for id in order {
-        let (node, place) = (&nodes[id], places[id]);
+        let node = &nodes[id];
+        let place = places[id];
         let listing = node.entries().map(|entries| {
             directories.push(place.inode);
             let children = entries
@@ -136,7 +137,8 @@ pub fn finish(mut blocks: Blocks, mut nodes: Vec<Node>) -> Result<Vec<Range<u64>
 fn number(nodes: &[Node]) -> Result<(Vec<NodeId>, Vec<Place>)> {
     let mut places = vec![Place::default(); nodes.len()];
     places[0] = Place { inode: ROOT_INODE, links: 2, parent: ROOT_INODE };
-    let (mut order, mut next) = (vec![0], 0);
+    let mut order = vec![0];
+    let mut next = 0;
     while let Some(&parent) = order.get(next) {
         next += 1;
         for (name, &Link { node, .. }) in nodes[parent].entries().into_iter().flatten() {

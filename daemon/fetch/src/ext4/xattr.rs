@@ -36,10 +36,11 @@ pub fn encode<'a>(attributes: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Res
 
     let mut block = vec![0; BLOCK];
     put_all::<4>(&mut block, &[(0, 0xea02_0000), (4, 1), (8, 1)]);
-    let (mut front, mut back) = (HEADER_BYTES, BLOCK);
+    let mut front = HEADER_BYTES;
+    let mut back = BLOCK;
     for (index, _, name, value) in entries {
-        let (length, padded) =
-            ((ENTRY_BYTES + name.len()).next_multiple_of(4), value.len().next_multiple_of(4));
+        let length = (ENTRY_BYTES + name.len()).next_multiple_of(4);
+        let padded = value.len().next_multiple_of(4);
         // Four zeros end the entries.
         ensure!(front + length + 4 + padded <= back, "its extended attributes take over {BLOCK} bytes");
         back -= padded;

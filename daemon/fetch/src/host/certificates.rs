@@ -23,7 +23,8 @@ const MAX_DEPTH: u32 = 3;
 /// As PEM. Nothing else of those files, such as a key, comes along.
 pub fn extra() -> Result<String> {
     let named = VARIABLES.iter().filter_map(|name| variable(&[name])).map(PathBuf::from);
-    let (mut ours, mut usual) = (BTreeSet::new(), BTreeSet::new());
+    let mut ours = BTreeSet::new();
+    let mut usual = BTreeSet::new();
     ADDED.iter().map(PathBuf::from).chain(named).for_each(|path| gather(&path, MAX_DEPTH, &mut ours));
     gather(Path::new(DISTRIBUTION), MAX_DEPTH, &mut usual);
     let extra: Vec<_> = ours.difference(&usual).map(|body| format!("{BEGIN}\n{body}{END}\n")).collect();

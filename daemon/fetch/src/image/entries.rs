@@ -38,7 +38,8 @@ impl<R: Read> Entries<R> {
     }
 
     pub fn next(&mut self) -> Result<Option<Entry>> {
-        let (mut records, mut extensions) = (BTreeMap::new(), 0);
+        let mut records = BTreeMap::new();
+        let mut extensions = 0;
         loop {
             let Some(header) = self.header()? else { return Ok(None) };
             let kind = header.entry_type();

@@ -51,7 +51,8 @@ fn unpack(input: &[u8], path: &Path) -> Result<Vec<std::ops::Range<u64>>> {
 
 /// Entries with right checksums, which few changes of a header's bytes would leave.
 fn tar(choices: &[u8]) -> Vec<u8> {
-    let (mut input, mut tar) = (Input::new(choices), Vec::new());
+    let mut input = Input::new(choices);
+    let mut tar = Vec::new();
     while !input.is_empty() {
         let kind = input.pick(&[Directory, Regular, Symlink, Directory, Regular, Link, Char, Block, Fifo]);
         let mut header = Header::new_gnu();

@@ -157,7 +157,9 @@ impl Layers {
     /// `is_written`, makes those that are missing, and counts them all as part of this layer.
     fn walk(&mut self, path: &[&[u8]], is_written: bool) -> Result<Option<NodeId>> {
         let mut ahead: Vec<Vec<u8>> = path.iter().rev().map(|name| name.to_vec()).collect();
-        let (mut here, mut above, mut symlinks) = (ROOT, Vec::new(), 0);
+        let mut here = ROOT;
+        let mut above = Vec::new();
+        let mut symlinks = 0;
         while let Some(name) = ahead.pop() {
             let node = match (&name[..], self.child(here, &name)) {
                 (b"" | b".", _) => continue,
@@ -196,7 +198,8 @@ impl Layers {
     /// Removes what lower layers put at one name of a directory, or at all. A whiteout may come
     /// after the entries of its own layer, and those stay.
     fn hide(&mut self, directory: NodeId, name: Option<&[u8]>) {
-        let (layer, mut ahead) = (self.layer, vec![(directory, name)]);
+        let layer = self.layer;
+        let mut ahead = vec![(directory, name)];
         while let Some((node, name)) = ahead.pop() {
             let Kind::Directory(entries) = &mut self.nodes[node].kind else { continue };
             let Some(name) = name else {

@@ -86,7 +86,8 @@ fn unpack(
     ensure!(total <= MAX_IMAGE_SIZE.0, too_large(MAX_IMAGE_SIZE));
 
     let path = directory.join("disk.img");
-    let (mut layers, mut done) = (Layers::create(&path)?, 0);
+    let mut layers = Layers::create(&path)?;
+    let mut done = 0;
     for (number, (blob, diff_id)) in (1..).zip(blobs.iter().zip(&diff_ids)) {
         let message = format!("unpacking layer {number} of {count}");
         let reader =

@@ -92,7 +92,8 @@ fn credentials_reach_the_server_and_nothing_else() {
             Err(_) => reply(404, "", b""),
         }
     });
-    let (url, with_login) = (format!("http://{address}/"), format!("http://ann:hunter2%20'$x@{address}/"));
+    let url = format!("http://{address}/");
+    let with_login = format!("http://ann:hunter2%20'$x@{address}/");
     let login = |password: &str| Some(Credentials { username: "ann".into(), password: password.into() });
     host.refuses(resolve(&url, None, None), Code::FetchFailed, "needs credentials");
     host.refuses(resolve(&url, None, login("a\nhost=b")), Code::BadRequest, "control character");

@@ -58,7 +58,8 @@ fn a_registry_is_reached_through_the_hosts_proxy() {
     let answer = registry(&mut blobs);
     let mut host = Host::new();
     host.env.push(("HTTP_PROXY", format!("http://{}", serve(move |request| answer(&blobs, request)))));
-    let (reference, insecure) = ("registry.invalid/app".into(), vec!["registry.invalid".into()]);
+    let reference = "registry.invalid/app".into();
+    let insecure = vec!["registry.invalid".into()];
     assert_eq!(
         host.image(Job::Pull { reference, credentials: None, insecure, known: None }).read("zstd"),
         "zstd"

@@ -9,8 +9,8 @@ use super::*;
 
 #[test]
 fn their_names_give_the_same_plan_as_ours() {
-    let (files, repos) =
-        (json!({"/a": {"content": "b"}}), json!([{"repo": "c/d", "path": "/d", "rev": null}]));
+    let files = json!({"/a": {"content": "b"}});
+    let repos = json!([{"repo": "c/d", "path": "/d", "rev": null}]);
     let services = json!([{"name": "e", "mode": "service", "exec": ["f"], "after": null}]);
     let ours = plan(json!({
         "cpus": 2, "memory": "512M", "disk": "16G", "publish": [{"port": 3000}],

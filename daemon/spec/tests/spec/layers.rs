@@ -117,7 +117,8 @@ fn only_a_request_that_builds_nothing_gets_the_callers_default_image() {
 fn a_file_has_its_bytes_mode_and_owner() {
     let file = json!({"content": "AP8K\n/w", "encoding": "base64", "mode": "0640", "owner": "a:b"});
     let plan = plan(json!({"files": {"/a b/-%$'": file}}));
-    let (path, bytes) = ("/a b/-%$'".into(), vec![0, 255, 10, 255]);
+    let path = "/a b/-%$'".into();
+    let bytes = vec![0, 255, 10, 255];
     assert_eq!(
         plan.layers[0].steps,
         [Step::Write { path, bytes, mode: Some(0o640), owner: Some("a:b".into()) }]

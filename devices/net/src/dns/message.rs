@@ -43,7 +43,8 @@ impl Question {
         (message.len() <= MAX_QUERY_BYTES && message.get(2)? & 0xf8 == 0 && u16_at(message, 4)? == 1)
             .then_some(())?;
         let (name, at) = read_name(message, HEADER_BYTES)?;
-        let (kind, _class) = (u16_at(message, at)?, u16_at(message, at + 2)?);
+        let kind = u16_at(message, at)?;
+        let _class = u16_at(message, at + 2)?;
         Some(Self { message: message.to_vec(), name, kind, end: at + 4 })
     }
 
@@ -101,7 +102,9 @@ impl Question {
 /// A name in lower case, and where the next field starts. Odd bytes are escaped, so that a dot
 /// inside a label cannot pass for the end of one.
 fn read_name(message: &[u8], mut at: usize) -> Option<(String, usize)> {
-    let (mut name, mut end, mut wire_bytes) = (String::new(), None, 0);
+    let mut name = String::new();
+    let mut end = None;
+    let mut wire_bytes = 0;
     // A pointer counts too, which ends a loop of them.
     while wire_bytes < 2 * MAX_NAME_BYTES {
         match usize::from(*message.get(at)?) {

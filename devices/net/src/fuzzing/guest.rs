@@ -48,7 +48,8 @@ fn new_nat(servers: &Servers) -> Nat {
 }
 
 fn query(input: &mut Input) -> Vec<u8> {
-    let (name, kind) = (input.pick(&NAMES), input.pick(&[A, A, AAAA, 16]));
+    let name = input.pick(&NAMES);
+    let kind = input.pick(&[A, A, AAAA, 16]);
     let mut query = [&[0, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0], name, &kind.to_be_bytes(), &[0, 1]].concat();
     if input.rarely() {
         query.extend(input.bytes());
@@ -114,7 +115,8 @@ impl Guest {
             window: input.usually(u16::MAX.into()) as u16,
             ..Tcp::default()
         };
-        let (length, query) = (data_length(input), with_length(&query(input)));
+        let length = data_length(input);
+        let query = with_length(&query(input));
         let count = if input.rarely() { input.below(128) } else { 1 };
         // The last is the only one to take choices, so that a burst uses up no input.
         for left in (0..count).rev() {
@@ -148,7 +150,8 @@ impl Guest {
                 self.send(address, input.byte(), input.bytes(), input);
             }
             _ => {
-                let (link, start) = ([0; LINK_BYTES - 2], [8, 6, 0, 1, 8, 0, 6, 4, 0, 1]);
+                let link = [0; LINK_BYTES - 2];
+                let start = [8, 6, 0, 1, 8, 0, 6, 4, 0, 1];
                 self.send_frame([&link[..], &start, &[0; 16], &address.octets()].concat(), input);
             }
         }
@@ -209,7 +212,8 @@ impl Guest {
         if wire::u16_at(frame, LINK_BYTES - 2) == Some(wire::ETHER_ARP) {
             return assert_eq!(frame.len(), LINK_BYTES + 28);
         }
-        let (ip, payload) = (Ip::parse(&frame[LINK_BYTES..]).unwrap(), &frame[LINK_BYTES + IP_BYTES..]);
+        let ip = Ip::parse(&frame[LINK_BYTES..]).unwrap();
+        let payload = &frame[LINK_BYTES + IP_BYTES..];
         assert_eq!((ip.destination, ip.payload_bytes), (GUEST_ADDRESS, payload.len()));
         if !(ip.protocol == TCP && self.offloads.checksum) {
             let pseudo = wire::pseudo_header(ip.source, ip.protocol, payload.len());

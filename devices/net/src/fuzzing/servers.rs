@@ -72,7 +72,8 @@ impl Servers {
 
     /// Names are allowed only on a port that is denied: they resolve, and no answer opens an address.
     pub fn config(&self, is_open: bool) -> Config {
-        let (service, host) = (format!("127.0.0.1:{}", self.port()), format!("{HOST_NAME}:1"));
+        let service = format!("127.0.0.1:{}", self.port());
+        let host = format!("{HOST_NAME}:1");
         let allow: Vec<_> = ["*.test:1", &host].into_iter().chain(is_open.then_some(&*service)).collect();
         Config {
             servers: vec![RESOLVER.tcp.local_addr().unwrap(); 2],
@@ -124,7 +125,8 @@ impl Servers {
 
 /// Addresses and aliases, for the name that was asked or another.
 fn answer(query: &[u8], input: &mut Input) -> Vec<u8> {
-    let (mut reply, count) = (query.to_vec(), input.below(4));
+    let mut reply = query.to_vec();
+    let count = input.below(4);
     (reply[2], reply[3], reply[7]) = (0x81, input.usually(0) as u8, count as u8);
     for _ in 0..count {
         let owner = if input.flag() { input.pick(&NAMES) } else { &[0xc0, 12] };

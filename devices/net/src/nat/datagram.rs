@@ -47,7 +47,8 @@ impl Datagrams {
     }
 
     pub fn receive(&mut self, now: Instant) -> Option<Packet> {
-        let (mut data, (protocol, ends)) = (Vec::with_capacity(MAX_PACKET_BYTES), self.key);
+        let mut data = Vec::with_capacity(MAX_PACKET_BYTES);
+        let (protocol, ends) = self.key;
         if let Err(error) = recv(&self.socket, spare_capacity(&mut data), RecvFlags::empty()) {
             self.readable = error != Errno::AGAIN;
             return self.report(error);

@@ -64,7 +64,8 @@ pub struct Nat {
 impl Nat {
     /// `report` must not block.
     pub fn new(config: Config, report: Box<dyn FnMut(Refusal) + Send>) -> io::Result<Self> {
-        let (Config { egress, host, servers, hosts }, now) = (config, Instant::now());
+        let Config { egress, host, servers, hosts } = config;
+        let now = Instant::now();
         Ok(Self {
             policy: Policy { egress, host, answers: Answers::default() },
             servers,

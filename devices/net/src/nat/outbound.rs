@@ -62,7 +62,8 @@ impl Nat {
         let header = array::<8>(&payload, 0)?;
         match ip.protocol {
             UDP => {
-                let (ends, payload) = (wire::ends(ip, &header)?, payload.get(..u16_at(&header, 4)?.into())?);
+                let ends = wire::ends(ip, &header)?;
+                let payload = payload.get(..u16_at(&header, 4)?.into())?;
                 let data = payload.get(header.len()..)?;
                 if ends.remote != DNS_SERVER {
                     self.take_datagram((UDP, ends), header, payload);
@@ -107,7 +108,8 @@ impl Nat {
     }
 
     fn open_connection(&mut self, ends: Ends, syn: &Tcp) -> Option<()> {
-        let (id, key) = (self.flows.new_id(), (TCP, ends));
+        let id = self.flows.new_id();
+        let key = (TCP, ends);
         let peer = if ends.remote == DNS_SERVER {
             self.check_room().map_err(|reason| self.refuse(key, reason)).ok()?;
             Peer::Dns(Default::default())

@@ -29,7 +29,8 @@ impl Nat {
         if matches!(asker, Asker::Tcp(_)) && !self.may_hold_more() {
             return Ok(Some(question.reply(Code::ServerFailure, None)));
         }
-        let (id, mut query) = (self.flows.new_id(), Query::new(question, asker, &self.servers, self.now));
+        let id = self.flows.new_id();
+        let mut query = Query::new(question, asker, &self.servers, self.now);
         if let Some(reply) = query.advance(id, &self.poller, self.now) {
             return Ok(Some(self.take_in(&query.question, reply)));
         }

@@ -129,7 +129,8 @@ fn set_peek_offset(socket: &OwnedFd, offset: usize) -> Result<()> {
         return Err(Errno::OPNOTSUPP);
     }
     let offset = libc::c_int::try_from(offset).map_err(|_| Errno::RANGE)?;
-    let (value, size) = ((&raw const offset).cast(), size_of_val(&offset) as libc::socklen_t);
+    let value = (&raw const offset).cast();
+    let size = size_of_val(&offset) as libc::socklen_t;
     // SAFETY: the option reads one `int`.
     match unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEEK_OFF, value, size) } {
         0 => Ok(()),

@@ -70,7 +70,8 @@ fn a_guest_that_has_finished_sending_waits_until_its_peer_has_too() {
 
 #[test]
 fn a_datagram_counts_until_one_comes_back() {
-    let (mut guest, peer) = (Guest::on_loopback(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let mut guest = Guest::on_loopback();
+    let peer = UdpSocket::bind("127.0.0.1:0").unwrap();
     guest.send(HOST_ADDRESS, UDP, &udp(peer.local_addr().unwrap().port(), b"question"));
     assert_eq!(guest.counter("awaiting"), 1);
     peer.send_to(b"answer", peer.recv_from(&mut [0; 8]).unwrap().1).unwrap();

@@ -33,7 +33,8 @@ fn arp_is_answered_for_the_gateway_and_the_host_alone() {
 
 #[test]
 fn only_its_peer_can_answer_a_datagram_and_the_flow_ends_when_idle() {
-    let (mut guest, (server, port)) = (Guest::on_loopback(), bind());
+    let mut guest = Guest::on_loopback();
+    let (server, port) = bind();
     guest.send(HOST_ADDRESS, UDP, &udp(port, b"odd"));
     let mut heard = [0; 9];
     let (length, nat) = server.recv_from(&mut heard).unwrap();
@@ -48,7 +49,8 @@ fn only_its_peer_can_answer_a_datagram_and_the_flow_ends_when_idle() {
 
 #[test]
 fn a_datagram_in_fragments_arrives_whole() {
-    let (mut guest, (server, port)) = (Guest::on_loopback(), bind());
+    let mut guest = Guest::on_loopback();
+    let (server, port) = bind();
     let data: Vec<u8> = (0..65_507).map(|at| (at % 251) as u8).collect();
     let datagram = udp(port, &data);
     for (index, piece) in datagram.chunks(1480).enumerate() {

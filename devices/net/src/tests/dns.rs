@@ -29,8 +29,9 @@ fn every_type_of_record_gets_the_resolvers_own_answer() {
 #[test]
 fn a_reply_too_large_for_udp_is_marked_and_comes_whole_over_tcp() {
     isolated(|_| {
-        let (mut guest, large, small) =
-            (asking(&[(RESOLVER, 53)]), query("large.test", TXT), query("a.test", 1));
+        let mut guest = asking(&[(RESOLVER, 53)]);
+        let large = query("large.test", TXT);
+        let small = query("a.test", 1);
         assert_eq!(guest.ask(&large)[2] & 2, 2);
         let mut stream = guest.connect(GATEWAY_ADDRESS, 53).unwrap();
         let both = [with_length(&large), with_length(&small)].concat();
@@ -45,7 +46,8 @@ fn a_reply_too_large_for_udp_is_marked_and_comes_whole_over_tcp() {
 #[test]
 fn a_resolver_that_is_down_or_silent_gives_way_to_the_next() {
     isolated(|_| {
-        let (down, silent) = ((Ipv4Addr::LOCALHOST, 1), (Ipv4Addr::LOCALHOST, 2));
+        let down = (Ipv4Addr::LOCALHOST, 1);
+        let silent = (Ipv4Addr::LOCALHOST, 2);
         let _silent = UdpSocket::bind(silent).unwrap();
         assert_eq!(asking(&[down, silent, (RESOLVER, 53)]).resolve("a.test"), Some(PUBLIC[0]));
         assert!(Code::ServerFailure.is_in(&asking(&[down]).ask(&query("a.test", 1))));

@@ -31,8 +31,8 @@ fn spoiled(messages: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
 
 #[test]
 fn frames_that_are_cut_forged_or_spoiled_are_malformed() {
-    let (mut guest, good) =
-        (Guest::new(config(Base::None, &[], &[])), frame(HOST_ADDRESS, UDP, &udp(9, b"data")));
+    let mut guest = Guest::new(config(Base::None, &[], &[]));
+    let good = frame(HOST_ADDRESS, UDP, &udp(9, b"data"));
     let forged =
         [&good[..LINK_BYTES], &wire::ip_header(HOST_ADDRESS, HOST_ADDRESS, UDP, 0, 12), &good[46..]].concat();
     let spoiled = [&good[..34], &[1], &good[35..]].concat();
@@ -73,8 +73,8 @@ fn no_frame_stops_the_nat() {
 #[test]
 fn no_segment_keeps_a_connection_from_being_freed() {
     isolated(|world| {
-        let (listener, near) =
-            (world.listen(80), || prop_oneof![4 => Just(0), 4 => -9..9i32, 1 => any::<i32>()]);
+        let listener = world.listen(80);
+        let near = || prop_oneof![4 => Just(0), 4 => -9..9i32, 1 => any::<i32>()];
         let flags = prop_oneof![20 => Just(0), 2 => Just(wire::FIN), 1 => any::<u8>()];
         let step = (near(), near(), flags, prop_oneof![0..3u16, any::<u16>()], 0..9usize, 0..20u64);
         for_seeded_cases(128, (prop::collection::vec(step, 40), any::<bool>()), |(steps, to_dns)| {

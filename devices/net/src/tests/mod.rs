@@ -76,7 +76,8 @@ impl Guest {
         let mut frame = vec![0; 66_000];
         let (head, rest) = frame.split_at_mut(70);
         let length = self.nat.receive(&mut [IoSliceMut::new(head), IoSliceMut::new(rest)])?;
-        let (ip, payload) = (Ip::parse(&frame[LINK_BYTES..]).unwrap(), &frame[LINK_BYTES + 20..length]);
+        let ip = Ip::parse(&frame[LINK_BYTES..]).unwrap();
+        let payload = &frame[LINK_BYTES + 20..length];
         let pseudo = wire::pseudo_header(ip.source, ip.protocol, payload.len());
         assert_eq!(wire::sum(&[if ip.protocol == wire::ICMP { &[] } else { &pseudo }, payload]), 0xffff);
         assert_eq!(ip.payload_bytes, payload.len());
@@ -118,7 +119,8 @@ impl Guest {
         self.send(address, TCP, &syn.to_bytes(ends.port, port));
         let (reply, _) = self.next_segment();
         assert_eq!(reply.acknowledged, syn.sequence + 1);
-        let (sequence, acknowledged) = (reply.acknowledged, reply.sequence.wrapping_add(1));
+        let sequence = reply.acknowledged;
+        let acknowledged = reply.sequence.wrapping_add(1);
         let mut stream =
             (!reply.has(RST)).then_some(Stream { ends, sequence, acknowledged, window: u16::MAX })?;
         self.write(&mut stream, 0, &[]);

@@ -35,7 +35,8 @@ impl Guest {
 #[track_caller]
 fn check(policy: Config, through: &[&str], stopped: &[&str]) {
     for server in through.iter().chain(stopped) {
-        let (mut guest, is_open) = (Guest::new(policy.clone()), through.contains(server));
+        let mut guest = Guest::new(policy.clone());
+        let is_open = through.contains(server);
         assert_eq!(
             (guest.reaches(server), guest.counter("refused")),
             (is_open, (!is_open).into()),
@@ -176,7 +177,8 @@ fn a_child_may_use_what_its_parent_resolved() {
 #[test]
 fn a_new_policy_resets_both_ends_of_just_the_flows_that_it_forbids() {
     isolated(|world| {
-        let (mut guest, listener) = (Guest::new(policy(Base::Internet, &[], &[])), world.listen(80));
+        let mut guest = Guest::new(policy(Base::Internet, &[], &[]));
+        let listener = world.listen(80);
         assert!(guest.reaches("a.test:80") && guest.reaches("other.test:80"));
         guest.nat.configure(policy(Base::Internet, &[], &["a.test"]));
         let (ip, segment) = guest.next();

@@ -18,7 +18,8 @@ fn listen() -> (TcpListener, u16) {
 
 fn join(guest: &mut Guest) -> (Stream, TcpStream) {
     let (listener, port) = listen();
-    let (stream, peer) = (guest.connect(HOST_ADDRESS, port).unwrap(), listener.accept().unwrap().0);
+    let stream = guest.connect(HOST_ADDRESS, port).unwrap();
+    let peer = listener.accept().unwrap().0;
     peer.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
     (stream, peer)
 }
@@ -40,7 +41,8 @@ fn read_all(mut peer: &TcpStream) -> Result<Vec<u8>, ErrorKind> {
 
 /// Sends as a guest does, until the window closes. Returns how much was acknowledged.
 fn write_until_held(guest: &mut Guest, stream: &mut Stream, data: &[u8]) -> usize {
-    let (mut done, mut window) = (0, 60_000);
+    let mut done = 0;
+    let mut window = 60_000;
     while let count @ 1.. = window.min(60_000).min(data.len() - done) {
         let before = stream.sequence;
         guest.write(stream, 0, &data[done..done + count]);
@@ -56,7 +58,8 @@ fn write_until_held(guest: &mut Guest, stream: &mut Stream, data: &[u8]) -> usiz
 
 #[test]
 fn a_closed_port_refuses_the_syn() {
-    let (mut guest, (listener, port)) = (Guest::on_loopback(), listen());
+    let mut guest = Guest::on_loopback();
+    let (listener, port) = listen();
     // It keeps the port, and no longer listens.
     rustix::net::shutdown(&listener, rustix::net::Shutdown::Read).unwrap();
     assert!(guest.connect(HOST_ADDRESS, port).is_none());
@@ -65,7 +68,8 @@ fn a_closed_port_refuses_the_syn() {
 
 #[test]
 fn a_guest_that_closes_its_half_first_still_gets_everything() {
-    let ((mut guest, mut stream, mut peer), data) = (joined(), pattern(3 << 20));
+    let (mut guest, mut stream, mut peer) = joined();
+    let data = pattern(3 << 20);
     guest.write(&mut stream, FIN, b"request");
     assert_eq!(read_all(&peer).unwrap(), b"request");
     let sent = data.clone();
@@ -134,7 +138,8 @@ fn a_reset_passes_each_way_and_after_the_data_before_it() {
 
 #[test]
 fn a_guest_that_does_not_read_holds_its_peer_back() {
-    let ((mut guest, mut stream, mut peer), data) = (joined(), pattern(64 << 20));
+    let (mut guest, mut stream, mut peer) = joined();
+    let data = pattern(64 << 20);
     stream.window = 0;
     guest.write(&mut stream, 0, &[]);
     peer.set_nonblocking(true).unwrap();
@@ -152,7 +157,8 @@ fn a_guest_that_does_not_read_holds_its_peer_back() {
 
 #[test]
 fn a_peer_that_does_not_read_holds_the_guest_back_and_loses_nothing_when_the_guest_is_gone() {
-    let ((mut guest, mut stream, peer), data) = (joined(), pattern(64 << 20));
+    let (mut guest, mut stream, peer) = joined();
+    let data = pattern(64 << 20);
     let sent = write_until_held(&mut guest, &mut stream, &data);
     assert!(sent < data.len() && guest.counter("backlogBytes") <= 2 << 20);
     guest.write(&mut stream, FIN, &[]);
@@ -177,7 +183,8 @@ fn a_reset_reaches_a_guest_that_waits_to_write_and_does_not_read() {
 
 #[test]
 fn many_peers_that_do_not_read_take_bounded_memory_and_stop_no_other_flow() {
-    let (mut guest, data) = (Guest::on_loopback(), pattern(64 << 20));
+    let mut guest = Guest::on_loopback();
+    let data = pattern(64 << 20);
     let stall = |_| {
         let (mut stream, peer) = join(&mut guest);
         write_until_held(&mut guest, &mut stream, &data);
@@ -239,7 +246,8 @@ fn a_child_is_reset_unasked_and_again_when_it_challenges_while_its_parent_goes_o
 fn flows_work_up_to_the_limit_and_one_more_is_refused() {
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
-    let (mut guest, (listener, port)) = (Guest::on_loopback(), listen());
+    let mut guest = Guest::on_loopback();
+    let (listener, port) = listen();
     let open = |_| (guest.connect(HOST_ADDRESS, port).unwrap(), listener.accept().unwrap().0);
     let mut all: Vec<_> = (0..MAX_FLOWS).map(open).collect();
     assert!(guest.connect(HOST_ADDRESS, port).is_none());

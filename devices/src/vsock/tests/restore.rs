@@ -80,7 +80,8 @@ fn host_ports_wrap_around_and_a_saved_one_out_of_range_is_refused() {
     let mut guest = guest();
     let (_first, first_port) = guest.connect();
     guest.mmio.with(|vsock| vsock.next_port = u32::MAX - 1);
-    let (last, wrapped) = (guest.connect(), guest.connect());
+    let last = guest.connect();
+    let wrapped = guest.connect();
     assert_eq!([first_port, last.1, wrapped.1], [1024, u32::MAX - 1, 1025]);
 
     let mut state = guest.mmio.save();

@@ -13,7 +13,9 @@ fn shutdown(port: u32, flags: u32) -> Header {
 
 /// Sends all that the device gives credit for, to a client that does not read.
 fn flood(guest: &mut Guest, port: u32) -> Vec<u8> {
-    let (source, mut sent, mut limit) = (text(1 << 20), 0, MAX_VSOCK_BACKLOG_BYTES as usize);
+    let source = text(1 << 20);
+    let mut sent = 0;
+    let mut limit = MAX_VSOCK_BACKLOG_BYTES as usize;
     while sent < limit {
         let end = limit.min(sent + (64 << 10));
         guest.send(packet(port, op::RW), &source[sent..end]);
@@ -115,7 +117,8 @@ fn a_stream_arrives_whole_through_uneven_and_unusable_buffers() {
     }
     client.write_all(&text(9000)).unwrap();
     guest.run();
-    let (mut lengths, mut arrived) = (Vec::new(), Vec::new());
+    let mut lengths = Vec::new();
+    let mut arrived = Vec::new();
     while let Some((address, length)) = guest.take_used(RX) {
         if length > 0 {
             let bytes = guest.peek(address, length as usize);
@@ -234,7 +237,8 @@ fn each_side_learns_that_the_other_stopped_reading() {
 #[test]
 fn a_busy_connection_does_not_hold_up_another() {
     let mut guest = guest();
-    let ((mut busy, _), (mut quiet, port)) = (guest.connect(), guest.connect());
+    let (mut busy, _) = guest.connect();
+    let (mut quiet, port) = guest.connect();
     busy.write_all(&text(150_000)).unwrap();
     quiet.write_all(b"x").unwrap();
     assert!(guest.receive()[..2].iter().any(|packet| packet.0.src_port == port));

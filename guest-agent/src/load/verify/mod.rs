@@ -39,11 +39,13 @@ pub struct Verifier {
 impl Verifier {
     pub fn start() -> io::Result<Self> {
         let mut verifier = Self::default();
-        let (allowed, clocks) = (sched_getaffinity(None)?, Arc::new(clock::Clocks::default()));
+        let allowed = sched_getaffinity(None)?;
+        let clocks = Arc::new(clock::Clocks::default());
         for cpu in (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)) {
             let mut registers = registers::Registers::new(cpu as u64);
             verifier.spawn(Some(cpu), move |_| registers.pass())?;
-            let (mut memory, clocks) = (memory::Memory::new(cpu as u64), clocks.clone());
+            let mut memory = memory::Memory::new(cpu as u64);
+            let clocks = clocks.clone();
             verifier.spawn(Some(cpu), move |calls| memory.pass(calls, || clocks.check()))?;
         }
         let mut disk = disk::Disk::new()?;
@@ -72,7 +74,8 @@ impl Verifier {
         cpu: Option<usize>,
         mut pass: impl FnMut(u64) -> io::Result<()> + Send + 'static,
     ) -> io::Result<()> {
-        let (shared, progress) = (self.shared.clone(), Arc::new(AtomicU64::new(0)));
+        let shared = self.shared.clone();
+        let progress = Arc::new(AtomicU64::new(0));
         self.progress.push(progress.clone());
         let mut work = move |shared: &Shared| -> io::Result<()> {
             rustix::process::nice(NICENESS)?;

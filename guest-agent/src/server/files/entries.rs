@@ -56,7 +56,8 @@ pub fn describe(top: &Path, depth: u32) -> io::Result<Reply> {
     if depth == 0 {
         return Ok(Reply::Entries { entries: vec![entry(top)?] });
     }
-    let (mut pending, mut entries) = (last_first(top, depth)?, Vec::new());
+    let mut pending = last_first(top, depth)?;
+    let mut entries = Vec::new();
     while let Some((path, depth)) = pending.pop() {
         let Ok(entry) = entry(&path) else { continue };
         if depth > 1 && entry.status.is_directory && !entry.status.is_symlink {

@@ -89,7 +89,8 @@ impl Watch<'_> {
         top: PathBuf,
         found: impl Fn(&Path) -> io::Result<()>,
     ) -> io::Result<Vec<PathBuf>> {
-        let (mut pending, mut missed) = (Vec::from_iter(self.recursive.then_some(top)), Vec::new());
+        let mut pending = Vec::from_iter(self.recursive.then_some(top));
+        let mut missed = Vec::new();
         while let Some(directory) = pending.pop() {
             for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
                 let path = entry.path();

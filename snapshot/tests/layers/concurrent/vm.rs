@@ -122,7 +122,8 @@ impl Vm {
 
     /// Gives up a seal before or after its pause, as the VMM does when the host's disk is full.
     pub fn abandon_seal(&mut self) {
-        let (reaches_pause, place) = (self.random.one_in(2), [Place::Ram, Place::File][self.random.index(2)]);
+        let reaches_pause = self.random.one_in(2);
+        let place = [Place::Ram, Place::File][self.random.index(2)];
         let (_, destination) = self.layers.next(self.folder_for(place));
         self.guest.wait_for_work();
         let sealing = self.memory.begin_seal(destination, &self.guest).unwrap();

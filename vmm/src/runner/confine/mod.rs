@@ -63,7 +63,8 @@ impl Spawner {
     }
 
     fn start(&self, role: Role, name: &str) -> Result<(Role, Sender<Work>, JoinHandle<()>)> {
-        let (unconfined, (sender, work)) = (self.unconfined.clone(), channel::<Work>());
+        let unconfined = self.unconfined.clone();
+        let (sender, work) = channel::<Work>();
         let run = move || {
             Filter::of(role).and_then(|filter| filter.apply()).unwrap_or_else(|error| die(error));
             drop(unconfined);
