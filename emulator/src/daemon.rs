@@ -95,7 +95,7 @@ impl Daemon<'_> {
     pub fn run(self) -> Result<u8> {
         let action = "start an emulated host";
         let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).cannot(action)?;
-        // A disk makes the directory an emulated one, so first see that nothing is lacking.
+        // Creating the disk marks the directory as an emulated one, so first check that no part is missing.
         let kernel = parts::kernel().cannot(action)?;
         let vmm = parts::vmm().cannot(action)?;
         crate::find_qemu()?;

@@ -52,7 +52,7 @@ impl Disk {
     }
 }
 
-/// Only a whole file system ever has the name.
+/// Creates the disk's file. It gets its name only once it holds a complete file system.
 fn create(path: &Path) -> Result<()> {
     let action = format!("create {}", path.display());
     let partial = path.with_extension("partial");

@@ -24,7 +24,8 @@ const DEVICE: &str = "/dev/kvm";
 /// What Linux prints when the probe's init has run: see [`exiting_program`].
 const MARKER: &str = "Attempted to kill init! exitcode=0x00002a00";
 const MAX_CONSOLE_BYTES: usize = 1 << 16;
-/// A guest needs well under a second, but a CPU that can run one gets the benefit of the doubt.
+/// How long the probe's guest may take. It needs well under a second, but a CPU with virtualization
+/// extensions is given much longer.
 const PATIENCE_WITH_HARDWARE: Duration = Duration::from_secs(30);
 const PATIENCE_WITHOUT: Duration = Duration::from_secs(4);
 
@@ -151,7 +152,7 @@ fn exiting_program() -> Vec<u8> {
     elf
 }
 
-/// A verdict on disk, which holds for one user until the next boot.
+/// The probe's result, cached on disk for one user until the next boot.
 struct Memo {
     path: PathBuf,
     key: String,

@@ -34,7 +34,7 @@ pub struct Qemu<'a> {
     pub link: &'a UnixStream,
     pub monitor: &'a UnixStream,
     pub memory: Size,
-    /// Those that run guests.
+    /// How many of the emulated host's CPUs run guests.
     pub cpus: usize,
     pub tsc_khz: u64,
     pub disks: &'a [Disk],
@@ -117,7 +117,7 @@ fn drive(index: usize, disk: &Disk) -> String {
         let operations = limit.operations_per_second;
         format!(",throttling.bps-total={bytes},throttling.iops-total={operations}")
     });
-    // On a full real disk, QEMU stands still only where the supervisor will have it go on.
+    // Let QEMU pause on a full real disk only where the supervisor will resume it.
     let on_error = if disk.durable { "enospc" } else { "report" };
     let fixed = format!("if=none,format=raw,file.locking=off,discard=unmap,werror={on_error}");
     format!("id=disk{index},file={},cache={cache},{fixed}{throttle}", path_of(&disk.file))
@@ -128,7 +128,7 @@ fn share(tag: &str, directory: &OsStr, read_only: &str) -> OsString {
     let mut option = format!("{options},path=").into_bytes();
     for &byte in directory.as_bytes() {
         option.push(byte);
-        // A lone comma would end the value.
+        // QEMU takes a single comma for the end of the value, so it is doubled.
         if byte == b',' {
             option.push(byte);
         }

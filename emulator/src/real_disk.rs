@@ -23,7 +23,7 @@ use crate::link::{Frame, Link, Message};
 const LOOK: Duration = Duration::from_millis(500);
 const STEP: u64 = 4 * MIB;
 
-/// The file that is set aside.
+/// A file that holds space on the real disk, to be released when that fills up.
 pub struct Reserve(File);
 
 impl Reserve {
@@ -41,7 +41,7 @@ impl Reserve {
     pub fn watch(self, link: Arc<Link>, monitor: UnixStream) -> io::Result<()> {
         let for_link = Arc::new(self);
         let for_monitor = for_link.clone();
-        // Two threads, since the link takes nothing while QEMU stands still.
+        // Two threads, since writes to the link block while QEMU is paused.
         thread::Builder::new().spawn(move || for_link.keep_telling(&link))?;
         thread::Builder::new().spawn(move || for_monitor.keep_continuing(&monitor)).map(drop)
     }
@@ -73,7 +73,7 @@ impl Reserve {
         Ok(())
     }
 
-    /// False if nothing was left.
+    /// Releases one step of the reserve. Returns false if none was left.
     fn give_up_a_step(&self) -> io::Result<bool> {
         let length = self.0.metadata()?.len();
         Ok(length > 0 && self.0.set_len(length.saturating_sub(STEP)).is_ok())

@@ -13,7 +13,7 @@ use crate::{RUN_DIRECTORY, cannot, invalid};
 pub fn spend(caller: &Caller, amount: &str, note: &[&str]) -> io::Result<()> {
     let note = (!note.is_empty()).then(|| note.join(" "));
     match caller.call(&Call::Spend { amount: amount.parse().map_err(invalid)?, note }, None)? {
-        // The guest that this one is a copy of has reported it.
+        // `Copied` means that this guest is a copy, and its original has reported the cost.
         Answer::Done | Answer::Copied { .. } => Ok(()),
         other => Err(out_of_turn(&other)),
     }

@@ -18,7 +18,7 @@ pub(crate) const SOCKET_FILE: &str = "calls.sock";
 const PATIENCE: Duration = Duration::from_secs(CALL_PATIENCE_SECONDS);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The agent's directory.
+/// Makes calls through the agent's socket, which is in this directory.
 pub struct Caller(PathBuf);
 
 impl Caller {
@@ -32,13 +32,13 @@ impl Caller {
         let start = Instant::now();
         let mut stream = loop {
             match unix::connect(&self.0.join(SOCKET_FILE)) {
-                // It may be starting.
+                // The agent may still be starting.
                 Err(_) if start.elapsed() < PATIENCE => thread::sleep(RETRY_INTERVAL),
                 stream => break stream.map_err(cannot("reach the agent"))?,
             }
         };
         stream.set_read_timeout(limit)?;
-        // An agent that is full answers before it reads.
+        // An agent with too many clients answers without reading the call, so this write may fail.
         let _ = stream.write_all(&frame::message(call)?);
         match Frame::read(&mut stream).and_then(|frame| frame.message()) {
             Ok(Answer::Failed(failure)) => Err(io::Error::other(failure)),
@@ -48,7 +48,8 @@ impl Caller {
         }
     }
 
-    /// The snapshot's id. In a guest that came from that snapshot, or was copied meanwhile, how it came to be.
+    /// Returns the snapshot's id. In a guest that was restored from that snapshot, or copied during the call,
+    /// returns its origin instead.
     pub fn checkpoint(&self, label: Option<&str>) -> io::Result<String> {
         match self.call(&Call::Checkpoint { label: label.map(str::to_owned) }, None)? {
             Answer::Checkpointed { id } => Ok(id),
@@ -73,7 +74,8 @@ impl Caller {
         let until = end.map(|end| end.as_millis().try_into().unwrap_or(u64::MAX));
         let call = Call::Wait(Wait { name: name.into(), until });
         loop {
-            // The daemon keeps the time, as this clock stops while the VM sleeps. The limit is for when none runs.
+            // The daemon enforces the timeout, as the guest's clock stops while the VM is suspended. The
+            // local limit is for when no daemon runs.
             match self.call(&call, end.map(|end| end.saturating_sub(now()).saturating_add(PATIENCE))) {
                 Ok(Answer::Signal { data }) => return Ok(Some(data)),
                 Ok(Answer::TimedOut) => return Ok(None),

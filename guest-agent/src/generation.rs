@@ -34,7 +34,7 @@ impl Status {
         status.map_err(cannot("read the generation, which the daemon sets after each boot"))
     }
 
-    /// Nothing if the guest only goes on.
+    /// The status of the generation that `hello` begins. `None` if the guest just continues its last one.
     pub(crate) fn after(last: Option<&Self>, hello: &Hello) -> Option<Self> {
         let Hello { vm_id, instance, .. } = hello;
         let origin = match last {

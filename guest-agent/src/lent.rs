@@ -14,7 +14,8 @@ pub fn run(launcher: &Path, arguments: &[OsString]) -> io::Error {
     let name = launcher.file_name().unwrap_or_default();
     let directory = Path::new(RUN_DIRECTORY).join("lent").join(name);
     let mut loader = Command::new(directory.join("ld.so"));
-    // The image's own preloads are built for its own C library.
+    // The image's preloaded libraries are built for the image's C library, and not for the one that this
+    // loader uses.
     loader.env_remove("LD_PRELOAD").arg("--library-path").arg(&directory).arg(directory.join(name));
     cannot(format_args!("run {}", name.display()))(loader.args(arguments).exec())
 }

@@ -19,7 +19,7 @@ use crate::invalid;
 
 const READY: &str = "ready";
 
-/// Each user has at most one of each.
+/// A request about when the VM is awake. Each user has at most one of each kind.
 #[derive(Clone, Copy)]
 pub enum Wish {
     AwakeUntil,
@@ -47,7 +47,7 @@ impl Board {
         fs::set_permissions(&self.0, PermissionsExt::from_mode(0o1777))
     }
 
-    /// Replaces the calling user's wish. A time that has passed withdraws it.
+    /// Replaces the calling user's request of this kind. A time that has passed withdraws it.
     pub fn set(&self, wish: Wish, unix_seconds: u64) -> io::Result<()> {
         let uid = rustix::process::geteuid().as_raw();
         let new = self.0.join(format!("new.{uid}.{}", std::process::id()));
@@ -137,7 +137,7 @@ pub fn wake_time(text: &str) -> io::Result<u64> {
     Ok(time)
 }
 
-/// The library reads UTC only.
+/// Parses a time with any offset. `humantime` reads only UTC, so the offset is applied here.
 fn rfc_3339(text: &str) -> Option<u64> {
     let seconds = |text: &str| {
         let time = humantime::parse_rfc3339(&format!("{}Z", text.replacen(' ', "T", 1))).ok()?;

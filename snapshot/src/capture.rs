@@ -34,7 +34,8 @@ pub struct SavedMemory<S = Stack> {
     pub state: ByteBuf,
     /// The pages that the guest touched after its last resume.
     pub working_set: Runs,
-    /// Whether `state` may be forged. The next seal's is this host's own.
+    /// Whether `state` came from another host, and so may be forged. The state of the next seal is made here,
+    /// and is trusted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub untrusted: bool,
 }

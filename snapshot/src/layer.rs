@@ -60,7 +60,8 @@ pub struct Layer {
     file: File,
     in_ram: bool,
     hash: OnceLock<[u8; 32]>,
-    /// An error is kept, since Linux reports it once and then calls the lost pages clean.
+    /// The result of the first sync. An error is kept, since Linux reports it only once and then marks the
+    /// lost pages clean.
     synced: OnceLock<rustix::io::Result<()>>,
 }
 
@@ -102,7 +103,7 @@ impl Layer {
         self.in_ram
     }
 
-    /// Whether both are one layer in one place, so that a mapping of either serves.
+    /// Whether both are the same layer in the same file, so that a mapping of one can serve for the other.
     pub fn is(&self, other: &Self) -> bool {
         (self.id, self.in_ram) == (other.id, other.in_ram)
     }
@@ -137,7 +138,7 @@ impl Layer {
         self.synced.get() == Some(&Ok(()))
     }
 
-    /// For a file that somebody else has made durable.
+    /// Records that another holder has already made the file durable.
     pub fn note_synced_if(&self, is_synced: bool) {
         if is_synced {
             self.synced.get_or_init(|| Ok(()));
@@ -182,7 +183,7 @@ impl Layer {
         Some((i128::from(metadata.mtime()) << 32 | i128::from(metadata.mtime_nsec())).to_le_bytes())
     }
 
-    /// No less than [`Layer::read_all`] passes on, found without reading.
+    /// An upper bound on the bytes that [`Layer::read_all`] passes on, found without reading them.
     pub fn data_bytes(&self) -> Result<u64> {
         let runs = sparse::data_runs(&self.file, Pages::covering(0, self.length));
         Ok(runs.doing(format_args!("examine layer {}", self.id))?.count() * PAGE_SIZE)

@@ -24,7 +24,7 @@ use crate::{Error, Result};
 
 /// Linux's `SCM_MAX_FD`.
 const MAX_DESCRIPTORS: usize = 253;
-/// As much as a manifest may have.
+/// The same as the limit on a manifest's size, since a message may carry one.
 const MAX_MESSAGE_BYTES: u32 = 256 << 20;
 
 pub struct Channel(UnixStream);
@@ -50,12 +50,13 @@ pub fn own_program(input: OwnedFd) -> Command {
     command
 }
 
-/// Whoever started this process may have left some open. Call it before any file is opened.
+/// Closes the descriptors that this process's parent left open. Call it before any file is opened.
 #[allow(unsafe_code)]
 pub fn close_inherited() -> io::Result<()> {
     // SAFETY: nothing in this process owns a descriptor above the standard three yet.
     if unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } != 0 {
-        // Before Linux 5.9. The listing's own descriptor is closed again by the time of the loop.
+        // Linux before 5.9 has no `close_range`, so list the descriptors. The listing's own is closed again
+        // by the time of the loop.
         let names = std::fs::read_dir("/proc/self/fd")?.map(|entry| Ok(entry?.file_name()));
         for name in names.collect::<io::Result<Vec<_>>>()? {
             if let Some(Ok(descriptor @ 3..)) = name.to_str().map(str::parse) {
@@ -68,7 +69,7 @@ pub fn close_inherited() -> io::Result<()> {
 }
 
 impl Channel {
-    /// With the other end, which is for the standard input of a new process.
+    /// Makes a channel and its other end, which is to be the standard input of a new process.
     pub fn pair() -> Result<(Self, OwnedFd)> {
         let (ours, theirs) = UnixStream::pair().doing("create a socket pair")?;
         Ok((Self(ours), theirs.into()))

@@ -34,7 +34,7 @@ pub struct Start {
     pub may_pre_fault: bool,
 }
 
-/// How a guest begins.
+/// The conditions under which a guest starts to run.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Outset {
     pub wiring: Wiring,

@@ -21,7 +21,8 @@ impl Stopwatch {
         micros
     }
 
-    /// Ends a phase in which the other process timed `inner`. What those leave over goes under `rest`.
+    /// Ends a phase during which the other process timed the phases `inner`. The remaining time is recorded
+    /// under the name `rest`.
     pub fn lap_around(&mut self, rest: &str, inner: Vec<Phase>) {
         let timed = inner.iter().fold(0u64, |sum, phase| sum.saturating_add(phase.micros));
         self.lap(rest);

@@ -65,7 +65,7 @@ impl<W: Write> Write for Buffered<W> {
     }
 }
 
-/// After an error, the entries before it still arrive.
+/// Flushes, so that after an error the entries before it still arrive.
 impl<W: Write> Drop for Buffered<W> {
     fn drop(&mut self) {
         let _ = self.write_out();

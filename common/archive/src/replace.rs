@@ -16,7 +16,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::{at, buffer, invalid, sparse};
 
-/// What the name of an entry starts with, until it takes the place of another.
+/// The prefix of an entry's temporary name, which it has until it is renamed into place.
 pub const PASSING_PREFIX: &str = ".ramet-";
 
 /// What a written file gets. The default keeps those of the file it replaces.
@@ -126,7 +126,7 @@ fn link_unnamed(file: &File, directory: BorrowedFd, name: &OsStr) -> Result<(), 
     }
 }
 
-/// Gives `name` to what `create` makes under a passing name.
+/// Has `create` make an entry under a temporary name, and renames that to `name`.
 pub(crate) fn entry(
     directory: BorrowedFd,
     name: &OsStr,

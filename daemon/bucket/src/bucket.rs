@@ -19,7 +19,7 @@ use crate::{Error, Key, Location, ObjectName, Result, blocking};
 const MARKER: &str = "ramet.json";
 const MAX_MARKER_BYTES: usize = 4096;
 
-/// Of bodies, as they went over the network.
+/// Counts the bytes of request and response bodies, as they went over the network.
 #[derive(Debug, Default)]
 pub struct Counters {
     pub sent: AtomicU64,
@@ -32,15 +32,15 @@ pub struct Bucket {
     store: Arc<dyn ObjectStore>,
     location: Location,
     key: Option<Key>,
-    /// Of everyone who was given the same.
+    /// Shared by all buckets that were given the same counters.
     totals: Arc<Counters>,
-    /// Of this value and its clones.
+    /// The traffic of this value and its clones.
     pub(crate) own: Arc<Counters>,
     /// Set once the service has shown that it can keep leases.
     pub(crate) tag_form: Arc<OnceCell<TagForm>>,
 }
 
-/// What says that a prefix is Ramet's. A later format may add fields, and keeps these.
+/// The object that marks a prefix as Ramet's. A later format may add fields, and keeps these.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Marker {
@@ -62,7 +62,7 @@ impl Bucket {
         &self.location
     }
 
-    /// If so, only someone who has the key can have written what is read.
+    /// Whether objects are encrypted. If so, only someone who has the key can have written what is read.
     pub fn is_encrypted(&self) -> bool {
         self.key.is_some()
     }

@@ -51,7 +51,7 @@ impl Key {
     }
 }
 
-/// Of an object that is named by what it holds.
+/// The name of an object that is addressed by its content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ObjectName(ByteArray<32>);
 

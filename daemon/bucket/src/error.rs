@@ -17,7 +17,7 @@ pub enum Error {
     Misused(String),
     #[error(transparent)]
     Local(#[from] ramet_snapshot::Error),
-    /// Of whoever a pull writes to.
+    /// An error from the destination that a pull writes to.
     #[error(transparent)]
     Receiver(Box<dyn Cause + Send + Sync>),
 }

@@ -17,7 +17,7 @@ const FOLDER: &str = "vms";
 #[serde(deny_unknown_fields)]
 pub struct Holder {
     pub id: String,
-    /// For people.
+    /// The name to show to people.
     pub name: String,
 }
 
@@ -30,7 +30,8 @@ pub struct Lease {
     pub epoch: u64,
     /// Whether the holder has promised not to run the VM without first taking the lease again.
     pub released: bool,
-    /// It then has no state, and stays so that no old copy of the VM comes back to life.
+    /// Whether the VM was deleted. The lease then has no state, and remains so that no old copy of the VM can
+    /// start again.
     pub deleted: bool,
     pub name: Option<Name>,
     pub saved: Option<Saved>,
@@ -75,7 +76,8 @@ impl Bucket {
         if self.put(&path(vm), within_limit(&stored)?, mode).await?.is_some() {
             return Ok(true);
         }
-        // A request that was sent again fails on its own first try.
+        // A retried request fails its condition if the first try succeeded, so check whether the stored lease
+        // is ours.
         Ok(self.stored_lease(vm).await?.is_some_and(|(found, _)| found.nonce == stored.nonce))
     }
 
@@ -83,7 +85,7 @@ impl Bucket {
         self.list(FOLDER).try_filter_map(async |(name, _)| Ok(name.parse().ok())).try_collect().await
     }
 
-    /// For one that guards nothing, or that cannot be read and so takes no conditional write.
+    /// Deletes a lease that guards nothing, or that cannot be read and so allows no conditional write.
     pub async fn delete_lease(&self, vm: &VmId) -> Result<()> {
         self.delete(&path(vm)).await
     }
@@ -98,14 +100,15 @@ impl Bucket {
         {
             *text = text.chars().filter(|c| !c.is_control()).take(100).collect();
         }
-        // The database takes no more.
+        // The database cannot store a larger epoch.
         if lease.epoch >= i64::MAX as u64 {
             return Err(self.damaged(&path(vm), "has an impossible epoch"));
         }
         Ok(Some((stored, Version(tag))))
     }
 
-    /// Blames the key, and not the object, where that is the cause.
+    /// Reads an entry. If a wrong key is why that fails, the error says so instead of calling the object
+    /// damaged.
     pub(crate) async fn get_entry(&self, path: &str) -> Result<Option<(Vec<u8>, Option<String>)>> {
         match self.get(path, MAX_BUCKET_ENTRY_BYTES).await {
             Err(error @ Error::Damaged(_)) => self.check().await.and(Err(error)),

@@ -20,7 +20,8 @@ pub struct Pruned {
 }
 
 impl Bucket {
-    /// Deletes nothing unless it can read every entry, and all that says what they need.
+    /// Deletes unused objects. It deletes nothing unless it can read every entry, and every object that lists
+    /// what an entry needs.
     pub async fn prune(&self) -> Result<Pruned> {
         let mut pruned = Pruned::default();
         if !self.check().await? {

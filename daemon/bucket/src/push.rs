@@ -52,7 +52,7 @@ struct Window {
 }
 
 impl Push {
-    /// With `resend` nothing that is in the bucket is counted on, which mends what was damaged there.
+    /// With `resend`, everything is uploaded again, which repairs objects that were damaged in the bucket.
     pub async fn begin(bucket: &Bucket, resend: bool) -> Result<Self> {
         let bucket = bucket.counted_apart();
         bucket.prepare().await?;
@@ -203,7 +203,7 @@ impl Sender {
         self.put_if_missing(kind, name, content).await.map(|()| name)
     }
 
-    /// The look is what lets a push that was cut short go on where it was.
+    /// Checks for the object first, so that an interrupted push continues where it stopped.
     async fn put_if_missing(&self, kind: Kind, name: ObjectName, content: Vec<u8>) -> Result<()> {
         if !self.has(kind, name).await? {
             self.bucket.put(&kind.path(name), content, PutMode::Overwrite).await?;
@@ -219,7 +219,8 @@ fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
     result.map(Some).or_else(|error| if matches!(error, Error::Damaged(_)) { Ok(None) } else { Err(error) })
 }
 
-/// Hashes each page. A layer that has rotted here must not get into the bucket under its good name.
+/// Hashes each page. A layer that is corrupt on this host must not be uploaded under the name of its intact
+/// content.
 fn read(layer: &Layer, windows: &mpsc::Sender<Window>) -> Result<()> {
     let pass_on = |window: Window| match window.pages.is_empty() {
         true => Ok(()),

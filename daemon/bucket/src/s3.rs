@@ -99,7 +99,7 @@ pub fn checked_endpoint(text: &str) -> Result<String> {
             && url.as_str().len() <= 1024
             && url.as_str().chars().all(|c| c.is_ascii_alphanumeric() || ":/.-_[]".contains(c))
     };
-    // It is not repeated, as it may hold a password.
+    // The error does not quote the URL, which may hold a password.
     let url = Url::parse(text).ok().filter(is_plain).ok_or_else(|| {
         Error::Misused(
             "the endpoint is not a URL like https://s3.example.com or http://127.0.0.1:8333".into(),

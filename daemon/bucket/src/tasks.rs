@@ -6,12 +6,12 @@ use crate::{Error, Result};
 
 const AT_ONCE: usize = 4;
 
-/// Dropping it ends them.
+/// A bounded set of running tasks. Dropping it cancels them.
 #[derive(Default)]
 pub(crate) struct Tasks(JoinSet<Result<()>>);
 
 impl Tasks {
-    /// Waits for room. An error is an earlier task's.
+    /// Starts `task` once there is room for it. An error comes from an earlier task.
     pub async fn start(&mut self, task: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
         self.wait_until(AT_ONCE - 1).await?;
         self.0.spawn(task);

@@ -60,10 +60,10 @@ pub(crate) struct Segment {
 /// Where a page that is not all zeros is kept.
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
-    /// In the segment.
+    /// The page's index in the segment.
     pub page: u16,
     pub chunk: u16,
-    /// In the chunk.
+    /// The page's index in the chunk.
     pub slot: u16,
 }
 
@@ -95,7 +95,7 @@ impl Segment {
 }
 
 impl Bucket {
-    /// Its id is left out, so every host gives one content one name.
+    /// The name leaves out the layer's id, so that all hosts give the same content the same name.
     pub(crate) fn layer_name(&self, layer: &LayerRecord) -> ObjectName {
         self.name_of(&[&layer.hash.unwrap_or_default()[..], &layer.length.to_le_bytes()].concat())
     }

@@ -54,7 +54,7 @@ fn failure(error: &anyhow::Error) -> Failure {
         Some(error) => error.get_ref()?.downcast_ref::<Failure>().map(|failure| failure.code),
         None => cause.downcast_ref::<Failure>().map(|failure| failure.code),
     });
-    // Servers and archives have a say in the text.
+    // The text may quote what a server or an archive sent, so it is not trusted.
     let text = format!("{error:#}");
     let message = text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_MESSAGE_CHARS);
     refusal(code.unwrap_or(Code::FetchFailed), message.collect::<String>())

@@ -18,11 +18,11 @@ const DEBIAN_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 #[derive(Default)]
 pub struct Image {
     pub from: String,
-    /// One for each `RUN`.
+    /// One build step for each `RUN`.
     pub layers: Vec<Layer>,
     pub scope: Scope,
     arguments: BTreeMap<String, String>,
-    /// Those that wait for the next `RUN`.
+    /// The steps that will go with the next `RUN`.
     steps: Vec<Step>,
 }
 

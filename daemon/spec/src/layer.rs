@@ -14,7 +14,7 @@ pub struct Layer {
     /// One short line.
     pub title: String,
     pub steps: Vec<Step>,
-    /// Part of the key, and nothing else.
+    /// Goes into the cache key, and has no other effect.
     pub discriminator: Option<String>,
 }
 
@@ -48,7 +48,7 @@ pub struct Checkout {
     /// Absolute. Its parent exists.
     pub path: String,
     pub secret: Option<GitCredentials>,
-    /// Those that were in the URL.
+    /// The credentials that were in the URL.
     #[serde(skip)]
     pub given: Option<Credentials>,
 }

@@ -32,7 +32,7 @@ pub fn in_toml(text: &str, path: &[Segment]) -> Option<usize> {
     offset.map(|offset| line(text.as_bytes(), offset))
 }
 
-/// serde_json tells a position only in an error, so the walk fails where it arrives.
+/// serde_json gives a position only in an error, so the walk fails on purpose when it reaches `path`.
 pub fn in_json(text: &str, path: &[Segment]) -> Option<usize> {
     Walk(Some(path))
         .deserialize(&mut serde_json::Deserializer::from_str(text))
@@ -45,7 +45,7 @@ pub fn check_json(text: &str) -> serde_json::Result<()> {
     Walk(None).deserialize(&mut serde_json::Deserializer::from_str(text))
 }
 
-/// Holds the rest of the path, while it is on it.
+/// Walks a JSON value. It holds the rest of the wanted path, or `None` once it has left that path.
 #[derive(Clone, Copy)]
 struct Walk<'a>(Option<&'a [Segment]>);
 

@@ -32,7 +32,8 @@ impl Written {
     }
 }
 
-/// `layers_before` puts the patches of one unit in the order of their layers.
+/// The build step for a spec's services. `layers_before` counts the build steps before it, and orders the
+/// patches of one unit.
 pub fn layer(spec: &Spec, scope: &Scope, layers_before: usize) -> Result<Layer> {
     let systemd = spec.systemd.clone().unwrap_or_default();
     let mut steps = Vec::new();

@@ -41,7 +41,7 @@ fn check_values(count: usize) -> std::result::Result<(), String> {
     }
 }
 
-/// Call it as the layers grow, and not only at the end.
+/// Checks the total size of the build steps. Call it as they are added, and not only at the end.
 pub fn check_layers(layers: &[Layer]) -> Result<()> {
     check_steps(layers.iter().flat_map(|layer| &layer.steps))
 }

@@ -7,7 +7,7 @@ use ramet_protocol::limits::MAX_VM_ENV_BYTES;
 use crate::{Error, Result};
 
 const SUMMARY_CHARS: usize = 72;
-/// Linux's, with the zero at the end.
+/// Linux's limit on a path, including the final zero byte.
 const PATH_MAX: usize = 4096;
 /// What `useradd` takes.
 const ACCOUNT_NAME_BYTES: usize = 32;

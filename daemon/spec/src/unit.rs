@@ -212,7 +212,7 @@ fn policy(restart: Restart) -> &'static str {
     }
 }
 
-/// Bash becomes the program of a simple command, which is then the service's main process.
+/// The command line for a script. Bash execs a simple command, which is then the service's main process.
 fn command(script: &str) -> String {
     format!("/bin/bash -ec -- {}", quoted(script).replace('$', "$$"))
 }

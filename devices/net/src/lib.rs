@@ -39,7 +39,7 @@ pub trait Link: Send {
     /// Has an edge whenever [`Link::poll`] should be called.
     fn event(&self) -> BorrowedFd<'_>;
 
-    /// Begins a turn, with what has happened on the host. Says whether it left some for another.
+    /// Begins a turn by handling the host's events. Returns whether some are left for another turn.
     fn poll(&mut self, now: Instant, offloads: Offloads) -> bool;
 
     /// Takes a frame from the guest.
@@ -70,11 +70,11 @@ pub trait Link: Send {
     }
 }
 
-/// What the guest can do without, in the frames that it receives.
+/// The work that the guest does not need done on the frames that it receives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offloads {
     pub checksum: bool,
-    /// Of TCP over IPv4. It needs `checksum`.
+    /// Whether the guest takes oversized segments of TCP over IPv4. It needs `checksum`.
     pub segmentation: bool,
 }
 
@@ -91,7 +91,7 @@ pub struct LinkState {
 }
 
 impl LinkState {
-    /// A forged answer would tie a name that the policy allows to any address.
+    /// Drops the saved DNS answers. A forged one could tie a name that the policy allows to any address.
     pub fn forget_answers(&mut self) {
         self.answers.clear();
     }

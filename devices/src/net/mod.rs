@@ -38,9 +38,9 @@ pub struct Net {
     link: Box<dyn Link>,
     sent: Direction,
     received: Direction,
-    /// The most bytes of both directions together, but for the frame that passes it.
+    /// The limit on bytes in both directions together. The frame that crosses it still goes through.
     allowance: Option<u64>,
-    /// No later allowance opens it again.
+    /// Set once traffic is stopped for good, whatever allowance comes later.
     is_closed: bool,
     timer: Timer,
     dropped: u64,

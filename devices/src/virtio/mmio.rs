@@ -19,7 +19,7 @@ const HOST_EVENT: u32 = u32::MAX;
 /// A virtio device behind MMIO registers (virtio 1.2, 4.2). Clones are handles to the same device.
 pub struct Mmio<D: Device>(pub(super) Arc<Shared<D>>);
 
-/// All but `locked` is what a vCPU can reach while the device is busy, as in a long flush.
+/// A vCPU can reach every field but `locked` while the device is busy, as in a long flush.
 pub(super) struct Shared<D> {
     locked: Mutex<Locked<D>>,
     config: Mutex<Config>,

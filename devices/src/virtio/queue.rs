@@ -201,7 +201,8 @@ impl Queue {
         self.publish_used();
     }
 
-    /// virtio-queue's would show each chain at once, and those of one frame must appear together.
+    /// Written here because virtio-queue's `add_used` publishes each chain at once, and the chains of one
+    /// frame must appear together.
     pub(super) fn add_used(&mut self, head: u16, written: u32) {
         let next = self.ring.next_used();
         let size = self.ring.size();
@@ -228,6 +229,6 @@ pub(super) fn walk(chain: Chain, mut visit: impl FnMut(&Descriptor) -> Option<()
             return Some(());
         }
     }
-    // The iterator ends without a word at a loop or a bad link.
+    // The iterator stops without an error at a loop or a bad link.
     None
 }

@@ -22,7 +22,7 @@ pub struct Client {
     hung_up: bool,
     /// All of that has been read.
     ended: bool,
-    /// The client takes no more.
+    /// The client accepts no more data.
     deaf: bool,
 }
 

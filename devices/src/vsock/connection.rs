@@ -18,7 +18,7 @@ enum Phase {
     Handshake,
     /// The guest is owed a `REQUEST`.
     Calling,
-    /// The guest has yet to answer it.
+    /// The `REQUEST` has been sent, and the guest has yet to answer it.
     Ringing,
     Open,
     /// The guest is owed an `RST`.
@@ -32,7 +32,7 @@ pub struct Connection {
     phase: Phase,
     host_port: u32,
     guest_port: u32,
-    /// Whether it is in the line for the guest's buffers.
+    /// Whether it is queued for the guest's receive buffers.
     pub in_line: bool,
     /// The length of the last read that found data.
     last_read: u32,

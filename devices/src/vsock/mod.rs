@@ -205,7 +205,7 @@ impl Vsock {
         }
     }
 
-    /// Ends a connection or puts it in line, if what has just happened to it calls for that.
+    /// Ends a connection, or queues it for the guest's buffers, if its state now calls for that.
     fn review(&mut self, port: u32) {
         let Some(connection) = self.connections.get_mut(&port) else { return };
         if connection.is_finished() {
@@ -245,7 +245,7 @@ impl Device for Vsock {
         if self.transport_reset == TransportReset::Settled {
             self.give_packets(to_guest);
         }
-        // Last, to use the places that this turn has freed.
+        // Accept last, so that new clients can use the slots that this turn has freed.
         let accepted = self.accept_clients();
         if polled == Turn::Again { polled } else { accepted }
     }

@@ -80,7 +80,8 @@ impl Runner {
             };
             let short = start.elapsed() < SHORT_LIFE;
             short_lives = if short { short_lives + 1 } else { 0 };
-            // It has said why, and would only say it again.
+            // A daemon that exits at its first start has printed the reason, and a restart would only repeat
+            // it.
             let refused_to_start = life == 0 && status.code().is_some();
             let is_hopeless = short_lives >= MAX_SHORT_LIVES && !has_children();
             let gives_up = refused_to_start || is_hopeless || self.is_stopping();

@@ -32,7 +32,8 @@ fn raise_ethernet(socket: &OwnedFd) -> io::Result<()> {
         libc::SIOCSIFNETMASK,
         Setting { ifru_netmask: address(GUEST_NETWORK.netmask()) },
     )?;
-    // Or an idle guest would wake for ever to look for a router. A kernel may have no IPv6 at all.
+    // With IPv6 on, an idle guest would keep waking to look for a router. The write fails if the kernel has
+    // no IPv6.
     let _ = fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
     // A frame costs an exit whatever its size, so TCP should fill it: 44 segments are 64 KiB.
     let _ = fs::write("/proc/sys/net/ipv4/tcp_min_tso_segs", "44");

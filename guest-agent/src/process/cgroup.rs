@@ -140,7 +140,7 @@ impl Cgroups {
             self.next_number += 1;
             let path = format!("{}/{}", self.parent, self.next_number);
             match fs::create_dir(&path) {
-                // An agent before this one made it.
+                // An earlier agent of this boot made it.
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
                 result => result?,
             }
@@ -151,7 +151,8 @@ impl Cgroups {
         }
     }
 
-    /// Also looks at two older cgroups, which keeps up with their number at a fixed cost.
+    /// Also checks whether two of the lingering cgroups are empty, which keeps their number down at a fixed
+    /// cost.
     pub fn release(&mut self, cgroup: Cgroup) {
         let older = [self.lingering.pop_front(), self.lingering.pop_front()];
         for cgroup in older.into_iter().flatten().chain([cgroup]) {

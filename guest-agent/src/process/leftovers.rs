@@ -21,7 +21,7 @@ const STARTING_TICKS: u64 = 10;
 /// A shell without job control makes what it starts with `&` ignore SIGINT and SIGQUIT.
 const BACKGROUND_SIGNALS: u64 = 1 << (libc::SIGINT - 1) | 1 << (libc::SIGQUIT - 1);
 
-/// Later ones are stronger.
+/// How likely more output is. The variants are ordered from least to most likely.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Expectation {
     /// Whatever holds the output is a background job, or has passed on all that it was given.
@@ -30,7 +30,7 @@ pub enum Expectation {
     Possible,
     /// A filter's input has ended, and it has yet to finish.
     Filter,
-    /// The same, and it is running or has taken input since the last look.
+    /// A filter whose input has ended, and which is running or has taken input since the last check.
     WorkingFilter,
 }
 
@@ -63,7 +63,8 @@ impl Leftovers {
         Self { own_input, starting: None, unread: HashMap::new() }
     }
 
-    /// Call it again and again, from the exit of `process` on.
+    /// Checks the processes that `process` has left behind. Call it repeatedly, from the exit of `process`
+    /// on.
     pub fn look(&mut self, process: &Process) -> Expectation {
         let earlier = self.starting.take();
         let mut starting = HashMap::new();
@@ -111,7 +112,7 @@ impl Leftovers {
 /// Bash restores the signals in the children of a background subshell, so the ancestors count too.
 fn is_in_background(status: &Status, all: &HashMap<Pid, Status>) -> bool {
     let lineage = std::iter::successors(Some(status), |status| all.get(&status.parent?));
-    // A pid that was reused during the look could close a circle.
+    // A pid that was reused during the scan could make the chain of parents a loop.
     lineage.take(all.len()).any(|status| status.is_background)
 }
 

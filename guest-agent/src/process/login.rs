@@ -39,7 +39,7 @@ impl Login {
         }
         for (name, value) in &exec.env {
             if name.is_empty() || name.contains('=') {
-                // What follows the sign may be a secret.
+                // What follows an equals sign may be a secret.
                 let shown = name.split_inclusive('=').next().unwrap_or_default();
                 return Err(bad_request(format!("{shown:?} cannot be the name of an environment variable")));
             }
@@ -75,7 +75,7 @@ impl Login {
         if !profiles.is_empty() {
             self.set("RAMET_PROFILES", &profiles);
             self.set("RAMET_LOGIN", include_str!("login.sh"));
-            // On the script's first line, so that its errors name the right ones.
+            // Keep this on the script's first line, so that the line numbers in its errors stay right.
             script.insert_str(0, r#"eval "$RAMET_LOGIN"; "#);
         }
         self.argv = vec![shell.into(), "-c".into(), script];

@@ -31,7 +31,7 @@ pub fn move_to_environment(argv: &mut [String], environment: &mut BTreeMap<Strin
         names.push(name);
     }
     argv[index] += &match language {
-        // On the script's first line, so that its errors name the right ones.
+        // Keep this on the script's first line, so that the line numbers in its errors stay right.
         Language::Shell => format!(r#"eval "unset {}; ${}""#, names.join(" "), names.join("$")),
         Language::Python => {
             format!(

@@ -129,7 +129,8 @@ impl Spawner {
         };
 
         let cgroup = match self.cgroups.as_mut().map(|cgroups| cgroups.take(exec.owner.as_deref())) {
-            // Its processes could not be ended when its owner is revoked.
+            // A command with an owner needs a cgroup, or its processes could not be ended when the owner is
+            // revoked.
             Some(Err(error)) if exec.owner.is_some() => return Err(error.into()),
             // A command without a cgroup is better than none: it may be the one that repairs the guest.
             taken => taken.and_then(|taken| taken.map_err(log).ok()),

@@ -8,7 +8,7 @@ use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use super::bad_request;
 
-/// Stands in for the entry that an image lacks.
+/// Used if the image's /etc/passwd has no entry for root.
 const ROOT: &str = "root:x:0:0::/root:";
 
 #[derive(Debug, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub struct User {
     pub name: String,
     pub home: String,
     pub shell: Option<String>,
-    /// Absent for the agent's own.
+    /// `None` means the agent's own credentials.
     pub credentials: Option<Credentials>,
 }
 

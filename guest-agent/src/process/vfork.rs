@@ -23,12 +23,13 @@ use super::user::Credentials;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 const CONTINUE_INTERVAL: Duration = Duration::from_millis(20);
-/// For a child that hangs all the same, as on a file system that its user serves.
+/// How long a child may take to reach `execve`. It can hang, for example on a file system that its user
+/// serves.
 const START_LIMIT: Duration = Duration::from_secs(30);
 
 /// All that the child needs, made beforehand since it must not allocate.
 pub struct Plan<'a> {
-    /// The first of these that can be executed is.
+    /// The paths to try, in order. The first that can be executed is run.
     pub programs: Vec<CString>,
     pub argv: Vec<CString>,
     pub environment: Vec<CString>,
@@ -278,7 +279,8 @@ fn change_user(plan: &Plan) -> Result<(), Errno> {
     Ok(())
 }
 
-/// The kernel drops such a timer at `execve`. One that cannot be had is no reason to refuse a command.
+/// Sends `signal` to this process at each `interval`, by a timer that the kernel drops at `execve`. If no
+/// timer can be made, the command runs without one.
 fn signal_until_exec(signal: libc::c_int, interval: Duration) {
     let interval =
         libc::timespec { tv_sec: interval.as_secs().cast_signed(), tv_nsec: interval.subsec_nanos().into() };

@@ -73,17 +73,17 @@ impl Calls {
         self.listener.iter().map(|listener| (Event::Listener, readable(listener))).chain(callers)
     }
 
-    /// When those who can do without the daemon stop waiting for it. The wait is for the hello that
-    /// follows a resume or a fork.
+    /// When the calls that can do without a daemon stop waiting for one. They wait that long for the hello
+    /// that follows a resume or a fork.
     pub fn due(&self) -> Option<Instant> {
         let waits = |pending: &Pending| !self.is_patient(&pending.call) && self.has_caller(pending.id);
         Some(self.alone_since? + PATIENCE).filter(|_| self.pending.iter().any(waits))
     }
 
-    /// Whether its caller waits for as long as no daemon runs.
+    /// Whether this call waits without a timeout while no daemon is connected.
     fn is_patient(&self, call: &Call) -> bool {
         match call {
-            // Until it is greeted, a copy would take itself for the original.
+            // Until it is greeted, a copy of a guest would take itself for the original.
             Call::Ping => self.has_had_daemon,
             Call::Progress { .. } | Call::Budget => false,
             _ => true,
@@ -137,7 +137,8 @@ impl Calls {
         Reply::Waits { ids: ids.collect() }
     }
 
-    /// What was sent before is the original's, and is not sent again. A wait goes on, as a new one.
+    /// Calls that were already sent belong to the original guest, and are not sent again. A wait for a signal
+    /// continues as a new call.
     pub fn begin_generation(&mut self, origin: Origin) {
         for mut pending in std::mem::take(&mut self.pending) {
             match pending.call {
@@ -156,7 +157,7 @@ impl Calls {
         }
     }
 
-    /// Ends each turn of the agent's loop.
+    /// Call it at the end of each iteration of the agent's loop.
     pub fn tend(&mut self, mut daemon: Option<&mut Connection>) {
         self.forget_callers();
         if let Some(daemon) = &mut daemon {

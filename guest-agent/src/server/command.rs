@@ -40,7 +40,7 @@ pub struct Command {
     ended_at_ms: Option<u64>,
     kept: Kept,
     state: State,
-    /// It is the exception: it keeps no output, and ends with the connection that started it.
+    /// A session, unlike other commands, keeps no output and ends with the connection that started it.
     pub is_session: bool,
 }
 
@@ -197,7 +197,7 @@ impl Command {
         running.deadline.into_iter().chain(running.exited.as_ref().map(|(_, drain)| drain.next_look())).min()
     }
 
-    /// Of a command that runs.
+    /// The command's owner, while it runs.
     pub fn owner(&self) -> Option<&String> {
         self.running().and(self.owner.as_ref())
     }

@@ -28,13 +28,13 @@ pub struct Connection {
     sent: usize,
     /// The command whose output this connection gets, and whose input it gives.
     pub following: Option<Key>,
-    /// It closes as soon as the host has left, even if input is still waiting.
+    /// Whether it closes as soon as the host has disconnected, even if input is still waiting.
     pub is_impatient: bool,
     /// Whether the command that it follows still gets the input of a host that has left.
     pub keeps_input: bool,
     /// Once that host has left: when its input is dropped, unless the command takes more of it.
     deadline: Option<Instant>,
-    /// Whether it gets an answer to each frame in place of that output.
+    /// Whether it gets an answer to each input frame instead of the command's output.
     pub only_feeds: bool,
     pub carries_calls: bool,
 }
@@ -149,7 +149,7 @@ impl Connection {
         }
     }
 
-    /// To a program in the guest.
+    /// Answers a call from a program in the guest.
     pub fn answer(&mut self, answer: &Answer) {
         self.outbox.extend(frame::message(answer).unwrap_or_default());
         self.flush();

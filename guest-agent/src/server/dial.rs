@@ -31,7 +31,7 @@ struct Call {
     own_address: Option<IpAddr>,
 }
 
-/// The calls to one port.
+/// The connections that wait for the server on one port, oldest first.
 struct Line {
     calls: VecDeque<Call>,
     last_moved: Instant,
@@ -110,7 +110,7 @@ impl Call {
         let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         for address in loopback.into_iter().chain(self.own_address) {
             match TcpStream::connect_timeout(&(address, self.port).into(), ATTEMPT) {
-                // With no listener, a socket that happens to get the port for its own meets itself.
+                // With no listener, a socket whose own port happens to be the target connects to itself.
                 Ok(server) if server.local_addr().ok() == server.peer_addr().ok() => {}
                 Ok(server) => {
                     server.set_nodelay(true)?;

@@ -12,15 +12,16 @@ const LONGEST_INTERVAL: Duration = Duration::from_millis(100);
 /// More than a chain of pipes holds. What comes after this much is a background job's own output.
 const BACKGROUND_OUTPUT_BYTES: usize = 1 << 20;
 
-/// Its times leave out those for which a slow client held the output back.
+/// The wait for a command's remaining output after its process has exited. Its clocks stop while a slow
+/// client holds the output back.
 pub struct Drain {
     last_look: Instant,
     interval: Duration,
     expectation: Option<Expectation>,
     total: Duration,
-    /// Since there was last any output, or a filter at work.
+    /// The time since there was last any output, or a filter at work.
     idle: Duration,
-    /// Since a filter was last seen, and the output in that time.
+    /// The time since a filter was last seen, and the output in that time.
     unsure: Duration,
     unsure_bytes: usize,
 }
@@ -51,7 +52,7 @@ impl Drain {
         self.unsure_bytes += bytes;
     }
 
-    /// Takes the result of a look at the processes, and says whether the command is to end now.
+    /// Takes the result of a check of the remaining processes, and returns whether the command is to end now.
     pub fn is_over(&mut self, now: Instant, expectation: Expectation, is_held: bool) -> bool {
         if !is_held {
             let passed = now - self.last_look;
@@ -65,7 +66,7 @@ impl Drain {
         let expectation = if is_held { expectation.max(Expectation::Possible) } else { expectation };
         let before = self.expectation.replace(expectation);
         match expectation {
-            // One look can miss data that moves from one process to the next while it is taken.
+            // One check can miss data that moves between two processes during it, so two must agree.
             Expectation::Nothing if before == Some(Expectation::Nothing) => return true,
             Expectation::Nothing => self.interval = FIRST_INTERVAL,
             Expectation::Possible => {}

@@ -55,7 +55,8 @@ impl Keeper {
         }
     }
 
-    /// The first one of a boot is started. A later one counts from the next start on.
+    /// Sets the entry point. The first one of a boot is started at once; a later one takes effect at the next
+    /// start.
     pub fn define(&mut self, entrypoint: Option<Entrypoint>) {
         if let Some(entrypoint) = entrypoint.filter(|given| !systemd::is_started_by(&given.exec.command))
             && self.entrypoint.replace(entrypoint).is_none()

@@ -22,7 +22,7 @@ use super::tunnel::Tunnels;
 use crate::process::User;
 use crate::{cannot, invalid};
 
-/// After running out of descriptors, until some may have been closed.
+/// How long to stop accepting after running out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// It starts with the first call, so a guest that forwards nothing pays nothing.
@@ -31,7 +31,8 @@ pub struct Forwarder(Option<Arc<Shared>>);
 
 struct Shared {
     tunnels: Tunnels,
-    /// What the host has been told of and has yet to take: at most one for each listener.
+    /// Accepted connections that were announced to the host, which has yet to take them. There is at most one
+    /// for each listener.
     knocking: Mutex<BTreeMap<u64, TcpStream>>,
     last_id: AtomicU64,
 }
@@ -110,7 +111,8 @@ impl Shared {
         reply(host, &Reply::Listening { port })?;
         let mut watched: Vec<_> = listeners.iter().map(|one| PollFd::new(one, PollFlags::IN)).collect();
         watched.push(PollFd::new(host, PollFlags::IN));
-        // The host speaks only when spoken to, so anything from it here is its leaving.
+        // The host sends only in answer to an announcement, so any event on its stream here means that it has
+        // disconnected.
         while poll(&mut watched, None).is_err() || watched[listeners.len()].revents().is_empty() {
             for listener in &listeners {
                 match listener.accept() {
@@ -131,7 +133,7 @@ impl Shared {
     }
 }
 
-/// On each of the name's addresses that can be had, with one port for all.
+/// Listens on every address of the name that can be bound, with the same port for all.
 fn bind(at: &Endpoint) -> io::Result<(Vec<TcpListener>, u16)> {
     let mut listeners = Vec::new();
     let mut errors = Vec::new();

@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use ramet_protocol::agent::frame::Kind;
 use ramet_protocol::limits::MAX_KEPT_OUTPUT_BYTES;
 
-/// Small writes to one stream are joined up to this size, which is also the step of forgetting.
+/// Small writes to one stream are joined up to this size, which is also the unit in which old output is
+/// dropped.
 const JOINED_BYTES: usize = 4096;
-/// Large writes are split, so that no more than this is forgotten at once.
+/// Large writes are split, so that no more than this is dropped at once.
 const MAX_CHUNK_BYTES: usize = 64 << 10;
 /// What a chunk is counted as beyond its bytes, so that many tiny ones cannot take more memory.
 const CHUNK_COST: usize = 64;

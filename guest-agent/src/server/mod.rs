@@ -246,7 +246,7 @@ impl<M: Machine> Server<M> {
         self.connections.iter().any(|other| other.following == Some(key) && other.is_behind())
     }
 
-    /// After a resume or a fork, that is all of them.
+    /// Ends the sessions whose connection is gone. After a resume or a fork, that is all of them.
     fn end_abandoned_sessions(&mut self) {
         self.commands.retain(|key, command| {
             if command.is_session && followers(&mut self.connections, *key).next().is_none() {

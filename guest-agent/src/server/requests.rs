@@ -219,7 +219,8 @@ impl<M: Machine> Server<M> {
         match command.exit() {
             Some(exit) => connection.reply(&Reply::Exited(exit)),
             None => {
-                // A feeder that gives up on a command that reads nothing must not keep its place.
+                // A client that gives up on feeding a command which reads nothing must not keep its
+                // connection open.
                 (connection.following, connection.only_feeds, connection.is_impatient) =
                     (Some(key), only_feeds, only_feeds);
             }

@@ -30,7 +30,7 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    /// They end each request that has them, so their extensions can stay unread.
+    /// Attributes are the last field of any request that has them, so their extensions can stay unread.
     pub fn read(fields: &mut Fields) -> io::Result<Self> {
         let flags = fields.u32()?;
         let has = |flag| flags & flag != 0;

@@ -62,7 +62,7 @@ impl OpenFile {
     }
 }
 
-/// For a session that ends with the file open.
+/// Handles a session that ends with the file still open.
 impl Drop for OpenFile {
     fn drop(&mut self) {
         let _ = self.catch_up();

@@ -11,7 +11,7 @@ use rustix::buffer::spare_capacity;
 /// What is left of a request.
 pub struct Fields<'a>(pub &'a [u8]);
 
-/// A packet being built. Its length comes last.
+/// A packet being built. Its length field is filled in last.
 pub struct Packet(Vec<u8>);
 
 impl<'a> Fields<'a> {
@@ -42,7 +42,7 @@ impl<'a> Fields<'a> {
         self.take(length as usize)
     }
 
-    /// Any bytes, as in Linux.
+    /// A path may hold any bytes, as in Linux.
     pub fn path(&mut self) -> io::Result<&'a Path> {
         Ok(Path::new(OsStr::from_bytes(self.bytes()?)))
     }

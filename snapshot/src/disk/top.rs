@@ -7,7 +7,7 @@ use std::io;
 use crate::pages::CHUNK_PAGES;
 use crate::{Change, Draft, PAGE_SIZE, PageSet, Pages, Stack, space, sparse};
 
-/// How much a top may grow between two looks at the host's free space.
+/// How much a top may grow between two checks of the host's free space.
 const GROWTH_STEP_BYTES: u64 = 1 << 20;
 
 pub(super) fn length(pages: u64) -> u64 {
@@ -24,9 +24,10 @@ pub(super) struct Top {
     stale: BTreeSet<u64>,
     /// Whether a stale bit hides data in a layer below.
     hides_data: bool,
-    /// Linux reports a failed write-back once, and then calls the lost pages clean.
+    /// Whether a flush has failed. Linux reports a failed write-back only once, and then marks the lost pages
+    /// clean.
     failed: bool,
-    /// How much more it may grow before the next look.
+    /// How much more it may grow before the next check of free space.
     may_grow: u64,
 }
 

@@ -16,12 +16,12 @@ pub struct Changes {
     /// The written pages of which the next layer has a copy that was right at the last look. That layer is the
     /// top, except during a seal into a file.
     pub copied: PageSet,
-    /// All pages that have been copied into it, however long ago. It has zeros at the others.
+    /// All pages that have ever been copied into the next layer. Its other pages are zeros.
     pub stored: PageSet,
 }
 
 impl Memory {
-    /// From now on, [`Self::look`] needs no pause to be sure of the writes that it has not reported.
+    /// Starts the log of writes. From then on, [`Self::look`] finds every write without pausing the guest.
     pub(super) fn start_logging(&mut self, guest: &impl Guest) -> io::Result<()> {
         if !self.is_logged {
             // In this order, so that each write is in the log or before the scan.
@@ -75,7 +75,8 @@ impl Memory {
         changes.copied.remove_all(written);
     }
 
-    /// The log keeps a page that was written and then released. To read it from the top would fill it again.
+    /// A page that was written and then released stays in the log. Forget it, since reading it from the top
+    /// would allocate it again.
     pub(super) fn forget_emptied(&mut self) -> io::Result<()> {
         let (changes, top) = (&mut self.changes, self.shared.top());
         let released = changes.released.runs().flat_map(|run| top.pages.runs_within(run));

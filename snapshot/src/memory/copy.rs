@@ -55,7 +55,7 @@ impl Task {
 
 #[derive(Default)]
 pub struct Outcome {
-    /// Also those whose copy failed halfway.
+    /// The pages that were copied, including those whose copy failed halfway.
     pub copied: Vec<Pages>,
     pub unchanged: Vec<Pages>,
     pub error: Option<io::Error>,
@@ -148,11 +148,13 @@ impl Round {
                 behind.lock().unwrap_or_else(PoisonError::into_inner).wrote(file, pages.bytes())
             }
             Target::Ram(layer) => {
-                // A host that has none to give takes long to find that out.
+                // Stop asking after one failure: a host that has no huge pages to give is slow to find that
+                // out.
                 if !self.lacks_huge_pages.load(Relaxed) && layer.fill_huge(pages).is_err() {
                     self.lacks_huge_pages.store(true, Relaxed);
                 }
-                // A page that cannot be had is an error here, and would be a signal in the copy.
+                // Populate first: a page that cannot be allocated is an error here, but would be a signal
+                // during the copy.
                 match layer.advise(pages, Advice::LinuxPopulateWrite) {
                     // Before Linux 5.14.
                     Err(error) if error.kind() == io::ErrorKind::InvalidInput => {}

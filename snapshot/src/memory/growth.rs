@@ -18,7 +18,7 @@ const MAX_GUESS_PAGES: u64 = 8 * HUGE_PAGES;
 
 pub struct Growth {
     allocated: u64,
-    /// The last pages that were filled, with those next to them before.
+    /// The run of adjacent pages that was filled most recently.
     streak: Pages,
 }
 
@@ -29,7 +29,8 @@ impl Default for Growth {
 }
 
 impl Growth {
-    /// Returns whether it has given any. If it did so a moment ago, say that the guest `is_growing`.
+    /// Gives huge pages to the regions that the guest is filling, and returns whether it gave any. Pass
+    /// `is_growing` if it did so a moment ago.
     pub fn follow(&mut self, memory: &Handle, is_growing: bool) -> io::Result<bool> {
         let file = memory.0.top().file.clone();
         let allocated = allocated_bytes(&file);
@@ -76,7 +77,7 @@ impl Growth {
 }
 
 impl Handle {
-    /// For those of `pages` that are in the top. Where this fails, the guest just takes small ones.
+    /// Applies to those of `pages` that are in the top. Where it fails, the guest just gets small pages.
     pub fn give_huge_pages(&self, pages: Pages) {
         for huge in pages.intersect(self.mapping().all()).split_aligned(HUGE_PAGES) {
             // Before Linux 6.4, `SEEK_DATA` takes a page that is being collapsed for a hole. So this holds the lock

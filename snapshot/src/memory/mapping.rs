@@ -160,7 +160,7 @@ impl Mapping {
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address, bytes.len()) };
     }
 
-    /// Whether these bytes are what stands from the start of page `first` on.
+    /// Whether the memory holds exactly `bytes` from the start of page `first` on.
     pub fn holds(&self, first: u64, bytes: &[u8]) -> bool {
         let address = self.address(Pages::covering(first * PAGE_SIZE, bytes.len() as u64));
         // SAFETY: both ranges are that long.

@@ -60,7 +60,7 @@ pub struct Memory {
     changes: Changes,
     page_map: PageMap,
     is_logged: bool,
-    /// The top once more, whole, for copying into.
+    /// A second mapping of the whole top, through which pages are copied into it.
     top_view: Option<Arc<Mapping>>,
     /// How many pages the last seal copied, until a rebase has freed them.
     hot_pages: u64,
@@ -144,7 +144,7 @@ impl Memory {
     /// again, there is none unless the seal has missed a write.
     pub fn first_difference(&self) -> Result<Option<u64>> {
         let expected = view(&self.stack, self.grain.max_mappings)?;
-        // To read a hole of the top would fill it.
+        // Reading a hole of the top would allocate it.
         let top = self.shared.top();
         let mut zeros = top.pages.clone();
         top.data(self.stack.all()).doing("scan the guest's memory")?.iter().for_each(|run| zeros.remove(run));

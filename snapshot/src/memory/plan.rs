@@ -8,7 +8,7 @@ use crate::{Context, Pages, Result, Stack};
 /// Well under Linux's default `vm.max_map_count` of 65,530, which freed pages also draw on.
 pub const MAX_MAPPINGS: usize = 4096;
 
-/// How finely a memory may be cut up.
+/// Limits on how finely a memory is divided into mappings.
 #[derive(Clone, Copy, Debug)]
 pub struct Grain {
     pub max_mappings: usize,

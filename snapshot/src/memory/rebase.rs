@@ -109,7 +109,8 @@ impl Memory {
             self.shared.top().leave(pages)?;
             for (run, bytes) in &written {
                 for (page, bytes) in (run.start..).zip(bytes.chunks(PAGE_SIZE as usize)) {
-                    // The log keeps a page that was written and then released, which must take no memory again.
+                    // A page that was written and then released stays in the log, and must not be allocated
+                    // again.
                     if bytes != sparse::ZERO_PAGE || !mapping.holds(page, bytes) {
                         mapping.write(page, bytes);
                     }

@@ -12,12 +12,13 @@ use super::{Guest, MAX_SPARE_PAGES, Mapping, Memory};
 use crate::space::write_back;
 use crate::{Change, Context, Draft, PageSet, Result, Runs, sparse};
 
-/// A round that copies no more than this (128 KiB) is as short as the pause can use.
+/// Once a round copies no more than this (128 KiB), further rounds would not shorten the pause.
 const FEW_PAGES: u64 = 32;
-/// No guest is slowed down to spare it a pause that copies this much (4 MiB).
+/// A guest is not throttled if the pause would copy no more than this (4 MiB).
 const MANY_PAGES: u64 = 1024;
 const MAX_ROUNDS: usize = 12;
-/// A guest that outruns the copying stands still for up to this many regions, and then runs for one.
+/// A guest that writes faster than the copy is stopped while up to this many regions are copied, and then
+/// runs for one.
 const MAX_BRAKE: u32 = 7;
 /// A region is dense if one in this many of its pages has changed. A huge page then takes less time than the
 /// small ones, and leaves one piece to map.
@@ -113,7 +114,7 @@ impl Memory {
         Ok(Target::Ram(self.top_view.insert(Arc::new(view)).clone()))
     }
 
-    /// Looks at what has changed, and cuts the part that `target` lacks into tasks.
+    /// Finds the changed pages, and divides those that `target` lacks into tasks.
     fn plan_round(&mut self, target: &Target, compares: bool, guest: &impl Guest) -> io::Result<Vec<Task>> {
         self.look(self.stack.all(), guest, target.file())?;
         self.forget_emptied()?;
@@ -268,7 +269,8 @@ impl<'a> Sealing<'a> {
         Ok(())
     }
 
-    /// Not where the top is all of the memory, as after a boot, and becomes the layer. That needs no log either.
+    /// Whether this seal copies pages. It copies none, and needs no log, if the top is all of the memory (as
+    /// after a boot) and becomes the layer.
     fn has_copies(&self) -> bool {
         let all = self.memory.stack.all();
         self.target.file().is_some() || self.memory.shared.top().pages.gaps_within(all).next().is_some()

@@ -12,7 +12,8 @@ pub const FLUSH_THREAD: &str = "flush";
 
 pub(super) type Flush<'a> = Box<dyn Fn() -> crate::Result<()> + Sync + 'a>;
 
-/// Each on a thread of its own, so that they share one wait for the disk, and one commit of its journal.
+/// Runs each flush on a thread of its own, so that they share one wait for the disk and one commit of its
+/// journal.
 pub(super) fn at_once(flushes: Vec<Flush>) -> crate::Result<()> {
     let Some((first, others)) = flushes.split_first() else { return Ok(()) };
     thread::scope(|scope| {

@@ -64,7 +64,8 @@ impl Folder {
     }
 
     pub fn is_empty(&self) -> bool {
-        // One that cannot be looked at must not be pruned or written over.
+        // A folder whose manifest cannot be checked does not count as empty, so that it is not pruned or
+        // overwritten.
         matches!(self.path.join(MANIFEST).try_exists(), Ok(false))
     }
 
@@ -171,7 +172,7 @@ impl Folder {
         }
         match linkat(CWD, layer.path(), CWD, &path, AtFlags::SYMLINK_FOLLOW) {
             Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(layer.clone()),
-            // Another file system, another owner, or too many links.
+            // The link fails across file systems, for another owner's file, and at the limit on links.
             Err(_) => self.copy(layer),
         }
     }
@@ -207,7 +208,7 @@ impl Folder {
         let unsynced = capture.layers().filter(|layer| !layer.is_synced());
         let mut flushes: Vec<Flush> = unsynced.map(|layer| Box::new(|| layer.sync()) as Flush).collect();
         let write = || -> io::Result<()> {
-            // The old manifest is worth more than one that names a file which is not here.
+            // Keep the old manifest rather than write one that names a missing file.
             capture
                 .layers()
                 .try_for_each(|layer| fs::metadata(layer_path(&self.path, layer.id())).map(drop))?;
@@ -217,7 +218,8 @@ impl Folder {
         let is_first = self.is_empty();
         let committed = write().doing(&action).and_then(|()| {
             if is_first {
-                // With no old manifest to keep, a power cut may leave this one cut or short of a layer, and so refused.
+                // A first manifest is flushed together with its layers. If a power cut leaves it truncated or
+                // short of a layer, it is refused when read.
                 at_once(flushes)?;
                 fs::rename(&partial, &manifest).doing(&action)?;
                 let parent = self.path.join("..");
@@ -267,7 +269,7 @@ impl Folder {
 
     fn copy(&self, layer: &Layer) -> Result<Arc<Layer>> {
         let path = layer_path(&self.path, layer.id());
-        // What is there is from a copy that was cut short.
+        // Any file at this path is left from an interrupted copy.
         let _ = fs::remove_file(&path);
         let draft = self.create_layer(layer.id(), layer.length())?;
         let mut write = draft.streaming_writer();
@@ -293,7 +295,7 @@ impl Folder {
 
     fn open_layer(&self, id: LayerId) -> Result<File> {
         let path = layer_path(&self.path, id);
-        // A link in someone else's snapshot could show its guest any file of ours.
+        // Follow no symbolic link: one in someone else's snapshot could show its guest any file of ours.
         match open_with(&path, libc::O_NOFOLLOW) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Error::Invalid(format!("layer {id} is missing")))

@@ -39,8 +39,8 @@ impl Outline {
         &self.0
     }
 
-    /// In the order of [`Capture::layers`]. Only the hash and the length say what a layer holds:
-    /// its id is its sender's word.
+    /// In the order of [`Capture::layers`]. Only the hash and the length identify a layer's content, since
+    /// the sender can choose any id.
     pub fn layers(&self) -> impl Iterator<Item = &LayerRecord> {
         let Manifest { machine, disk, memory, .. } = &self.0;
         let stacks = disk.iter().chain(memory.iter().map(|saved| &saved.stack));

@@ -89,7 +89,7 @@ impl Launcher {
                 ));
             }
         }
-        // Without fresh counters, which would cost a start a round trip to its runner.
+        // Skips refreshing the counters, which would add a round trip to the runner to each start.
         Ok(Response::json(&*crate::lock(&self.status)))
     }
 

@@ -139,7 +139,7 @@ impl Cgroup {
         }
     }
 
-    /// While its controller is off, a limit is only noted, for the next daemon to put in force.
+    /// While the cgroup's controller is off, the limit is only recorded, for the next daemon to apply.
     fn set_limit(&self, name: &str, value: impl ToString) -> Result<()> {
         let attribute = format!("{CGROUP_LIMIT_ATTRIBUTE}{name}");
         let value = value.to_string();

@@ -51,7 +51,7 @@ impl Console {
         Ok(Self { path, host, guest, echo, pump, terminal: OnceLock::new() })
     }
 
-    /// Its log has moved with the directory.
+    /// Continues the log in `directory`, to which the VM's directory has moved.
     pub fn follow_to(&mut self, directory: &Path) {
         self.path = directory.join(CONSOLE_FILE);
     }
@@ -78,7 +78,7 @@ impl Console {
             .unwrap_or_else(super::warn);
     }
 
-    /// Waits for the guest's last words, and gives the terminal back.
+    /// Waits for the guest's remaining output, and restores the terminal.
     pub fn close(&self) {
         let _ = self.guest.shutdown(Shutdown::Write);
         let _ = lock(&self.pump).take().map(JoinHandle::join);

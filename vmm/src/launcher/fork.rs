@@ -99,7 +99,8 @@ pub(super) fn become_child(options: Options, signals: Signals) -> Result<()> {
         let ((manifest, synced, allowance), mut files) =
             parent.receive::<(Manifest, Vec<bool>, Option<u64>)>()?;
         lock(&launcher.status).network_allowance = allowance;
-        // On descriptors of its own, the child counts as a holder and hears of write errors itself.
+        // The child opens each layer anew, so that it counts as a holder and gets its own report of write
+        // errors.
         let capture = Capture::from_manifest(&manifest, &mut |layer| files.take_layer(layer)?.reopen())?;
         capture.layers().zip(synced).for_each(|(layer, is_synced)| layer.note_synced_if(is_synced));
         launcher.adopt(&capture)

@@ -32,7 +32,8 @@ impl Freezer {
 }
 
 impl Launcher {
-    /// This waits for nothing. It is apart from a pause: the guest runs only while neither holds it.
+    /// Does not wait for other requests. Freezing is independent of pausing: the guest runs only while it is
+    /// neither frozen nor paused.
     pub(super) fn set_frozen(&self, frozen: bool, client: Client) -> Result<()> {
         let mut status = lock(&self.status);
         client.check()?;

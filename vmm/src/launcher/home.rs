@@ -18,7 +18,7 @@ use crate::{Error, Result};
 /// How long a launcher that was just killed may take to let go of the directory.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Becomes the [`EXIT_FILE`]. It has its block from the start, as the disk may be full by the end.
+/// Renamed to [`EXIT_FILE`] at the end. Its block is allocated at the start, as the disk may be full by then.
 const EXIT_DRAFT: &str = "exit.partial";
 /// The vsock socket of a process that has no API.
 const OWN_VSOCK: &str = "vsock";
@@ -41,7 +41,7 @@ struct Directory {
 enum Origin {
     Found,
     Created,
-    /// Nobody named it, so it ends with the process.
+    /// No directory was given, so this one is removed when the process ends.
     Temporary,
 }
 
@@ -69,7 +69,8 @@ impl Home {
         Ok(Self { folder, pool, api, vsock, directory })
     }
 
-    /// Takes all along to a directory that does not exist yet. It must have had no API until now.
+    /// Moves the directory, with all in it, to a path that does not exist yet. The process must have had no
+    /// API socket until now.
     pub fn move_to(&mut self, dir: &Path, socket: &Path) -> Result<()> {
         let from = &self.directory.path;
         let vsock = vsock_path(socket);

@@ -22,7 +22,7 @@ pub struct Merged {
 }
 
 impl Job {
-    /// For a stack that is too deep, or has a layer that is mostly dead and that no one else needs.
+    /// Plans a merge if the stack is too deep, or has a mostly dead layer that no one else needs.
     fn plan(stack: &Stack, folder: &Folder) -> Result<Option<Self>> {
         let mut layers = merge::too_many(stack);
         layers
@@ -65,7 +65,8 @@ impl Vm {
         self.rebase()
     }
 
-    /// For seals that come faster than upkeep merges, as along a chain of forks.
+    /// Merges at once if a stack is at its maximum depth. That happens when seals come faster than upkeep
+    /// merges, as along a chain of forks.
     pub fn merge_if_deepest(&mut self, folder: &Folder) -> Result<()> {
         if self.stacks().all(|stack| stack.layers().len() < merge::DEEPEST) {
             return Ok(());
@@ -74,7 +75,8 @@ impl Vm {
         self.apply_merges(merged.inspect_err(|_| self.prune(folder))?)
     }
 
-    /// For memory that a rebase would copy a good part of back in. The caller rebases.
+    /// Flattens the memory's stack if it is so fragmented that a rebase would copy much of it back into
+    /// private memory. The caller must then rebase.
     pub fn flatten_if_scattered(&mut self, folder: &Folder) -> Result<()> {
         let stack = &mut self.memory;
         let live: u64 = stack.live_pages().iter().map(|(_, pages)| pages).sum();

@@ -49,7 +49,7 @@ use standby::Standby;
 use upkeep::Upkeep;
 use vm::Vm;
 
-/// How often a kill looks whether the request before it has ended.
+/// How often a kill checks whether the request before it has ended.
 const KILL_POLL: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
@@ -74,16 +74,16 @@ struct Launcher {
     upkeep: Upkeep,
     freezer: Freezer,
     progress: Progress,
-    /// Of the runners that have ended, and handed that over.
+    /// The network traffic of this VM's earlier runners, as each reported it when it ended.
     earlier_network_bytes: Mutex<Option<u64>>,
-    /// For the first start.
+    /// A runner that was started ahead, for the VM's first start.
     spare_runner: Mutex<Option<Runner>>,
     standby: Mutex<Option<Standby>>,
-    /// Set once a kill has come, which then is the one to end the process.
+    /// Set once a kill has arrived. From then on it is the kill that ends the process.
     is_killed: AtomicBool,
-    /// Requests that change the VM take turns on this lock.
+    /// Each request that changes the VM holds this lock, so they run one at a time.
     vm: Mutex<Option<Vm>>,
-    /// Apart from the VM, so that it can be read during a long request.
+    /// Has a lock of its own, so that it can be read while a long request holds the VM's.
     status: Mutex<Status>,
 }
 
@@ -130,7 +130,7 @@ impl Options {
     }
 }
 
-/// It fails if the starter has died, and nobody would then ever find this process.
+/// Fails if the process that started this one has died, since nobody would then ever find this one.
 fn report_listening(socket: &Path) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "listening on {}", socket.display())
         .doing("report that the socket is ready")?)
@@ -200,7 +200,8 @@ impl Launcher {
         self.vm.try_lock().ok().inspect(|_| self.progress.note_turn())
     }
 
-    /// Takes the lock for a kill, which ends a runner that the request before it is waiting for.
+    /// Takes the VM lock for a kill. If the lock's holder is waiting for the runner, the runner is killed to
+    /// end that wait.
     fn vm_to_kill(&self) -> MutexGuard<'_, Option<Vm>> {
         self.is_killed.store(true, Ordering::SeqCst);
         loop {
@@ -212,14 +213,14 @@ impl Launcher {
         }
     }
 
-    /// Runs `action` in its turn, on a VM that must exist.
+    /// Runs `action` under the VM lock. Fails if there is no VM.
     fn with_vm<T>(&self, action: impl FnOnce(&mut Vm) -> Result<T>) -> Result<T> {
         let result = action(self.vm().as_mut().ok_or_else(no_vm)?);
         self.upkeep.reschedule();
         result
     }
 
-    /// As [`Self::with_vm`], unless the client leaves before its turn comes.
+    /// As [`Self::with_vm`], but skips `action` if the client disconnects while it waits for the lock.
     fn with_vm_for<T>(&self, client: Client, action: impl FnOnce(&mut Vm) -> Result<T>) -> Result<T> {
         self.with_vm(|vm| client.check().and_then(|()| action(vm)))
     }
@@ -266,7 +267,7 @@ impl Launcher {
         std::process::exit(1)
     }
 
-    /// Leaves nothing of a VM that is not to be.
+    /// Removes all traces of a VM that will not be started after all.
     fn withdraw(&self) {
         self.vm().take();
         self.end_waiting_runner();

@@ -32,7 +32,8 @@ impl Launcher {
             }
             let wiring = wiring(&settings)?;
             let before = std::mem::replace(&mut vm.machine.network, settings);
-            // On disk first, so that no crash opens again what a client was told is closed.
+            // Save the settings first, so that a crash cannot undo a restriction that the client was told is
+            // in force.
             let recorded = if vm.schedule.settle.is_some() { vm.settle(folder) } else { vm.commit(folder) };
             recorded.inspect_err(|_| vm.machine.network = before)?;
             lock(&self.status).network = vm.machine.network.clone();
@@ -40,7 +41,8 @@ impl Launcher {
         })
     }
 
-    /// This needs no VM, so that one can be held to it from its first instruction.
+    /// Sets the network allowance. It can be set before there is a VM, so that it applies from the guest's
+    /// first instruction.
     pub(super) fn allow(
         &self,
         Allowance { network_bytes, runner_pid }: Allowance,
@@ -82,7 +84,8 @@ pub fn for_child(parent: &Settings, change: &Network) -> Result<Settings> {
 pub fn wiring(settings: &Settings) -> Result<Wiring> {
     let nat = match settings.backend {
         Backend::Nat => Some(nat(settings, settings.egress.clone())?),
-        // Unlike a cut cable, this fails the guest's connections at once.
+        // A NAT that refuses everything fails the guest's connections at once, where dropping frames would
+        // leave them to time out.
         Backend::None => Some(nat(settings, Egress { base: Base::None, ..Egress::default() })?),
         Backend::Tap(_) => None,
     };

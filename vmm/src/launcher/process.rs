@@ -50,16 +50,16 @@ fn end_with_launcher(runner: Pid, its_end: &PipeWriter) -> io::Result<()> {
     Ok(())
 }
 
-/// Sets what the runner inherits too.
+/// Sets up this process. The runner inherits these settings.
 pub fn prepare_self() {
-    // Whoever can reach a socket or a layer has the guest.
+    // Access to a socket or a layer is control of the guest, so only the owner gets any.
     rustix::process::umask(Mode::RWXG | Mode::RWXO);
     let mut files = getrlimit(Resource::Nofile);
     files.current = files.maximum;
     let _ = setrlimit(Resource::Nofile, files);
 }
 
-/// For a process that outlives its starter, and its starter's terminal.
+/// Detaches this process from its parent's session and terminal, which it will outlive.
 pub fn leave_session() {
     let _ = rustix::process::setsid();
 }
@@ -69,7 +69,7 @@ pub struct Runner {
     channel: Channel,
     pid: Pid,
     errors: Option<PipeReader>,
-    /// Has a number if the runner handed its counters over as it ended.
+    /// The runner's standard output, to which it may write its network byte count as it ends.
     output: PipeReader,
     reaped: bool,
 }
@@ -107,7 +107,7 @@ impl Runner {
         runner.channel.send(&Prepare, &[kvm.as_fd()]).map(|()| runner)
     }
 
-    /// For one that has had no VM yet.
+    /// Whether a runner that has not been given a VM is still alive and waiting for one.
     pub fn is_waiting(&self) -> bool {
         !self.reaped && self.channel.is_quiet()
     }
@@ -139,7 +139,8 @@ impl Runner {
         }
     }
 
-    /// Takes note of a reaped process. If it was this one, says how the VM ended; `Ok` is by the guest's will.
+    /// Records that `pid` was reaped. If that was this runner, returns how the VM ended: `Ok` if the guest
+    /// ended itself.
     pub fn note_reaped(&mut self, pid: Pid, status: WaitStatus) -> Option<std::result::Result<Ending, Exit>> {
         self.reaped |= pid == self.pid;
         (pid == self.pid)

@@ -18,7 +18,7 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// For the thread that has just taken the VM's lock.
+    /// Records that the calling thread has just taken the VM lock.
     pub fn note_turn(&self) {
         self.turns.fetch_add(1, Relaxed);
         self.holder.store(rustix::thread::gettid().as_raw_pid(), Relaxed);
@@ -28,7 +28,8 @@ impl Progress {
         self.turns.load(Relaxed)
     }
 
-    /// Changes for as long as the lock's holder, or a thread that it may be waiting for, does anything.
+    /// A number that keeps changing while the lock's holder, or a thread that it may be waiting for, does any
+    /// work.
     pub fn of_holder(&self) -> u64 {
         let own = cpu_micros(
             std::process::id().cast_signed(),

@@ -41,7 +41,7 @@ impl RefusalLog {
 
     pub fn write(&self, directory: &Path) {
         let (_writing, mut message) = (lock(&self.writing), [0; 4096]);
-        // So many at a time, that other chores get their turn.
+        // A bounded batch, so that other chores are not starved.
         for _ in 0..1024 {
             let Ok(length @ 1..) = self.ours.recv(&mut message) else { return };
             if let Ok(refusal) = serde_json::from_slice(&message[..length]) {

@@ -55,7 +55,7 @@ impl Launcher {
         let saved = self.with_vm_for(client, |vm| {
             let folder = &self.home.folder;
             let saved = save(vm, folder, Purpose::Save, |_| Ok(()))?;
-            // Without it, less is freed.
+            // If this fails the request goes on, and only frees less memory.
             vm.flatten_if_scattered(folder).unwrap_or_else(warn);
             vm.rebase()?;
             vm.runner.ask::<()>(&Order::RemapAll, &[])?;
@@ -89,7 +89,7 @@ fn save(
         commit(&held)?;
         Ok(held)
     };
-    // What was written before an error would only keep a full disk full.
+    // After an error, remove what was written, so that it does not keep a full disk full.
     let held = { write }().inspect_err(|_| vm.prune(folder))?;
     // A rebase then moves the VM onto the files, and so frees the layers in RAM.
     if let Some(saved) = held.memory {

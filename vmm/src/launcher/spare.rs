@@ -37,14 +37,15 @@ impl Spare {
         Ok(Self { upkeep, freezer, runner: Runner::spawn(cgroup.as_ref()).ok(), cgroup })
     }
 
-    /// Leaves nothing of one that is not needed after all.
+    /// Cleans up a spare that is not needed after all.
     pub fn dismiss(self) {
         self.runner.into_iter().for_each(Runner::end);
         self.cgroup.iter().for_each(Cgroup::sweep);
     }
 }
 
-/// The VM may outlive its starter by weeks, and must not hold on to that one's files and directory.
+/// Releases the files and the working directory inherited from the parent process, which the VM may outlive
+/// by weeks.
 pub fn let_go(options: &mut Options) -> io::Result<()> {
     for path in
         [&mut options.pool, &mut options.cgroup, &mut options.dir, &mut options.standby].into_iter().flatten()
@@ -54,21 +55,21 @@ pub fn let_go(options: &mut Options) -> io::Result<()> {
     std::env::set_current_dir("/").and_then(|()| close_inherited())
 }
 
-/// Nothing if standard input ends first.
+/// Reads the socket and the directory from standard input. Returns `None` if that ends first.
 pub fn read_place() -> Result<Option<Place>> {
     let mut line = Vec::new();
     let read = io::stdin().lock().take(MAX_VMM_REQUEST_BYTES as u64).read_until(b'\n', &mut line);
     (read.doing("read standard input")? > 0).then(|| parse(&line)).transpose()
 }
 
-/// The process of a fork that has yet to be told its place.
+/// The process for a fork's child, before it is told its socket and directory.
 pub struct Child {
     pub channel: Channel,
     pub pid: u32,
 }
 
 impl Launcher {
-    /// The one that was started ahead, if that still waits.
+    /// Returns the child process that was started ahead if it is still waiting, and otherwise starts one.
     pub(super) fn take_child(&self, ahead: &mut Option<Child>) -> Result<Child> {
         ahead.take().filter(|child| child.channel.is_quiet()).map_or_else(|| self.spawn_child(), Ok)
     }

@@ -24,7 +24,8 @@ pub struct Standby {
     snapshot: PathBuf,
     capture: Capture,
     loaded: Loaded,
-    /// Its runner has then touched all of the memory, so this run cannot show the real working set.
+    /// Whether the working set was guessed. The runner has then touched all of the memory, so this run cannot
+    /// measure the real one.
     has_guessed: bool,
 }
 

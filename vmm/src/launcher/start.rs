@@ -75,7 +75,7 @@ impl Launcher {
         }
         self.dismiss_standby();
         let mut watch = Stopwatch::start();
-        // First, so that its start overlaps the rest.
+        // Take the runner first, so that its start-up overlaps the preparation.
         let runner = self.take_runner();
         watch.lap("spawn");
         let started = prepare().and_then(|capture| {
@@ -117,7 +117,7 @@ impl Launcher {
         status.disk_bytes = vm.disk.as_ref().map_or(0, |disk| disk.all().bytes());
         status.network = vm.machine.network.clone();
         status.network_allowance = status.network_allowance.and(Some(0));
-        // After a reboot, these would pass for the new runner's.
+        // Drop the old runner's network counters, which after a reboot would be mistaken for the new one's.
         status.counters.retain(|name, _| !name.starts_with("net."));
         status
             .counters
@@ -138,7 +138,8 @@ impl Launcher {
     ) -> Result<Loaded> {
         check_limits(capture)?;
         self.cgroup.iter().try_for_each(|cgroup| cgroup.limit(&capture.machine))?;
-        // Only now, since a fault in the request says more.
+        // A runner that failed to start is reported only now, since an error in the request is the more
+        // useful one.
         let runner = runner?;
         let top = capture.disk.as_ref().map(|disk| self.home.folder.top(disk.all().count())).transpose()?;
         let memory_top = Draft::in_ram(capture.machine.memory_pages)?;
@@ -207,7 +208,7 @@ pub(super) fn load_with_memory(path: &Path) -> Result<Capture> {
     Ok(capture)
 }
 
-/// The request, laid over the VM that the folder holds, if any.
+/// The machine to boot: the request's settings, applied over those of the VM in the folder, if any.
 fn machine_to_boot(folder: &Folder, request: &Boot) -> Result<Capture> {
     let before = (!folder.is_empty()).then(|| folder.load_without_memory()).transpose()?;
     let (old, old_disk) = before.map_or((None, None), |before| (Some(before.machine), before.disk));
@@ -254,7 +255,7 @@ fn machine_to_boot(folder: &Folder, request: &Boot) -> Result<Capture> {
 }
 
 fn import_kernel(folder: &Folder, path: &Path) -> Result<Arc<Layer>> {
-    // Before the import, which would copy a wrong file whole.
+    // Check the file before importing it, since the import would copy all of a wrong one.
     let checked = ramet_snapshot::open_regular(path)
         .doing("read it")
         .map_err(Error::from)
@@ -265,7 +266,7 @@ fn import_kernel(folder: &Folder, path: &Path) -> Result<Arc<Layer>> {
     Ok(folder.import(path)?)
 }
 
-/// A stored VM is held to the limits as a new one is.
+/// Applies the same limits to a stored VM as to a new one.
 fn check_limits(capture: &Capture) -> Result<()> {
     let Machine { cpus, memory_pages, args, .. } = &capture.machine;
     check_machine(*cpus, Size(memory_pages.saturating_mul(PAGE_SIZE))).map_err(Error::bad_request)?;

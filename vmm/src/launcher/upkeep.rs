@@ -19,7 +19,7 @@ use crate::orders::Order;
 const SETTLE_DELAY: Duration = Duration::from_millis(200);
 /// Seals and freed memory come in bursts, and one tidying serves a whole burst.
 const TIDY_DELAY: Duration = Duration::from_secs(2);
-/// For what failed, or waits for another VM.
+/// How long until a chore that failed, or that waits for another VM, is tried again.
 const RETRY_DELAY: Duration = Duration::from_secs(3);
 /// What a guest touches this soon after a resume is its working set.
 const WORKING_SET_TIME: Duration = Duration::from_secs(30);
@@ -43,7 +43,7 @@ impl Schedule {
         Self { settle: after(Duration::ZERO), tidy: after(TIDY_DELAY), ..Self::default() }
     }
 
-    /// With no tidying: a hundred forks of one stack would each merge a copy of their own.
+    /// Schedules no tidying, since a hundred forks of one stack would each merge a copy of their own.
     pub fn after_restore() -> Self {
         Self { settle: after(SETTLE_DELAY), working_set: after(WORKING_SET_TIME), ..Self::default() }
     }
@@ -91,7 +91,7 @@ impl Vm {
 }
 
 pub struct Upkeep {
-    /// The runner's call: a flush waits, or memory was freed.
+    /// The runner signals this event when a guest's flush is waiting, or memory was freed.
     attention: OwnedFd,
     rescheduled: OwnedFd,
     pub refusals: RefusalLog,
@@ -108,11 +108,11 @@ impl Upkeep {
     }
 
     pub fn reschedule(&self) {
-        // An event that cannot be added to is signalled already.
+        // The write fails only if the counter is full, and then the event is signalled already.
         let _ = rustix::io::write(&self.rescheduled, &1u64.to_ne_bytes());
     }
 
-    /// Returns whether the runner has called.
+    /// Sleeps until `time` or an event. Returns whether the runner has signalled.
     fn sleep_until(&self, time: Option<Instant>) -> bool {
         let timeout = time.and_then(|time| time.saturating_duration_since(Instant::now()).try_into().ok());
         let _ = poll(
@@ -203,7 +203,8 @@ impl Launcher {
         tidied.unwrap_or(Ok(())).unwrap_or_else(warn);
     }
 
-    /// Does nothing after a reboot: that is another VM, whose folder has lost the files of this merge.
+    /// Runs `action` only if the VM still has this runner. A reboot makes another VM, and removes this
+    /// merge's files from the folder.
     fn with_same_vm<T>(&self, runner: u32, action: impl FnOnce(&mut Vm) -> T) -> Option<T> {
         self.with_vm(|vm| Ok((vm.runner.pid() == runner).then(|| action(vm)))).ok().flatten()
     }

@@ -23,7 +23,7 @@ pub struct Vm {
     pub cgroup: Option<Cgroup>,
     pub machine: Machine,
     pub disk: Option<Stack>,
-    /// Present with the disk.
+    /// The file that the disk is written to. Present exactly if the VM has a disk.
     pub top: Option<Draft>,
     pub memory: Stack,
     pub memory_top: Draft,
@@ -32,7 +32,7 @@ pub struct Vm {
     pub paused: bool,
     /// Files that a merge is writing.
     pub merging: Vec<LayerId>,
-    /// Started ahead, for a VM that has forked.
+    /// A process started ahead for the next fork's child, once this VM has forked.
     pub next_child: Option<Child>,
     pub schedule: Schedule,
     /// Whether a full disk keeps the manifest, and so the guest's flushes, waiting.
@@ -64,7 +64,7 @@ impl Vm {
         purpose: Purpose,
         watch: &mut Stopwatch,
     ) -> Result<(Capture, SealReport)> {
-        // What was written before an error would only keep a full disk full.
+        // After an error, remove what was written, so that it does not keep a full disk full.
         self.try_to_seal(folder, purpose, watch).inspect_err(|_| self.prune(folder))
     }
 
@@ -102,7 +102,7 @@ impl Vm {
         Ok((Capture { memory: Some(saved), ..self.without_memory() }, sealed.report))
     }
 
-    /// Does to these stacks what the runner did to its own.
+    /// Applies a seal to the launcher's stacks, as the runner has applied it to its own.
     fn follow(&mut self, sealed: &Sealed, layer: Draft, next_top: Option<Draft>) -> Result<()> {
         self.follow_disk(&sealed.disk, next_top)?;
         self.memory = stacked(&self.memory, layer, &sealed.memory)?;
@@ -116,7 +116,8 @@ impl Vm {
         Ok(())
     }
 
-    /// A VM whose two sides disagree on its layers cannot go on. Its folder is right as it is.
+    /// Gives up a VM whose launcher and runner disagree on its layers. Its folder is still consistent, and is
+    /// left as it is.
     pub fn abandon(&mut self) {
         self.runner.kill();
         self.schedule = Schedule::default();

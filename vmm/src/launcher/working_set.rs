@@ -18,7 +18,7 @@ use crate::x86::boot::KERNEL_IMAGE;
 /// Reading over a gap of this size (32 KiB) costs less than a second request.
 const GAP_PAGES: u64 = 8;
 const REQUEST_PAGES: u64 = 256;
-/// Linux cuts advice off at the device's largest request, which may be this small.
+/// Linux truncates read-ahead advice to the device's largest request, which may be this small.
 const LEAST_REQUEST_PAGES: u64 = 32;
 /// A page that the guest needs now waits behind no more than this (4 MiB).
 const MAX_PAGES_IN_FLIGHT: u64 = 1024;
@@ -50,7 +50,7 @@ fn data_of(stack: &Stack) -> Runs {
     stack.pieces(stack.all()).filter(|(_, layer)| layer.is_some()).map(|(pages, _)| pages).collect()
 }
 
-/// For a guest that has never been resumed, and so has none: all of its memory, if that is little.
+/// Guesses the working set of a guest that has never been resumed: all of its memory, if that is small.
 pub fn guess(saved: &SavedMemory) -> Option<Runs> {
     saved
         .working_set
@@ -63,7 +63,7 @@ pub fn guess(saved: &SavedMemory) -> Option<Runs> {
 pub fn read_ahead(saved: &SavedMemory) {
     let mut reads: Vec<(Arc<Layer>, Runs)> =
         saved.stack.layers().iter().map(|layer| (layer.clone(), Runs::default())).collect();
-    // Until a resume has shown better.
+    // Until a resume has recorded a working set, read the kernel's image.
     let guess = saved.working_set.is_empty().then_some(KERNEL_IMAGE);
     for (piece, layer) in saved
         .working_set

@@ -11,7 +11,8 @@ use ramet_devices::virtio::Mmio;
 
 pub struct Batching {
     net: Mmio<Net>,
-    /// Absent if the process was started under another policy than the usual, which then stays.
+    /// `None` if the process was started under a scheduling policy other than the default, which is then left
+    /// alone.
     is_on: Option<bool>,
 }
 

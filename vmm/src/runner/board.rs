@@ -43,7 +43,7 @@ pub struct Attention(pub Arc<File>);
 
 impl Attention {
     pub fn call(&self) {
-        // An event that cannot be added to is signalled already.
+        // The write fails only if the counter is full, and then the event is signalled already.
         let _ = (&*self.0).write(&1u64.to_ne_bytes());
     }
 }
@@ -182,7 +182,8 @@ impl Board {
     pub fn hand_over_counters(&self) {
         if let Some(bytes) = self.net.as_ref().and_then(|net| net.with(|net| net.close_if_metered())) {
             let _ = writeln!(std::io::stdout(), "{bytes}");
-            // The filter allows a futex, and no sleep. Nothing unparks a vCPU's thread.
+            // The seccomp filter allows a futex but no sleep, so park instead. Nothing unparks a vCPU's
+            // thread.
             std::thread::park_timeout(Duration::from_millis(2 * BUDGET_LOOK_MILLIS));
         }
     }
@@ -293,8 +294,8 @@ fn plug<D: Device>(
     Ok(device)
 }
 
-/// Returns whether anything was released. A guest may assume nothing of pages that it reports, so
-/// those that stay are no error.
+/// Returns whether anything was released. A guest may assume nothing about the content of pages that it
+/// reports free, so failing to release some is not an error.
 fn release(releaser: &Handle, address: GuestAddress, bytes: u64) -> bool {
     let offset = layout::memory_offset(address);
     let unit =

@@ -36,14 +36,14 @@ pub struct Chores {
     next_step: Option<Instant>,
     expects_fork_until: Option<Instant>,
     is_rest_due: bool,
-    /// When the present watch of the guest ends, and the CPU time at its start.
+    /// When the current sample of the guest's activity ends, and the CPU time at its start.
     watch: Option<(Instant, Duration)>,
     was_busy: bool,
     cpu_time_at_copy: Duration,
 }
 
 impl Chores {
-    /// A seal makes a rebase void.
+    /// A seal cancels any rebase that is under way.
     pub fn before_seal(&mut self, is_for_fork: bool) {
         let expects_fork_until = is_for_fork.then(|| Instant::now() + Duration::from_secs(NEXT_FORK_SECONDS));
         *self = Self { expects_fork_until, cpu_time_at_copy: cpu_time(), ..Self::default() };
@@ -67,7 +67,7 @@ impl Chores {
         }
     }
 
-    /// How long to wait for an order before [`Self::next`] is asked. Nothing if there is no chore.
+    /// How long to wait for an order before calling [`Self::next`]. `None` if there is no chore.
     pub fn gap(&mut self) -> Option<Duration> {
         let time = match self.next_step {
             Some(time) => time,
@@ -104,7 +104,7 @@ impl Chores {
         }
     }
 
-    /// Nothing if there is no rebase.
+    /// Whether the rebase is postponed. `None` if there is no rebase.
     pub fn is_rebase_put_off(&self) -> Option<bool> {
         let waits = self.was_busy || self.expects_fork_until.is_some();
         self.rebase.as_ref().map(|rebase| rebase.can_wait() && waits)

@@ -11,7 +11,7 @@ use super::vcpu::Vcpus;
 
 /// Runs on the devices' thread.
 pub struct Freezer {
-    /// A pipe, with a byte for each word: 1 to freeze, and 0 to thaw.
+    /// A pipe from the launcher, with one byte for each command: 1 to freeze, and 0 to thaw.
     words: File,
     /// Set before that thread first runs.
     vcpus: Arc<OnceLock<Arc<Vcpus>>>,

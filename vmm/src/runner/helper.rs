@@ -13,9 +13,10 @@ use crate::Result;
 
 pub const NAME: &str = "memory";
 
-/// How much CPU time the VM uses between two looks at its memory. So an idle VM never wakes for one.
+/// How much CPU time the VM uses between two checks of its memory's growth. An idle VM uses none, so it is
+/// never woken for a check.
 const LOOK: Duration = Duration::from_millis(16);
-/// For `GROWING_TIME` after the guest has grown, the looks are this far apart, by the clock.
+/// For `GROWING_TIME` after the guest has grown, the checks are this far apart in real time.
 const CLOSE_LOOK: Duration = Duration::from_micros(500);
 const GROWING_TIME: Duration = Duration::from_millis(250);
 
@@ -53,7 +54,7 @@ impl Helper {
     }
 }
 
-/// Unlike the standard library's, it ends at a signal.
+/// Sleeps on `clock`. Unlike the standard library's sleep, a signal ends it.
 fn sleep(clock: libc::clockid_t, time: Duration) {
     let time = libc::timespec { tv_sec: 0, tv_nsec: time.subsec_nanos().into() };
     // SAFETY: the call reads one `timespec`, and is given none to write.

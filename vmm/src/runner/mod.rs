@@ -36,7 +36,7 @@ pub const FLAG: &str = "--runner";
 
 /// Serves the launcher on standard input, until that closes.
 pub fn run() -> Result<()> {
-    // First, since the kernel or the saved state that it is sent may be a stranger's.
+    // Confine the process first, since the kernel or the saved state that it is sent may be untrusted.
     let confined = confine::confine_process();
     let channel = Channel::from_stdin()?;
     let Ok((Prepare, descriptors)) = channel.receive() else { return Ok(()) };

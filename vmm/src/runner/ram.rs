@@ -81,7 +81,7 @@ pub struct Writers {
 }
 
 impl Guest for Writers {
-    /// The devices' record is always on.
+    /// Switches only KVM's log. The devices' bitmap of written pages is always on.
     fn set_logging(&self, on: bool) -> io::Result<()> {
         self.ram.set_slots(if on { KVM_MEM_LOG_DIRTY_PAGES } else { 0 })
     }

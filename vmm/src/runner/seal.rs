@@ -19,7 +19,7 @@ impl Vm {
         let is_for_fork = purpose == Purpose::Share;
         let stay_paused = purpose == Purpose::Suspend;
         self.chores.before_seal(is_for_fork);
-        // A guest that is not to run again would only make more to copy.
+        // For a suspend, pause first: the guest will not run again, and would only dirty more pages to copy.
         let early_pause = stay_paused.then(|| self.threads.pause());
         let destination =
             if is_for_fork { Destination::Top { next: layer } } else { Destination::File(layer) };
@@ -39,7 +39,7 @@ impl Vm {
         // Memory last, since saving a vCPU can write to it.
         let captured = sealing.capture(&self.writers)?;
         let is_held_on = stay_paused || self.check_seals;
-        // The launcher cannot follow a seal that is half done.
+        // The launcher cannot recover from a seal that is half done, so an error here ends the VM.
         let finish = |captured: Captured| captured.finish().unwrap_or_else(|error| die(error));
         let (pause, pause_micros, memory) = if captured.needs_pause() {
             let memory = finish(captured);

@@ -36,7 +36,7 @@ const NEEDED: [Cap; 6] =
 const DISK_THREAD: &str = "disk";
 const DEVICES_THREAD: &str = "devices";
 
-/// What every VM needs, which is made while the runner has yet to learn of its own.
+/// The parts that every VM needs. The runner makes them while it waits to be given its VM.
 pub struct Ready {
     confined: Confined,
     kvm: Kvm,
@@ -239,7 +239,8 @@ fn recreate_vcpus(
     Ok((vcpus, spare.transpose()?.map(|(vcpu, _)| vcpu)))
 }
 
-/// Only once all vCPUs exist: creating one writes its TSC, which would part it from those set before.
+/// Call it only once all vCPUs exist: creating one writes its TSC, which would put it out of step with those
+/// restored before.
 fn restore_state(
     vm: &VmFd,
     machine: &Machine,

@@ -56,7 +56,7 @@ impl Vm {
         self.held = paused.then(|| self.threads.pause());
     }
 
-    /// A rebase must follow, since this makes the last one void.
+    /// Takes the freed pages out of the stack. This cancels any rebase under way, so a new one must follow.
     pub fn trim(&mut self) -> Runs {
         let released = self.memory.trim();
         if !released.is_empty() {

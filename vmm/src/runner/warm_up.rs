@@ -81,7 +81,8 @@ impl WarmUp {
                 Some(vcpu) => pre_fault(vcpu, mapping, pages),
                 None => drop(mapping.advise(pages, Advice::LinuxPopulateRead)),
             }
-            // Where CPUs are few, the launcher and its client would wait out this thread's time slice.
+            // On a host with few CPUs, the launcher and its client would otherwise wait for the end of this
+            // thread's time slice.
             std::thread::yield_now();
         }
     }

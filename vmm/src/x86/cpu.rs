@@ -58,7 +58,7 @@ pub fn set_cpuid(vcpu: &VcpuFd, entries: &[kvm_cpuid_entry2]) -> Result<()> {
     Ok(vcpu.set_cpuid2(&cpuid).doing("set a vCPU's features")?)
 }
 
-/// What firmware would have left.
+/// Sets the registers as firmware would have left them.
 pub fn reset(vcpu: &VcpuFd) -> Result<()> {
     let misc = read_msrs(vcpu, &[MSR_MISC_ENABLE])?.first().map_or(0, |(_, value)| *value);
     write_msrs(vcpu, &[(MSR_MISC_ENABLE, misc | FAST_STRINGS), (msr::MTRR_DEFAULT, MTRR_ENABLED_WRITE_BACK)])

@@ -17,7 +17,7 @@ use crate::limits::{MAX_CALL_TEXT_BYTES, MAX_SIGNAL_NAME_BYTES};
 pub type CallId = u64;
 /// What the daemon has to tell a guest, by name. The agent keeps each text in a file of that name.
 pub type Notices = BTreeMap<String, String>;
-/// There while a budget is used up. It also goes to the console.
+/// The notice that exists while a budget is used up. It also goes to the console.
 pub const BUDGET_NOTICE: &str = "budget";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,12 +39,13 @@ pub enum Call {
         note: Option<String>,
     },
     Budget,
-    /// The agent's own: a wait is over, and its caller has the signal or has gone without one.
+    /// Sent by the agent itself: a wait is over, and its caller either has the signal or has left without
+    /// one.
     EndWait {
         wait: CallId,
         took: bool,
     },
-    /// Of a later release.
+    /// A call that only a later release knows.
     #[serde(other)]
     Unknown,
 }
@@ -70,11 +71,12 @@ pub enum Answer {
     Budget {
         budget: Box<Budget>,
     },
-    /// The agent's own: this guest is a copy of the one that made the call, and does not repeat it.
+    /// Made by the agent itself: this guest is a copy of the one that made the call, and does not repeat it.
     Copied {
         origin: Origin,
     },
-    /// The agent's own, to a call that [does not wait](Call::is_patient) for a daemon.
+    /// Made by the agent itself, when no daemon is connected and the call is of a kind that does not wait for
+    /// one.
     NoDaemon,
     Failed(Failure),
 }
@@ -102,7 +104,7 @@ pub enum Origin {
 }
 
 impl Call {
-    /// Both ends check, as the guest is not trusted.
+    /// Both the agent and the daemon check a call, as the guest is not trusted.
     pub fn check(&self) -> Result<(), String> {
         match self {
             Self::Progress { percent: Some(percent @ 101..), .. } => {

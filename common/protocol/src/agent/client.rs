@@ -19,7 +19,7 @@ pub const MAX_HANDSHAKE_BYTES: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The agent answered, and said no.
+    /// The agent answered with a failure.
     #[error(transparent)]
     Refused(Failure),
     #[error("no answer from the guest's agent: {0}")]

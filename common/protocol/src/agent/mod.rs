@@ -269,7 +269,7 @@ pub struct Endpoint {
 #[serde(rename_all = "camelCase")]
 pub struct Greeted {
     pub version: u32,
-    /// If not, [`Request::ListOwners`] would list none.
+    /// Whether any owner still has a process. If not, [`Request::ListOwners`] would list none.
     #[serde(default)]
     pub has_owners: bool,
 }
@@ -407,7 +407,7 @@ pub enum Reply {
     Listening { port: u16 },
     Knock { id: u64, from: std::net::SocketAddr },
     Wishes(Wishes),
-    // Those that are pending, or whose end the daemon has yet to confirm.
+    // The calls that are pending, or whose end the daemon has yet to confirm.
     Waits { ids: Vec<CallId> },
     Call { id: CallId, call: Call },
     Ready,
@@ -422,10 +422,10 @@ pub struct Started {
     pub tty: bool,
     /// How much of the oldest output is no longer kept, and so will not be replayed.
     pub dropped_bytes: u64,
-    /// How much will be. An agent before version 4 does not say.
+    /// How much output will be replayed.
     #[serde(default)]
     pub kept_bytes: u64,
-    /// In the guest. Absent if it never started, and from an agent before version 4.
+    /// The process id in the guest. Absent if the command never started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,
 }

@@ -54,7 +54,8 @@ impl Read for Rationed {
 impl Write for Rationed {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.stream.set_write_timeout(Some(self.time_left()?))?;
-        // The timeout begins anew for each buffer that one call fills, and this much takes one.
+        // The kernel restarts the timeout for each socket buffer that one call fills, so write no more than
+        // one buffer's worth.
         self.stream.write(&bytes[..bytes.len().min(32 << 10)])
     }
 

@@ -33,7 +33,7 @@ enum Part {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Framing {
-    /// Whatever the headers say.
+    /// The message has no body, whatever its headers say.
     NoBody,
     Length(u64),
     Chunked,

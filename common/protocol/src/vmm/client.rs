@@ -12,7 +12,7 @@ use crate::unix;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The VMM answered, and said no.
+    /// The VMM answered with a failure.
     #[error(transparent)]
     Refused(Failure),
     #[error("no answer from the VMM: {0}")]

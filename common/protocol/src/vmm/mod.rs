@@ -155,9 +155,10 @@ pub struct ResizeDisk {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Allowance {
-    /// As the counters count, both directions together. Null for no end.
+    /// The limit on bytes sent and received together, as the counters count them. Null means no limit.
     pub network_bytes: Option<u64>,
-    /// Refuse it unless this is the runner, as another one counts from zero.
+    /// If given, the request is refused unless this is the current runner, since a new runner counts from
+    /// zero.
     pub runner_pid: Option<u32>,
 }
 

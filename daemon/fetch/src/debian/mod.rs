@@ -60,7 +60,7 @@ fn cached(mirror: Option<String>, refresh: bool, watcher: Watcher) -> Result<Ima
     find().context("it is gone from the cache")
 }
 
-/// The one that `guest-kernel/build.sh` uses.
+/// The cache directory, which `guest-kernel/build.sh` uses too.
 fn cache() -> Result<PathBuf> {
     let base = || {
         variable(&["XDG_CACHE_HOME"])

@@ -17,7 +17,8 @@ pub struct Stages {
     stage: usize,
     /// How many packages apt last said it would install.
     packages: u64,
-    /// A package takes one in the first stage that has any, two in the second and three in the third.
+    /// The steps done in this stage. A package takes one in the first stage that has steps, two in the second
+    /// and three in the third.
     steps: u64,
 }
 

@@ -65,7 +65,7 @@ impl Blocks {
         }
     }
 
-    /// In as many pieces as it takes.
+    /// Allocates `wanted` blocks, in as many extents as that takes.
     pub(super) fn allocate(&mut self, mut logical: u32, mut wanted: u32) -> Vec<Extent> {
         let mut extents = Vec::new();
         while wanted > 0 {
@@ -76,7 +76,7 @@ impl Blocks {
         extents
     }
 
-    /// In one piece, which must fit a group.
+    /// Allocates `count` contiguous blocks, which must fit in one group.
     pub(super) fn allocate_run(&mut self, count: u32) -> u32 {
         while self.room() < count {
             self.next = (self.next + 1).next_multiple_of(GROUP_BLOCKS);

@@ -36,7 +36,7 @@ fn has_descriptors(group: u32) -> bool {
     [0, 1, META_GROUP - 1].contains(&(group % META_GROUP))
 }
 
-/// The blocks at the start of a group that hold its copies of those two.
+/// The blocks at the start of a group that hold its copies of the superblock and the group descriptors.
 pub fn head(group: u32) -> Range<u32> {
     let start = group * GROUP_BLOCKS;
     start..start + u32::from(has_superblock(group)) + u32::from(has_descriptors(group))
@@ -107,7 +107,7 @@ pub fn write(blocks: &mut Blocks, table: &[u8], directories: &[u32], journal: &I
     Ok(())
 }
 
-/// All but its counts.
+/// The superblock, without its counts.
 fn superblock(journal: &Inode) -> [u8; 1024] {
     let mut bytes = [0; 1024];
     let words = [

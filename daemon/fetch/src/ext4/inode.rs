@@ -93,7 +93,7 @@ fn tree_node(entries: &[[u32; 3]], depth: u32, size: usize) -> Vec<u8> {
     node
 }
 
-/// From each entry's name, inode and type.
+/// Encodes a directory's content from each entry's name, inode and type.
 pub fn listing<'a>(entries: impl Iterator<Item = (&'a [u8], u32, u8)>) -> Vec<u8> {
     // The last entry of a block reaches to its end.
     let close_block = |bytes: &mut Vec<u8>, last: usize| {

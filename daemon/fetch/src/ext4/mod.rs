@@ -61,7 +61,7 @@ pub enum Kind {
 #[derive(Clone, Copy)]
 pub struct Link {
     pub node: NodeId,
-    /// The last layer that wrote at or below this name.
+    /// The last OCI layer that wrote at or below this name.
     pub layer: usize,
 }
 

@@ -172,7 +172,7 @@ impl Guest {
         self.run(&format!("[ -f {BUNDLE} ] || [ ! -f {RED_HAT_BUNDLE} ] || cat {RED_HAT_BUNDLE} >{BUNDLE}"));
         self.run(&format!("[ ! -f {RED_HAT_BUNDLE} ] || cat {CERTIFICATES_FILE} >>{RED_HAT_BUNDLE}"));
         self.run(&format!("cat {CERTIFICATES_FILE} >>{BUNDLE}"));
-        // These bring their own lists.
+        // These programs have their own lists of certificate authorities.
         self.set("NODE_EXTRA_CA_CERTS", CERTIFICATES_FILE);
         ["PIP_CERT", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"].iter().for_each(|name| self.set(name, BUNDLE));
         Ok(())

@@ -41,7 +41,7 @@ struct Archive {
     members: BTreeMap<Vec<u8>, Member>,
 }
 
-/// An image's names, configuration and layers.
+/// An image's names, configuration and OCI layers.
 type Found = (Vec<String>, (Descriptor, Vec<Descriptor>));
 
 /// An entry of `manifest.json`.
@@ -76,7 +76,7 @@ impl Archive {
             let member = match entry.header.entry_type() {
                 EntryType::Regular => Member::File { start: entries.position, size: entry.size },
                 EntryType::Link => Member::Link(entry.link),
-                // Docker's old format has these for a layer that occurs twice.
+                // Docker's old format uses a symbolic link for an OCI layer that occurs twice.
                 EntryType::Symlink => Member::Link([&entry.path[..], b"/../", &entry.link].concat()),
                 _ => continue,
             };
@@ -117,7 +117,8 @@ impl Archive {
         let image = images.swap_remove(0);
         let describe = |member: String| {
             let (_, size) = self.find(&member)?;
-            // A blob is named for its digest, as is the old format's configuration, but not its layers.
+            // A blob is named for its digest. In the old format the configuration is too, but the OCI layers
+            // are not.
             let name = member.strip_prefix("blobs/").unwrap_or(&member).trim_end_matches(".json");
             let digest = [name.replace('/', ":"), format!("sha256:{name}")];
             let digest = digest.into_iter().find(|digest| Hasher::like(digest).is_ok()).unwrap_or_default();

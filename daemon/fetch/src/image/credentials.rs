@@ -17,7 +17,7 @@ use crate::{program, variable};
 const HUB_KEY: &str = "https://index.docker.io/v1/";
 /// The user name that says that the secret is an identity token.
 const TOKEN_USER: &str = "<token>";
-/// Azure's registries, which are the ones that hand those out, take one as this user's password.
+/// Azure's registries, the ones that issue identity tokens, accept such a token as the password of this user.
 const TOKEN_LOGIN: &str = "00000000-0000-0000-0000-000000000000";
 
 #[derive(Default, Deserialize)]

@@ -23,7 +23,8 @@ const RESERVED: &[u8] = b".wh..wh.";
 const MAX_NAME_BYTES: usize = 255;
 const MAX_SYMLINKS: usize = 40;
 
-/// The tree is in memory, and nothing that a layer names is ever a path on the host.
+/// The file tree that OCI layers build. It is in memory, and no path in an OCI layer is ever used as a path
+/// on the host.
 pub struct Layers {
     blocks: Blocks,
     nodes: Vec<Node>,
@@ -60,7 +61,7 @@ impl Layers {
         Ok(())
     }
 
-    /// With its parents, unless it is there or a file is in its way.
+    /// Makes a directory and its parents, unless it exists or a file is in its way.
     pub fn make_directory(&mut self, path: &str) -> Result<()> {
         let path = names(path.as_bytes()).filter(|_| !path.contains('\0'));
         self.walk(&path.context("it is not a path within the image")?, true).map(drop)
@@ -260,7 +261,7 @@ fn metadata(entry: &Entry) -> Result<Metadata> {
     })
 }
 
-/// From decimal seconds.
+/// Parses a time in decimal seconds.
 fn time(text: &str) -> Option<(i64, u32)> {
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
     let nanoseconds: i128 = format!("{seconds}{fraction:0<9.9}").parse().ok()?;

@@ -9,9 +9,9 @@ use ramet_protocol::fetch::ImageConfig;
 use serde::Deserialize;
 
 const PLATFORM: &str = "linux/amd64";
-/// The guest boots systemd by itself.
+/// Entry points that are dropped, because the guest boots systemd by itself.
 const INITS: [&str; 4] = ["/sbin/init", "/usr/sbin/init", "/lib/systemd/systemd", "/usr/lib/systemd/systemd"];
-/// From number 1.
+/// The names of the signals, in order from number 1.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT \
                        STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
 const REAL_TIME_SIGNALS: [(&str, i32); 2] = [("RTMIN", 34), ("RTMAX", 64)];
@@ -107,7 +107,7 @@ struct Process {
 }
 
 impl Configuration {
-    /// The digests of the unpacked layers, and how to run the image.
+    /// The digests of the uncompressed OCI layers, and how to run the image.
     pub fn into_parts(self) -> Result<(Vec<String>, ImageConfig)> {
         let layers = self.rootfs.context("it is an artifact of some other kind, not a container image")?;
         let platform = self.platform.name();

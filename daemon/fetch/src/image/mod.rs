@@ -97,7 +97,7 @@ fn unpack(
             .with_context(|| format!("layer {number}"))?;
         done += blob.size;
     }
-    // Docker makes it when a container starts, so no layer need have it.
+    // Docker makes the working directory when a container starts, so no OCI layer need have it.
     if let Some(workdir) = &config.workdir {
         layers.make_directory(workdir).context("its working directory")?;
     }
@@ -112,7 +112,8 @@ fn add_layer(layers: &mut Layers, reader: impl Read, blob: &Descriptor, diff_id:
     let mut unpacked = Hasher::like(diff_id)?;
     let mut reader = packed.tap(reader.take(blob.size));
     let added = decompress(&mut reader).and_then(|(tar, _)| layers.add(unpacked.tap(tar)));
-    // Damage shows first as some error of the format, but the digest says it best.
+    // Corruption first shows as some error of the format. Read on to the end, since a wrong digest is the
+    // clearer error.
     let drained = io::copy(&mut { reader }, &mut io::sink());
     if has_digest && drained.is_ok() {
         packed.verify(&blob.digest, "it")?;

@@ -14,11 +14,12 @@ use crate::Ends;
 use crate::nat::{FlowId, Poller};
 use crate::wire::MAX_PACKET_BYTES;
 
-/// Shorter than a guest's own timeout, so that it still hears from the next server.
+/// How long to wait for one server. It is shorter than a guest's own timeout, so that the guest still hears
+/// from the next server.
 const PATIENCE: Duration = Duration::from_secs(2);
 const PATIENCE_WITH_LAST: Duration = Duration::from_secs(10);
 
-/// A query goes on by the transport that it came by.
+/// Who sent a query. It is forwarded over the same transport that it came by.
 #[derive(Clone, Copy)]
 pub enum Asker {
     Udp(Ends),
@@ -29,7 +30,7 @@ pub struct Query {
     pub question: Question,
     pub asker: Asker,
     pub deadline: Instant,
-    /// The next one last.
+    /// The servers still to try, in reverse order.
     servers: Vec<SocketAddr>,
     socket: Option<OwnedFd>,
     unsent: Vec<u8>,

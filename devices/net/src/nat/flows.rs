@@ -29,7 +29,8 @@ pub enum Flow {
 struct Entry {
     flow: Flow,
     key: Option<Key>,
-    /// At or before the flow's deadline, which mostly moves away and then needs no new alarm.
+    /// When the flow's timer fires: at or before its deadline. A deadline usually moves later, and then needs
+    /// no new timer.
     alarm: Option<Instant>,
     held_bytes: usize,
 }
@@ -127,7 +128,7 @@ impl Flows {
         !self.ready.is_empty()
     }
 
-    /// They take turns, a frame each.
+    /// The next flow that may have a frame. Flows are served round-robin, one frame each.
     pub fn next_ready(&mut self) -> Option<FlowId> {
         let later = self.ready.range((Bound::Excluded(self.last_served), Bound::Unbounded)).next();
         self.last_served = *later.or(self.ready.first())?;

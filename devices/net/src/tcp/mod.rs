@@ -55,10 +55,10 @@ pub struct Connection {
     /// The peer's socket has failed. What came before that still goes to the guest.
     broken: bool,
     probe_due: bool,
-    /// When the present wait for the guest began, and how many before it were in vain.
+    /// When the current wait for the guest began, and how many waits before it timed out.
     since: Instant,
     unanswered: u32,
-    /// It is given each byte once, however often that is sent.
+    /// Follows requests and answers. It sees each byte once, however often that is retransmitted.
     exchange: Exchange,
     last_data: Instant,
 }

@@ -33,7 +33,7 @@ pub enum Peer {
 
 impl Peer {
     pub fn socket(socket: OwnedFd) -> Result<Self> {
-        // The guest has already held back what it wanted to.
+        // The guest's TCP has already batched its writes as it saw fit.
         sockopt::set_tcp_nodelay(&socket, true)?;
         sockopt::set_socket_oobinline(&socket, true)?;
         sockopt::set_socket_keepalive(&socket, true)?;

@@ -21,7 +21,7 @@ pub struct Upload {
     pub acknowledgements_due: u8,
     /// The guest's FIN has come.
     pub ended: bool,
-    /// And the peer has been given it.
+    /// The guest's FIN has been passed on to the peer.
     pub delivered: bool,
     /// What the guest was allowed to send, but the peer's socket has not taken.
     backlog: VecDeque<u8>,

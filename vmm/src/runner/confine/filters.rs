@@ -13,9 +13,10 @@ use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
-    /// The one thread of a runner that has yet to make its VM. The others' filters lie on top of its.
+    /// The only thread of a runner that has yet to make its VM. All other filters are stacked on top of this
+    /// one.
     Starting,
-    /// That thread afterwards, which obeys the launcher.
+    /// The same thread once the VM exists. It executes the launcher's orders.
     Main,
     Vcpu,
     Disk,
@@ -32,7 +33,8 @@ const EVERY: &[Role] = &[Main, Vcpu, Disk, Devices, Helper];
 const WITH_SOCKETS: &[Role] = &[Main, Vcpu, Devices];
 const ONLY_STARTING: &[Role] = &[];
 
-/// The calls that take any arguments, by who makes them besides a starting runner.
+/// The system calls that are allowed with any arguments, grouped by the roles that may make them. A starting
+/// runner may make them all.
 const CALLS: &[(&[Role], &[c_long])] = &[
     (EVERY, &[libc::SYS_read, libc::SYS_write, libc::SYS_close, libc::SYS_getrandom]),
     (EVERY, &[libc::SYS_futex, libc::SYS_sched_yield, libc::SYS_restart_syscall, libc::SYS_clock_gettime]),
@@ -97,11 +99,11 @@ fn checked_calls() -> Vec<(&'static [Role], c_long, Vec<Test>)> {
         (&[Main], libc::SYS_fcntl, second(libc::F_GET_SEALS)),
         (&[Main], libc::SYS_fcntl, second(libc::F_ADD_SEALS)),
         (&[Main], libc::SYS_ioctl, second(PAGEMAP_SCAN as i32)),
-        // A policy asks such a socket whether an address is the host's own.
+        // The egress policy uses such a socket to find out whether an address is the host's own.
         (&[Main, Devices], libc::SYS_socket, socket(libc::AF_INET, libc::SOCK_DGRAM, 0)),
         (&[Devices], libc::SYS_socket, socket(libc::AF_INET, libc::SOCK_STREAM, 0)),
         (&[Devices], libc::SYS_socket, socket(libc::AF_INET, libc::SOCK_DGRAM, libc::IPPROTO_ICMP)),
-        // A resolver may be there.
+        // A DNS resolver may have an IPv6 address.
         (&[Devices], libc::SYS_socket, socket(libc::AF_INET6, libc::SOCK_STREAM, 0)),
         (&[Devices], libc::SYS_socket, socket(libc::AF_INET6, libc::SOCK_DGRAM, 0)),
         (&[Devices], libc::SYS_ioctl, second(libc::FIONBIO as i32)),

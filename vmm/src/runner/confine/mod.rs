@@ -18,7 +18,8 @@ use ramet_snapshot::Context;
 use super::die;
 use crate::Result;
 
-/// A runner's one variable. Before glibc shrinks any heap but its first, it opens a file in /proc.
+/// The runner's only environment variable. It keeps glibc to one heap, because glibc opens a file in /proc
+/// before it shrinks any other.
 pub const ONE_HEAP: (&str, &str) = ("GLIBC_TUNABLES", "glibc.malloc.arena_max=1");
 
 type Work = Box<dyn FnOnce() + Send>;

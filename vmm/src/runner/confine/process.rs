@@ -9,7 +9,7 @@ use super::filters::{Filter, Role};
 use crate::channel::close_inherited;
 use crate::{Error, Result};
 
-/// The newest that has been tried. An older kernel enforces the part that it knows.
+/// The newest Landlock ABI that has been tested. An older kernel enforces the part that it knows.
 const LANDLOCK: ABI = ABI::V6;
 
 pub struct Confined {

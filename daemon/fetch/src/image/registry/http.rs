@@ -35,7 +35,7 @@ impl Http {
     pub fn new(host: &str, use_proxy: bool) -> Result<Self> {
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is a large C build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        // The client needs some, even if it is to speak plain HTTP.
+        // The client needs at least one root certificate, even if it is to speak plain HTTP.
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         ensure!(
@@ -110,7 +110,7 @@ impl Http {
                 Ok(Ok(value)) => return Ok(value),
                 Ok(Err(error)) => {
                     let would_repeat = error.is_builder() || error.is_redirect();
-                    // The URL may be a signed one.
+                    // Leave the URL out of the error, since it may hold a signature.
                     let error = anyhow!(error.without_url());
                     let message = format!("cannot reach {}: {}", self.host, error.root_cause());
                     ensure!(!would_repeat, message);
