@@ -172,7 +172,9 @@ impl Memo {
     }
 
     fn write(&self, runs: bool) -> io::Result<()> {
-        self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        if let Some(parent) = self.path.parent() {
+            fs::create_dir_all(parent)?;
+        }
         fs::write(&self.path, format!("{}{runs}\n", self.key))
     }
 }

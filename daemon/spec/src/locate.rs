@@ -27,7 +27,8 @@ pub fn in_toml(text: &str, path: &[Segment]) -> Option<usize> {
             _ => None,
         };
         let Some((span, inner)) = found else { break };
-        (value, offset) = (inner.get_ref(), Some(span.start));
+        value = inner.get_ref();
+        offset = Some(span.start);
     }
     offset.map(|offset| line(text.as_bytes(), offset))
 }

@@ -106,7 +106,8 @@ pub fn plan(spec: &Spec, defaults: &Defaults) -> Result<Plan> {
             let image = dockerfile::read(text)?;
             bases.push(Base::Image(image.from));
             // Its user is for commands only: set-up and services stay with root.
-            (plan.layers, plan.user) = (image.layers, image.scope.user);
+            plan.layers = image.layers;
+            plan.user = image.scope.user;
             scope = Scope { user: None, ..image.scope };
         }
         _ => return Err(Error::bad("nested specs can have only one baseImage")),

@@ -21,7 +21,10 @@ struct Disk {
 
 impl Disk {
     fn outcome(&self) -> io::Result<()> {
-        self.failure.map_or(Ok(()), |kind| Err(kind.into()))
+        match self.failure {
+            Some(kind) => Err(kind.into()),
+            None => Ok(()),
+        }
     }
 }
 

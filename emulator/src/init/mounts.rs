@@ -125,7 +125,9 @@ fn replace_resolver(file: &Path) -> io::Result<()> {
     let own = Path::new("/resolv.conf");
     fs::write(own, format!("nameserver {RESOLVER}\n"))?;
     if !file.exists() {
-        file.parent().map_or(Ok(()), fs::create_dir_all)?;
+        if let Some(parent) = file.parent() {
+            fs::create_dir_all(parent)?;
+        }
         fs::write(file, "")?;
     }
     Ok(mount::mount_bind(own, file)?)

@@ -289,7 +289,8 @@ fn signal_until_exec(signal: libc::c_int, interval: Duration) {
     // SAFETY: all zeros are a valid `sigevent`, and each pointer is to a live value of the kernel's type.
     unsafe {
         let mut event: libc::sigevent = mem::zeroed();
-        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, signal);
+        event.sigev_notify = libc::SIGEV_SIGNAL;
+        event.sigev_signo = signal;
         if libc::syscall(libc::SYS_timer_create, libc::CLOCK_MONOTONIC, &raw const event, &raw mut timer) == 0
         {
             libc::syscall(

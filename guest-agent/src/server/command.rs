@@ -216,7 +216,8 @@ impl Command {
             if running.timed_out {
                 running.process.stop_waiting_for_tree();
             } else {
-                (running.timed_out, running.deadline) = (true, Some(now + DYING_TIME));
+                running.timed_out = true;
+                running.deadline = Some(now + DYING_TIME);
                 running.process.kill_tree();
             }
         }
@@ -238,7 +239,8 @@ impl Command {
             }
             running.outputs = [None, None];
             if self.tty.is_some() || running.unread_input.is_empty() {
-                (running.input, running.unread_input) = (None, VecDeque::new());
+                running.input = None;
+                running.unread_input = VecDeque::new();
             }
         }
     }

@@ -187,8 +187,12 @@ impl Connection {
     }
 
     pub fn close(&mut self) {
-        (self.inbox, self.outbox, self.sent, self.following) = (Inbox::default(), Vec::new(), 0, None);
-        (self.carries_calls, self.deadline) = (false, None);
+        self.inbox = Inbox::default();
+        self.outbox = Vec::new();
+        self.sent = 0;
+        self.following = None;
+        self.carries_calls = false;
+        self.deadline = None;
         match &mut self.serial {
             Some(serial) => serial.hung_up = true,
             None => self.stream = None,

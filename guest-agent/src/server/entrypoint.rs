@@ -95,7 +95,8 @@ impl Keeper {
             self.delay = FIRST_DELAY;
         }
         let delay = self.delay;
-        (self.due, self.delay) = (Some(Instant::now() + delay), LONGEST_DELAY.min(delay * 2));
+        self.due = Some(Instant::now() + delay);
+        self.delay = LONGEST_DELAY.min(delay * 2);
         let line = format!("ramet-guest: the entry point ended with {exit_code}; next start in {delay:?}\n");
         self.show(line.as_bytes());
     }

@@ -207,7 +207,8 @@ impl<M: Machine> Server<M> {
     fn attach(&mut self, index: usize, key: Key) {
         if self.replay(index, key) {
             let connection = &mut self.connections[index];
-            (connection.following, connection.only_feeds) = (Some(key), false);
+            connection.following = Some(key);
+            connection.only_feeds = false;
             connection.keeps_input = !self.commands[&key].is_session;
         }
     }

@@ -212,7 +212,8 @@ impl Direction {
                 Ok((0, is_last)) => self.ended = is_last,
                 Ok((count, is_last)) => {
                     let sent = send_some(to, &buffer[..count]).map_err(Fault::Refused)?;
-                    (self.unsent, self.ended) = (buffer[sent..count].to_vec().into(), is_last);
+                    self.unsent = buffer[sent..count].to_vec().into();
+                    self.ended = is_last;
                 }
             }
         }

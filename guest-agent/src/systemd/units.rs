@@ -39,7 +39,10 @@ pub fn install() -> io::Result<()> {
 /// Makes the directory of a file, whose path may be relative to that of the units.
 fn place(path: &str) -> io::Result<PathBuf> {
     let path = Path::new(DIRECTORY).join(path);
-    path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
+    if let Some(parent) = path.parent() {
+        fs::create_dir_all(parent)?;
+    }
+    Ok(path)
 }
 
 /// Without the default dependencies, the agent is among the first to start and is never stopped.

@@ -59,7 +59,8 @@ impl Memory {
     /// Adds the releases so far, and then `written`. A release that came before one of those writes is among
     /// them, and one that came after it leaves a page of zeros to be copied, which does no harm.
     pub(super) fn take_in(&mut self, written: &PageSet, draft: Option<&File>) {
-        let (changes, mut top) = (&mut self.changes, self.shared.top());
+        let changes = &mut self.changes;
+        let mut top = self.shared.top();
         let released = take(&mut top.released);
         for run in released.runs() {
             // This only frees space, since no extent will name these pages.
@@ -78,7 +79,8 @@ impl Memory {
     /// A page that was written and then released stays in the log. Forget it, since reading it from the top
     /// would allocate it again.
     pub(super) fn forget_emptied(&mut self) -> io::Result<()> {
-        let (changes, top) = (&mut self.changes, self.shared.top());
+        let changes = &mut self.changes;
+        let top = self.shared.top();
         let released = changes.released.runs().flat_map(|run| top.pages.runs_within(run));
         for piece in released.flat_map(|run| run.split_aligned(self.grain.region_pages())) {
             if changes.written.has_any(piece) && sparse::first_data(&top.file, piece)?.is_none() {

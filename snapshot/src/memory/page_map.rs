@@ -65,8 +65,8 @@ impl PageMap {
     /// Takes time only for what is mapped.
     fn scan(&self, kind: Kind, base: u64, within: &Runs) -> io::Result<Runs> {
         let unwanted = if kind == Kind::Private { PAGE_IS_FILE } else { 0 };
-        // Each is a `struct page_region`.
         let mut found = Runs::default();
+        // Each is a `struct page_region`.
         let mut regions = vec![[0u64; 3]; BATCH as usize];
         for pages in within.iter() {
             let mut scan = Scan {

@@ -89,8 +89,10 @@ impl Memory {
     }
 
     fn end_rebase(&mut self, plan: &Plan) {
-        (self.mapped, self.copied_in) = (plan.mapped(), plan.copied_pages());
-        (self.hot_pages, self.partly_rebased) = (0, false);
+        self.mapped = plan.mapped();
+        self.copied_in = plan.copied_pages();
+        self.hot_pages = 0;
+        self.partly_rebased = false;
     }
 
     /// Makes `pieces`, which are in order, show the plan, except where they have changed since the last seal.

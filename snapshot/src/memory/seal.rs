@@ -172,7 +172,9 @@ impl Memory {
 
         let Outcome { copied, unchanged, error } = round.map(Round::finish).unwrap_or_default();
         copied.iter().for_each(|run| self.changes.stored.insert(*run));
-        error.map_or(Ok(()), Err)?;
+        if let Some(error) = error {
+            return Err(error);
+        }
         unchanged.iter().for_each(|run| self.changes.written.remove(*run));
         for run in &copied {
             self.changes.written.insert(*run);
@@ -277,7 +279,10 @@ impl<'a> Sealing<'a> {
     }
 
     fn write_back(&self) -> Result<()> {
-        self.target.file().map_or(Ok(()), write_back).doing("write the guest's changed memory")
+        if let Some(file) = self.target.file() {
+            write_back(file).doing("write the guest's changed memory")?;
+        }
+        Ok(())
     }
 }
 

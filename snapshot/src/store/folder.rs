@@ -249,7 +249,9 @@ impl Folder {
             let path = entry.path();
             if path.extension() == Some(LAYER_EXTENSION.as_ref()) && !keep.contains(&path) {
                 fs::remove_file(&path).doing(format_args!("remove {}", path.display()))?;
-                self.pool.as_ref().map_or(Ok(()), |pool| pool.release(&entry.file_name()))?;
+                if let Some(pool) = &self.pool {
+                    pool.release(&entry.file_name())?;
+                }
             }
         }
         Ok(())

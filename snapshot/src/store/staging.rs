@@ -61,7 +61,8 @@ impl Staging {
 
     /// Links a layer of this host in the place of one whose hash, length and pages it has.
     pub fn share(&mut self, layer: usize, own: &Arc<Layer>) -> Result<()> {
-        let (blank, held) = (self.layer(layer)?.id(), self.folder.hold(own)?);
+        let blank = self.layer(layer)?.id();
+        let held = self.folder.hold(own)?;
         self.capture =
             self.capture.try_map(&mut |old| Ok(if old.id() == blank { &held } else { old }.clone()))?;
         self.layers[layer] = held;

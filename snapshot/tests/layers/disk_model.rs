@@ -126,7 +126,8 @@ proptest! {
 
     #[test]
     fn every_disk_agrees_with_its_model(steps in prop::collection::vec((any::<usize>(), step()), 1..80)) {
-        let (scratch, elsewhere) = (common::scratch(), common::scratch());
+        let scratch = common::scratch();
+        let elsewhere = common::scratch();
         let kernel = common::kernel(&Folder::open(elsewhere.path()).unwrap());
         let mut vms = vec![Vm::start(folder(scratch.path(), usize::MAX), &Stack::zeros(PAGES / 2), vec![0; SIZE as usize / 2])];
 

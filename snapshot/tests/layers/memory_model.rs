@@ -372,7 +372,8 @@ fn a_save_does_not_fill_what_the_guest_wrote_and_then_freed() {
 
 #[test]
 fn a_rebase_can_wait_only_if_much_of_what_it_frees_was_just_written() {
-    let (scratch, elsewhere) = (common::scratch(), common::scratch());
+    let scratch = common::scratch();
+    let elsewhere = common::scratch();
     let kernel = common::kernel(&Folder::open(elsewhere.path()).unwrap());
     let mut family = Family::of_one(scratch.path());
     let write = |start, end, byte| Step::Touch(Touch::Write(Pages::new(start, end), byte));
@@ -407,7 +408,8 @@ proptest! {
 
     #[test]
     fn every_memory_and_snapshot_agrees_with_its_model(steps in prop::collection::vec((any::<usize>(), step()), 1..70)) {
-        let (scratch, elsewhere) = (common::scratch(), common::scratch());
+        let scratch = common::scratch();
+        let elsewhere = common::scratch();
         let kernel = common::kernel(&Folder::open(elsewhere.path()).unwrap());
         let mut family = Family::of_one(scratch.path());
 

@@ -45,8 +45,8 @@ impl Launcher {
     }
 
     fn answer(&self, mut stream: UnixStream) {
-        let _ =
-            (stream.set_read_timeout(Some(CLIENT_PATIENCE)), stream.set_write_timeout(Some(CLIENT_PATIENCE)));
+        let _ = stream.set_read_timeout(Some(CLIENT_PATIENCE));
+        let _ = stream.set_write_timeout(Some(CLIENT_PATIENCE));
         let response = read_request(&mut stream).and_then(|request| self.route(&request, &stream));
         let _ = response.unwrap_or_else(Response::failure).write(&mut stream);
     }

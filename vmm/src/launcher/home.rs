@@ -79,7 +79,8 @@ impl Home {
             from.display(),
             dir.display()
         ))?;
-        (self.directory.path, self.vsock.path) = (dir.to_owned(), dir.join(OWN_VSOCK));
+        self.directory.path = dir.to_owned();
+        self.vsock.path = dir.join(OWN_VSOCK);
         self.folder = Folder::open(dir)?.with_pool(self.pool.clone());
         self.api = Some(Socket::bind(socket)?);
         fs::rename(&self.vsock.path, &vsock).doing(format_args!("listen on {}", vsock.display()))?;

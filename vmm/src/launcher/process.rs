@@ -103,7 +103,9 @@ impl Runner {
         let (pid, errors, error_end, to_enter) = start().doing("start the VM's process")?;
         let runner = Self { channel, pid, errors: Some(errors), output: last_count, reaped: false };
         end_with_launcher(pid, &error_end).doing("start the VM's process")?;
-        to_enter.map_or(Ok(()), |cgroup| cgroup.admit(pid))?;
+        if let Some(cgroup) = to_enter {
+            cgroup.admit(pid)?;
+        }
         runner.channel.send(&Prepare, &[kvm.as_fd()]).map(|()| runner)
     }
 

@@ -40,7 +40,8 @@ impl RefusalLog {
     }
 
     pub fn write(&self, directory: &Path) {
-        let (_writing, mut message) = (lock(&self.writing), [0; 4096]);
+        let _writing = lock(&self.writing);
+        let mut message = [0; 4096];
         // A bounded batch, so that other chores are not starved.
         for _ in 0..1024 {
             let Ok(length @ 1..) = self.ours.recv(&mut message) else { return };

@@ -58,7 +58,10 @@ impl Launcher {
                     Some(Ok(Ending::Rebooted)) => {
                         // A folder that is up to date is not written, so a guest can reboot on a full disk.
                         let unsettled = vm.take().filter(|vm| vm.schedule.settle.is_some());
-                        let stopped = unsettled.map_or(Ok(()), |vm| vm.commit(&self.home.folder));
+                        let stopped = match unsettled {
+                            Some(old) => old.commit(&self.home.folder),
+                            None => Ok(()),
+                        };
                         match stopped.and_then(|()| self.boot_into(&mut vm, &Boot::default())) {
                             Ok(()) => continue,
                             Err(error) => Exit::Crashed { message: error.during("reboot").to_string() },

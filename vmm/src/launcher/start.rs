@@ -275,5 +275,8 @@ fn check_limits(capture: &Capture) -> Result<()> {
             "kernel arguments are at most {MAX_KERNEL_ARGS_BYTES} bytes, none of them zero"
         )));
     }
-    capture.disk.as_ref().map_or(Ok(()), |disk| disk::check_size(Size(disk.all().bytes())))
+    if let Some(disk) = &capture.disk {
+        disk::check_size(Size(disk.all().bytes()))?;
+    }
+    Ok(())
 }

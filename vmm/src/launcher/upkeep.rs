@@ -157,10 +157,12 @@ impl Launcher {
         }
         if is_due(vm.schedule.start_child) {
             // If it fails, the next fork tries again and says why.
-            (vm.next_child, vm.schedule.start_child) = (self.take_child(&mut vm.next_child).ok(), None);
+            vm.next_child = self.take_child(&mut vm.next_child).ok();
+            vm.schedule.start_child = None;
         }
         if is_due(vm.schedule.dismiss_child) {
-            (vm.next_child, vm.schedule.dismiss_child) = (None, None);
+            vm.next_child = None;
+            vm.schedule.dismiss_child = None;
         }
         if is_due(vm.schedule.recheck) {
             vm.schedule_recheck();

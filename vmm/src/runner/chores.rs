@@ -52,12 +52,14 @@ impl Chores {
     pub fn begin_rebase(&mut self, rebase: Option<Rebase>) {
         let at_once = rebase.as_ref().is_some_and(|rebase| !rebase.can_wait());
         self.next_step = at_once.then(|| Instant::now() + REBASE_GAP);
-        (self.is_rest_due, self.rebase) = (rebase.is_none(), rebase);
+        self.is_rest_due = rebase.is_none();
+        self.rebase = rebase;
     }
 
     pub fn after_rebase_step(&mut self, rest: Option<Rebase>) {
         self.next_step = rest.is_some().then(|| Instant::now() + REBASE_GAP);
-        (self.is_rest_due, self.rebase) = (rest.is_none(), rest);
+        self.is_rest_due = rest.is_none();
+        self.rebase = rest;
     }
 
     pub fn after_copy(&mut self, has_more: bool) {

@@ -45,7 +45,8 @@ impl Vm {
             let memory = finish(captured);
             (is_held_on.then_some(pause), watch.lap("pause"), memory)
         } else {
-            let (pause, micros) = (is_held_on.then_some(pause), watch.lap("pause"));
+            let pause = is_held_on.then_some(pause);
+            let micros = watch.lap("pause");
             captured.write_back()?;
             (pause, micros, finish(captured))
         };

@@ -112,8 +112,13 @@ pub fn enter(vcpu: &VcpuFd, entry: GuestAddress) -> Result<()> {
     let data = kvm_segment { selector: 0x18, type_: 0x3, db: 1, ..flat };
     let mut sregs = vcpu.get_sregs().doing("read the boot vCPU's registers")?;
     sregs.cs = kvm_segment { selector: 0x10, type_: 0xb, l: 1, ..flat };
-    (sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss) = (data, data, data, data, data);
-    (sregs.gdt.base, sregs.gdt.limit) = (layout::GDT.0, size_of_val(&GDT) as u16 - 1);
+    sregs.ds = data;
+    sregs.es = data;
+    sregs.fs = data;
+    sregs.gs = data;
+    sregs.ss = data;
+    sregs.gdt.base = layout::GDT.0;
+    sregs.gdt.limit = size_of_val(&GDT) as u16 - 1;
     (sregs.cr0, sregs.cr3, sregs.cr4, sregs.efer) =
         (CR0_PROTECTED_PAGING, layout::PAGE_TABLES.0, CR4_PAE, EFER_LONG_MODE);
     let regs = kvm_regs {

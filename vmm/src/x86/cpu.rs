@@ -118,7 +118,10 @@ pub fn prepare_tsc(first: &VcpuFd, spare: Option<&VcpuFd>, state: &CpuState) -> 
     // Before Linux 6.7 the zero of a new vCPU counts too, and would undo a guest's first second.
     write_msrs(first, &[(MSR_TSC, tsc.wrapping_add(1 << 40))])?;
     // The guest gets a stable clock only if all vCPUs agree, also one that never runs.
-    spare.map_or(Ok(()), |spare| write_msrs(spare, &[(MSR_TSC, tsc)]))
+    if let Some(spare) = spare {
+        write_msrs(spare, &[(MSR_TSC, tsc)])?;
+    }
+    Ok(())
 }
 
 /// Moves the timer's deadline after the TSC that it is measured on. A deadline of zero may be one

@@ -98,7 +98,10 @@ pub fn offered(kvm: &Kvm) -> Result<Vec<Entry>> {
         update(&mut entries, word, |word| word & !bits);
     }
     for entry in entries.iter_mut().filter(|entry| HIDDEN_LEAVES.contains(&entry.function)) {
-        (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0);
+        entry.eax = 0;
+        entry.ebx = 0;
+        entry.ecx = 0;
+        entry.edx = 0;
     }
     Ok(entries)
 }

@@ -189,8 +189,12 @@ impl FromStr for ChangeBudget {
         for part in text.split(',').map(str::trim) {
             match part.split_once('=') {
                 None if part == "none" => {
-                    (change.time, change.cpu, change.commands) = (Some(None), Some(None), Some(None));
-                    (change.forks, change.network, change.cost) = (Some(None), Some(None), Some(None));
+                    change.time = Some(None);
+                    change.cpu = Some(None);
+                    change.commands = Some(None);
+                    change.forks = Some(None);
+                    change.network = Some(None);
+                    change.cost = Some(None);
                 }
                 Some(("time", text)) => change.time = limit(text)?,
                 Some(("cpu", text)) => change.cpu = limit(text)?,

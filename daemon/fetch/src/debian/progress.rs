@@ -27,7 +27,8 @@ impl Stages {
     pub fn read(&mut self, line: &str) -> Option<Progress> {
         let before = self.progress();
         if let Some(stage) = (self.stage + 1..STAGES.len()).find(|stage| line.starts_with(STAGES[*stage].0)) {
-            (self.stage, self.steps) = (stage, 0);
+            self.stage = stage;
+            self.steps = 0;
         } else if let Some((counts, _)) = line.split_once(" newly installed") {
             self.packages = counts.rsplit(' ').next()?.parse::<u16>().ok()?.into();
         } else if ["Get:", "Unpacking ", "Setting up "].iter().any(|step| line.starts_with(step)) {

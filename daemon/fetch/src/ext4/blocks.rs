@@ -71,7 +71,8 @@ impl Blocks {
         while wanted > 0 {
             let count = wanted.min(self.room());
             extents.push(Extent { logical, start: self.allocate_run(count), count });
-            (logical, wanted) = (logical + count, wanted - count);
+            logical = logical + count;
+            wanted = wanted - count;
         }
         extents
     }

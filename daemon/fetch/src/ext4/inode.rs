@@ -72,7 +72,8 @@ fn map(blocks: &mut Blocks, inode: &mut Inode, extents: &[Extent]) -> io::Result
             above.push([entries[0][0], blocks.add(&tree_node(entries, depth, BLOCK))?, 0]);
             count += 1;
         }
-        (level, depth) = (above, depth + 1);
+        level = above;
+        depth = depth + 1;
     }
     put(inode, MAP.start, tree_node(&level, depth, MAP.len()));
     put_all::<4>(inode, &[(0x20, USES_EXTENTS)]);

@@ -80,7 +80,8 @@ pub fn stored(registry: &str) -> Result<Option<Credentials>> {
         let pair = text.as_deref().and_then(|text| text.split_once(':'));
         let pair =
             pair.with_context(|| format!("the entry for {registry} in {} is malformed", path.display()))?;
-        (login.username, login.password) = (pair.0.into(), pair.1.into());
+        login.username = pair.0.into();
+        login.password = pair.1.into();
     }
     let password = if login.identitytoken.is_empty() { login.password } else { login.identitytoken };
     let username = if login.username == TOKEN_USER { TOKEN_LOGIN.into() } else { login.username };

@@ -186,7 +186,8 @@ impl Layers {
                     symlinks += 1;
                     ensure!(symlinks <= MAX_SYMLINKS, "the path has too many symbolic links");
                     if target.starts_with(b"/") {
-                        (here, above) = (ROOT, Vec::new());
+                        here = ROOT;
+                        above = Vec::new();
                     }
                     ahead.extend(target.rsplit(|byte| *byte == b'/').map(<[u8]>::to_vec));
                 }

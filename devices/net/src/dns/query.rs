@@ -68,7 +68,8 @@ impl Query {
                 Asker::Tcp(_) => (SocketType::STREAM, with_length(&self.question.message)),
             };
             self.socket = poller.connect(id, kind, None, server).ok();
-            (self.unsent, self.received) = (message, Vec::new());
+            self.unsent = message;
+            self.received = Vec::new();
             self.deadline = now + if self.servers.is_empty() { PATIENCE_WITH_LAST } else { PATIENCE };
         }
     }

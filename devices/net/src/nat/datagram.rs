@@ -39,7 +39,8 @@ impl Datagrams {
 
     /// `payload` starts with `header`. Returns an error for the guest, if there is one.
     pub fn send(&mut self, header: [u8; 8], payload: &[u8], now: Instant) -> Option<Packet> {
-        (self.header, self.deadline) = (header, now + IDLE_TIMEOUT);
+        self.header = header;
+        self.deadline = now + IDLE_TIMEOUT;
         self.is_unanswered = true;
         // A ping socket takes the ICMP header too, and puts an identifier of its own in it.
         let data = if self.key.0 == UDP { &payload[header.len()..] } else { payload };

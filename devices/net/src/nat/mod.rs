@@ -150,7 +150,8 @@ impl Link for Nat {
     }
 
     fn poll(&mut self, now: Instant, offloads: Offloads) -> bool {
-        (self.now, self.offloads) = (now, offloads);
+        self.now = now;
+        self.offloads = offloads;
         let events = self.poller.events(now);
         for &(id, flags) in &events {
             match self.flows.get(id) {

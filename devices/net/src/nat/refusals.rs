@@ -28,7 +28,8 @@ impl Refusals {
     ) {
         self.count += 1;
         if now >= self.second_ends {
-            (self.second_ends, self.in_this_second) = (now + Duration::from_secs(1), 0);
+            self.second_ends = now + Duration::from_secs(1);
+            self.in_this_second = 0;
         }
         if self.in_this_second == MAX_LOGGED_REFUSALS_PER_SECOND {
             self.skipped += 1;

@@ -111,7 +111,8 @@ impl Connection {
         self.readable |= progress == Ok(false) && self.download.in_flight < in_flight;
         self.readable |= progress == Ok(true) && self.peer.rereads();
         if progress == Ok(true) || self.download.ever_sent == 0 || self.download.window == 0 {
-            (self.since, self.unanswered) = (now, 0);
+            self.since = now;
+            self.unanswered = 0;
         }
         if progress.is_err() {
             self.stage = Stage::Failed;
@@ -161,7 +162,8 @@ impl Connection {
     }
 
     fn break_off(&mut self) {
-        (self.broken, self.readable) = (true, true);
+        self.broken = true;
+        self.readable = true;
     }
 
     pub fn dns_session(&mut self) -> Option<&mut Session> {
@@ -184,13 +186,15 @@ impl Connection {
     }
 
     pub fn on_deadline(&mut self, now: Instant) {
-        (self.since, self.unanswered) = (now, self.unanswered + 1);
+        self.since = now;
+        self.unanswered = self.unanswered + 1;
         match &mut self.stage {
             _ if self.unanswered > MAX_UNANSWERED => self.stage = Stage::Failed,
             Stage::Accepting { syn_due } => *syn_due = true,
             _ => {
                 self.probe_due = self.download.ever_sent == 0 || self.download.window == 0;
-                (self.download.in_flight, self.readable) = (0, true);
+                self.download.in_flight = 0;
+                self.readable = true;
             }
         }
     }
@@ -230,12 +234,15 @@ impl Connection {
                 window_scale: scale,
                 ..tcp
             };
-            (self.stage, self.since) = (Stage::Accepting { syn_due: false }, now);
+            self.stage = Stage::Accepting { syn_due: false };
+            self.since = now;
         } else if let Some((count, flag)) = self.may_download().then(|| self.fetch(room, now)).flatten() {
             if self.download.ever_sent == 0 {
                 self.since = now;
             }
-            (tcp.sequence, tcp.flags, data_bytes) = (self.download.next(), ACK | flag, count);
+            tcp.sequence = self.download.next();
+            tcp.flags = ACK | flag;
+            data_bytes = count;
             self.download.sent(count + usize::from(flag == FIN));
         } else if std::mem::take(&mut self.probe_due) {
             tcp.sequence = self.download.oldest.wrapping_sub(1);
@@ -258,7 +265,8 @@ impl Connection {
             }
             return Some((count, PSH));
         }
-        (self.readable, self.broken) = (false, self.broken || peeked.is_err());
+        self.readable = false;
+        self.broken = self.broken || peeked.is_err();
         if self.peer_ended {
             if self.peer.rereads() && self.download.in_flight > 0 {
                 return None;

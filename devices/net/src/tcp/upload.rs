@@ -72,11 +72,13 @@ impl Upload {
             let room = if may_hold { WINDOW_BYTES - self.backlog.len() } else { 0 };
             let end = length.min(done + room);
             frame::slices(data, done..end).iter().for_each(|piece| self.backlog.extend(&**piece));
-            (done, self.starved) = (end, !may_hold);
+            done = end;
+            self.starved = !may_hold;
         }
         self.expected = tcp.sequence.wrapping_add(done as u32);
         if done == length && tcp.has(FIN) {
-            (self.expected, self.ended) = (self.expected.wrapping_add(1), true);
+            self.expected = self.expected.wrapping_add(1);
+            self.ended = true;
         }
         self.end_if_drained(peer).map(|()| start..done)
     }

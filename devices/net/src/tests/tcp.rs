@@ -50,7 +50,8 @@ fn write_until_held(guest: &mut Guest, stream: &mut Stream, data: &[u8]) -> usiz
         while let Some((_, later)) = guest.try_next() {
             reply = Tcp::parse(&later).unwrap().0;
         }
-        (stream.sequence, window) = (reply.acknowledged, usize::from(reply.window) << 5);
+        stream.sequence = reply.acknowledged;
+        window = usize::from(reply.window) << 5;
         done += reply.acknowledged.wrapping_sub(before) as usize;
     }
     done

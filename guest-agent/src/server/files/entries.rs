@@ -105,7 +105,9 @@ pub fn make_directory(path: &Path, recursive: bool) -> io::Result<Reply> {
 pub fn rename(path: &Path, to: &Path) -> io::Result<Reply> {
     // So that no directory is made for what is not there.
     path.symlink_metadata()?;
-    to.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if let Some(parent) = to.parent() {
+        fs::create_dir_all(parent)?;
+    }
     fs::rename(path, to)?;
     sync_entry(to).map(|()| Reply::Done)
 }
