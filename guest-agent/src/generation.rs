@@ -7,7 +7,7 @@ use std::{fs, io};
 use ramet_protocol::agent::{Hello, Origin};
 use serde::{Deserialize, Serialize};
 
-use crate::identity::overwrite;
+use crate::overwrite::overwrite;
 use crate::{cannot, log, random};
 
 /// The token alone, for programs that poll or watch.

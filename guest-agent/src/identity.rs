@@ -5,13 +5,13 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use ramet_protocol::agent::Hello;
 use rustix::time::{ClockId, Timespec, clock_settime};
 
+use crate::overwrite::overwrite;
 use crate::server::Machine;
 use crate::{RUN_DIRECTORY, cannot, disk, init, log, systemd};
 
@@ -152,17 +152,6 @@ fn read_hosts() -> io::Result<String> {
         result => result.map(|_| hosts),
     }
     .map_err(cannot("read /etc/hosts"))
-}
-
-/// Writes in place, which needs no free space and waits for no disk.
-pub(crate) fn overwrite(path: impl AsRef<Path>, text: &str) -> io::Result<()> {
-    let path = path.as_ref();
-    let write = || {
-        let file = fs::OpenOptions::new().write(true).create(true).truncate(false).open(path)?;
-        file.write_all_at(text.as_bytes(), 0)?;
-        if file.metadata()?.len() > text.len() as u64 { file.set_len(text.len() as u64) } else { Ok(()) }
-    };
-    write().map_err(cannot(format_args!("write {}", path.display())))
 }
 
 fn with_identity(hosts: &str, Identity { vm_id, host_name }: &Identity) -> String {

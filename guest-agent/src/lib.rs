@@ -1,8 +1,9 @@
 //! What Ramet runs inside each guest.
 //!
-//! [`init`] prepares the system. It then keeps the agent, [`serve`], alive itself, or leaves that to
+//! [`init`] prepares the system. It then keeps the agent, [`agent::serve`], alive itself, or leaves that to
 //! the image's [`systemd`].
 
+pub mod agent;
 pub mod budget;
 pub mod caller;
 mod disk;
@@ -13,6 +14,7 @@ pub mod init;
 pub mod lent;
 pub mod listen;
 pub mod load;
+mod overwrite;
 pub mod process;
 pub mod server;
 pub mod sftp;
@@ -21,7 +23,6 @@ pub mod wishes;
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
 
 /// Holds all that Ramet keeps in a guest. It is in memory.
 pub const RUN_DIRECTORY: &str = "/run/ramet";
@@ -29,15 +30,6 @@ pub const RUN_DIRECTORY: &str = "/run/ramet";
 const BIN_DIRECTORY: &str = "/run/ramet/bin";
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-/// Serves the host until something fails.
-pub fn serve(listener: OwnedFd) -> io::Result<()> {
-    let mut server = server::Server::new(listener, identity::Guest::open()?, process::Spawner::in_guest());
-    if let Some(port) = listen::serial_port()? {
-        server.add_serial_port(port)?;
-    }
-    server.run()
-}
 
 /// Writes a line to the console.
 pub fn log(message: impl Display) {

@@ -88,9 +88,9 @@ fn main() -> ExitCode {
         [LEAD_SESSION] => loop {
             thread::park();
         },
-        ["agent"] => systemd::serve(),
-        ["note-end-of-boot"] => systemd::note_end_of_boot(),
-        ["wind-down"] if systemd::is_init() => systemd::wind_down(),
+        ["agent"] => systemd::services::serve(),
+        ["note-end-of-boot"] => systemd::services::note_end_of_boot(),
+        ["wind-down"] if systemd::is_init() => systemd::services::wind_down(),
         // The kernel hands its first process whatever arguments it does not know itself.
         _ if process::id() == 1 => init::run(),
         _ => {

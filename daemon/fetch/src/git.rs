@@ -13,7 +13,8 @@ use ramet_protocol::fetch::{Credentials, Progress, Revision};
 use ramet_protocol::limits::{GIT_CLONE_TIMEOUT, GIT_LOOKUP_TIMEOUT, MAX_CLONE_SIZE};
 use url::Url;
 
-use crate::{Watcher, program, refusal};
+use crate::error::refusal;
+use crate::{Watcher, program};
 
 const PROTOCOLS: [&str; 5] = ["https", "http", "ssh", "git", "file"];
 /// The user's own settings still give proxies, certificates and credentials, but do not shape the clone.

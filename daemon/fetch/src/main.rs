@@ -25,7 +25,7 @@ fn main() -> ExitCode {
             if matches!(order.job, Job::Pull { .. } | Job::Import { .. }) {
                 limit_memory();
             }
-            ramet_fetch::carry_out(order, &|progress| send(&Report::Progress(progress)))
+            ramet_fetch::run(order, &|progress| send(&Report::Progress(progress)))
         }
         Err(error) => Report::Failed(Failure {
             code: Code::BadRequest,

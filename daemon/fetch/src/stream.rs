@@ -10,7 +10,8 @@ use ramet_protocol::fetch::Progress;
 use ramet_protocol::limits::MAX_ZSTD_WINDOW;
 use ring::digest::{Context, SHA256, SHA512};
 
-use crate::{Watcher, refusal};
+use crate::Watcher;
+use crate::error::refusal;
 
 const BUFFER_BYTES: usize = 128 << 10;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);

@@ -7,8 +7,9 @@ use std::ops::{Deref, Range};
 
 use ramet_protocol::net::{GATEWAY_MAC, GUEST_ADDRESS};
 
-use crate::wire::{self, ETHER_ARP, ETHER_IPV4, IP_BYTES, Ip, MAX_PACKET_BYTES, Packet, TCP, TCP_BYTES, Tcp};
-use crate::{Ends, Offloads};
+use crate::wire::{
+    self, ETHER_ARP, ETHER_IPV4, Ends, IP_BYTES, Ip, MAX_PACKET_BYTES, Packet, TCP, TCP_BYTES, Tcp,
+};
 
 pub const VIRTIO_BYTES: usize = 12;
 /// The virtio and Ethernet headers.
@@ -75,6 +76,17 @@ pub fn is_traffic(frame: &[impl Deref<Target = [u8]>]) -> bool {
     };
     judge().unwrap_or(false)
 }
+
+/// The work that the guest does not need done on the frames that it receives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offloads {
+    pub checksum: bool,
+    /// Whether the guest takes oversized segments of TCP over IPv4. It needs `checksum`.
+    pub segmentation: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Malformed;
 
 /// The guest's buffer for one frame.
 pub struct Room<'a, 'b> {

@@ -14,6 +14,7 @@ mod frame;
 pub mod fuzzing;
 mod nat;
 mod policy;
+mod state;
 mod tap;
 mod tcp;
 #[cfg(test)]
@@ -21,14 +22,12 @@ mod tests;
 mod wire;
 
 use std::io::{IoSlice, IoSliceMut};
-use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
-
-pub use frame::is_traffic;
+pub use frame::{Malformed, Offloads, is_traffic};
 pub use nat::{Config, Nat};
+pub use state::LinkState;
 pub use tap::Tap;
 
 /// Carries frames: each a virtio-net header (virtio 1.2, 5.1.6) and then an Ethernet frame.
@@ -68,48 +67,4 @@ pub trait Link: Send {
     fn counters(&self) -> Vec<(&'static str, u64)> {
         Vec::new()
     }
-}
-
-/// The work that the guest does not need done on the frames that it receives.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Offloads {
-    pub checksum: bool,
-    /// Whether the guest takes oversized segments of TCP over IPv4. It needs `checksum`.
-    pub segmentation: bool,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct Malformed;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct LinkState {
-    /// One for each connection that the guest believes it has.
-    resets: Vec<Reset>,
-    /// What the guest has resolved, oldest first.
-    answers: Vec<(Ipv4Addr, String)>,
-}
-
-impl LinkState {
-    /// Drops the saved DNS answers. A forged one could tie a name that the policy allows to any address.
-    pub fn forget_answers(&mut self) {
-        self.answers.clear();
-    }
-}
-
-/// The two ends of a flow, as the guest sees them. For a ping, `port` is its identifier.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Ends {
-    port: u16,
-    remote: SocketAddrV4,
-}
-
-/// A TCP reset that the guest is owed.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Reset {
-    ends: Ends,
-    sequence: u32,
-    acknowledged: u32,
 }

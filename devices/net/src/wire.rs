@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use ramet_protocol::net::{GATEWAY_ADDRESS, GATEWAY_MAC, GUEST_ADDRESS, HOST_ADDRESS};
 
-use crate::Ends;
+use serde::{Deserialize, Serialize};
 
 pub const ETHER_IPV4: u16 = 0x0800;
 pub const ETHER_ARP: u16 = 0x0806;
@@ -156,6 +156,14 @@ impl Tcp {
     pub fn has(self, flag: u8) -> bool {
         self.flags & flag != 0
     }
+}
+
+/// The two ends of a flow, as the guest sees them. For a ping, `port` is its identifier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ends {
+    pub port: u16,
+    pub remote: SocketAddrV4,
 }
 
 /// The ends of a TCP segment or UDP datagram from the guest.

@@ -78,7 +78,7 @@ fn start_agent(signals: &Signals, listener: &OwnedFd) -> io::Result<Pid> {
         return Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error);
     }
     signals.unblock();
-    listener.try_clone().and_then(crate::serve).unwrap_or_else(log);
+    listener.try_clone().and_then(crate::agent::serve).unwrap_or_else(log);
     std::process::exit(1)
 }
 

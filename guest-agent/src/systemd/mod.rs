@@ -1,22 +1,19 @@
 //! Hands the guest to the image's systemd, with the agent as one of its units.
 
+pub mod services;
 mod units;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
-use std::thread;
-use std::time::Duration;
 
 use ramet_protocol::agent::{Program, SYSTEMD_MARK_FILE};
 use rustix::fs::{Access, access};
 
-use crate::process::{end_commands, send_signal};
-use crate::server::stop_entrypoint;
-use crate::{RUN_DIRECTORY, cannot, listen};
+use crate::cannot;
+use crate::process::send_signal;
 
 /// The cgroup that systemd delegates to the agent.
 pub const AGENT_CGROUP: &str = "system.slice/ramet-agent.service";
@@ -59,40 +56,4 @@ pub fn is_started_by(command: &Program) -> bool {
 /// This signal starts `poweroff.target` (see systemd(1)), and needs neither D-Bus nor a new process.
 pub fn request_power_off() -> io::Result<()> {
     send_signal(1, libc::SIGRTMIN() + 4)
-}
-
-/// The program of `ramet-agent.service`.
-pub fn serve() -> io::Result<()> {
-    let listener = listen::inherited_or_vsock()?;
-    if let Ok(console) = File::options().write(true).custom_flags(libc::O_NOCTTY).open("/dev/console") {
-        rustix::stdio::dup2_stderr(console)?;
-    }
-    crate::serve(listener)
-}
-
-/// The program of `ramet-booted.service`. Without D-Bus, only root can ask systemd for its state.
-pub fn note_end_of_boot() -> io::Result<()> {
-    let is_starting = |options: &[&str]| {
-        let answer = Command::new("systemctl").arg("is-system-running").args(options).output();
-        answer.is_ok_and(|answer| matches!(answer.stdout.trim_ascii(), b"" | b"initializing" | b"starting"))
-    };
-    // Before version 240, it cannot wait.
-    if is_starting(&["--wait"]) {
-        while is_starting(&[]) {
-            thread::sleep(Duration::from_millis(250));
-        }
-    }
-    fs::remove_file(STARTING_FILE).or_else(|error| match error.kind() {
-        io::ErrorKind::NotFound => Ok(()),
-        _ => Err(error),
-    })
-}
-
-/// What `ramet-commands.service` does at a shutdown.
-pub fn wind_down() -> io::Result<()> {
-    stop_entrypoint(RUN_DIRECTORY.as_ref());
-    let ended = end_commands().map_err(cannot("end the commands"));
-    // A service may yet hold the shutdown up until the host cuts the power.
-    rustix::fs::sync();
-    ended
 }

@@ -12,10 +12,11 @@ use ramet_protocol::api::Code;
 use ramet_protocol::fetch::{Image, ImageConfig, Progress};
 use ramet_protocol::limits::DEBIAN_TIMEOUT;
 
+use crate::error::refusal;
 use crate::host::apt::Apt;
 use crate::image::Layers;
 use crate::stream::Hasher;
-use crate::{Watcher, program, refusal, variable};
+use crate::{Watcher, program, variable};
 
 const SUITE: &str = "trixie";
 const PACKAGES: &str =

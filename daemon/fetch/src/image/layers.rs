@@ -12,8 +12,8 @@ use tar::{EntryType, Header};
 
 use super::entries::{Entries, Entry, names};
 use super::{too_large, within_size};
+use crate::error::refusal;
 use crate::ext4::{self, Blocks, Kind, Link, Metadata, Node, NodeId};
-use crate::refusal;
 
 const ROOT: NodeId = 0;
 const WHITEOUT: &[u8] = b".wh.";

@@ -18,8 +18,9 @@ use ramet_protocol::api::{Code, Failure};
 use ramet_protocol::fetch::{Image, Progress};
 use ramet_protocol::limits::{MAX_IMAGE_LAYERS, MAX_IMAGE_SIZE, MAX_MANIFEST_SIZE};
 
+use crate::Watcher;
+use crate::error::refusal;
 use crate::stream::{Hasher, Tap, decompress, watched};
-use crate::{Watcher, refusal};
 use manifest::{Configuration, Descriptor, Manifest};
 
 pub use archive::import;

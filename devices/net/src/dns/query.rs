@@ -10,9 +10,8 @@ use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, SendFlags, SocketType, recv, send};
 
 use super::message::{Code, Question, first_in_stream, with_length};
-use crate::Ends;
 use crate::nat::{FlowId, Poller};
-use crate::wire::MAX_PACKET_BYTES;
+use crate::wire::{Ends, MAX_PACKET_BYTES};
 
 /// How long to wait for one server. It is shorter than a guest's own timeout, so that the guest still hears
 /// from the next server.

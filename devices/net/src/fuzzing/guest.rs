@@ -13,8 +13,8 @@ use super::{data_length, stream_bytes};
 use crate::dns::message::{A, AAAA, with_length};
 use crate::fake::{DNS_SERVER, frame, udp};
 use crate::frame::LINK_BYTES;
-use crate::wire::{self, ACK, FIN, ICMP, IP_BYTES, Ip, RST, SYN, TCP, Tcp, UDP};
-use crate::{Ends, Link, Nat, Offloads, is_traffic};
+use crate::wire::{self, ACK, Ends, FIN, ICMP, IP_BYTES, Ip, RST, SYN, TCP, Tcp, UDP};
+use crate::{Link, Nat, Offloads, is_traffic};
 
 pub const LARGEST_ROOM: usize = 66_000;
 /// Of each connection's first byte. The numbers soon wrap.

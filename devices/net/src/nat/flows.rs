@@ -5,9 +5,9 @@ use std::ops::Bound;
 use std::time::Instant;
 
 use super::datagram::Datagrams;
-use crate::Ends;
 use crate::dns::query::Query;
 use crate::tcp::Connection;
+use crate::wire::Ends;
 
 /// Never used twice, so a late event finds nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -14,11 +14,14 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use super::datagram::Datagrams;
 use super::flows::{Flow, Key};
 use super::{FlowId, Nat};
+use crate::dns;
 use crate::dns::query::Asker;
 use crate::frame::{self, HEAD_BYTES, LINK_BYTES, VIRTIO_BYTES};
+use crate::state::Reset;
 use crate::tcp::{Connection, Peer};
-use crate::wire::{self, ACK, FIN, ICMP, Ip, Packet, RST, SYN, TCP, Tcp, UDP, Unreachable, array, u16_at};
-use crate::{Ends, Reset, dns};
+use crate::wire::{
+    self, ACK, Ends, FIN, ICMP, Ip, Packet, RST, SYN, TCP, Tcp, UDP, Unreachable, array, u16_at,
+};
 
 pub const DNS_SERVER: SocketAddrV4 = SocketAddrV4::new(GATEWAY_ADDRESS, dns::PORT);
 

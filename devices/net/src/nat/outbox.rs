@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use ramet_protocol::limits::MAX_FLOWS;
 
-use crate::Reset;
 use crate::frame::Room;
+use crate::state::Reset;
 use crate::wire::{ACK, Packet, RST, Tcp};
 
 const MAX_PACKET_BYTES: usize = 1 << 20;

@@ -14,8 +14,9 @@ use rustix::io::Result;
 
 use crate::dns::session::Session;
 use crate::frame::{self, Room};
-use crate::wire::{ACK, FIN, IP_BYTES, PSH, RST, SYN, TCP_BYTES, Tcp};
-use crate::{Ends, Reset, nat};
+use crate::nat;
+use crate::state::Reset;
+use crate::wire::{ACK, Ends, FIN, IP_BYTES, PSH, RST, SYN, TCP_BYTES, Tcp};
 use download::Download;
 pub use peer::Peer;
 use upload::{Upload, WINDOW_SCALE};

@@ -18,8 +18,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::fake::*;
 use crate::frame::LINK_BYTES;
-use crate::wire::{self, ACK, Ip, RST, SYN, TCP, Tcp, UDP};
-use crate::{Config, Ends, Link, Nat, Offloads};
+use crate::wire::{self, ACK, Ends, Ip, RST, SYN, TCP, Tcp, UDP};
+use crate::{Config, Link, Nat, Offloads};
 
 fn query(name: &str, kind: u16) -> Vec<u8> {
     [&[0x12, 0x34, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0][..], &encode_name(name), &kind.to_be_bytes(), &[0, 1]]
