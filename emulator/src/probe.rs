@@ -26,8 +26,8 @@ const MARKER: &str = "Attempted to kill init! exitcode=0x00002a00";
 const MAX_CONSOLE_BYTES: usize = 1 << 16;
 /// How long the probe's guest may take. It needs well under a second, but a CPU with virtualization
 /// extensions is given much longer.
-const PATIENCE_WITH_HARDWARE: Duration = Duration::from_secs(30);
-const PATIENCE_WITHOUT: Duration = Duration::from_secs(4);
+const TIMEOUT_WITH_HARDWARE: Duration = Duration::from_secs(30);
+const TIMEOUT_WITHOUT_HARDWARE: Duration = Duration::from_secs(4);
 
 /// Why no guest runs natively.
 #[derive(Debug, thiserror::Error)]
@@ -61,15 +61,15 @@ pub fn probe_kvm() -> Result<(), NoKvm> {
     let memo = Memo::find();
     match memo.as_ref().and_then(Memo::read) {
         Some(true) => return Ok(()),
-        Some(false) => return Err(NoKvm::TooSlow(PATIENCE_WITHOUT)),
+        Some(false) => return Err(NoKvm::TooSlow(TIMEOUT_WITHOUT_HARDWARE)),
         None => {}
     }
     let hardware = cpu_has_virtualization();
     let untried = |cause: &dyn std::error::Error| NoKvm::Untried(cause.to_string());
     let vmm = parts::vmm().map_err(|cause| untried(&cause))?;
     let kernel = parts::kernel().map_err(|cause| untried(&cause))?;
-    let patience = if hardware { PATIENCE_WITH_HARDWARE } else { PATIENCE_WITHOUT };
-    let verdict = run_guest(&vmm, kernel, patience).unwrap_or_else(|cause| Err(untried(&cause)));
+    let timeout = if hardware { TIMEOUT_WITH_HARDWARE } else { TIMEOUT_WITHOUT_HARDWARE };
+    let verdict = run_guest(&vmm, kernel, timeout).unwrap_or_else(|cause| Err(untried(&cause)));
     // Any other failure may come from a broken file or a busy moment, and be gone next time.
     let lasting = verdict.is_ok() || (!hardware && matches!(verdict, Err(NoKvm::TooSlow(_))));
     if let (true, Some(memo)) = (lasting, memo) {
@@ -85,7 +85,7 @@ pub fn cpu_has_virtualization() -> bool {
     flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
 }
 
-fn run_guest(vmm: &Path, kernel: PathBuf, patience: Duration) -> io::Result<Result<(), NoKvm>> {
+fn run_guest(vmm: &Path, kernel: PathBuf, timeout: Duration) -> io::Result<Result<(), NoKvm>> {
     let directory = tempfile::tempdir()?;
     let initrd = directory.path().join("initrd");
     let config = directory.path().join("boot.json");
@@ -105,20 +105,20 @@ fn run_guest(vmm: &Path, kernel: PathBuf, patience: Duration) -> io::Result<Resu
     tie_to_this_thread(&mut command);
     let mut process = command.spawn()?;
     drop(command);
-    let verdict = watch(console, patience);
+    let verdict = watch(console, timeout);
     let _ = kill_process_group(Pid::from_child(&process), Signal::KILL);
     process.wait()?;
     verdict
 }
 
-fn watch(mut console: PipeReader, patience: Duration) -> io::Result<Result<(), NoKvm>> {
+fn watch(mut console: PipeReader, timeout: Duration) -> io::Result<Result<(), NoKvm>> {
     let start = Instant::now();
     let mut text = String::new();
     while !text.contains(MARKER) {
-        let left = patience.saturating_sub(start.elapsed()).try_into().map_err(io::Error::other)?;
+        let left = timeout.saturating_sub(start.elapsed()).try_into().map_err(io::Error::other)?;
         let ready = || poll(&mut [PollFd::new(&console, PollFlags::IN)], Some(&left));
         if rustix::io::retry_on_intr(ready)? == 0 {
-            return Ok(Err(NoKvm::TooSlow(patience)));
+            return Ok(Err(NoKvm::TooSlow(timeout)));
         }
         let mut chunk = [0; 4096];
         let count = console.read(&mut chunk)?;

@@ -6,11 +6,11 @@ use std::{fs, io};
 use ramet_protocol::agent::{Answer, BUDGET_NOTICE, Call};
 use ramet_protocol::api::Budget;
 
-use crate::caller::{Caller, out_of_turn};
-use crate::wishes::await_file;
+use crate::call_client::{CallClient, out_of_turn};
+use crate::wake_requests::await_file;
 use crate::{RUN_DIRECTORY, cannot, invalid};
 
-pub fn spend(caller: &Caller, amount: &str, note: &[&str]) -> io::Result<()> {
+pub fn spend(caller: &CallClient, amount: &str, note: &[&str]) -> io::Result<()> {
     let note = (!note.is_empty()).then(|| note.join(" "));
     match caller.call(&Call::Spend { amount: amount.parse().map_err(invalid)?, note }, None)? {
         // `Copied` means that this guest is a copy, and its original has reported the cost.
@@ -19,7 +19,7 @@ pub fn spend(caller: &Caller, amount: &str, note: &[&str]) -> io::Result<()> {
     }
 }
 
-pub fn read(caller: &Caller) -> io::Result<Budget> {
+pub fn read(caller: &CallClient) -> io::Result<Budget> {
     loop {
         match caller.call(&Call::Budget, None)? {
             Answer::Budget { budget } => return Ok(*budget),
@@ -36,7 +36,7 @@ pub fn describe(budget: &Budget) -> String {
 }
 
 /// Returns the warning, once there is one.
-pub fn await_warning(caller: &Caller) -> io::Result<Vec<u8>> {
+pub fn await_warning(caller: &CallClient) -> io::Result<Vec<u8>> {
     let path = Path::new(RUN_DIRECTORY).join("notices").join(BUDGET_NOTICE);
     loop {
         // A guest that has just resumed still has the warning that it was suspended with.

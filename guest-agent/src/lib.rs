@@ -5,7 +5,7 @@
 
 pub mod agent;
 pub mod budget;
-pub mod caller;
+pub mod call_client;
 mod disk;
 mod durable;
 pub mod generation;
@@ -19,7 +19,7 @@ pub mod process;
 pub mod server;
 pub mod sftp;
 pub mod systemd;
-pub mod wishes;
+pub mod wake_requests;
 
 use std::fmt::Display;
 use std::io::{self, Write};

@@ -6,10 +6,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{self, Command, ExitCode};
 use std::{env, fs, io, thread};
 
-use ramet_guest::caller::Caller;
+use ramet_guest::call_client::CallClient;
 use ramet_guest::generation::Status;
 use ramet_guest::process::LEAD_SESSION;
-use ramet_guest::wishes::{self, Board, Wish};
+use ramet_guest::wake_requests::{self, WakeRequest, WakeRequests};
 use ramet_guest::{RUN_DIRECTORY, budget, cannot, identity, init, lent, load, log, sftp, systemd};
 use ramet_protocol::agent::TIMED_OUT_STATUS;
 
@@ -38,24 +38,28 @@ fn main() -> ExitCode {
     ramet_protocol::resolver::use_built_in_sources();
     let arguments: Vec<_> = env::args_os().skip(1).collect();
     let words: Vec<_> = arguments.iter().map(|argument| argument.to_string_lossy()).collect();
-    let board = Board::within(RUN_DIRECTORY);
-    let caller = Caller::within(RUN_DIRECTORY);
-    let wish = |wish, time| board.set(wish, time).map_err(cannot("leave the wish"));
+    let requests = WakeRequests::within(RUN_DIRECTORY);
+    let caller = CallClient::within(RUN_DIRECTORY);
+    let request = |kind, time| requests.set(kind, time).map_err(cannot("leave the wish"));
     let result = match words.iter().map(AsRef::as_ref).collect::<Vec<&str>>()[..] {
         ["lent", _, ..] => Err(lent::run(arguments[1].as_ref(), &arguments[2..])),
         ["help" | "-h" | "--help"] | [_, "-h" | "--help"] => print(format!("{USAGE}\n").as_bytes()),
         ["id"] => {
             fs::read(identity::VM_ID_FILE).map_err(cannot("read the VM's id")).and_then(|id| print(&id))
         }
-        ["ready"] => board.signal_ready().map_err(cannot("give the ready signal")),
+        ["ready"] => requests.signal_ready().map_err(cannot("give the ready signal")),
         ["await-ready"] => await_boot(),
         ["await-ready", "--signal"] => {
-            await_boot().and_then(|()| board.await_signal().map_err(cannot("wait for the ready signal")))
+            await_boot().and_then(|()| requests.await_signal().map_err(cannot("wait for the ready signal")))
         }
-        ["keep-awake"] => keep_awake(&board, &[]),
-        ["keep-awake", "--", _, ..] => keep_awake(&board, &arguments[2..]),
-        ["keep-awake", duration] => wishes::after(duration).and_then(|end| wish(Wish::AwakeUntil, end)),
-        ["wake-at", time] => wishes::wake_time(time).and_then(|time| wish(Wish::WakeAt, time)),
+        ["keep-awake"] => keep_awake(&requests, &[]),
+        ["keep-awake", "--", _, ..] => keep_awake(&requests, &arguments[2..]),
+        ["keep-awake", duration] => {
+            wake_requests::after(duration).and_then(|end| request(WakeRequest::AwakeUntil, end))
+        }
+        ["wake-at", time] => {
+            wake_requests::wake_time(time).and_then(|time| request(WakeRequest::WakeAt, time))
+        }
         ["checkpoint"] => checkpoint(&caller, None),
         ["checkpoint", label] if !label.starts_with('-') => checkpoint(&caller, Some(label)),
         ["generation"] => caller.status().and_then(|status| print_line(status.generation)),
@@ -109,11 +113,11 @@ fn print_line(text: String) -> io::Result<()> {
     print((text + "\n").as_bytes())
 }
 
-fn checkpoint(caller: &Caller, label: Option<&str>) -> io::Result<()> {
+fn checkpoint(caller: &CallClient, label: Option<&str>) -> io::Result<()> {
     caller.checkpoint(label).and_then(print_line)
 }
 
-fn wait(caller: &Caller, name: &str, timeout: Option<&str>) -> io::Result<()> {
+fn wait(caller: &CallClient, name: &str, timeout: Option<&str>) -> io::Result<()> {
     match caller.wait(name, timeout).map_err(cannot("wait"))? {
         Some(data) => print(data.as_bytes()).and_then(|()| io::Write::flush(&mut io::stdout())),
         None => {
@@ -124,12 +128,12 @@ fn wait(caller: &Caller, name: &str, timeout: Option<&str>) -> io::Result<()> {
 }
 
 fn await_boot() -> io::Result<()> {
-    wishes::await_file(systemd::STARTING_FILE.as_ref(), false).map_err(cannot("wait for the boot"))
+    wake_requests::await_file(systemd::STARTING_FILE.as_ref(), false).map_err(cannot("wait for the boot"))
 }
 
 /// Ends with the command's status, as a shell would report it.
-fn keep_awake(board: &Board, command: &[OsString]) -> io::Result<()> {
-    let _held = board.hold_awake().map_err(cannot("keep the VM awake"))?;
+fn keep_awake(requests: &WakeRequests, command: &[OsString]) -> io::Result<()> {
+    let _held = requests.hold_awake().map_err(cannot("keep the VM awake"))?;
     let Some((program, arguments)) = command.split_first() else {
         loop {
             thread::park();

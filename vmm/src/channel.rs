@@ -130,13 +130,13 @@ impl Channel {
     }
 
     /// Whether a message, or the end of the channel, arrives within `timeout`.
-    pub fn stirs_within(&self, timeout: Duration) -> bool {
+    pub fn is_readable_within(&self, timeout: Duration) -> bool {
         poll(&mut [PollFd::new(&self.0, PollFlags::IN)], timeout.try_into().ok().as_ref()) != Ok(0)
     }
 
     /// Whether the other process is still there, and has sent nothing.
     pub fn is_quiet(&self) -> bool {
-        !self.stirs_within(Duration::ZERO)
+        !self.is_readable_within(Duration::ZERO)
     }
 
     /// Tells the other process that no more comes, and waits until it has ended.

@@ -23,9 +23,9 @@ pub struct Start {
     pub manifest: Manifest,
     pub top: Option<LayerId>,
     pub memory_top: LayerId,
-    pub outset: Outset,
+    pub outset: StartConditions,
     /// If so, the runner answers before it restores the vCPUs, and so before the guest's clocks start. The third
-    /// message then is the [`Outset`] that counts, and has the same answer.
+    /// message then is the [`StartConditions`] that counts, and has the same answer.
     pub is_standby: bool,
     /// A test mode: compare all memory with its stack inside the pause of each seal.
     pub check_seals: bool,
@@ -36,7 +36,7 @@ pub struct Start {
 
 /// The conditions under which a guest starts to run.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Outset {
+pub struct StartConditions {
     pub wiring: Wiring,
     /// Whether the network waits for an [`Order::Allow`].
     pub has_allowance: bool,

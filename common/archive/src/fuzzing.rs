@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use ramet_fuzz_kit::{Input, Target, noise, scratch};
 use tar::{EntryType, Header};
 
-use crate::{PASSING_PREFIX, Trust, unpack};
+use crate::{TEMPORARY_PREFIX, Trust, unpack};
 
 pub const TARGET: Target = Target { name: "archive", run, seeds: || noise(64, 60) };
 
@@ -57,7 +57,7 @@ fn run(bytes: &[u8]) -> bool {
     assert_eq!(outside(&after), outside(&before));
     let made: Vec<_> = after.iter().filter(|(path, _)| !before.contains_key(*path)).collect();
     for (path, found) in &made {
-        assert!(!path.file_name().unwrap().as_bytes().starts_with(PASSING_PREFIX.as_bytes()), "{path:?}");
+        assert!(!path.file_name().unwrap().as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes()), "{path:?}");
         if !is_trusted && found.is_file() {
             assert_eq!(found.mode() & 0o6000, 0, "{path:?}");
             // A file system rounds up to its own blocks.

@@ -20,7 +20,7 @@ use std::io;
 use std::path::Path;
 
 pub use pack::Source;
-pub use replace::{Attributes, PASSING_PREFIX, write_file};
+pub use replace::{Attributes, TEMPORARY_PREFIX, write_file};
 pub use sparse::write_leaving_holes;
 pub use unpack::{Trust, unpack};
 

@@ -17,7 +17,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use crate::{at, buffer, invalid, sparse};
 
 /// The prefix of an entry's temporary name, which it has until it is renamed into place.
-pub const PASSING_PREFIX: &str = ".ramet-";
+pub const TEMPORARY_PREFIX: &str = ".ramet-";
 
 /// What a written file gets. The default keeps those of the file it replaces.
 #[derive(Clone, Copy, Default)]
@@ -135,10 +135,10 @@ pub(crate) fn entry(
     check_replaceable(directory, name)?;
     let mut random = [0; 8];
     getrandom(&mut random, GetRandomFlags::empty())?;
-    let passing = format!("{PASSING_PREFIX}{:016x}", u64::from_ne_bytes(random));
-    let result = create(&passing).and_then(|()| Ok(renameat(directory, &passing, directory, name)?));
+    let temporary = format!("{TEMPORARY_PREFIX}{:016x}", u64::from_ne_bytes(random));
+    let result = create(&temporary).and_then(|()| Ok(renameat(directory, &temporary, directory, name)?));
     // It is still there after a failure, and after a rename between two links to one file.
-    let _ = unlinkat(directory, &passing, AtFlags::empty());
+    let _ = unlinkat(directory, &temporary, AtFlags::empty());
     result
 }
 

@@ -41,8 +41,8 @@ pub(crate) struct Lock {
 }
 
 impl Lock {
-    /// Waits up to `patience` for work of the other kind to end.
-    pub async fn take(bucket: &Bucket, work: Work, patience: Duration) -> Result<Self> {
+    /// Waits up to `timeout` for work of the other kind to end.
+    pub async fn take(bucket: &Bucket, work: Work, timeout: Duration) -> Result<Self> {
         let name = format!("{}-{:032x}", work.word(), u128::from_le_bytes(random()?));
         let path = format!("{FOLDER}/{name}");
         let renewed = Arc::new(Mutex::new(SystemTime::now()));
@@ -50,7 +50,7 @@ impl Lock {
         let renewing = Some(tokio::spawn(renew(bucket.clone(), path, renewed.clone())));
         let lock = Self { bucket: bucket.clone(), name, renewed, renewing };
         let other = if work == Work::Push { Work::Prune } else { Work::Push };
-        for _ in 0..patience.as_secs() {
+        for _ in 0..timeout.as_secs() {
             if !lock.sees(other).await? {
                 return Ok(lock);
             }

@@ -10,7 +10,7 @@ use crate::tasks::Tasks;
 use crate::tree::Kind;
 use crate::{Bucket, ObjectName, Result};
 
-const PUSH_PATIENCE: Duration = Duration::from_secs(60);
+const PUSH_WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Pruned {
@@ -27,7 +27,7 @@ impl Bucket {
         if !self.check().await? {
             return Ok(pruned);
         }
-        let lock = Lock::take(self, Work::Prune, PUSH_PATIENCE).await?;
+        let lock = Lock::take(self, Work::Prune, PUSH_WAIT_TIMEOUT).await?;
         let needed = self.needed().await?;
         for kind in [Kind::State, Kind::Layer, Kind::Segment, Kind::Chunk] {
             let mut objects = self.list(kind.folder());

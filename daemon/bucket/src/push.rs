@@ -22,7 +22,7 @@ use crate::{Bucket, Error, ObjectName, Result, blocking};
 /// An old chunk is used again only if at least one in so many of its pages is, which bounds what a
 /// pull fetches in vain.
 const SPARSEST: usize = 8;
-const PRUNE_PATIENCE: Duration = Duration::from_secs(5);
+const PRUNE_WAIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// While this lives, no prune deletes what has been sent.
 pub struct Push {
@@ -56,7 +56,7 @@ impl Push {
     pub async fn begin(bucket: &Bucket, resend: bool) -> Result<Self> {
         let bucket = bucket.counted_apart();
         bucket.prepare().await?;
-        let lock = Lock::take(&bucket, Work::Push, PRUNE_PATIENCE).await?;
+        let lock = Lock::take(&bucket, Work::Push, PRUNE_WAIT_TIMEOUT).await?;
         Ok(Self { sender: Sender { bucket, resend, skipped: Arc::default() }, lock })
     }
 

@@ -22,7 +22,7 @@ pub struct Image {
     pub layers: Vec<Layer>,
     pub scope: Scope,
     arguments: BTreeMap<String, String>,
-    /// The steps that will go with the next `RUN`.
+    /// The actions that will go with the next `RUN`.
     steps: Vec<Step>,
 }
 

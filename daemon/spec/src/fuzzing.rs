@@ -34,7 +34,7 @@ fn read(text: &[u8]) -> Result<Plan> {
 }
 
 fn check(plan: &Plan) {
-    // A VM is recreated from its stored plan, and must find the same cached layers.
+    // A VM is recreated from its stored plan, and must find the same cached build steps.
     let stored: Plan = serde_json::from_str(&json!(plan).to_string()).unwrap();
     assert_eq!(json!(stored), json!(plan));
     for (layer, stored) in plan.layers.iter().zip(&stored.layers) {

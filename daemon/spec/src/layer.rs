@@ -1,4 +1,4 @@
-//! A layer: the steps between two snapshots, and the key that it is cached by.
+//! A build step ([`Layer`]): the actions ([`Step`]) between two snapshots, and the key that it is cached by.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ramet_protocol::agent::{Exec, Program};

@@ -1,4 +1,4 @@
-//! The layers of one spec, from slow and stable to quick and changing.
+//! The build steps of one spec, from slow and stable to quick and changing.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! Reads specs, and turns them into layers of steps. It touches no file and no guest.
+//! Reads specs, and turns them into build steps. It touches no file and no guest.
 
 mod accounts;
 mod dockerfile;

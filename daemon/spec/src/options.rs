@@ -1,4 +1,4 @@
-//! The fields of a spec that make no layer.
+//! The fields of a spec that make no build step.
 
 use ramet_protocol::api::{ChangePolicy, ExposedPort, Publish, ResizeVm, Spec};
 use ramet_protocol::limits::MAX_SPEC_ENTRIES;

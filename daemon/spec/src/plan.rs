@@ -1,4 +1,4 @@
-//! From a spec, however nested and spelled, to one base, one set of options and a list of layers.
+//! From a spec, however nested and spelled, to one base, one set of options and a list of build steps.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

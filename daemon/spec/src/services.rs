@@ -1,4 +1,4 @@
-//! The layer that installs a spec's services, and ends once they run.
+//! The build step that installs a spec's services, and ends once they run.
 
 use std::collections::BTreeSet;
 

@@ -29,7 +29,7 @@ const FIFO_BYTES: usize = 64;
 pub struct Serial(Arc<Mutex<Port>>);
 
 struct Port {
-    uart: vm_superio::Serial<Interrupt, NoEvents, Line>,
+    uart: vm_superio::Serial<Interrupt, NoEvents, ConsoleSocket>,
     /// How a vCPU asks the event loop for a turn.
     wake: EventFd,
     /// The socket may hold input that did not fit in the FIFO.
@@ -56,13 +56,13 @@ impl Trigger for Interrupt {
     }
 }
 
-struct Line {
+struct ConsoleSocket {
     socket: UnixStream,
     /// A socket is full after a few hundred writes of one byte, so a short delay must not lose any.
     backlog: Vec<u8>,
 }
 
-impl Write for Line {
+impl Write for ConsoleSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let room = MAX_CONSOLE_BACKLOG_BYTES - self.backlog.len();
         self.backlog.extend(bytes.iter().take(room));
@@ -75,7 +75,7 @@ impl Write for Line {
     }
 }
 
-impl Line {
+impl ConsoleSocket {
     fn send_backlog(&mut self) {
         if !self.backlog.is_empty() {
             match send(&self.socket, &self.backlog, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
@@ -120,7 +120,7 @@ impl Serial {
 
     pub fn write(&self, offset: u8, value: u8) {
         let mut port = self.lock();
-        // Neither `Line` nor `Interrupt` ever fails.
+        // Neither `ConsoleSocket` nor `Interrupt` ever fails.
         let _ = port.uart.write(offset, value);
         port.wake_if_needed();
     }
@@ -130,8 +130,8 @@ impl Serial {
         interrupt: Interrupt,
         state: &vm_superio::serial::SerialState,
     ) -> Result<Self, Error> {
-        let line = Line { socket, backlog: Vec::new() };
-        let uart = vm_superio::Serial::from_state(state, interrupt, NoEvents, line)
+        let output = ConsoleSocket { socket, backlog: Vec::new() };
+        let uart = vm_superio::Serial::from_state(state, interrupt, NoEvents, output)
             .map_err(|error| Error::BadState { device: "serial", reason: error.to_string() })?;
         let port = Port { uart, wake: new_event()?, input_waits: false, watches_output: false };
         Ok(Self(Arc::new(Mutex::new(port))))
@@ -181,10 +181,10 @@ impl MutEventSubscriber for Serial {
             (interrupt.raise)();
         }
         port.receive();
-        let line = port.uart.writer_mut();
-        line.send_backlog();
-        let output_waits = !line.backlog.is_empty();
-        if output_waits != port.watches_output && ops.modify(line.events()).is_ok() {
+        let output = port.uart.writer_mut();
+        output.send_backlog();
+        let output_waits = !output.backlog.is_empty();
+        if output_waits != port.watches_output && ops.modify(output.events()).is_ok() {
             port.watches_output = output_waits;
         }
     }

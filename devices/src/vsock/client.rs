@@ -23,7 +23,7 @@ pub struct Client {
     /// All of that has been read.
     ended: bool,
     /// The client accepts no more data.
-    deaf: bool,
+    stopped_reading: bool,
 }
 
 pub enum Handshake {
@@ -41,7 +41,7 @@ impl Client {
             readable: true,
             hung_up: false,
             ended: false,
-            deaf: false,
+            stopped_reading: false,
         }
     }
 
@@ -53,8 +53,8 @@ impl Client {
         self.ended
     }
 
-    pub fn is_deaf(&self) -> bool {
-        self.deaf
+    pub fn has_stopped_reading(&self) -> bool {
+        self.stopped_reading
     }
 
     pub fn backlog(&self) -> usize {
@@ -110,13 +110,13 @@ impl Client {
 
     /// Sends what the socket takes, and keeps the rest.
     pub fn send(&mut self, mut buffers: &mut [IoSlice]) {
-        if self.backlog.is_empty() && !self.deaf {
+        if self.backlog.is_empty() && !self.stopped_reading {
             match self.try_send(buffers) {
                 Ok(sent) => IoSlice::advance_slices(&mut buffers, sent),
                 Err(_) => self.stop_sending(),
             }
         }
-        if !self.deaf {
+        if !self.stopped_reading {
             buffers.iter().for_each(|buffer| self.backlog.extend(&**buffer));
         }
     }
@@ -151,7 +151,7 @@ impl Client {
     }
 
     fn stop_sending(&mut self) {
-        self.deaf = true;
+        self.stopped_reading = true;
         self.backlog = VecDeque::new();
     }
 }

@@ -17,9 +17,9 @@ enum Phase {
     /// The client has yet to name a port.
     Handshake,
     /// The guest is owed a `REQUEST`.
-    Calling,
+    RequestDue,
     /// The `REQUEST` has been sent, and the guest has yet to answer it.
-    Ringing,
+    AwaitingResponse,
     Open,
     /// The guest is owed an `RST`.
     Resetting,
@@ -33,7 +33,7 @@ pub struct Connection {
     host_port: u32,
     guest_port: u32,
     /// Whether it is queued for the guest's receive buffers.
-    pub in_line: bool,
+    pub is_queued: bool,
     /// The length of the last read that found data.
     last_read: u32,
     bulk_permit: Option<Arc<()>>,
@@ -60,7 +60,7 @@ impl Connection {
             phase: Phase::Handshake,
             host_port,
             guest_port: 0,
-            in_line: false,
+            is_queued: false,
             last_read: 0,
             bulk_permit: None,
             guest_buffer: 0,
@@ -81,7 +81,7 @@ impl Connection {
 
     /// Whether the guest has been told of this connection.
     fn is_known_to_guest(&self) -> bool {
-        !matches!(self.phase, Phase::Handshake | Phase::Calling)
+        !matches!(self.phase, Phase::Handshake | Phase::RequestDue)
     }
 
     /// Whether a packet to this connection's host port is meant for it.
@@ -94,7 +94,7 @@ impl Connection {
         if self.phase == Phase::Handshake {
             match self.client.handshake() {
                 Handshake::Incomplete => {}
-                Handshake::Port(port) => (self.guest_port, self.phase) = (port, Phase::Calling),
+                Handshake::Port(port) => (self.guest_port, self.phase) = (port, Phase::RequestDue),
                 Handshake::Invalid => self.phase = Phase::Closed,
             }
         }
@@ -114,7 +114,7 @@ impl Connection {
         self.guest_consumed = header.fwd_cnt;
         match (self.phase, header.op) {
             (_, op::RST) => self.phase = Phase::Closed,
-            (Phase::Ringing, op::RESPONSE) => {
+            (Phase::AwaitingResponse, op::RESPONSE) => {
                 // The socket is empty, so this never enters the backlog, where it would count as credit.
                 self.client.send(&mut [IoSlice::new(format!("OK {}\n", self.host_port).as_bytes())]);
                 self.phase = Phase::Open;
@@ -156,9 +156,9 @@ impl Connection {
     /// Whether `next_packet` is worth one of the guest's buffers.
     pub fn has_packet(&self) -> bool {
         match self.phase {
-            Phase::Calling | Phase::Resetting => true,
+            Phase::RequestDue | Phase::Resetting => true,
             Phase::Open => self.may_send() || self.due_shut() != self.host_shut || self.owes_credit(),
-            Phase::Handshake | Phase::Ringing | Phase::Closed => false,
+            Phase::Handshake | Phase::AwaitingResponse | Phase::Closed => false,
         }
     }
 
@@ -184,7 +184,7 @@ impl Connection {
             }
         }
         (header.op, self.phase) = match self.phase {
-            Phase::Calling => (op::REQUEST, Phase::Ringing),
+            Phase::RequestDue => (op::REQUEST, Phase::AwaitingResponse),
             Phase::Resetting => (op::RST, Phase::Closed),
             Phase::Open if header.len > 0 => (op::RW, Phase::Open),
             Phase::Open if self.due_shut() != self.host_shut => {
@@ -230,10 +230,10 @@ impl Connection {
     /// The `shut` flags that the guest should have been sent by now.
     fn due_shut(&self) -> u32 {
         let ended = self.client.has_ended();
-        let deaf = self.client.is_deaf();
+        let stopped_reading = self.client.has_stopped_reading();
         let to_guest_is_over = ended || self.relayed_shut & shut::RECEIVE != 0;
-        let to_client_is_over = deaf || self.relayed_shut & shut::SEND != 0;
-        match (ended, deaf) {
+        let to_client_is_over = stopped_reading || self.relayed_shut & shut::SEND != 0;
+        match (ended, stopped_reading) {
             _ if to_guest_is_over && to_client_is_over => shut::BOTH,
             (true, _) => shut::SEND,
             (_, true) => shut::RECEIVE,

@@ -51,7 +51,7 @@ pub struct Vsock {
     /// By host port.
     connections: BTreeMap<u32, Connection>,
     /// The connections that have a packet for the guest. Each sends one batch and goes to the back.
-    line: VecDeque<u32>,
+    send_queue: VecDeque<u32>,
     /// The answers to packets that belong to no connection.
     refusals: VecDeque<Header>,
     /// Each connection that has the bulk window holds a clone.
@@ -91,7 +91,7 @@ impl Vsock {
             clients_wait: false,
             epoll,
             connections: BTreeMap::new(),
-            line: VecDeque::new(),
+            send_queue: VecDeque::new(),
             refusals: VecDeque::new(),
             bulk_permits: Arc::default(),
             next_port: *HOST_PORTS.start(),
@@ -186,15 +186,15 @@ impl Vsock {
     }
 
     fn give_packets(&mut self, queue: &mut Queue) {
-        while !(self.refusals.is_empty() && self.line.is_empty())
+        while !(self.refusals.is_empty() && self.send_queue.is_empty())
             && let Some(mut batch) = Batch::start(queue)
         {
             let mut packet = self.refusals.pop_front();
             while packet.is_none()
-                && let Some(port) = self.line.pop_front()
+                && let Some(port) = self.send_queue.pop_front()
             {
                 if let Some(connection) = self.connections.get_mut(&port) {
-                    connection.in_line = false;
+                    connection.is_queued = false;
                     batch.grow(queue, connection.read_size());
                     packet = connection.next_packet(&batch.room);
                     self.review(port);
@@ -209,14 +209,14 @@ impl Vsock {
     fn review(&mut self, port: u32) {
         let Some(connection) = self.connections.get_mut(&port) else { return };
         if connection.is_finished() {
-            if connection.in_line {
-                self.line.retain(|&other| other != port);
+            if connection.is_queued {
+                self.send_queue.retain(|&other| other != port);
             }
             // Closing the socket takes it out of the epoll.
             self.connections.remove(&port);
-        } else if !connection.in_line && connection.has_packet() {
-            connection.in_line = true;
-            self.line.push_back(port);
+        } else if !connection.is_queued && connection.has_packet() {
+            connection.is_queued = true;
+            self.send_queue.push_back(port);
         }
     }
 }
@@ -255,7 +255,7 @@ impl Device for Vsock {
             connection.on_device_reset();
             !connection.is_finished()
         });
-        self.line.retain(|port| self.connections.contains_key(port));
+        self.send_queue.retain(|port| self.connections.contains_key(port));
         self.refusals.clear();
         self.transport_reset = TransportReset::Settled;
     }

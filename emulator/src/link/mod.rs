@@ -84,8 +84,8 @@ impl Link {
     }
 
     /// Gives the open streams a while to pass on their last bytes. True if all have ended.
-    pub fn drain(&self, patience: Duration) -> bool {
-        let waited = self.stream_ended.wait_timeout_while(lock(&self.streams), patience, |s| !s.is_empty());
+    pub fn drain(&self, timeout: Duration) -> bool {
+        let waited = self.stream_ended.wait_timeout_while(lock(&self.streams), timeout, |s| !s.is_empty());
         waited.unwrap_or_else(PoisonError::into_inner).0.is_empty()
     }
 

@@ -6,7 +6,7 @@ use ramet_protocol::limits::FORWARD_WINDOW_BYTES;
 
 use super::*;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Both ends of a link, with a server's socket behind the inner one.
 struct Rig {
@@ -41,7 +41,7 @@ impl Rig {
         let (client, accepted) = UnixStream::pair().unwrap();
         let link = self.outer.clone();
         thread::spawn(move || link.forward(accepted.into(), target));
-        client.set_read_timeout(Some(PATIENCE)).unwrap();
+        client.set_read_timeout(Some(TIMEOUT)).unwrap();
         client
     }
 
@@ -51,7 +51,7 @@ impl Rig {
     }
 
     fn assert_all_freed(&self) {
-        assert!(self.outer.drain(PATIENCE) && self.inner.drain(PATIENCE));
+        assert!(self.outer.drain(TIMEOUT) && self.inner.drain(TIMEOUT));
     }
 }
 
@@ -181,7 +181,7 @@ fn a_ports_connection_ends_for_one_side_as_the_other_ended_it() {
         thread::spawn(move || link.forward(outside.accept().unwrap().0.into(), target));
         let server = inside.accept().unwrap().0;
         let (mut first, mut second) = if is_server_first { (server, client) } else { (client, server) };
-        second.set_read_timeout(Some(PATIENCE)).unwrap();
+        second.set_read_timeout(Some(TIMEOUT)).unwrap();
         first.write_all(b"half").and_then(|()| second.read_exact(&mut [0; 4])).unwrap();
         rustix::net::sockopt::set_socket_linger(&first, is_reset.then_some(Duration::ZERO)).unwrap();
         drop(first);

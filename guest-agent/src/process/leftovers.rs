@@ -65,7 +65,7 @@ impl Leftovers {
 
     /// Checks the processes that `process` has left behind. Call it repeatedly, from the exit of `process`
     /// on.
-    pub fn look(&mut self, process: &Process) -> Expectation {
+    pub fn check(&mut self, process: &Process) -> Expectation {
         let earlier = self.starting.take();
         let mut starting = HashMap::new();
         let mut expectation = Expectation::Nothing;

@@ -14,18 +14,18 @@ use rustix::net::{SocketFlags, accept_with};
 
 use super::connection::Connection;
 use super::{Interest, readable};
-use crate::caller::SOCKET_FILE;
+use crate::call_client::SOCKET_FILE;
 use crate::{cannot, log, random};
 
-const PATIENCE: Duration = Duration::from_secs(CALL_PATIENCE_SECONDS);
+const CALL_TIMEOUT: Duration = Duration::from_secs(CALL_PATIENCE_SECONDS);
 
 pub struct Calls {
     listener: Option<UnixListener>,
-    callers: Vec<Caller>,
+    callers: Vec<CallerConnection>,
     /// Oldest first.
     pending: Vec<Pending>,
     /// When the daemon's connection ended, if there is none.
-    alone_since: Option<Instant>,
+    disconnected_since: Option<Instant>,
     /// Whether a daemon has ever taken this guest's calls. One that only `ramet-vmm` runs has none to wait for.
     has_had_daemon: bool,
 }
@@ -36,7 +36,7 @@ pub enum Event {
     Caller(usize),
 }
 
-struct Caller {
+struct CallerConnection {
     connection: Connection,
     state: State,
 }
@@ -62,8 +62,8 @@ impl Calls {
     pub fn open(directory: &Path) -> Self {
         let listener = listen(&directory.join(SOCKET_FILE)).map_err(cannot("listen for calls"));
         let listener = listener.map_err(log).ok();
-        let alone_since = Some(Instant::now());
-        Self { listener, callers: Vec::new(), pending: Vec::new(), alone_since, has_had_daemon: false }
+        let disconnected_since = Some(Instant::now());
+        Self { listener, callers: Vec::new(), pending: Vec::new(), disconnected_since, has_had_daemon: false }
     }
 
     pub fn interests(&self) -> impl Iterator<Item = (Event, Interest<'_>)> {
@@ -76,12 +76,12 @@ impl Calls {
     /// When the calls that can do without a daemon stop waiting for one. They wait that long for the hello
     /// that follows a resume or a fork.
     pub fn due(&self) -> Option<Instant> {
-        let waits = |pending: &Pending| !self.is_patient(&pending.call) && self.has_caller(pending.id);
-        Some(self.alone_since? + PATIENCE).filter(|_| self.pending.iter().any(waits))
+        let waits = |pending: &Pending| !self.waits_for_daemon(&pending.call) && self.has_caller(pending.id);
+        Some(self.disconnected_since? + CALL_TIMEOUT).filter(|_| self.pending.iter().any(waits))
     }
 
     /// Whether this call waits without a timeout while no daemon is connected.
-    fn is_patient(&self, call: &Call) -> bool {
+    fn waits_for_daemon(&self, call: &Call) -> bool {
         match call {
             // Until it is greeted, a copy of a guest would take itself for the original.
             Call::Ping => self.has_had_daemon,
@@ -101,7 +101,7 @@ impl Calls {
 
     pub fn on_ready(&mut self, event: Event) {
         let Event::Caller(index) = event else { return self.accept() };
-        let Caller { connection, state } = &mut self.callers[index];
+        let CallerConnection { connection, state } = &mut self.callers[index];
         connection.on_ready();
         connection.flush();
         let frame = connection.next_frame();
@@ -172,11 +172,12 @@ impl Calls {
                 pending.was_sent |= daemon.carries_calls;
             }
         }
-        let is_alone = !daemon.is_some_and(|daemon| daemon.carries_calls);
-        self.alone_since = is_alone.then(|| self.alone_since.unwrap_or_else(Instant::now));
+        let is_disconnected = !daemon.is_some_and(|daemon| daemon.carries_calls);
+        self.disconnected_since =
+            is_disconnected.then(|| self.disconnected_since.unwrap_or_else(Instant::now));
         if self.due().is_some_and(|due| due <= Instant::now()) {
-            let impatient = self.pending.iter().filter(|pending| !self.is_patient(&pending.call));
-            for id in impatient.map(|pending| pending.id).collect::<Vec<_>>() {
+            let timed_out = self.pending.iter().filter(|pending| !self.waits_for_daemon(&pending.call));
+            for id in timed_out.map(|pending| pending.id).collect::<Vec<_>>() {
                 self.tell(id, &Answer::NoDaemon);
             }
             self.forget_callers();
@@ -184,7 +185,7 @@ impl Calls {
     }
 
     fn forget_callers(&mut self) {
-        let is_over = |caller: &mut Caller| {
+        let is_over = |caller: &mut CallerConnection| {
             !caller.connection.is_open() || caller.state == State::Answered && !caller.connection.is_behind()
         };
         if self.callers.extract_if(.., is_over).count() == 0 {
@@ -213,7 +214,7 @@ impl Calls {
         let Some(listener) = &self.listener else { return };
         match accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).map(Connection::new) {
             Ok(connection) if self.callers.len() < MAX_CALLERS => {
-                self.callers.push(Caller { connection, state: State::Silent });
+                self.callers.push(CallerConnection { connection, state: State::Silent });
             }
             Ok(mut connection) => {
                 let why = format!("{MAX_CALLERS} programs already wait for the daemon");
@@ -242,7 +243,7 @@ impl Calls {
         })
     }
 
-    fn caller(&mut self, id: CallId) -> Option<&mut Caller> {
+    fn caller(&mut self, id: CallId) -> Option<&mut CallerConnection> {
         self.callers.iter_mut().find(|caller| caller.state == State::Asked(id))
     }
 
@@ -251,7 +252,7 @@ impl Calls {
     }
 }
 
-impl Caller {
+impl CallerConnection {
     fn answer(&mut self, answer: &Answer) {
         self.state = State::Answered;
         self.connection.answer(answer);

@@ -400,7 +400,7 @@ impl Running {
                     self.process.kill_tree();
                 }
             } else if now < drain.next_look()
-                || !drain.is_over(now, self.leftovers.look(&self.process), is_held)
+                || !drain.is_over(now, self.leftovers.check(&self.process), is_held)
             {
                 return None;
             }

@@ -29,7 +29,7 @@ pub struct Connection {
     /// The command whose output this connection gets, and whose input it gives.
     pub following: Option<Key>,
     /// Whether it closes as soon as the host has disconnected, even if input is still waiting.
-    pub is_impatient: bool,
+    pub closes_on_hangup: bool,
     /// Whether the command that it follows still gets the input of a host that has left.
     pub keeps_input: bool,
     /// Once that host has left: when its input is dropped, unless the command takes more of it.
@@ -56,7 +56,7 @@ impl Connection {
             outbox: Vec::new(),
             sent: 0,
             following: None,
-            is_impatient: false,
+            closes_on_hangup: false,
             keeps_input: false,
             deadline: None,
             only_feeds: false,
@@ -111,7 +111,7 @@ impl Connection {
         let mut flags = PollFlags::empty();
         flags.set(PollFlags::IN, self.inbox.wants_more());
         flags.set(PollFlags::OUT, self.is_behind());
-        flags.set(PollFlags::RDHUP, self.is_impatient);
+        flags.set(PollFlags::RDHUP, self.closes_on_hangup);
         Some((self.stream.as_ref()?.as_fd(), flags)).filter(|_| !flags.is_empty())
     }
 
@@ -125,7 +125,7 @@ impl Connection {
                 Some(count) => self.traffic.count_on_socket(stream, count),
                 None => self.close(),
             }
-        } else if self.is_impatient && self.host_has_left() {
+        } else if self.closes_on_hangup && self.host_has_left() {
             self.close();
         }
     }

@@ -1,7 +1,7 @@
 //! Connecting to the guest's own servers, for published ports and the gateway.
 //!
 //! A server with a short backlog drops the connections that do not fit, and TCP would try those
-//! again only after 1, 3, 7 seconds. So they wait here in line, and the first tries often.
+//! again only after 1, 3, 7 seconds. So they wait here in a queue, and the first tries often.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
@@ -19,7 +19,7 @@ use super::tunnel::Tunnels;
 use crate::cannot;
 
 /// Within one machine a handshake takes no time, unless the server's backlog is full.
-const ATTEMPT: Duration = Duration::from_millis(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(10);
 
 /// Its threads start with the first call, so a guest that serves nothing pays nothing.
 #[derive(Default)]
@@ -32,7 +32,7 @@ struct Call {
 }
 
 /// The connections that wait for the server on one port, oldest first.
-struct Line {
+struct PortQueue {
     calls: VecDeque<Call>,
     last_moved: Instant,
 }
@@ -62,22 +62,22 @@ fn start() -> io::Result<Sender<Call>> {
 }
 
 fn serve(calls: &Receiver<Call>, tunnels: &Tunnels) {
-    let mut lines = BTreeMap::<u16, Line>::new();
+    let mut queues = BTreeMap::<u16, PortQueue>::new();
     loop {
-        let first = if lines.is_empty() { calls.recv().map(Some) } else { Ok(None) };
+        let first = if queues.is_empty() { calls.recv().map(Some) } else { Ok(None) };
         let Ok(first) = first else { return };
         for call in first.into_iter().chain(calls.try_iter()) {
-            let new = || Line { calls: VecDeque::new(), last_moved: Instant::now() };
-            lines.entry(call.port).or_insert_with(new).calls.push_back(call);
+            let new = || PortQueue { calls: VecDeque::new(), last_moved: Instant::now() };
+            queues.entry(call.port).or_insert_with(new).calls.push_back(call);
         }
-        lines.retain(|_, line| {
-            line.advance(tunnels);
-            !line.calls.is_empty()
+        queues.retain(|_, queue| {
+            queue.advance(tunnels);
+            !queue.calls.is_empty()
         });
     }
 }
 
-impl Line {
+impl PortQueue {
     fn advance(&mut self, tunnels: &Tunnels) {
         while let Some(call) = self.calls.pop_front() {
             match call.connect() {
@@ -109,7 +109,7 @@ impl Call {
     fn connect(&self) -> io::Result<TcpStream> {
         let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         for address in loopback.into_iter().chain(self.own_address) {
-            match TcpStream::connect_timeout(&(address, self.port).into(), ATTEMPT) {
+            match TcpStream::connect_timeout(&(address, self.port).into(), CONNECT_TIMEOUT) {
                 // With no listener, a socket whose own port happens to be the target connects to itself.
                 Ok(server) if server.local_addr().ok() == server.peer_addr().ok() => {}
                 Ok(server) => {

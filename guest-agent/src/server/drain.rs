@@ -89,7 +89,7 @@ impl Drain {
 mod tests {
     use super::*;
 
-    /// After how many looks, one a second, the command ends.
+    /// After how many checks, one a second, the command ends.
     fn seconds(expectation: Expectation, held_seconds: u64) -> u64 {
         let start = Instant::now();
         let mut drain = Drain::new(start);

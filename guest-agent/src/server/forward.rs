@@ -33,7 +33,7 @@ struct Shared {
     tunnels: Tunnels,
     /// Accepted connections that were announced to the host, which has yet to take them. There is at most one
     /// for each listener.
-    knocking: Mutex<BTreeMap<u64, TcpStream>>,
+    announced: Mutex<BTreeMap<u64, TcpStream>>,
     last_id: AtomicU64,
 }
 
@@ -52,7 +52,7 @@ impl Forwarder {
     pub fn take(&mut self, id: u64, from: &mut Connection) -> Result<(), Failure> {
         let gone = || Failure::new(FailureCode::NotFound, "the connection is no longer there");
         let shared = self.0.as_ref().ok_or_else(gone)?;
-        let client = shared.knocking().remove(&id).ok_or_else(gone)?;
+        let client = shared.announced().remove(&id).ok_or_else(gone)?;
         shared.join(&stream_of(from)?, client)?;
         from.close();
         Ok(())
@@ -78,11 +78,11 @@ impl Forwarder {
 impl Shared {
     fn start() -> io::Result<Arc<Self>> {
         use_built_in_resolver();
-        Ok(Arc::new(Self { tunnels: Tunnels::start()?, knocking: Mutex::default(), last_id: 0.into() }))
+        Ok(Arc::new(Self { tunnels: Tunnels::start()?, announced: Mutex::default(), last_id: 0.into() }))
     }
 
-    fn knocking(&self) -> MutexGuard<'_, BTreeMap<u64, TcpStream>> {
-        self.knocking.lock().unwrap_or_else(PoisonError::into_inner)
+    fn announced(&self) -> MutexGuard<'_, BTreeMap<u64, TcpStream>> {
+        self.announced.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn join(&self, host: &File, peer: TcpStream) -> io::Result<()> {
@@ -118,10 +118,10 @@ impl Shared {
                 match listener.accept() {
                     Ok((client, from)) => {
                         let id = self.last_id.fetch_add(1, Ordering::Relaxed);
-                        self.knocking().insert(id, client);
+                        self.announced().insert(id, client);
                         let answer =
                             reply(host, &Reply::Knock { id, from }).and_then(|()| Frame::read(&mut host));
-                        self.knocking().remove(&id);
+                        self.announced().remove(&id);
                         answer?;
                     }
                     Err(error) if error.kind() == ErrorKind::WouldBlock => {}

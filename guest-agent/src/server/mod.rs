@@ -1,6 +1,6 @@
 //! The agent's one loop, which serves every connection and command.
 //!
-//! Nothing in it waits for a peer, and it has no timer but the timeouts of commands and calls, the looks at
+//! Nothing in it waits for a peer, and it has no timer but the timeouts of commands and calls, the checks of
 //! what a command has left behind, the wait for it to take the input of a host that has left, and the entry
 //! point's next start. Only what waits for the disk, the console or the guest's servers gets a thread.
 

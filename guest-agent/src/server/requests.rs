@@ -14,7 +14,7 @@ use super::files::{Job, Operation};
 use super::{Key, Machine, Server};
 use crate::generation::Status;
 use crate::process::User;
-use crate::wishes::Board;
+use crate::wake_requests::WakeRequests;
 
 impl<M: Machine> Server<M> {
     /// Handles what a connection has sent, as far as there is room for the results.
@@ -85,7 +85,7 @@ impl<M: Machine> Server<M> {
             Request::Session(exec) => {
                 let key = self.start(&Exec { id: None, ..exec.clone() })?;
                 self.commands.entry(key).and_modify(|command| command.is_session = true);
-                self.connections[index].is_impatient = exec.tty.is_some();
+                self.connections[index].closes_on_hangup = exec.tty.is_some();
                 self.attach(index, key);
             }
             Request::Dial(endpoint) => self.forwarder.dial(endpoint, connection)?,
@@ -148,7 +148,7 @@ impl<M: Machine> Server<M> {
                 self.connections[index].reply(&Reply::Done);
             }
             Request::Wishes => {
-                let mut wishes = Board::within(self.machine.directory()).read();
+                let mut wishes = WakeRequests::within(self.machine.directory()).read();
                 wishes.wake_at = wishes.wake_at.into_iter().chain(self.calls.first_timeout()).min();
                 connection.reply(&Reply::Wishes(wishes));
             }
@@ -222,8 +222,9 @@ impl<M: Machine> Server<M> {
             None => {
                 // A client that gives up on feeding a command which reads nothing must not keep its
                 // connection open.
-                (connection.following, connection.only_feeds, connection.is_impatient) =
-                    (Some(key), only_feeds, only_feeds);
+                connection.following = Some(key);
+                connection.only_feeds = only_feeds;
+                connection.closes_on_hangup = only_feeds;
             }
         }
     }

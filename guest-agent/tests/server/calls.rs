@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::thread::{self, JoinHandle};
 use std::{fs, io};
 
-use ramet_guest::caller::Caller;
+use ramet_guest::call_client::CallClient;
 use ramet_guest::generation::Status;
 use ramet_protocol::agent::client::Client;
 use ramet_protocol::agent::{Answer, Call, CallId, Instance, Notices, Origin, Reply, Request, Wait, frame};
@@ -35,8 +35,8 @@ impl Agent {
         }
     }
 
-    fn call_with<T: Send + 'static>(&self, ask: fn(Caller) -> io::Result<T>) -> JoinHandle<T> {
-        let caller = Caller::within(&self.1);
+    fn call_with<T: Send + 'static>(&self, ask: fn(CallClient) -> io::Result<T>) -> JoinHandle<T> {
+        let caller = CallClient::within(&self.1);
         thread::spawn(move || ask(caller).unwrap())
     }
 
@@ -139,7 +139,7 @@ fn a_wait_sets_an_alarm_and_gives_its_signal_back_if_its_caller_has_gone() {
 fn with_no_daemon_the_newest_reports_are_kept_in_order_and_nobody_waits_for_long() {
     let agent = Agent::start();
     agent.greet_as("a", "a", None);
-    let caller = Caller::within(&agent.1);
+    let caller = CallClient::within(&agent.1);
     let report = |number: usize| Call::Progress { percent: None, message: Some(number.to_string()) };
     for number in 0..MAX_QUEUED_CALLS + 9 {
         assert_eq!(caller.call(&report(number), None).unwrap(), Answer::NoDaemon);
@@ -155,7 +155,7 @@ fn a_copy_that_is_greeted_late_never_shows_the_originals_generation() {
     drop(agent.attend("a", "a", None));
     let status = agent.call_with(|caller| caller.status());
     // This returns once those who can do without a daemon have stopped waiting.
-    assert_eq!(Caller::within(&agent.1).call(&Call::Budget, None).unwrap(), Answer::NoDaemon);
+    assert_eq!(CallClient::within(&agent.1).call(&Call::Budget, None).unwrap(), Answer::NoDaemon);
     let mut daemon = agent.attend("b", "b", Some("a"));
     let (ping, _) = daemon.hear();
     daemon.answer(ping, Answer::Done);
@@ -173,7 +173,7 @@ fn bad_callers_and_too_many_are_turned_away() {
         assert_eq!(agent.send(bytes).read(&mut [0]).unwrap_or(0), 0);
     }
     let _silent: Vec<_> = (0..MAX_CALLERS).map(|_| agent.send(b"")).collect();
-    let error = Caller::within(&agent.1).checkpoint(None).unwrap_err();
+    let error = CallClient::within(&agent.1).checkpoint(None).unwrap_err();
     assert!(error.to_string().contains("256 programs"), "{error}");
     assert_eq!(agent.run("echo fine").stdout, b"fine\n");
 }

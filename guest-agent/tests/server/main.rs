@@ -18,7 +18,7 @@ use std::{io, thread};
 
 use ramet_guest::process::Spawner;
 use ramet_guest::server::{Machine, Server};
-use ramet_guest::wishes::{Board, Wish, after};
+use ramet_guest::wake_requests::{WakeRequest, WakeRequests, after};
 use ramet_protocol::agent::client::{Client, Error, Output};
 use ramet_protocol::agent::{Exec, FailureCode, Hello, Reply, Request, Wishes};
 use tempfile::TempDir;
@@ -118,37 +118,37 @@ fn the_host_learns_the_wishes_that_still_hold() {
         eventually(|| agent.connect().request(&Request::Wishes).unwrap() == wishes);
     };
     expect(false, None);
-    let board = Board::within(&agent.1);
-    board.create().unwrap();
-    let held = board.hold_awake().unwrap();
+    let requests = WakeRequests::within(&agent.1);
+    requests.create().unwrap();
+    let held = requests.hold_awake().unwrap();
     expect(true, None);
     drop(held);
     expect(false, None);
 
     let later = after("1h").unwrap();
-    board.set(Wish::AwakeUntil, later).unwrap();
-    board.set(Wish::WakeAt, later + 9).unwrap();
+    requests.set(WakeRequest::AwakeUntil, later).unwrap();
+    requests.set(WakeRequest::WakeAt, later + 9).unwrap();
     expect(true, Some(later + 9));
     for (name, target) in
         [("wake-at.4001", later.to_string()), ("wake-at.4002", "5".into()), ("wake-at.x", "x".into())]
     {
         std::os::unix::fs::symlink(target, agent.1.path().join("wishes").join(name)).unwrap();
     }
-    board.set(Wish::AwakeUntil, after("0").unwrap()).unwrap();
+    requests.set(WakeRequest::AwakeUntil, after("0").unwrap()).unwrap();
     expect(false, Some(later));
 }
 
 #[test]
 fn the_ready_signal_ends_a_wait_and_may_be_given_twice() {
     let directory = tempfile::tempdir().unwrap();
-    let board = Board::within(&directory);
-    board.create().unwrap();
+    let requests = WakeRequests::within(&directory);
+    requests.create().unwrap();
     thread::scope(|scope| {
-        let waiter = scope.spawn(|| board.await_signal().unwrap());
+        let waiter = scope.spawn(|| requests.await_signal().unwrap());
         thread::sleep(Duration::from_millis(50));
-        board.set(Wish::WakeAt, 0).unwrap();
+        requests.set(WakeRequest::WakeAt, 0).unwrap();
         thread::sleep(Duration::from_millis(50));
         assert!(!waiter.is_finished());
-        board.signal_ready().and_then(|()| board.signal_ready()).unwrap();
+        requests.signal_ready().and_then(|()| requests.signal_ready()).unwrap();
     });
 }

@@ -13,7 +13,7 @@ pub struct Changes {
     pub written: PageSet,
     /// Pages that are zeros, unless they are in `written`.
     pub released: PageSet,
-    /// The written pages of which the next layer has a copy that was right at the last look. That layer is the
+    /// The written pages of which the next layer has a copy that was right at the last update. That layer is the
     /// top, except during a seal into a file.
     pub copied: PageSet,
     /// All pages that have ever been copied into the next layer. Its other pages are zeros.
@@ -21,27 +21,32 @@ pub struct Changes {
 }
 
 impl Memory {
-    /// Starts the log of writes. From then on, [`Self::look`] finds every write without pausing the guest.
+    /// Starts the log of writes. From then on, [`Self::update_changes`] finds every write without pausing the guest.
     pub(super) fn start_logging(&mut self, guest: &impl Guest) -> io::Result<()> {
         if !self.is_logged {
             // In this order, so that each write is in the log or before the scan.
             guest.set_logging(true)?;
             let written = self.scan(self.stack.all())?;
-            self.take_in(&written, None);
+            self.record_writes(&written, None);
             self.is_logged = true;
         }
         Ok(())
     }
 
     /// Brings the changes up to date, at least among `pages`. `draft` is that of a seal into a file.
-    pub(super) fn look(&mut self, pages: Pages, guest: &impl Guest, draft: Option<&File>) -> io::Result<()> {
+    pub(super) fn update_changes(
+        &mut self,
+        pages: Pages,
+        guest: &impl Guest,
+        draft: Option<&File>,
+    ) -> io::Result<()> {
         let mut written = PageSet::default();
         if self.is_logged {
             guest.drain(&mut written)?;
         } else {
             written = self.scan(pages)?;
         }
-        self.take_in(&written, draft);
+        self.record_writes(&written, draft);
         Ok(())
     }
 
@@ -58,7 +63,7 @@ impl Memory {
 
     /// Adds the releases so far, and then `written`. A release that came before one of those writes is among
     /// them, and one that came after it leaves a page of zeros to be copied, which does no harm.
-    pub(super) fn take_in(&mut self, written: &PageSet, draft: Option<&File>) {
+    pub(super) fn record_writes(&mut self, written: &PageSet, draft: Option<&File>) {
         let changes = &mut self.changes;
         let mut top = self.shared.top();
         let released = take(&mut top.released);

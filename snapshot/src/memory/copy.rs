@@ -81,7 +81,7 @@ impl Round {
     pub fn step(&self, memory: &Mapping) -> bool {
         let Some(task) = self.tasks.get(self.next.fetch_add(1, Relaxed)) else { return false };
         let (mut copied, mut unchanged) = Default::default();
-        let result = self.carry_out(task, memory, &mut copied, &mut unchanged);
+        let result = self.run_task(task, memory, &mut copied, &mut unchanged);
         let mut outcome = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
         outcome.copied.extend(copied);
         outcome.unchanged.extend(unchanged.iter());
@@ -96,7 +96,7 @@ impl Round {
         self.outcome.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn carry_out(
+    fn run_task(
         &self,
         task: &Task,
         memory: &Mapping,

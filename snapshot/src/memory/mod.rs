@@ -123,7 +123,7 @@ impl Memory {
 
     /// Takes the released pages out of the stack without a seal, and returns them.
     pub fn trim(&mut self) -> Runs {
-        self.take_in(&PageSet::default(), None);
+        self.record_writes(&PageSet::default(), None);
         let released = std::mem::take(&mut self.changes.released).runs().collect();
         self.stack = self.stack.with_zeros(&released);
         released

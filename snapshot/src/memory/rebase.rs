@@ -98,7 +98,7 @@ impl Memory {
     /// Makes `pieces`, which are in order, show the plan, except where they have changed since the last seal.
     fn remap(&mut self, pieces: &[Pages], plan: &Plan, guest: &impl Guest) -> io::Result<()> {
         let Some((first, last)) = pieces.first().zip(pieces.last()) else { return Ok(()) };
-        self.look(Pages::new(first.start, last.end), guest, None)?;
+        self.update_changes(Pages::new(first.start, last.end), guest, None)?;
         self.forget_emptied()?;
         let mapping = &self.shared.mapping;
         let changes = &self.changes;

@@ -116,7 +116,7 @@ impl Memory {
 
     /// Finds the changed pages, and divides those that `target` lacks into tasks.
     fn plan_round(&mut self, target: &Target, compares: bool, guest: &impl Guest) -> io::Result<Vec<Task>> {
-        self.look(self.stack.all(), guest, target.file())?;
+        self.update_changes(self.stack.all(), guest, target.file())?;
         self.forget_emptied()?;
         let mut lacking = self.changes.written.clone();
         lacking.remove_all(&self.changes.copied);

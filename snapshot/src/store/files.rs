@@ -46,8 +46,8 @@ pub(super) fn open_with(path: &Path, flags: i32) -> io::Result<File> {
 }
 
 /// Returns whether `try_lock` succeeded in time.
-pub fn lock_within(patience: Duration, try_lock: impl Fn() -> Result<(), TryLockError>) -> io::Result<bool> {
-    let deadline = Instant::now() + patience;
+pub fn lock_within(timeout: Duration, try_lock: impl Fn() -> Result<(), TryLockError>) -> io::Result<bool> {
+    let deadline = Instant::now() + timeout;
     loop {
         match try_lock() {
             Ok(()) => return Ok(true),

@@ -22,7 +22,7 @@ use crate::{
 const MANIFEST: &str = "manifest";
 const PARTIAL_MANIFEST: &str = "manifest.partial";
 /// How long a VM's process, which holds a lock on its top, may take to die.
-const WRITER_PATIENCE: Duration = Duration::from_secs(10);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Only what the manifest names counts: other layer files are left-overs, or not yet committed.
 /// One process at a time changes a folder.
@@ -105,7 +105,7 @@ impl Folder {
         let mut capture = Capture::from_manifest(manifest, &mut open).map_err(|error| self.blame(error))?;
         if let (Some(id), Some(stack)) = (manifest.top, &mut capture.disk) {
             let file = self.open_layer(id).map_err(|error| self.blame(error))?;
-            if !lock_within(WRITER_PATIENCE, || file.try_lock_shared()).doing("lock the top of the disk")? {
+            if !lock_within(WRITER_TIMEOUT, || file.try_lock_shared()).doing("lock the top of the disk")? {
                 return Err(Error::Invalid(format!("{} is in use by a running VM", self.path.display())));
             }
             let change =

@@ -15,7 +15,7 @@ use super::{Launcher, warn};
 use crate::{Error, Result};
 
 /// How long a client may be silent in mid-request, or leave a reply unread.
-const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Launcher {
     pub(super) fn accept_clients(self: Arc<Self>) {
@@ -45,8 +45,8 @@ impl Launcher {
     }
 
     fn answer(&self, mut stream: UnixStream) {
-        let _ = stream.set_read_timeout(Some(CLIENT_PATIENCE));
-        let _ = stream.set_write_timeout(Some(CLIENT_PATIENCE));
+        let _ = stream.set_read_timeout(Some(CLIENT_TIMEOUT));
+        let _ = stream.set_write_timeout(Some(CLIENT_TIMEOUT));
         let response = read_request(&mut stream).and_then(|request| self.route(&request, &stream));
         let _ = response.unwrap_or_else(Response::failure).write(&mut stream);
     }

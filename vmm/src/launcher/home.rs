@@ -16,7 +16,7 @@ use super::{Options, warn};
 use crate::{Error, Result};
 
 /// How long a launcher that was just killed may take to let go of the directory.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Renamed to [`EXIT_FILE`] at the end. Its block is allocated at the start, as the disk may be full by then.
 const EXIT_DRAFT: &str = "exit.partial";
@@ -61,7 +61,7 @@ impl Home {
             // The runner of a launcher that was killed listens for a moment longer.
             let is_free =
                 || if unix::connect(&vsock).is_ok() { Err(TryLockError::WouldBlock) } else { Ok(()) };
-            let _ = lock_within(LOCK_PATIENCE, is_free);
+            let _ = lock_within(LOCK_TIMEOUT, is_free);
             let vsock = Socket::bind(&vsock).inspect_err(|_| api.iter().for_each(Socket::remove))?;
             Ok((folder, api, vsock))
         };
@@ -130,7 +130,7 @@ impl Directory {
             Folder::create(&path)?;
         }
         let lock = File::open(&path).doing(format_args!("open {}", path.display()))?;
-        if !lock_within(LOCK_PATIENCE, || lock.try_lock()).doing(format_args!("lock {}", path.display()))? {
+        if !lock_within(LOCK_TIMEOUT, || lock.try_lock()).doing(format_args!("lock {}", path.display()))? {
             return Err(Error::bad_request(format_args!("another ramet-vmm is using {}", path.display())));
         }
         Ok(Self { path, lock, origin })

@@ -94,7 +94,7 @@ pub fn run(mut options: Options) -> Result<()> {
         process::leave_session();
     }
     if options.spare {
-        spare::let_go(&mut options).doing("let go of what the process inherited")?;
+        spare::release_inherited(&mut options).doing("let go of what the process inherited")?;
     }
     let signals = signals::block()?;
     if options.child {
@@ -192,12 +192,12 @@ impl Launcher {
 
     fn vm(&self) -> MutexGuard<'_, Option<Vm>> {
         let vm = lock(&self.vm);
-        self.progress.note_turn();
+        self.progress.note_lock_taken();
         vm
     }
 
     fn vm_if_free(&self) -> Option<MutexGuard<'_, Option<Vm>>> {
-        self.vm.try_lock().ok().inspect(|_| self.progress.note_turn())
+        self.vm.try_lock().ok().inspect(|_| self.progress.note_lock_taken())
     }
 
     /// Takes the VM lock for a kill. If the lock's holder is waiting for the runner, the runner is killed to

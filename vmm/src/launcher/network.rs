@@ -18,7 +18,7 @@ use crate::orders::{Order, Wiring};
 use crate::{Error, Result, lock};
 
 /// How long a VM that has just ended may take to let go of its TAP device.
-const TAP_PATIENCE: Duration = Duration::from_secs(2);
+const TAP_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Launcher {
     pub(super) fn change_network(&self, change: &Network, client: Client) -> Result<()> {
@@ -117,7 +117,7 @@ fn read_lines(path: &str) -> String {
 
 pub fn open_tap(settings: &Settings) -> Result<Option<OwnedFd>> {
     let Backend::Tap(name) = &settings.backend else { return Ok(None) };
-    let deadline = Instant::now() + TAP_PATIENCE;
+    let deadline = Instant::now() + TAP_TIMEOUT;
     let error = loop {
         match Tap::open(name) {
             Ok(device) => return Ok(Some(device)),

@@ -13,19 +13,19 @@ use super::process::awaited_runner;
 #[derive(Default)]
 pub struct Progress {
     /// How often the VM's lock has been taken, and by which thread last.
-    turns: AtomicU64,
+    lock_count: AtomicU64,
     holder: AtomicI32,
 }
 
 impl Progress {
     /// Records that the calling thread has just taken the VM lock.
-    pub fn note_turn(&self) {
-        self.turns.fetch_add(1, Relaxed);
+    pub fn note_lock_taken(&self) {
+        self.lock_count.fetch_add(1, Relaxed);
         self.holder.store(rustix::thread::gettid().as_raw_pid(), Relaxed);
     }
 
-    pub fn turns(&self) -> u64 {
-        self.turns.load(Relaxed)
+    pub fn lock_count(&self) -> u64 {
+        self.lock_count.load(Relaxed)
     }
 
     /// A number that keeps changing while the lock's holder, or a thread that it may be waiting for, does any
@@ -38,7 +38,7 @@ impl Progress {
         );
         let runner =
             awaited_runner().map_or(0, |pid| cpu_micros(pid.as_raw_pid(), pid.as_raw_pid(), &["disk"]));
-        self.turns() + own + runner
+        self.lock_count() + own + runner
     }
 }
 
@@ -67,7 +67,7 @@ mod tests {
         let (orders, inbox) = mpsc::channel::<()>();
         std::thread::scope(|scope| {
             scope.spawn(move || {
-                progress.note_turn();
+                progress.note_lock_taken();
                 inbox.iter().for_each(drop);
             });
             // This thread works all along, and the holder comes to rest.

@@ -46,7 +46,7 @@ impl Spare {
 
 /// Releases the files and the working directory inherited from the parent process, which the VM may outlive
 /// by weeks.
-pub fn let_go(options: &mut Options) -> io::Result<()> {
+pub fn release_inherited(options: &mut Options) -> io::Result<()> {
     for path in
         [&mut options.pool, &mut options.cgroup, &mut options.dir, &mut options.standby].into_iter().flatten()
     {

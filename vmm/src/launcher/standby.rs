@@ -62,7 +62,7 @@ impl Launcher {
                 "{path} is too scattered to stand by in little memory"
             )));
         }
-        let outset = self.outset(&capture, true)?;
+        let outset = self.start_conditions(&capture, true)?;
         let guess = capture.memory.as_ref().and_then(working_set::guess);
         let mut to_warm = capture.clone();
         let has_guessed = guess.is_some();
@@ -97,14 +97,14 @@ impl Launcher {
         let mut watch = Stopwatch::start();
         let finish = || {
             let capture = self.adopt(&network::with_change(capture, &request.network)?)?;
-            let outset = self.outset(&capture, request.paused)?;
+            let outset = self.start_conditions(&capture, request.paused)?;
             watch.lap("openLayers");
             let started: Started = loaded.runner.ask(&outset, &[])?;
             watch.lap_around("handOver", started.phases);
             Ok((loaded, capture))
         };
         let finished = finish();
-        self.take_up(slot, finished, request.paused, watch)?;
+        self.finish_start(slot, finished, request.paused, watch)?;
         slot.iter_mut().filter(|_| has_guessed).for_each(|vm| vm.schedule.working_set = None);
         Ok(())
     }

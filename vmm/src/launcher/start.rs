@@ -15,7 +15,7 @@ use super::process::Runner;
 use super::upkeep::Schedule;
 use super::vm::{Vm, descriptors};
 use super::{Launcher, disk, network, warn, working_set};
-use crate::orders::{Outset, Start, Started};
+use crate::orders::{Start, StartConditions, Started};
 use crate::stopwatch::Stopwatch;
 use crate::x86::kernel;
 use crate::{Error, Result, lock};
@@ -79,10 +79,10 @@ impl Launcher {
         let runner = self.take_runner();
         watch.lap("spawn");
         let started = prepare().and_then(|capture| {
-            let outset = self.outset(&capture, paused)?;
+            let outset = self.start_conditions(&capture, paused)?;
             Ok((self.load(runner, &capture, outset, false, &mut watch)?, capture))
         });
-        self.take_up(slot, started, paused, watch)
+        self.finish_start(slot, started, paused, watch)
     }
 
     pub(super) fn take_runner(&self) -> Result<Runner> {
@@ -90,13 +90,13 @@ impl Launcher {
         spare.map_or_else(|| Runner::spawn(self.cgroup.as_ref()), Ok)
     }
 
-    pub(super) fn outset(&self, capture: &Capture, paused: bool) -> Result<Outset> {
+    pub(super) fn start_conditions(&self, capture: &Capture, paused: bool) -> Result<StartConditions> {
         let has_allowance = lock(&self.status).network_allowance.is_some();
-        Ok(Outset { wiring: network::wiring(&capture.machine.network)?, has_allowance, paused })
+        Ok(StartConditions { wiring: network::wiring(&capture.machine.network)?, has_allowance, paused })
     }
 
     /// The last step of a start, whether that has succeeded or not.
-    pub(super) fn take_up(
+    pub(super) fn finish_start(
         &self,
         slot: &mut Option<Vm>,
         started: Result<(Loaded, Capture)>,
@@ -132,7 +132,7 @@ impl Launcher {
         &self,
         runner: Result<Runner>,
         capture: &Capture,
-        outset: Outset,
+        outset: StartConditions,
         is_standby: bool,
         watch: &mut Stopwatch,
     ) -> Result<Loaded> {

@@ -39,9 +39,9 @@ const MAX_RELEASE_PIECES: u64 = 32_768;
 
 /// Tells the launcher that a flush waits for it, or that memory was freed.
 #[derive(Clone)]
-pub struct Attention(pub Arc<File>);
+pub struct LauncherSignal(pub Arc<File>);
 
-impl Attention {
+impl LauncherSignal {
     pub fn call(&self) {
         // The write fails only if the counter is full, and then the event is signalled already.
         let _ = (&*self.0).write(&1u64.to_ne_bytes());
@@ -52,7 +52,7 @@ impl Attention {
 pub struct Backends {
     pub console: UnixStream,
     pub vsock: UnixListener,
-    pub attention: Attention,
+    pub attention: LauncherSignal,
     pub disk: Option<Disk>,
     pub net: Option<Net>,
     pub releaser: Handle,

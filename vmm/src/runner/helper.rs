@@ -15,9 +15,9 @@ pub const NAME: &str = "memory";
 
 /// How much CPU time the VM uses between two checks of its memory's growth. An idle VM uses none, so it is
 /// never woken for a check.
-const LOOK: Duration = Duration::from_millis(16);
+const CHECK_CPU_TIME: Duration = Duration::from_millis(16);
 /// For `GROWING_TIME` after the guest has grown, the checks are this far apart in real time.
-const CLOSE_LOOK: Duration = Duration::from_micros(500);
+const GROWING_CHECK_INTERVAL: Duration = Duration::from_micros(500);
 const GROWING_TIME: Duration = Duration::from_millis(250);
 
 pub struct Helper(JoinHandle<()>);
@@ -35,8 +35,8 @@ impl Helper {
             loop {
                 let is_growing = grew_at.is_some_and(|time| time.elapsed() < GROWING_TIME);
                 match is_growing {
-                    true => sleep(libc::CLOCK_MONOTONIC, CLOSE_LOOK),
-                    false => sleep(libc::CLOCK_PROCESS_CPUTIME_ID, LOOK),
+                    true => sleep(libc::CLOCK_MONOTONIC, GROWING_CHECK_INTERVAL),
+                    false => sleep(libc::CLOCK_PROCESS_CPUTIME_ID, CHECK_CPU_TIME),
                 }
                 memory.help();
                 if growth.follow(&memory, is_growing).unwrap_or(false) {

@@ -49,7 +49,7 @@ pub fn run() -> Result<()> {
     drop(start);
     let mut result = channel.send(&Ok::<_, Error>(started), &[]);
     while result.is_ok() {
-        if vm.chores.gap().is_some_and(|gap| !channel.stirs_within(gap)) {
+        if vm.chores.gap().is_some_and(|gap| !channel.is_readable_within(gap)) {
             vm.do_chore();
         } else {
             result = channel

@@ -12,7 +12,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::board::{Attention, Backends, Board};
+use super::board::{Backends, Board, LauncherSignal};
 use super::chores::Chores;
 use super::confine::{Confined, Role, Spawner};
 use super::freezer::Freezer;
@@ -25,7 +25,7 @@ use super::vm::{Pause, Threads, Vm};
 use super::warm_up::{self, WarmUp};
 use super::{draft, network};
 use crate::channel::{Channel, Descriptors};
-use crate::orders::{Outset, Start, Started};
+use crate::orders::{Start, StartConditions, Started};
 use crate::stopwatch::Stopwatch;
 use crate::x86::{baseline, boot, chipset, cpu, cpuid, layout, msr};
 use crate::{Error, Result};
@@ -67,7 +67,7 @@ pub fn start(
     let Ready { confined: Confined { landlock, page_map }, kvm, fd, mut spawner } = ready;
     let console = descriptors.take()?;
     let vsock = descriptors.take()?;
-    let attention = Attention(Arc::new(descriptors.take()?));
+    let attention = LauncherSignal(Arc::new(descriptors.take()?));
     let vcpus_to_freeze = Arc::new(OnceLock::new());
     let freezer = Freezer::new(descriptors.take()?, vcpus_to_freeze.clone());
     let net = network::device(&outset.wiring, &mut descriptors)?;
@@ -131,7 +131,7 @@ pub fn start(
     if order.is_standby {
         std::mem::take(&mut warm_up).run(memory.mapping(), spare.as_ref());
         launcher.send(&Ok::<_, Error>(Started { memory_address, landlock, phases: watch.finish() }), &[])?;
-        outset = launcher.receive::<Outset>()?.0;
+        outset = launcher.receive::<StartConditions>()?.0;
         watch = Stopwatch::start();
         board.rewire(outset.wiring);
     }

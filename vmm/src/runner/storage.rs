@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ramet_devices::block::Storage;
 use ramet_snapshot::disk::Disk;
 
-use super::board::Attention;
+use super::board::LauncherSignal;
 
 pub struct LayeredDisk {
     pub disk: Disk,
     /// Whether the VM's folder durably names the present top, and all below it.
     pub settled: Arc<AtomicBool>,
-    pub attention: Attention,
+    pub attention: LauncherSignal,
 }
 
 impl Storage for LayeredDisk {

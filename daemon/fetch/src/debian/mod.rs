@@ -14,7 +14,7 @@ use ramet_protocol::limits::DEBIAN_TIMEOUT;
 
 use crate::error::refusal;
 use crate::host::apt::Apt;
-use crate::image::Layers;
+use crate::image::OciLayers;
 use crate::stream::Hasher;
 use crate::{Watcher, program, variable};
 
@@ -75,7 +75,7 @@ fn cache() -> Result<PathBuf> {
 fn build(mirror: Option<String>, folder: &Path, watcher: Watcher) -> Result<()> {
     let mut command = mmdebstrap(mirror)?;
     let path = folder.join(DISK);
-    let mut layers = Layers::create(&path)?;
+    let mut layers = OciLayers::create(&path)?;
     let mut hasher = Hasher::sha256();
     let mut stages = progress::Stages::default();
     watcher(stages.progress());

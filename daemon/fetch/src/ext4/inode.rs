@@ -11,7 +11,7 @@ pub type Inode = [u8; INODE_BYTES];
 pub const MAP: std::ops::Range<usize> = 0x28..0x64;
 const USES_EXTENTS: u32 = 0x80000;
 const ENTRY_BYTES: usize = 12;
-/// 16 MiB for an image that has less than the other, which is 64 MiB.
+/// The journal takes 64 MiB, or 16 MiB in an image that holds less than 64.
 const SMALL_JOURNAL: u32 = 4096;
 const JOURNAL: u32 = 16384;
 

@@ -82,7 +82,8 @@ impl<R: Read> Entries<R> {
 
     fn expect(&mut self, size: u64) {
         self.content.set_limit(size);
-        (self.size, self.padding) = (size, size.wrapping_neg() % RECORD);
+        self.size = size;
+        self.padding = size.wrapping_neg() % RECORD;
     }
 
     fn header(&mut self) -> Result<Option<Header>> {

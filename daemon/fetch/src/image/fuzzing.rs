@@ -1,4 +1,4 @@
-//! The fuzz target `layers`: the layers of an image, through to the file system that they make.
+//! The fuzz target `layers`: the OCI layers of an image, through to the file system that they make.
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -10,7 +10,7 @@ use ramet_fuzz_kit::{Input, Target, join, noise, scratch, split};
 use tar::EntryType::{self, Block, Char, Directory, Fifo, GNULongLink, GNULongName, Link, Regular, Symlink};
 use tar::Header;
 
-use super::Layers;
+use super::OciLayers;
 use crate::stream::decompress;
 
 pub const TARGET: Target = Target { name: "layers", run, seeds };
@@ -40,7 +40,7 @@ fn run(input: &[u8]) -> bool {
 }
 
 fn unpack(input: &[u8], path: &Path) -> Result<Vec<std::ops::Range<u64>>> {
-    let mut layers = Layers::create(path)?;
+    let mut layers = OciLayers::create(path)?;
     for part in split(input) {
         let layer = part.strip_prefix(AS_IT_IS).map_or_else(|| tar(part), <[u8]>::to_vec);
         layers.add(decompress(&layer[..])?.0.take(MAX_LAYER_BYTES))?;

@@ -1,4 +1,4 @@
-//! Lays tar layers over each other, as the OCI image specification's `layer.md` says.
+//! Applies OCI layers in order, as the OCI image specification's `layer.md` says.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -25,7 +25,7 @@ const MAX_SYMLINKS: usize = 40;
 
 /// The file tree that OCI layers build. It is in memory, and no path in an OCI layer is ever used as a path
 /// on the host.
-pub struct Layers {
+pub struct OciLayers {
     blocks: Blocks,
     nodes: Vec<Node>,
     layer: usize,
@@ -34,7 +34,7 @@ pub struct Layers {
     bytes: u64,
 }
 
-impl Layers {
+impl OciLayers {
     pub fn create(path: &Path) -> Result<Self> {
         let blocks = Blocks::create(path).with_context(|| format!("cannot make {}", path.display()))?;
         Ok(Self {

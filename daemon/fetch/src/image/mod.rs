@@ -24,7 +24,7 @@ use crate::stream::{Hasher, Tap, decompress, watched};
 use manifest::{Configuration, Descriptor, Manifest};
 
 pub use archive::import;
-pub use layers::Layers;
+pub use layers::OciLayers;
 pub use registry::pull;
 
 const MAX_INDEX_DEPTH: usize = 4;
@@ -87,7 +87,7 @@ fn unpack(
     ensure!(total <= MAX_IMAGE_SIZE.0, too_large(MAX_IMAGE_SIZE));
 
     let path = directory.join("disk.img");
-    let mut layers = Layers::create(&path)?;
+    let mut layers = OciLayers::create(&path)?;
     let mut done = 0;
     for (number, (blob, diff_id)) in (1..).zip(blobs.iter().zip(&diff_ids)) {
         let message = format!("unpacking layer {number} of {count}");
@@ -107,7 +107,7 @@ fn unpack(
     Ok(Image { id, digest: None, names: Vec::new(), path, extents: layers.finish()?, config })
 }
 
-fn add_layer(layers: &mut Layers, reader: impl Read, blob: &Descriptor, diff_id: &str) -> Result<()> {
+fn add_layer(layers: &mut OciLayers, reader: impl Read, blob: &Descriptor, diff_id: &str) -> Result<()> {
     let has_digest = !blob.digest.is_empty();
     let mut packed = if has_digest { Hasher::like(&blob.digest)? } else { Hasher::sha256() };
     let mut unpacked = Hasher::like(diff_id)?;

@@ -15,8 +15,8 @@ use crate::wire::{Ends, MAX_PACKET_BYTES};
 
 /// How long to wait for one server. It is shorter than a guest's own timeout, so that the guest still hears
 /// from the next server.
-const PATIENCE: Duration = Duration::from_secs(2);
-const PATIENCE_WITH_LAST: Duration = Duration::from_secs(10);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(2);
+const LAST_SERVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Who sent a query. It is forwarded over the same transport that it came by.
 #[derive(Clone, Copy)]
@@ -69,7 +69,7 @@ impl Query {
             self.socket = poller.connect(id, kind, None, server).ok();
             self.unsent = message;
             self.received = Vec::new();
-            self.deadline = now + if self.servers.is_empty() { PATIENCE_WITH_LAST } else { PATIENCE };
+            self.deadline = now + if self.servers.is_empty() { LAST_SERVER_TIMEOUT } else { SERVER_TIMEOUT };
         }
     }
 

@@ -32,7 +32,7 @@ impl Nat {
         let id = self.flows.new_id();
         let mut query = Query::new(question, asker, &self.servers, self.now);
         if let Some(reply) = query.advance(id, &self.poller, self.now) {
-            return Ok(Some(self.take_in(&query.question, reply)));
+            return Ok(Some(self.record_reply(&query.question, reply)));
         }
         self.flows.insert(id, None, Flow::Query(query));
         self.settle(id);
@@ -53,7 +53,7 @@ impl Nat {
     }
 
     /// Remembers what a DNS server's reply says, and returns the reply for the guest.
-    fn take_in(&mut self, question: &Question, reply: Vec<u8>) -> Vec<u8> {
+    fn record_reply(&mut self, question: &Question, reply: Vec<u8>) -> Vec<u8> {
         let (names, addresses) = question.addresses_in(&reply);
         for address in addresses {
             match self.policy.believes(address) {
@@ -70,7 +70,7 @@ impl Nat {
         let Some(Flow::Query(query)) = self.flows.get(id) else { return };
         let Some(reply) = query.advance(id, &self.poller, self.now) else { return };
         let Some(Flow::Query(query)) = self.flows.remove(id) else { return };
-        let reply = self.take_in(&query.question, reply);
+        let reply = self.record_reply(&query.question, reply);
         match query.asker {
             Asker::Udp(ends) => self.outbox.push(Packet::udp(ends, &reply)),
             Asker::Tcp(id) => {

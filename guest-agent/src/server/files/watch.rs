@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use ramet_archive::PASSING_PREFIX;
+use ramet_archive::TEMPORARY_PREFIX;
 use ramet_protocol::agent::{ChangeKind, FileChange, Reply};
 use ramet_protocol::limits::MAX_WATCHED_DIRECTORIES;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -146,7 +146,7 @@ impl Watch<'_> {
             return Ok(true);
         };
         let path = directory.join(name);
-        if name.as_bytes().starts_with(PASSING_PREFIX.as_bytes()) {
+        if name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes()) {
             self.replacement = Some(event.cookie());
             return Ok(true);
         }

@@ -177,7 +177,7 @@ impl<'a> Registry<'a> {
             _ => {}
         }
         let host = self.reference.registry();
-        let complaint = self.http.complaint(response);
+        let complaint = self.http.registry_error(response);
         let is_missing = matches!(&complaint.code[..], "MANIFEST_UNKNOWN" | "NAME_UNKNOWN" | "NOT_FOUND");
         if !is_missing && !complaint.message.is_empty() {
             Err(anyhow!("{host} says: {}", complaint.message))

@@ -26,7 +26,7 @@ pub struct Http {
 /// The first of the errors that a registry lists in the body of a refusal.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Complaint {
+pub struct RegistryError {
     pub code: String,
     pub message: String,
 }
@@ -68,7 +68,7 @@ impl Http {
         }
         let retry_after = retry_after(response.headers());
         let mut message = format!("{} answers with status {}", self.host, status.as_u16());
-        let complaint = self.complaint(response);
+        let complaint = self.registry_error(response);
         if !complaint.message.is_empty() {
             message += &format!(" ({:.300})", complaint.message);
         }
@@ -94,10 +94,10 @@ impl Http {
     }
 
     /// Empty if the body cannot be read, or is not a registry's list of errors.
-    pub fn complaint(&self, response: Response) -> Complaint {
+    pub fn registry_error(&self, response: Response) -> RegistryError {
         #[derive(Default, Deserialize)]
         struct Envelope {
-            errors: Vec<Complaint>,
+            errors: Vec<RegistryError>,
         }
         let body = self.body(response, MAX_COMPLAINT_BYTES).unwrap_or_default();
         let envelope: Envelope = serde_json::from_slice(&body).unwrap_or_default();

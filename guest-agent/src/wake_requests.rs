@@ -21,12 +21,12 @@ const READY: &str = "ready";
 
 /// A request about when the VM is awake. Each user has at most one of each kind.
 #[derive(Clone, Copy)]
-pub enum Wish {
+pub enum WakeRequest {
     AwakeUntil,
     WakeAt,
 }
 
-impl Wish {
+impl WakeRequest {
     fn name(self) -> &'static str {
         match self {
             Self::AwakeUntil => "awake-until",
@@ -35,9 +35,9 @@ impl Wish {
     }
 }
 
-pub struct Board(PathBuf);
+pub struct WakeRequests(PathBuf);
 
-impl Board {
+impl WakeRequests {
     pub fn within(directory: impl AsRef<Path>) -> Self {
         Self(directory.as_ref().join("wishes"))
     }
@@ -48,12 +48,12 @@ impl Board {
     }
 
     /// Replaces the calling user's request of this kind. A time that has passed withdraws it.
-    pub fn set(&self, wish: Wish, unix_seconds: u64) -> io::Result<()> {
+    pub fn set(&self, kind: WakeRequest, unix_seconds: u64) -> io::Result<()> {
         let uid = rustix::process::geteuid().as_raw();
         let new = self.0.join(format!("new.{uid}.{}", std::process::id()));
         let _ = fs::remove_file(&new);
         symlink(unix_seconds.to_string(), &new)?;
-        fs::rename(new, self.0.join(format!("{}.{uid}", wish.name())))
+        fs::rename(new, self.0.join(format!("{}.{uid}", kind.name())))
     }
 
     /// Keeps the guest awake until the result is closed.
@@ -64,14 +64,14 @@ impl Board {
 
     pub fn read(&self) -> Wishes {
         let is_held = File::open(&self.0).is_ok_and(|directory| directory.try_lock().is_err());
-        let keep_awake = is_held || self.times_to_come(Wish::AwakeUntil).next().is_some();
-        Wishes { keep_awake, wake_at: self.times_to_come(Wish::WakeAt).min() }
+        let keep_awake = is_held || self.times_to_come(WakeRequest::AwakeUntil).next().is_some();
+        Wishes { keep_awake, wake_at: self.times_to_come(WakeRequest::WakeAt).min() }
     }
 
-    fn times_to_come(&self, wish: Wish) -> impl Iterator<Item = u64> {
+    fn times_to_come(&self, kind: WakeRequest) -> impl Iterator<Item = u64> {
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten().take(MAX_WISHES);
         entries
-            .filter(move |entry| entry.file_name().as_encoded_bytes().starts_with(wish.name().as_bytes()))
+            .filter(move |entry| entry.file_name().as_encoded_bytes().starts_with(kind.name().as_bytes()))
             .filter_map(|entry| fs::read_link(entry.path()).ok()?.to_str()?.parse().ok())
             .filter(|time| *time > now().as_secs())
     }

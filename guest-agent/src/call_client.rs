@@ -11,17 +11,17 @@ use ramet_protocol::limits::CALL_PATIENCE_SECONDS;
 use ramet_protocol::unix;
 
 use crate::generation::Status;
-use crate::wishes::{now, parse_duration};
+use crate::wake_requests::{now, parse_duration};
 use crate::{cannot, invalid};
 
 pub(crate) const SOCKET_FILE: &str = "calls.sock";
-const PATIENCE: Duration = Duration::from_secs(CALL_PATIENCE_SECONDS);
+const CALL_TIMEOUT: Duration = Duration::from_secs(CALL_PATIENCE_SECONDS);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Makes calls through the agent's socket, which is in this directory.
-pub struct Caller(PathBuf);
+pub struct CallClient(PathBuf);
 
-impl Caller {
+impl CallClient {
     pub fn within(directory: impl AsRef<Path>) -> Self {
         Self(directory.as_ref().into())
     }
@@ -33,7 +33,7 @@ impl Caller {
         let mut stream = loop {
             match unix::connect(&self.0.join(SOCKET_FILE)) {
                 // The agent may still be starting.
-                Err(_) if start.elapsed() < PATIENCE => thread::sleep(RETRY_INTERVAL),
+                Err(_) if start.elapsed() < CALL_TIMEOUT => thread::sleep(RETRY_INTERVAL),
                 stream => break stream.map_err(cannot("reach the agent"))?,
             }
         };
@@ -65,7 +65,7 @@ impl Caller {
     }
 
     pub fn progress(&self, words: &[&str]) -> io::Result<()> {
-        self.call(&read_progress(words)?, Some(PATIENCE)).map(drop)
+        self.call(&read_progress(words)?, Some(CALL_TIMEOUT)).map(drop)
     }
 
     /// The signal's data, or nothing at the timeout.
@@ -76,7 +76,7 @@ impl Caller {
         loop {
             // The daemon enforces the timeout, as the guest's clock stops while the VM is suspended. The
             // local limit is for when no daemon runs.
-            match self.call(&call, end.map(|end| end.saturating_sub(now()).saturating_add(PATIENCE))) {
+            match self.call(&call, end.map(|end| end.saturating_sub(now()).saturating_add(CALL_TIMEOUT))) {
                 Ok(Answer::Signal { data }) => return Ok(Some(data)),
                 Ok(Answer::TimedOut) => return Ok(None),
                 Ok(other) => return Err(out_of_turn(&other)),
