@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::frame::{self, Frame};
 use ramet_protocol::agent::{Answer, Call, Wait};
-use ramet_protocol::limits::CALL_PATIENCE_SECONDS;
+use ramet_protocol::limits::CALL_TIMEOUT_SECONDS;
 use ramet_protocol::unix;
 
 use crate::generation::Status;
@@ -15,7 +15,7 @@ use crate::wake_requests::{now, parse_duration};
 use crate::{cannot, invalid};
 
 pub(crate) const SOCKET_FILE: &str = "calls.sock";
-const CALL_TIMEOUT: Duration = Duration::from_secs(CALL_PATIENCE_SECONDS);
+const CALL_TIMEOUT: Duration = Duration::from_secs(CALL_TIMEOUT_SECONDS);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Makes calls through the agent's socket, which is in this directory.

@@ -23,7 +23,7 @@ pub struct Start {
     pub manifest: Manifest,
     pub top: Option<LayerId>,
     pub memory_top: LayerId,
-    pub outset: StartConditions,
+    pub conditions: StartConditions,
     /// If so, the runner answers before it restores the vCPUs, and so before the guest's clocks start. The third
     /// message then is the [`StartConditions`] that counts, and has the same answer.
     pub is_standby: bool,

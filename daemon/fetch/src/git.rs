@@ -14,7 +14,8 @@ use ramet_protocol::limits::{GIT_CLONE_TIMEOUT, GIT_LOOKUP_TIMEOUT, MAX_CLONE_SI
 use url::Url;
 
 use crate::error::refusal;
-use crate::{Watcher, program};
+use crate::program;
+use crate::stream::Watcher;
 
 const PROTOCOLS: [&str; 5] = ["https", "http", "ssh", "git", "file"];
 /// The user's own settings still give proxies, certificates and credentials, but do not shape the clone.

@@ -3,7 +3,8 @@
 use ramet_protocol::fetch::{Job, Order, Report};
 
 use crate::error::failure;
-use crate::{Watcher, debian, git, host, image};
+use crate::stream::Watcher;
+use crate::{debian, git, host, image};
 
 /// Returns the job's last report.
 pub fn run(Order { job, directory }: Order, watcher: Watcher) -> Report {

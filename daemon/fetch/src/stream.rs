@@ -10,11 +10,13 @@ use ramet_protocol::fetch::Progress;
 use ramet_protocol::limits::MAX_ZSTD_WINDOW;
 use ring::digest::{Context, SHA256, SHA512};
 
-use crate::Watcher;
 use crate::error::refusal;
 
 const BUFFER_BYTES: usize = 128 << 10;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Where progress goes.
+pub type Watcher<'a> = &'a (dyn Fn(Progress) + Sync);
 
 /// Shows `see` all that is read.
 pub struct Tap<R, F>(pub R, pub F);

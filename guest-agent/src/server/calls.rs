@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use ramet_protocol::agent::{Answer, Call, CallId, Failure, FailureCode, Origin, Reply};
-use ramet_protocol::limits::{CALL_PATIENCE_SECONDS, MAX_CALL_BYTES, MAX_CALLERS, MAX_QUEUED_CALLS};
+use ramet_protocol::limits::{CALL_TIMEOUT_SECONDS, MAX_CALL_BYTES, MAX_CALLERS, MAX_QUEUED_CALLS};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
@@ -17,7 +17,7 @@ use super::{Interest, readable};
 use crate::call_client::SOCKET_FILE;
 use crate::{cannot, log, random};
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(CALL_PATIENCE_SECONDS);
+const CALL_TIMEOUT: Duration = Duration::from_secs(CALL_TIMEOUT_SECONDS);
 
 pub struct Calls {
     listener: Option<UnixListener>,

@@ -273,8 +273,8 @@ impl<M: Machine> Server<M> {
         let mut totals = [(0, 0); 2];
         for (_, key, is_detached) in ended.into_iter().rev() {
             let (count, bytes) = &mut totals[usize::from(is_detached)];
-            *count = *count + 1;
-            *bytes = *bytes + self.commands[&key].kept().cost();
+            *count += 1;
+            *bytes += self.commands[&key].kept().cost();
             if *count > MAX_ENDED_COMMANDS || *bytes > MAX_ENDED_OUTPUT_BYTES {
                 self.commands.remove(&key);
             }

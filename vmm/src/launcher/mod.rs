@@ -234,7 +234,7 @@ impl Launcher {
     fn status(&self) -> Status {
         // During a long request, the counters are as they last were.
         let (counters, progress) = match self.vm_if_free() {
-            Some(vm) => (vm.as_ref().map(Vm::counters), self.progress.turns()),
+            Some(vm) => (vm.as_ref().map(Vm::counters), self.progress.lock_count()),
             None => (None, self.progress.of_holder()),
         };
         let mut status = lock(&self.status);

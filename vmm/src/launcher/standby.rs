@@ -62,14 +62,14 @@ impl Launcher {
                 "{path} is too scattered to stand by in little memory"
             )));
         }
-        let outset = self.start_conditions(&capture, true)?;
+        let conditions = self.start_conditions(&capture, true)?;
         let guess = capture.memory.as_ref().and_then(working_set::guess);
         let mut to_warm = capture.clone();
         let has_guessed = guess.is_some();
         if let Some((saved, guess)) = to_warm.memory.as_mut().zip(guess) {
             saved.working_set = guess;
         }
-        let loaded = self.load(self.take_runner(), &to_warm, outset, true, &mut Stopwatch::start())?;
+        let loaded = self.load(self.take_runner(), &to_warm, conditions, true, &mut Stopwatch::start())?;
         *lock(&self.standby) = Some(Standby { snapshot: snapshot.to_owned(), capture, loaded, has_guessed });
         Ok(writeln!(std::io::stdout(), "standing by").doing("report that the process is ready")?)
     }
@@ -97,9 +97,9 @@ impl Launcher {
         let mut watch = Stopwatch::start();
         let finish = || {
             let capture = self.adopt(&network::with_change(capture, &request.network)?)?;
-            let outset = self.start_conditions(&capture, request.paused)?;
+            let conditions = self.start_conditions(&capture, request.paused)?;
             watch.lap("openLayers");
-            let started: Started = loaded.runner.ask(&outset, &[])?;
+            let started: Started = loaded.runner.ask(&conditions, &[])?;
             watch.lap_around("handOver", started.phases);
             Ok((loaded, capture))
         };

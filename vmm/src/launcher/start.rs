@@ -79,8 +79,8 @@ impl Launcher {
         let runner = self.take_runner();
         watch.lap("spawn");
         let started = prepare().and_then(|capture| {
-            let outset = self.start_conditions(&capture, paused)?;
-            Ok((self.load(runner, &capture, outset, false, &mut watch)?, capture))
+            let conditions = self.start_conditions(&capture, paused)?;
+            Ok((self.load(runner, &capture, conditions, false, &mut watch)?, capture))
         });
         self.finish_start(slot, started, paused, watch)
     }
@@ -132,7 +132,7 @@ impl Launcher {
         &self,
         runner: Result<Runner>,
         capture: &Capture,
-        outset: StartConditions,
+        conditions: StartConditions,
         is_standby: bool,
         watch: &mut Stopwatch,
     ) -> Result<Loaded> {
@@ -150,7 +150,7 @@ impl Launcher {
             manifest: capture.manifest(),
             top: top.as_ref().map(|top| top.id),
             memory_top: memory_top.id,
-            outset,
+            conditions,
             is_standby,
             check_seals: std::env::var_os(CHECK_SEALS_VARIABLE).is_some(),
             is_emulated: environment::is_emulated(),

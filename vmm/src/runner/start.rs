@@ -63,14 +63,14 @@ pub fn start(
     launcher: &Channel,
 ) -> Result<(Vm, Started)> {
     let mut watch = Stopwatch::start();
-    let mut outset = order.outset.clone();
+    let mut conditions = order.conditions.clone();
     let Ready { confined: Confined { landlock, page_map }, kvm, fd, mut spawner } = ready;
     let console = descriptors.take()?;
     let vsock = descriptors.take()?;
     let attention = LauncherSignal(Arc::new(descriptors.take()?));
     let vcpus_to_freeze = Arc::new(OnceLock::new());
     let freezer = Freezer::new(descriptors.take()?, vcpus_to_freeze.clone());
-    let net = network::device(&outset.wiring, &mut descriptors)?;
+    let net = network::device(&conditions.wiring, &mut descriptors)?;
     let capture = Capture::from_manifest(&order.manifest, &mut |layer| descriptors.take_layer(layer))?;
     let Capture { machine, disk, memory: saved } = capture;
     let disk = disk.zip(draft(order.top, &mut descriptors)?).map(|(stack, top)| Disk::new(stack, top));
@@ -107,8 +107,8 @@ pub fn start(
     chipset::create(&fd)?;
     watch.lap("createVm");
 
-    let has_net = state.as_ref().map_or(outset.wiring.needs_device, |state| state.devices.net.is_some());
-    if outset.wiring.needs_device && !has_net {
+    let has_net = state.as_ref().map_or(conditions.wiring.needs_device, |state| state.devices.net.is_some());
+    if conditions.wiring.needs_device && !has_net {
         return Err(Error::bad_request(
             "the VM was booted without a network device; boot it again to add one",
         ));
@@ -116,7 +116,7 @@ pub fn start(
     let backends =
         Backends { console, vsock, attention, disk, net: has_net.then_some(net), releaser: memory.handle() };
     let board = Arc::new(Board::new(&fd, ram.guest(), backends, state.as_ref().map(|state| &state.devices))?);
-    board.limit(&outset.wiring.limits);
+    board.limit(&conditions.wiring.limits);
     watch.lap("devices");
 
     let (vcpus, spare) = match &state {
@@ -131,11 +131,11 @@ pub fn start(
     if order.is_standby {
         std::mem::take(&mut warm_up).run(memory.mapping(), spare.as_ref());
         launcher.send(&Ok::<_, Error>(Started { memory_address, landlock, phases: watch.finish() }), &[])?;
-        outset = launcher.receive::<StartConditions>()?.0;
+        conditions = launcher.receive::<StartConditions>()?.0;
         watch = Stopwatch::start();
-        board.rewire(outset.wiring);
+        board.rewire(conditions.wiring);
     }
-    if outset.has_allowance {
+    if conditions.has_allowance {
         board.allow(Some(0));
     }
     state.iter().try_for_each(|state| restore_state(&fd, &machine, state, &vcpus, spare.as_ref()))?;
@@ -162,7 +162,7 @@ pub fn start(
 
     let writers = Writers { ram, vcpus: vcpus.clone(), helper };
     let threads = Threads { disk, devices, vcpus };
-    let held = outset.paused.then_some(pause);
+    let held = conditions.paused.then_some(pause);
     let vm = Vm {
         fd,
         memory,

@@ -112,7 +112,7 @@ pub fn restore(vcpu: &VcpuFd, state: &CpuState, level: CpuBaseline) -> Result<()
 }
 
 /// Comes before any vCPU is restored. KVM takes a TSC within a second of the last one written as a
-/// wish for the same TSC, which keeps the vCPUs in step (`kvm_synchronize_tsc`).
+/// request for the same TSC, which keeps the vCPUs in step (`kvm_synchronize_tsc`).
 pub fn prepare_tsc(first: &VcpuFd, spare: Option<&VcpuFd>, state: &CpuState) -> Result<()> {
     let Some(&(_, tsc)) = state.msrs.iter().find(|(index, _)| *index == MSR_TSC) else { return Ok(()) };
     // Before Linux 6.7 the zero of a new vCPU counts too, and would undo a guest's first second.

@@ -11,7 +11,7 @@ pub const MAX_QUEUED_CALLS: usize = 256;
 /// The calls of a VM under way at once, and the answers that are kept for calls that come twice.
 pub const MAX_OPEN_CALLS: usize = MAX_CALLERS + MAX_QUEUED_CALLS;
 /// How long a call that can do without the daemon waits for it.
-pub const CALL_PATIENCE_SECONDS: u64 = 5;
+pub const CALL_TIMEOUT_SECONDS: u64 = 5;
 /// A VM's calls beyond this wait.
 pub const CALL_RATE: Rate = Rate { burst: 1000, per_second: 100 };
 /// A guest's own checkpoints beyond this wait.

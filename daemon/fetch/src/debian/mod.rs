@@ -12,11 +12,12 @@ use ramet_protocol::api::Code;
 use ramet_protocol::fetch::{Image, ImageConfig, Progress};
 use ramet_protocol::limits::DEBIAN_TIMEOUT;
 
+use crate::environment::variable;
 use crate::error::refusal;
 use crate::host::apt::Apt;
 use crate::image::OciLayers;
-use crate::stream::Hasher;
-use crate::{Watcher, program, variable};
+use crate::program;
+use crate::stream::{Hasher, Watcher};
 
 const SUITE: &str = "trixie";
 const PACKAGES: &str =

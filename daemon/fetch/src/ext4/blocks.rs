@@ -71,8 +71,8 @@ impl Blocks {
         while wanted > 0 {
             let count = wanted.min(self.room());
             extents.push(Extent { logical, start: self.allocate_run(count), count });
-            logical = logical + count;
-            wanted = wanted - count;
+            logical += count;
+            wanted -= count;
         }
         extents
     }

@@ -73,7 +73,7 @@ fn map(blocks: &mut Blocks, inode: &mut Inode, extents: &[Extent]) -> io::Result
             count += 1;
         }
         level = above;
-        depth = depth + 1;
+        depth += 1;
     }
     put(inode, MAP.start, tree_node(&level, depth, MAP.len()));
     put_all::<4>(inode, &[(0x20, USES_EXTENTS)]);

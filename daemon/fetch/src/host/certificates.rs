@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use ramet_protocol::limits::MAX_HOST_CERTIFICATES;
 
-use crate::variable;
+use crate::environment::variable;
 
 const ADDED: [&str; 3] = [
     "/usr/local/share/ca-certificates",

@@ -10,7 +10,7 @@ use ramet_protocol::fetch::HostSettings;
 use ramet_protocol::net::HOST_NAME;
 use url::{Host, Url};
 
-use crate::variable;
+use crate::environment::variable;
 use apt::Apt;
 
 const APT_FILE: &str = "/etc/apt/apt.conf.d/90ramet-host";

@@ -14,8 +14,7 @@ use tar::EntryType;
 use super::entries::{Entries, names};
 use super::manifest::{Descriptor, Manifest};
 use super::{Store, choose, document, parse, unpack, within_size};
-use crate::Watcher;
-use crate::stream::{Hasher, decompress, watched};
+use crate::stream::{Hasher, Watcher, decompress, watched};
 
 const MAX_LINKS: usize = 8;
 const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];

@@ -11,7 +11,8 @@ use ramet_protocol::fetch::Credentials;
 use ramet_protocol::limits::REGISTRY_TIMEOUT;
 use serde::Deserialize;
 
-use crate::{program, variable};
+use crate::environment::variable;
+use crate::program;
 
 /// Docker Hub's name in the file, and for helpers.
 const HUB_KEY: &str = "https://index.docker.io/v1/";

@@ -18,9 +18,8 @@ use ramet_protocol::api::{Code, Failure};
 use ramet_protocol::fetch::{Image, Progress};
 use ramet_protocol::limits::{MAX_IMAGE_LAYERS, MAX_IMAGE_SIZE, MAX_MANIFEST_SIZE};
 
-use crate::Watcher;
 use crate::error::refusal;
-use crate::stream::{Hasher, Tap, decompress, watched};
+use crate::stream::{Hasher, Tap, Watcher, decompress, watched};
 use manifest::{Configuration, Descriptor, Manifest};
 
 pub use archive::import;

@@ -117,14 +117,14 @@ fn read_name(message: &[u8], mut at: usize) -> Option<(String, usize)> {
                         _ => write!(name, "\\{byte:03}").ok()?,
                     }
                 }
-                at = at + 1 + length;
-                wire_bytes = wire_bytes + 1 + length;
+                at += 1 + length;
+                wire_bytes += 1 + length;
             }
             0xc0.. => {
                 end.get_or_insert(at + 2);
                 let target = usize::from(u16_at(message, at)? & 0x3fff);
                 at = (HEADER_BYTES..at).contains(&target).then_some(target)?;
-                wire_bytes = wire_bytes + 2;
+                wire_bytes += 2;
             }
             _ => return None,
         }

@@ -83,7 +83,7 @@ impl Download {
         }
         self.oldest = tcp.acknowledged;
         self.in_flight = self.in_flight.saturating_sub(count);
-        self.ever_sent = self.ever_sent - count;
+        self.ever_sent -= count;
         // What was sent twice brings duplicates too, which are no sign of a new loss.
         if self.duplicates < 3 || self.ever_sent == 0 {
             self.duplicates = 0;

@@ -188,7 +188,7 @@ impl Connection {
 
     pub fn on_deadline(&mut self, now: Instant) {
         self.since = now;
-        self.unanswered = self.unanswered + 1;
+        self.unanswered += 1;
         match &mut self.stage {
             _ if self.unanswered > MAX_UNANSWERED => self.stage = Stage::Failed,
             Stage::Accepting { syn_due } => *syn_due = true,

@@ -18,10 +18,9 @@ use url::Url;
 
 use super::http::Http;
 use super::retry::Retries;
-use crate::Watcher;
 use crate::host::is_loopback;
 use crate::image::credentials;
-use crate::stream::Hasher;
+use crate::stream::{Hasher, Watcher};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
                               application/vnd.oci.image.manifest.v1+json, \

@@ -15,9 +15,8 @@ use ramet_protocol::fetch::{Credentials, Image, Progress, Report};
 
 use super::manifest::Descriptor;
 use super::{Store, choose, document, parse, unpack};
-use crate::Watcher;
 use crate::error::refusal;
-use crate::stream::Hasher;
+use crate::stream::{Hasher, Watcher};
 use client::Registry;
 use download::Download;
 

@@ -8,7 +8,7 @@ use ramet_protocol::fetch::Progress;
 use ramet_protocol::limits::{MAX_REGISTRY_RETRIES, MAX_REGISTRY_WAIT};
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 
-use crate::Watcher;
+use crate::stream::Watcher;
 
 /// It doubles with each retry.
 const FIRST_DELAY: Duration = Duration::from_millis(500);
