@@ -21,7 +21,6 @@ pub struct Machine<L = Arc<Layer>> {
     pub initrd: Option<L>,
     pub args: String,
     /// Here, and not with the devices, so that a policy outlasts the VM's memory.
-    #[serde(default = "Settings::without_network")]
     pub network: Settings,
 }
 

@@ -16,7 +16,6 @@ use crate::{Error, GuestRam, Irq};
 pub struct MmioState<S> {
     pub(crate) status: u32,
     pub(crate) interrupt_status: u32,
-    #[serde(default)]
     pub(crate) config_generation: u32,
     pub(crate) driver_features: u64,
     pub(crate) device_features_select: u32,

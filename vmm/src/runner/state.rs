@@ -40,7 +40,6 @@ pub struct DevicesState {
     pub vsock: MmioState<VsockState>,
     pub entropy: MmioState<EntropyState>,
     pub balloon: MmioState<BalloonState>,
-    #[serde(default)]
     pub net: Option<MmioState<NetState>>,
 }
 

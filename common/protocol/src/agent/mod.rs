@@ -423,7 +423,6 @@ pub struct Started {
     /// How much of the oldest output is no longer kept, and so will not be replayed.
     pub dropped_bytes: u64,
     /// How much output will be replayed.
-    #[serde(default)]
     pub kept_bytes: u64,
     /// The process id in the guest. Absent if the command never started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -523,14 +522,14 @@ mod tests {
     }
 
     #[test]
-    fn what_the_first_agents_send_is_still_understood() {
+    fn what_the_first_released_agent_sends_is_still_understood() {
         let reply = |text| serde_json::from_str::<Reply>(text).unwrap();
         assert_eq!(
-            reply(r#"{"type":"hello","version":1}"#),
-            Reply::Hello(Greeted { version: 1, has_owners: false })
+            reply(r#"{"type":"hello","version":5}"#),
+            Reply::Hello(Greeted { version: 5, has_owners: false })
         );
         assert_eq!(
-            reply(r#"{"type":"started","id":"a","tty":false,"droppedBytes":0}"#),
+            reply(r#"{"type":"started","id":"a","tty":false,"droppedBytes":0,"keptBytes":0}"#),
             Reply::Started(Started {
                 id: "a".into(),
                 tty: false,

@@ -48,10 +48,6 @@ pub struct Network {
 }
 
 impl Settings {
-    pub fn without_network() -> Self {
-        Self { backend: Backend::None, ..Self::default() }
-    }
-
     /// These settings after `change`, or why no VM can have them.
     pub fn with(&self, change: &Network) -> Result<Self, String> {
         let changed = Self {
