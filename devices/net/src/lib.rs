@@ -1,10 +1,5 @@
 //! The host's side of a VM's network. A [`Link`] is a [`Nat`] or a [`Tap`]; neither starts a thread
 //! or blocks.
-//!
-//! The NAT has a TCP of its own, as a general stack such as smoltcp keeps two buffers for each
-//! socket, looks at every socket for each packet, and cannot use segmentation offload. This one
-//! faces only the guest, over a link that seldom loses a frame. It leaves congestion to the host's
-//! kernel, and moves data straight between the guest's buffers and the host's sockets.
 
 pub mod dns;
 #[cfg(any(test, feature = "fuzzing"))]

@@ -1,8 +1,8 @@
 //! `ramet-guest sftp`: an SFTP server of version 3 (draft-ietf-secsh-filexfer-02), with the extensions
 //! in OpenSSH's PROTOCOL file that its clients rely on. It has only the rights of its process.
 //!
-//! The libraries for this need an async runtime, which every guest would hold in its memory, and
-//! take file names for UTF-8.
+//! The server is our own because the library for this, `russh-sftp`, needs tokio, which every guest would
+//! then hold in its memory. It also takes file names as UTF-8 strings, and Linux allows any bytes.
 
 mod attributes;
 #[cfg(any(test, feature = "fuzzing"))]

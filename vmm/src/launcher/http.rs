@@ -1,4 +1,9 @@
 //! As much of HTTP/1.1 as the socket needs: one request on each connection.
+//!
+//! `httparse` does the parsing. The rest is our own because hyper needs an async runtime, which each VM's
+//! process would have to start and hold in memory. The blocking servers (`tiny_http`, and Firecracker's
+//! `micro_http`) keep the connection to themselves, and a request here needs it: one that has waited
+//! checks that its client is still connected before it takes effect.
 
 use std::io::{self, Read, Write};
 

@@ -1,10 +1,13 @@
 //! Writes an ext4 file system in one pass. The format is that of the kernel's
 //! `Documentation/filesystems/ext4`.
 //!
-//! `mke2fs -d` and `debugfs` need each file on the host first, and without root or for some names
-//! cannot make what a layer describes. Here a file's data goes to its final place as it arrives,
-//! and everything else follows once the tree is known, which `flex_bg` allows. `meta_bg` lets the
-//! result grow to any size with no blocks reserved for that.
+//! The writer is our own because the others do not fit. `mke2fs -d` and `debugfs` need each file on the host
+//! first, and without root, or for some names, cannot make what an OCI layer describes. The `arcbox-ext4`
+//! crate writes no journal, which a VM's disk needs in order to survive a crash. `bux-e2fs` and `ext4-mkfs`
+//! wrap C libraries, which would then handle the names and attributes of an untrusted image.
+//!
+//! A file's data goes to its final place as it arrives, and everything else follows once the tree is known,
+//! which `flex_bg` allows. `meta_bg` lets the result grow to any size with no blocks reserved for that.
 
 mod blocks;
 mod groups;

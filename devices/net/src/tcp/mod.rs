@@ -1,4 +1,9 @@
 //! One TCP connection of the guest, joined to one of the host.
+//!
+//! The NAT has a TCP of its own because a general stack, such as smoltcp, copies data through two buffers
+//! that it keeps for each socket, and searches all sockets for each packet. This one faces only the guest,
+//! over a link that seldom loses a frame. It leaves congestion control to the host's kernel, and moves data
+//! straight between the guest's buffers and the host's sockets, in segments of up to 64 KiB.
 
 mod download;
 mod peer;
