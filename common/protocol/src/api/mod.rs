@@ -30,30 +30,62 @@ mod webhook;
 
 use serde::{Deserialize, Serialize};
 
-pub use access::*;
-pub use bucket::*;
-pub use budget::*;
-pub use checkpoint::*;
-pub use create::*;
-pub use event::*;
-pub use failure::*;
-pub use guest::*;
-pub use image::*;
-pub use life::*;
+pub use access::{
+    AddToken, CreateToken, Grant, GrantList, Identity, IdentityList, NewToken, PageTicket, SetGrant, Token,
+    TokenList,
+};
+pub use bucket::{
+    BucketAccess, BucketContents, BucketSnapshot, BucketStatus, BucketVm, DeleteFromBucket, Pruned,
+    PullSnapshot, PullVm, PulledSnapshot, PushSnapshot, PushVm, Pushed, UseBucket,
+};
+pub use budget::{Budget, BudgetAmounts, BudgetKind, ChangeBudget};
+#[cfg(feature = "openapi")]
+pub use budget::{MoneySchema, SpanSchema};
+pub use checkpoint::{
+    ChangeCheckpoints, Checkpoint, CheckpointReason, CheckpointVm, Checkpoints, check_checkpoint_label,
+};
+pub use create::{CreateVm, LayerState, UPDATES_TYPE, Update};
+pub use event::{CommandMode, Event, EventDetails, EventKind, EventList, History};
+pub use failure::{Code, Failure};
+pub use guest::{
+    CommandList, CommandOutput, Encoding, ExecAwait, ExecResult, ExecStream, FileOrDirectory, MakeDirectory,
+    STDERR, STDOUT, SignalCommand, StartCommand, StartedCommand, StreamEvent, WatchFiles, WatchLine,
+    WriteFile,
+};
+pub use image::{
+    DEBIAN_IMAGE, DEFAULT_IMAGE, DeletedImage, DockerCredentials, Image, ImageList, ImageOrigin, PullImage,
+};
+pub use life::{
+    ChangeLife, DEFAULT_PRIORITY, DeleteEvent, Labels, Life, Persistence, check_labels, nullable,
+};
 pub use names::{BadName, Name, SnapshotId, VmId};
-pub use network::*;
-pub use race::*;
-pub use recovery::*;
-pub use secret::*;
-pub use service::*;
-pub use signal::*;
-pub use snapshot::*;
-pub use spec::*;
-pub use ssh::*;
-pub use terminal::*;
-pub use usage::*;
-pub use vm::*;
-pub use webhook::*;
+pub use network::{ChangePolicy, Policy, Port, PortList, Publish, Refusals, Traffic, listener_url};
+pub use race::{RaceResult, RaceVm, RacerResult};
+pub use recovery::{Recover, Recovered, Recovery, Unrecorded};
+pub use secret::{DeletedSecret, Secret, SecretList, SetSecret};
+pub use service::{
+    AddedService, DeletedService, Restart, RestartPolicy, Service, ServiceId, ServiceIds, ServiceList,
+    ServiceLogEntry, ServiceLogs, ServiceMode, ServiceResult, ServiceResults, ServiceStatus, Systemd,
+};
+pub use signal::{SignalVm, SignaledVm, VmProgress};
+pub use snapshot::{DeletedSnapshot, ImportedSnapshot, Snapshot, SnapshotDetails, SnapshotList, SnapshotVm};
+pub use spec::{
+    BaseImage, ExposedPort, Git, GitConfig, GitUser, Group, Repo, Runtime, Setup, SetupCommand, Spec,
+    SpecFile, User,
+};
+pub use ssh::{AddSshKey, SshKey, SshKeyList};
+pub use terminal::{
+    ClosedSession, Joined, Session, SessionList, Terminal, TerminalInput, TerminalLine, TerminalList,
+    TerminalLogs, TerminalOutput, TerminalSignal,
+};
+pub use usage::{Usage, UsageList};
+#[cfg(feature = "openapi")]
+pub use vm::SizeSchema;
+pub use vm::{
+    AwaitVm, ChangeVm, DeletedVm, ExitedVm, ForkVm, Forks, LastExit, ResizeVm, RollbackVm, StartVm,
+    StoppedVm, SuspendedVm, Vm, VmCounts, VmList, VmLogs, VmState,
+};
+pub use webhook::{CreateWebhook, NewWebhook, Webhook, WebhookList, WebhookTest};
 
 /// A body with no fields.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
