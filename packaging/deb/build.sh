@@ -26,7 +26,7 @@ for program in ramet ramet-vmm ramet-fetch; do
 done
 # The daemon tells one version of a part from another by its length and time, so the times are kept.
 cp --preserve=timestamps "$built"/guest/{vmlinux,bzImage,initrd,lent-*.tar} "$guest"
-# clients/cli/src/packed.rs unpacks it.
+# clients/cli/src/daemon/packed.rs unpacks it.
 tar --create --sparse --owner=0 --group=0 --file "$guest/images.tar" -C "$built/guest" default.img default-small.img
 cp -r "$built/ui" "$root/usr/lib/ramet"
 

@@ -1,43 +1,11 @@
 //! The `ramet` command.
 
-mod autostart;
-mod bench;
-mod bucket;
-mod checkpoint;
-mod client;
-mod cp;
-mod create;
+mod commands;
 mod daemon;
-mod doctor;
-mod emulated;
-mod events;
-mod exec;
-mod export;
-mod image;
-mod life;
+mod input;
 mod manual;
-mod move_to_native;
-mod network;
-mod on_kvm;
+mod options;
 mod output;
-mod packed;
-mod progress;
-mod race;
-mod recover;
-mod scrollback;
-mod secret;
-mod snapshot;
-mod ssh;
-mod ssh_key;
-mod stream;
-mod supervisor;
-mod terminal;
-mod tls;
-mod token;
-mod tty;
-mod ui;
-mod vm;
-mod webhook;
 
 use std::process::ExitCode;
 
@@ -45,6 +13,11 @@ use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::commands::{
+    bench, bucket, doctor, events, image, move_to_native, on_kvm, recover, secret, serve, shutdown, snapshot,
+    ssh_key, status, token, ui, vm, webhook,
+};
+use crate::daemon::packed;
 use crate::output::Output;
 
 /// Linux VMs for long-running agents, which sleep on disk, wake fast and fork.
@@ -92,7 +65,7 @@ enum Command {
     /// Print a URL that signs in to the web page, and open it in a browser
     Ui(ui::Options),
     /// Run the daemon in the foreground, and print its URL when it is ready
-    Serve(daemon::Serve),
+    Serve(serve::Serve),
     /// Show the daemon's address and what it holds; --json adds the API key
     Status,
     /// Suspend every VM, then end the daemon
@@ -156,9 +129,9 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Events(options) => events::run(options, output)?,
         Command::Webhook(command) => webhook::run(command, output)?,
         Command::Ui(options) => ui::run(options, output)?,
-        Command::Serve(options) => return daemon::serve(options),
-        Command::Status => daemon::status(output)?,
-        Command::Shutdown => daemon::shutdown(output)?,
+        Command::Serve(options) => return serve::run(options),
+        Command::Status => status::run(output)?,
+        Command::Shutdown => shutdown::run(output)?,
         Command::Recover(options) => recover::run(options, output)?,
         Command::Doctor(options) => return doctor::run(options, output),
         Command::MoveToNative(options) => move_to_native::run(options, output)?,

@@ -54,7 +54,8 @@ fn completions_and_man_pages_have_the_commands_and_not_the_hidden_ones() {
         let script = String::from_utf8(output.stdout).unwrap();
         assert!(script.contains("idle-timeout") && !script.contains("man-pages"), "{shell}");
     }
-    let (home, pages) = (root.path().join("home"), root.path().join("man1"));
+    let home = root.path().join("home");
+    let pages = root.path().join("man1");
     assert_eq!(ramet(&home, &[], &["man-pages", pages.to_str().unwrap()]), (0, String::new()));
     assert!(fs::read_to_string(pages.join("ramet-vm-fork.1")).unwrap().contains("count"));
     assert!(!pages.join("ramet-man-pages.1").exists() && !home.exists());
