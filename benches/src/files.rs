@@ -37,7 +37,8 @@ pub fn copy_sparse(from: &Path, to: &Path) -> Result<()> {
 /// Copies in the kernel, and leaves the rest as holes.
 pub fn copy_extents(from: &Path, to: &Path, extents: &[Range<u64>]) -> Result<()> {
     let copy = || -> io::Result<()> {
-        let (source, mut target) = (File::open(from)?, File::create(to)?);
+        let source = File::open(from)?;
+        let mut target = File::create(to)?;
         target.set_len(source.metadata()?.len())?;
         for &Range { start, end } in extents {
             seek(&source, SeekFrom::Start(start))?;

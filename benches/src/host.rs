@@ -8,8 +8,9 @@ use ramet_emulator::Throttle;
 use ramet_protocol::cpu::CpuBaseline;
 pub use ramet_protocol::environment::is_emulated;
 use ramet_protocol::size::{GIB, KIB, MIB};
+use rustix::param::clock_ticks_per_second;
 
-use crate::{usage, wait};
+use crate::wait;
 
 /// The emulated host's slow disk, which is like a basic cloud volume.
 pub const THROTTLE: Throttle = Throttle { bytes_per_second: 125 * MIB, operations_per_second: 3000 };
@@ -47,7 +48,8 @@ pub fn describe() -> Result<String> {
 
 /// `MemAvailable`, once it has settled.
 pub fn steady_available_memory() -> Result<u64> {
-    let (mut samples, mut steady) = (Vec::new(), 0);
+    let mut samples = Vec::new();
+    let mut steady = 0;
     wait::until("the host's available memory to settle", Duration::from_secs(1), || {
         samples.push(memory("MemAvailable")?);
         let Some(mut last) = samples.last_chunk::<STEADY_SAMPLES>().copied() else { return Ok(false) };
@@ -62,7 +64,7 @@ pub fn steady_available_memory() -> Result<u64> {
 pub fn await_idle() -> Result<bool> {
     let start = Instant::now();
     thread::sleep(REST - IDLE_WINDOW);
-    while start.elapsed() < wait::patience() / 6 {
+    while start.elapsed() < wait::timeout() / 6 {
         wait::check_interrupt()?;
         let before = busy_time()?;
         thread::sleep(IDLE_WINDOW);
@@ -78,7 +80,12 @@ fn busy_time() -> Result<Duration> {
     let text = fs::read_to_string("/proc/stat")?;
     let fields = text.split_whitespace().skip(1).take(7).map(str::parse).collect::<Result<Vec<u64>, _>>()?;
     let idle = fields.get(3).context("/proc/stat is too short")?;
-    Ok(usage::ticks(fields.iter().sum::<u64>() - idle))
+    Ok(ticks(fields.iter().sum::<u64>() - idle))
+}
+
+/// Converts a time from /proc, which counts clock ticks.
+pub fn ticks(count: u64) -> Duration {
+    Duration::from_millis(count * 1000 / clock_ticks_per_second())
 }
 
 fn memory(name: &str) -> Result<u64> {

@@ -17,11 +17,13 @@ use ramet_protocol::size::Size;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::products::Product;
+use crate::host::{self, THROTTLE};
+use crate::options::{FIRECRACKER_VARIABLE, Options, Selection};
 use crate::products::daemon::Daemon;
+use crate::products::product::Product;
 use crate::report::{Report, Row};
 use crate::timeline::{Step, millis};
-use crate::{FIRECRACKER_VARIABLE, Options, THROTTLE, files, host, measures, wait};
+use crate::{files, wait};
 
 const EMULATED_RUNS: usize = 5;
 const EMULATED_LONG_RUNS: usize = 3;
@@ -30,6 +32,7 @@ const IMAGE: &str = "image";
 
 pub struct Lab {
     options: Options,
+    selection: Selection,
     pub runs: usize,
     pub kernel: PathBuf,
     pub initrd: PathBuf,
@@ -48,7 +51,7 @@ pub struct Lab {
     steps: Mutex<Vec<Step>>,
 }
 
-/// What the first measure that needs it makes for all. If that fails, it is not tried again.
+/// A value that is made on first use, and shared by all measures. A failure is kept, and not retried.
 pub struct Shared<T>(OnceLock<Result<T, String>>);
 
 impl<T> Shared<T> {
@@ -59,7 +62,7 @@ impl<T> Shared<T> {
 }
 
 impl Lab {
-    pub fn new(options: Options) -> Result<Self> {
+    pub fn new(options: Options, selection: Selection) -> Result<Self> {
         // /tmp is often in memory.
         let parent = options.dir.clone().or_else(|| env::var_os("TMPDIR").map(PathBuf::from));
         let scratch = files::scratch_in(&path::absolute(parent.unwrap_or_else(|| "/var/tmp".into()))?)?;
@@ -92,17 +95,18 @@ impl Lab {
             notes: Mutex::default(),
             steps: Mutex::default(),
             options,
+            selection,
             scratch,
         })
     }
 
     pub fn wants(&self, measure: &str) -> bool {
-        self.options.wants(measure)
+        self.selection.measures.contains(&measure)
     }
 
     /// Whether the rows that are in neither table of targets are wanted too.
-    pub fn wants_asides(&self) -> bool {
-        self.options.only.is_empty() || !self.options.only.iter().all(|word| measures::is_table(word))
+    pub fn wants_other_rows(&self) -> bool {
+        self.selection.has_other_rows
     }
 
     /// The runs of a measure that writes hundreds of MiB in each, which takes an emulated host long.
@@ -121,7 +125,12 @@ impl Lab {
 
     /// The daemon that the measures share.
     pub fn daemon(&self) -> Result<&Daemon> {
-        self.daemon.get_or_make(|| Daemon::start(self))
+        self.daemon.get_or_make(|| self.start_daemon())
+    }
+
+    /// Starts a daemon for one measure alone.
+    pub fn start_daemon(&self) -> Result<Daemon> {
+        Daemon::start(&self.ramet, self.scratch())
     }
 
     pub fn scratch(&self) -> &Path {
@@ -134,7 +143,8 @@ impl Lab {
             self.note("The cold resume reads from the disk that --slow-dir named.");
             directory
         } else if let Some(directory) = env::var_os(THROTTLED_DIR_VARIABLE) {
-            let (bytes, operations) = (Size(THROTTLE.bytes_per_second), THROTTLE.operations_per_second);
+            let bytes = Size(THROTTLE.bytes_per_second);
+            let operations = THROTTLE.operations_per_second;
             self.note(format!("The cold disk is throttled to {bytes} and {operations} requests a second."));
             directory.into()
         } else {
@@ -211,7 +221,7 @@ pub fn firecracker() -> Result<Option<PathBuf>> {
 
 fn version(program: &Path) -> Option<String> {
     let mut command = Command::new(program);
-    let output = wait::at_most(wait::patience(), move || command.arg("--version").output()).ok()?.ok()?;
+    let output = wait::at_most(wait::timeout(), move || command.arg("--version").output()).ok()?.ok()?;
     Some(String::from_utf8_lossy(&output.stdout).lines().next()?.to_owned())
 }
 

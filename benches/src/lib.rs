@@ -8,6 +8,7 @@ mod host;
 mod lab;
 mod measures;
 mod namespace;
+mod options;
 mod process;
 mod products;
 mod race;
@@ -19,33 +20,15 @@ mod usage;
 mod wait;
 
 use std::ops::Range;
-use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
 
 pub use host::{THROTTLE, cpu_model, is_emulated};
 pub use measures::{TARGETS, names};
+pub use options::{FIRECRACKER_VARIABLE, Options};
 use report::Table;
 pub use report::{Comparison, Report};
-
-/// Names a Firecracker binary.
-pub const FIRECRACKER_VARIABLE: &str = "RAMET_BENCH_FIRECRACKER";
-
-#[derive(Clone, Debug, Default)]
-pub struct Options {
-    pub runs: Option<usize>,
-    /// Measures, each by its name or by the first words of it. Empty means all.
-    pub only: Vec<String>,
-    /// Prints the parts of each time, and Ramet's own phases and counters.
-    pub verbose: bool,
-    /// Where the VMs' files go.
-    pub dir: Option<PathBuf>,
-    /// Where they go for the cold resume.
-    pub slow_dir: Option<PathBuf>,
-    /// From [`image_extents`], for an emulated host, which sees the real one's files without holes.
-    pub image_extents: Option<Vec<Range<u64>>>,
-}
 
 const QUICK_RUNS: usize = 3;
 
@@ -53,10 +36,6 @@ impl Options {
     /// A few measures, with few runs unless their number is given.
     pub fn quick(self) -> Self {
         Self { only: measures::QUICK.map(String::from).into(), runs: self.runs.or(Some(QUICK_RUNS)), ..self }
-    }
-
-    fn wants(&self, measure: &str) -> bool {
-        self.only.is_empty() || self.only.iter().any(|word| measures::selects(word, measure))
     }
 
     /// Refuses what would fail later, so that nobody waits for an emulated host to be told.
@@ -73,7 +52,7 @@ pub fn image_extents() -> Result<Vec<Range<u64>>> {
 
 /// Adds to the report of an emulated host what needs no guest, and so is timed on the real CPU.
 pub fn add_real_cpu(report: &mut Report, options: &Options) {
-    if options.wants(measures::seal::NAME) {
+    if measures::select(&options.only).measures.contains(&measures::seal::NAME) {
         report.rows.push(measures::seal::row(options.runs).in_table(Table::Ramet));
     }
 }
@@ -81,13 +60,14 @@ pub fn add_real_cpu(report: &mut Report, options: &Options) {
 /// Measures on this host's KVM, with progress on standard error. The executable must be `ramet`.
 pub fn run(options: Options) -> Result<Report> {
     wait::catch_signals()?;
-    let lab = lab::Lab::new(options)?;
+    let selection = measures::select(&options.only);
+    let lab = lab::Lab::new(options, selection)?;
     let mut rows = Vec::new();
     for measure in measures::ALL.iter().filter(|measure| measure.names.iter().any(|name| lab.wants(name))) {
         let start = Instant::now();
         let mut new: Vec<_> =
             (measure.run)(&lab).into_iter().map(|row| row.in_table(measure.table)).collect();
-        new.retain(|row| lab.wants_asides() || row.table() != Table::Other);
+        new.retain(|row| lab.wants_other_rows() || row.table() != Table::Other);
         wait::check_interrupt()?;
         new.iter().for_each(lab::say);
         lab.log(format_args!("that took {:.0?}", start.elapsed()));

@@ -32,7 +32,7 @@ impl Process {
     pub fn spawn_until_ready(command: &mut Command, log: &Path) -> Result<Self> {
         let (process, child) = Self::start(command.stdin(Stdio::null()).stdout(Stdio::piped()), log)?;
         let mut output = BufReader::new(child.stdout.context("the process has no output")?);
-        if wait::at_most(wait::patience(), move || output.read_line(&mut String::new()))?? == 0 {
+        if wait::at_most(wait::timeout(), move || output.read_line(&mut String::new()))?? == 0 {
             bail!("{} ended at once: {}", command.get_program().display(), process.last_words());
         }
         Ok(process)
@@ -88,7 +88,7 @@ impl Drop for Process {
     /// Waits, so that the freeing of its memory is not on the next run's clock.
     fn drop(&mut self) {
         self.signal(Signal::KILL);
-        self.ends_within(wait::patience());
+        self.ends_within(wait::timeout());
         // One that was adopted is another's to reap.
         let _ = waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
     }

@@ -44,7 +44,8 @@ mod tests {
 
     #[test]
     fn a_stream_that_is_cut_short_is_an_error() {
-        let (mut sent, bytes) = (Vec::new(), BLOCK_BYTES as u64 + 3);
+        let mut sent = Vec::new();
+        let bytes = BLOCK_BYTES as u64 + 3;
         send(&mut sent, bytes).unwrap();
         assert_eq!(sent.len() as u64, bytes);
         assert!(copy(&sent[..], io::sink(), bytes).is_ok());

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ramet_protocol::size::KIB;
-use rustix::param::clock_ticks_per_second;
 
-use crate::host;
+use crate::host::{self, ticks};
 
 /// Of some processes together, with all their threads. It includes the time that a guest ran.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,11 +36,6 @@ impl ProcessUsage {
         self.cpu += ticks(field(14)? + field(15)?);
         Some(())
     }
-}
-
-/// A time from /proc.
-pub fn ticks(count: u64) -> Duration {
-    Duration::from_millis(count * 1000 / clock_ticks_per_second())
 }
 
 /// The resident memory of a process and its descendants, without the files that they map.

@@ -8,11 +8,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
+use ramet_protocol::environment::is_emulated;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-
-use crate::host;
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
@@ -29,8 +28,8 @@ pub fn check_interrupt() -> Result<()> {
 }
 
 /// How long any one step may take before it counts as a hang.
-pub fn patience() -> Duration {
-    Duration::from_secs(if host::is_emulated() { 180 } else { 30 })
+pub fn timeout() -> Duration {
+    Duration::from_secs(if is_emulated() { 180 } else { 30 })
 }
 
 /// Asks `is_done` at each `interval` until it says yes.
@@ -38,7 +37,7 @@ pub fn until(what: &str, interval: Duration, mut is_done: impl FnMut() -> Result
     let start = Instant::now();
     while !is_done()? {
         check_interrupt()?;
-        ensure!(start.elapsed() < patience(), "waited {:?} for {what}", patience());
+        ensure!(start.elapsed() < timeout(), "waited {:?} for {what}", timeout());
         thread::sleep(interval);
     }
     Ok(())
@@ -78,6 +77,6 @@ mod tests {
     fn a_call_that_hangs_is_told_from_one_that_fails() {
         let (_sender, receiver) = mpsc::channel::<()>();
         assert!(at_most(Duration::ZERO, move || receiver.recv()).is_err());
-        assert_eq!(at_most(patience(), || Err::<(), _>(7)).unwrap(), Err(7));
+        assert_eq!(at_most(timeout(), || Err::<(), _>(7)).unwrap(), Err(7));
     }
 }

@@ -2,12 +2,13 @@
 
 use anyhow::Result;
 
-use super::restore::{Way, beside_firecracker};
+use super::restore::{StartCase, beside_firecracker};
 use super::steps::{self, GUEST, at_once};
 use crate::lab::Lab;
-use crate::products::Vm;
 use crate::products::daemon_vm::DaemonVm;
-use crate::products::firecracker::{Firecracker, Mode};
+use crate::products::firecracker::Firecracker;
+use crate::products::product::FirecrackerMode;
+use crate::products::vm::Vm;
 use crate::race::{Trial, trial};
 use crate::report::Row;
 use crate::timeline::Stopwatch;
@@ -15,7 +16,7 @@ use crate::timeline::Stopwatch;
 const COUNT: usize = 100;
 
 pub fn run(lab: &Lab) -> Vec<Row> {
-    let ways: [Way; 2] = [
+    let ways: [StartCase; 2] = [
         ("burst-snapshot", "100 VMs from one snapshot, until the last answers", creates),
         ("burst-fork", "a fork of 100, until the last answers", forks),
     ];
@@ -44,7 +45,7 @@ fn forks(lab: &Lab) -> Result<Trial<'_>> {
 }
 
 fn restores(lab: &Lab) -> Result<Trial<'_>> {
-    let mut origin = Firecracker::prepare(lab, GUEST, lab.scratch(), Mode::Plain)?;
+    let mut origin = Firecracker::prepare(lab, GUEST, lab.scratch(), FirecrackerMode::Plain)?;
     steps::bring_up(lab, &mut origin, "1M")?;
     origin.suspend()?;
     Ok(trial(move || {

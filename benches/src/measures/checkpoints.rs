@@ -12,9 +12,9 @@ use serde_json::json;
 use super::compile::{compile, has_compiler, install};
 use super::steps::{self, millis};
 use crate::lab::Lab;
-use crate::products::Vm;
 use crate::products::daemon_vm::DaemonVm;
-use crate::race::{Entrant, race};
+use crate::products::vm::Vm;
+use crate::race::{Contestant, race};
 use crate::report::{Row, Target, Unit};
 use crate::usage::ProcessUsage;
 
@@ -34,7 +34,7 @@ pub fn run(lab: &Lab) -> Vec<Row> {
     if !has_compiler(lab) {
         return Vec::new();
     }
-    let mut pair = [Entrant::new("Ramet", Pair::new(lab))];
+    let mut pair = [Contestant::new("Ramet", Pair::new(lab))];
     let [mut cpu, plain, lengths] = race(lab.runs_or(DEFAULT_RUNS), &mut pair, |pair| pair.run(lab));
     cpu.push(plain[0].named("never checkpointed"));
     vec![

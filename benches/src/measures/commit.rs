@@ -9,10 +9,9 @@ use super::steps;
 use crate::flushes::FlushCounter;
 use crate::host;
 use crate::lab::Lab;
-use crate::products::Vm;
-use crate::products::daemon::Daemon;
 use crate::products::daemon_vm::DaemonVm;
-use crate::race::{Entrant, race};
+use crate::products::vm::Vm;
+use crate::race::{Contestant, race};
 use crate::report::{Row, Target, Unit};
 
 const TARGET: Target = Target::AtMost(2.0);
@@ -26,7 +25,7 @@ pub fn run(lab: &Lab) -> Vec<Row> {
 fn rows(lab: &Lab) -> Result<Vec<Row>> {
     // Long beside the work between two flushes, so that those which do not wait for each other overlap.
     let hold = Duration::from_millis(if host::is_emulated() { 400 } else { 100 });
-    let (counter, daemon) = FlushCounter::watch(hold, || Daemon::start(lab))?;
+    let (counter, daemon) = FlushCounter::watch(hold, || lab.start_daemon())?;
     let mut parent = DaemonVm::new(&daemon, json!({}));
     steps::bring_up(lab, &mut parent, "1M")?;
     let from_snapshot = parent.snapshot()?;
@@ -36,7 +35,7 @@ fn rows(lab: &Lab) -> Result<Vec<Row>> {
         steps::rest(lab)?;
         anyhow::Ok(counter.in_a_row(|| vm.boot())?.0 as f64)
     };
-    let counts = race(lab.runs_or(DEFAULT_RUNS), &mut [Entrant::new("Ramet", Ok(parent))], |parent| {
+    let counts = race(lab.runs_or(DEFAULT_RUNS), &mut [Contestant::new("Ramet", Ok(parent))], |parent| {
         parent.shell("ramet-guest load dirty 1M && echo changed >/tmp/note && sync")?;
         steps::prepare_fork(lab, parent)?;
         let fork = counter.in_a_row(|| parent.fork())?.0 as f64;

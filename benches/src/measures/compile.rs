@@ -7,10 +7,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::steps::{self, entrants};
-use super::{API, FIRECRACKER, NO_SLOWER};
+use super::steps::{self, contestants};
+use super::targets::{API, FIRECRACKER, NO_SLOWER};
 use crate::lab::Lab;
-use crate::products::Vm;
+use crate::products::vm::Vm;
 use crate::race::race;
 use crate::report::Row;
 use crate::{files, host, process};
@@ -23,12 +23,12 @@ pub fn in_a_fork(lab: &Lab) -> Vec<Row> {
     if !has_compiler(lab) {
         return Vec::new();
     }
-    let mut entrants = entrants(lab, &[API, FIRECRACKER], |product| {
+    let mut contestants = contestants(lab, &[API, FIRECRACKER], |product| {
         let parent = steps::standard_guest(lab, product, "0")?;
         install(lab, &*parent)?;
         Ok(parent)
     });
-    let [times] = race(lab.long_runs(), &mut entrants, |parent| {
+    let [times] = race(lab.long_runs(), &mut contestants, |parent| {
         let child = steps::fork(lab, &mut **parent)?.child;
         Ok([compile(lab, &*child, host::scale())?])
     });

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 
 use super::steps;
 use crate::lab::Lab;
-use crate::products::Vm;
 use crate::products::ramet::Ramet;
+use crate::products::vm::Vm;
 use crate::race::race;
 use crate::report::{Row, Target, Unit};
 use crate::timeline::Stopwatch;
@@ -20,23 +20,23 @@ const MAX_MAPPINGS: f64 = 8192.0;
 const MAX_OPEN_FILES: f64 = 256.0;
 
 pub fn run(lab: &Lab) -> Vec<Row> {
-    let mut entrants =
+    let mut contestants =
         steps::set_up_at_once([("depth 100", 100), ("depth 1", 1)], |depth| descendant(lab, depth));
-    let [mappings, open_files] = race(1, &mut entrants, |vm| {
+    let [mappings, open_files] = race(1, &mut contestants, |vm| {
         let status = vm.vmm_status()?;
         let mappings =
             *status.counters.get("memory.mappings").context("the VMM does not count its mappings")?;
         // The launcher holds every layer; the runner does not let its own be listed.
         Ok([mappings as f64, fs::read_dir(format!("/proc/{}/fd", status.pid))?.count() as f64])
     });
-    let [forks] = race(lab.runs, &mut entrants, |vm| {
+    let [forks] = race(lab.runs, &mut contestants, |vm| {
         vm.load(CHANGE)?;
         Ok([steps::fork(lab, vm)?.to_answer])
     });
-    for entrant in &mut entrants {
-        entrant.step(|vm| steps::prepare_resumes(lab, vm));
+    for contestant in &mut contestants {
+        contestant.step(|vm| steps::prepare_resumes(lab, vm));
     }
-    let [resumes] = race(lab.runs, &mut entrants, |vm| Ok([steps::resume_and_suspend(lab, vm)?]));
+    let [resumes] = race(lab.runs, &mut contestants, |vm| Ok([steps::resume_and_suspend(lab, vm)?]));
     vec![
         Row::times("fork at depth 100", &forks, 1, Target::RatioAtMost(1.5)),
         Row::times("resume at depth 100", &resumes, 1, Target::RatioAtMost(1.5)),

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use super::steps::{FIRST_COMMAND, millis};
 use crate::lab::Lab;
 use crate::products::daemon::Daemon;
-use crate::race::{Entrant, race};
+use crate::race::{Contestant, race};
 use crate::report::{Row, Target};
 use crate::wait;
 
@@ -37,12 +37,12 @@ pub fn run(lab: &Lab) -> Vec<Row> {
         "A fleet's VMs are copies of one that was suspended, each with its own record and folder. They share \
          its layers, and publish no port.",
     );
-    let mut entrants = SIZES.map(|size| Entrant::new(format!("{size} VMs"), Fleet::new(lab, size)));
-    let [create] = race(lab.runs, &mut entrants, |fleet| Ok([fleet.create()?]));
-    let [wake] = race(lab.runs, &mut entrants, |fleet| Ok([fleet.wake()?]));
+    let mut contestants = SIZES.map(|size| Contestant::new(format!("{size} VMs"), Fleet::new(lab, size)));
+    let [create] = race(lab.runs, &mut contestants, |fleet| Ok([fleet.create()?]));
+    let [wake] = race(lab.runs, &mut contestants, |fleet| Ok([fleet.wake()?]));
     // These two are so short that one timer tick shows.
-    let [list] = race(lab.runs * 10, &mut entrants, |fleet| Ok([fleet.list()?]));
-    let [start] = race(lab.runs * 2, &mut entrants, |fleet| Ok([fleet.restart()?]));
+    let [list] = race(lab.runs * 10, &mut contestants, |fleet| Ok([fleet.list()?]));
+    let [start] = race(lab.runs * 2, &mut contestants, |fleet| Ok([fleet.restart()?]));
     let rows = [
         ("create from a snapshot", create),
         ("wake", wake),
@@ -57,7 +57,7 @@ pub fn run(lab: &Lab) -> Vec<Row> {
 
 impl Fleet {
     fn new(lab: &Lab, size: usize) -> Result<Self> {
-        let mut daemon = Daemon::start(lab)?;
+        let mut daemon = lab.start_daemon()?;
         let first = daemon.create(&json!({"labels": {"fleet": "bench"}}))?;
         daemon.exec(&first, &[FIRST_COMMAND])?;
         daemon.apply(&first, "suspend")?;

@@ -6,11 +6,12 @@ use std::time::Duration;
 use anyhow::Result;
 use ramet_protocol::size::MIB;
 
-use super::steps::{self, entrants, millis};
-use super::{API, HALF, LEVEL, NO_SLOWER, TRACKING_FIRECRACKER};
+use super::steps::{self, contestants, millis};
+use super::targets::{API, HALF, LEVEL, NO_SLOWER, TRACKING_FIRECRACKER};
 use crate::lab::Lab;
-use crate::products::{AnyVm, Product};
-use crate::race::{Entrant, race};
+use crate::products::product::Product;
+use crate::products::vm::AnyVm;
+use crate::race::{Contestant, race};
 use crate::report::{Row, Series, Target, Unit};
 use crate::stats::Random;
 use crate::usage::ProcessUsage;
@@ -40,7 +41,7 @@ struct Family<'a> {
     random: Random,
 }
 
-type Families<'a> = [Entrant<Family<'a>>];
+type Families<'a> = [Contestant<Family<'a>>];
 
 pub fn run(lab: &Lab) -> Vec<Row> {
     let families = &mut families(lab);
@@ -76,8 +77,8 @@ pub fn run(lab: &Lab) -> Vec<Row> {
     rows
 }
 
-fn families(lab: &Lab) -> Vec<Entrant<Family<'_>>> {
-    entrants(lab, &[API, TRACKING_FIRECRACKER], |product| Family::new(lab, product, IN_USE))
+fn families(lab: &Lab) -> Vec<Contestant<Family<'_>>> {
+    contestants(lab, &[API, TRACKING_FIRECRACKER], |product| Family::new(lab, product, IN_USE))
 }
 
 fn rewritten_earlier(lab: &Lab, families: &mut Families) -> [Row; 3] {
@@ -131,9 +132,9 @@ pub fn pause_by_change(lab: &Lab) -> Vec<Row> {
         Ok(family) => family,
         Err(error) => return vec![Row::failed(MEASURE, Unit::Milliseconds, &error, TARGET)],
     };
-    let mut entrants =
-        [Entrant::new("Ramet", Ok("dirty 1G")), Entrant::new("16 MiB changed", Ok("dirty 16M"))];
-    let [_, pauses] = race(lab.long_runs(), &mut entrants, |order| family.fork_after(order));
+    let mut contestants =
+        [Contestant::new("Ramet", Ok("dirty 1G")), Contestant::new("16 MiB changed", Ok("dirty 16M"))];
+    let [_, pauses] = race(lab.long_runs(), &mut contestants, |order| family.fork_after(order));
     vec![Row::times(MEASURE, &pauses, 1, TARGET)]
 }
 

@@ -19,28 +19,19 @@ mod spec;
 mod speed;
 mod start;
 mod steps;
+mod targets;
 mod transfer;
 
 use anyhow::{Result, bail};
 
 use crate::lab::Lab;
-use crate::products::Product;
-use crate::products::daemon_vm::Interface;
-use crate::products::firecracker::Mode;
-use crate::report::{Row, Table, Target};
+use crate::options::Selection;
+use crate::report::{Row, Table};
 
 /// The word that selects both tables of targets.
 pub const TARGETS: &str = "targets";
 /// What `--quick` measures.
 pub const QUICK: [&str; 4] = ["resume", "create-snapshot", "later-16-contiguous", "later-256-contiguous"];
-
-const API: Product = Product::Daemon(Interface::Http);
-const FIRECRACKER: Product = Product::Firecracker(Mode::Plain);
-/// For a parent that forks.
-const TRACKING_FIRECRACKER: Product = Product::Firecracker(Mode::Tracking);
-const HALF: Target = Target::RatioAtMost(0.5);
-const NO_SLOWER: Target = Target::RatioAtMost(1.0);
-const LEVEL: Target = Target::RatioAtMost(1.1);
 
 pub struct Measure {
     pub table: Table,
@@ -94,13 +85,22 @@ pub fn names() -> Vec<&'static str> {
     ALL.iter().flat_map(|measure| measure.names).copied().collect()
 }
 
+/// The measures that the words of `--only` choose. No words choose all.
+pub fn select(words: &[String]) -> Selection {
+    let is_chosen = |name: &&str| words.is_empty() || words.iter().any(|word| selects(word, name));
+    Selection {
+        measures: names().into_iter().filter(is_chosen).collect(),
+        has_other_rows: words.is_empty() || !words.iter().all(|word| is_table(word)),
+    }
+}
+
 /// Whether `word` names the measure, or the table of targets that it is in.
-pub fn selects(word: &str, name: &str) -> bool {
+fn selects(word: &str, name: &str) -> bool {
     let is_in_table = |measure: &Measure| measure.names.contains(&name) && selects_table(word, measure.table);
     begins(word, name) || ALL.iter().any(is_in_table)
 }
 
-pub fn is_table(word: &str) -> bool {
+fn is_table(word: &str) -> bool {
     ALL.iter().any(|measure| selects_table(word, measure.table))
 }
 

@@ -9,19 +9,20 @@ use ramet_protocol::size::{GIB, MIB, Size};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::steps::{self, SMALL_GUEST};
-use super::{FIRECRACKER, LEVEL};
+use super::targets::{FIRECRACKER, LEVEL};
 use crate::lab::Lab;
 use crate::namespace::Namespace;
-use crate::products::qemu::Ram;
-use crate::products::{AnyVm, Product, Wire};
-use crate::race::{Entrant, race};
+use crate::products::product::Product;
+use crate::products::product::QemuRam;
+use crate::products::vm::{AnyVm, NetBackend};
+use crate::race::{Contestant, race};
 use crate::report::{Row, Series, Target};
 use crate::{host, tcp};
 
 const CONNECTIONS: u64 = 1000;
 /// At least 0.8 times the throughput.
 const NEAR: Target = Target::RatioAtMost(1.25);
-const QEMU: Product = Product::Qemu(Ram::Migrated);
+const QEMU: Product = Product::Qemu(QemuRam::Migrated);
 
 struct Guest<'a> {
     vm: AnyVm<'a>,
@@ -30,24 +31,25 @@ struct Guest<'a> {
     host: Ipv4Addr,
 }
 
-type Server = fn(TcpListener, u64) -> io::Result<()>;
+type ServeFn = fn(TcpListener, u64) -> io::Result<()>;
 
 pub fn nat(lab: &Lab) -> Vec<Row> {
-    let mut peers = vec![("QEMU, user networking", QEMU, Wire::Nat)];
+    let mut peers = vec![("QEMU, user networking", QEMU, NetBackend::Nat)];
     if std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
         .any(|path| path.join("passt").exists())
     {
-        peers.push(("QEMU with passt", QEMU, Wire::Passt));
+        peers.push(("QEMU with passt", QEMU, NetBackend::Passt));
     } else {
         lab.note("The comparison with passt is left out: it is not on PATH.");
     }
-    let Some(mut entrants) = entrants(lab, Wire::Nat, &peers) else { return Vec::new() };
-    let mut rows = throughput(lab, "NAT", &mut entrants, NEAR);
+    let Some(mut contestants) = contestants(lab, NetBackend::Nat, &peers) else { return Vec::new() };
+    let mut rows = throughput(lab, "NAT", &mut contestants, NEAR);
 
     // The server holds a descriptor for each connection.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-    let [times] = race(lab.runs, &mut entrants[..1], |guest| guest.time(lab, "connect", CONNECTIONS, echo));
+    let [times] =
+        race(lab.runs, &mut contestants[..1], |guest| guest.time(lab, "connect", CONNECTIONS, echo));
     rows.push(Row::times(
         format!("NAT: {CONNECTIONS} connections at once, opened and used"),
         &times,
@@ -58,31 +60,35 @@ pub fn nat(lab: &Lab) -> Vec<Row> {
 }
 
 pub fn tap(lab: &Lab) -> Vec<Row> {
-    let entrants = entrants(lab, Wire::Tap, &[("Firecracker", FIRECRACKER, Wire::Tap)]);
-    entrants.map(|mut entrants| throughput(lab, "TAP", &mut entrants, LEVEL)).unwrap_or_default()
+    let contestants = contestants(lab, NetBackend::Tap, &[("Firecracker", FIRECRACKER, NetBackend::Tap)]);
+    contestants.map(|mut contestants| throughput(lab, "TAP", &mut contestants, LEVEL)).unwrap_or_default()
 }
 
-fn entrants<'a>(
+fn contestants<'a>(
     lab: &'a Lab,
-    wire: Wire,
-    peers: &[(&str, Product, Wire)],
-) -> Option<Vec<Entrant<Guest<'a>>>> {
+    backend: NetBackend,
+    peers: &[(&str, Product, NetBackend)],
+) -> Option<Vec<Contestant<Guest<'a>>>> {
     if let Err(error) = Namespace::new() {
         lab.note(format!("The network is left out ({error:#}); run `unshare -rn ramet bench --only net`."));
         return None;
     }
-    let all = [("Ramet", Product::Ramet, wire)].into_iter().chain(peers.iter().copied());
+    let all = [("Ramet", Product::Ramet, backend)].into_iter().chain(peers.iter().copied());
     let installed = all.filter(|(_, product, _)| lab.has(*product));
-    Some(installed.map(|(name, product, wire)| Entrant::new(name, Guest::boot(lab, product, wire))).collect())
+    Some(
+        installed
+            .map(|(name, product, backend)| Contestant::new(name, Guest::boot(lab, product, backend)))
+            .collect(),
+    )
 }
 
 /// Each direction is judged against the peer that is fastest in it.
-fn throughput(lab: &Lab, title: &str, entrants: &mut [Entrant<Guest>], target: Target) -> Vec<Row> {
+fn throughput(lab: &Lab, title: &str, contestants: &mut [Contestant<Guest>], target: Target) -> Vec<Row> {
     let size = Size(if host::is_emulated() { 32 * MIB } else { GIB });
-    let rows = [("download", source as Server), ("upload", sink)].map(|(verb, server)| {
+    let rows = [("download", source as ServeFn), ("upload", sink)].map(|(verb, server)| {
         // The first run pays for memory that the guest has not touched yet.
-        race(1, entrants, |guest| guest.time(lab, verb, size.0, server));
-        let [times] = race(lab.runs, entrants, |guest| guest.time(lab, verb, size.0, server));
+        race(1, contestants, |guest| guest.time(lab, verb, size.0, server));
+        let [times] = race(lab.runs, contestants, |guest| guest.time(lab, verb, size.0, server));
         let fastest = Series::least(&times[1..]).map_or(1, |index| index + 1);
         let row = |other| {
             Row::times(
@@ -98,20 +104,24 @@ fn throughput(lab: &Lab, title: &str, entrants: &mut [Entrant<Guest>], target: T
 }
 
 impl<'a> Guest<'a> {
-    fn boot(lab: &'a Lab, product: Product, wire: Wire) -> Result<Self> {
-        let (namespace, mut vm) = (Namespace::new()?, product.prepare(lab, SMALL_GUEST, lab.scratch())?);
-        match wire {
-            Wire::Nat => {}
-            Wire::Passt => namespace.add_default_route()?,
-            Wire::Tap => namespace.add_tap()?,
+    fn boot(lab: &'a Lab, product: Product, backend: NetBackend) -> Result<Self> {
+        let namespace = Namespace::new()?;
+        let mut vm = product.prepare(lab, SMALL_GUEST, lab.scratch())?;
+        match backend {
+            NetBackend::Nat => {}
+            NetBackend::Passt => namespace.add_default_route()?,
+            NetBackend::Tap => namespace.add_tap()?,
         }
-        namespace.enter(|| vm.plug(wire).and_then(|()| steps::bring_up(lab, &mut *vm, "0")))?;
-        let host =
-            if (product, wire) == (Product::Ramet, Wire::Nat) { HOST_ADDRESS } else { GATEWAY_ADDRESS };
+        namespace.enter(|| vm.plug(backend).and_then(|()| steps::bring_up(lab, &mut *vm, "0")))?;
+        let host = if (product, backend) == (Product::Ramet, NetBackend::Nat) {
+            HOST_ADDRESS
+        } else {
+            GATEWAY_ADDRESS
+        };
         Ok(Self { vm, namespace, host })
     }
 
-    fn time(&self, lab: &Lab, verb: &str, amount: u64, server: Server) -> Result<[f64; 1]> {
+    fn time(&self, lab: &Lab, verb: &str, amount: u64, server: ServeFn) -> Result<[f64; 1]> {
         let listener = self.namespace.enter(|| Ok(TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?))?;
         rustix::net::listen(&listener, CONNECTIONS as i32)?;
         let address = SocketAddr::from((self.host, listener.local_addr()?.port()));

@@ -1,10 +1,10 @@
 //! What the daemon's API and the command line add to the time of the VMM's own socket.
 
-use super::API;
 use super::steps::{self, GUEST};
+use super::targets::API;
 use crate::lab::Lab;
-use crate::products::Product;
-use crate::products::daemon_vm::Interface;
+use crate::products::product::Interface;
+use crate::products::product::Product;
 use crate::race::race;
 use crate::report::{Row, Series, Target};
 
@@ -12,21 +12,21 @@ const TARGET: Target = Target::RatioAtMost(1.2);
 
 pub fn run(lab: &Lab) -> Vec<Row> {
     let products = [("API", API), ("CLI", Product::Daemon(Interface::Cli)), ("VMM's socket", Product::Ramet)];
-    let mut entrants = steps::set_up_at_once(products, |product| {
+    let mut contestants = steps::set_up_at_once(products, |product| {
         let mut vm = steps::guest(lab, product, GUEST, "1M")?;
         steps::prepare_resumes(lab, &mut *vm)?;
         Ok(vm)
     });
     let mut rows = Vec::new();
     if lab.wants("overhead-resume") {
-        let [times] = race(lab.runs, &mut entrants, |vm| Ok([steps::resume_and_suspend(lab, &mut **vm)?]));
+        let [times] = race(lab.runs, &mut contestants, |vm| Ok([steps::resume_and_suspend(lab, &mut **vm)?]));
         rows.extend(over_the_socket("resume", &times));
     }
     if lab.wants("overhead-fork") {
-        for entrant in &mut entrants {
-            entrant.step(|vm| steps::resume(lab, &mut **vm));
+        for contestant in &mut contestants {
+            contestant.step(|vm| steps::resume(lab, &mut **vm));
         }
-        let [times] = race(lab.runs, &mut entrants, |vm| Ok([steps::fork(lab, &mut **vm)?.to_answer]));
+        let [times] = race(lab.runs, &mut contestants, |vm| Ok([steps::fork(lab, &mut **vm)?.to_answer]));
         rows.extend(over_the_socket("fork", &times));
     }
     rows

@@ -6,21 +6,22 @@ use ramet_protocol::size::{MIB, Size};
 use serde_json::{Value, json};
 
 use super::steps::{self, GUEST, SMALL_GUEST};
-use super::{API, FIRECRACKER, HALF};
+use super::targets::{API, FIRECRACKER, HALF};
 use crate::lab::Lab;
 use crate::products::daemon_vm::DaemonVm;
-use crate::products::firecracker::{Firecracker, Mode};
-use crate::products::{AnyVm, Vm};
-use crate::race::{Entrant, Trial, once, race_trials, trial};
+use crate::products::firecracker::Firecracker;
+use crate::products::product::FirecrackerMode;
+use crate::products::vm::{AnyVm, Vm};
+use crate::race::{Contestant, Trial, once, race_trials, trial};
 use crate::report::{Row, Target, Unit};
 use crate::timeline::Stopwatch;
 use crate::usage;
 
 /// A way to start a VM: its measure, its row, and what sets it up.
-pub type Way = (&'static str, &'static str, fn(&Lab) -> Result<Trial<'_>>);
+pub type StartCase = (&'static str, &'static str, fn(&Lab) -> Result<Trial<'_>>);
 
 pub fn from_saved_state(lab: &Lab) -> Vec<Row> {
-    let ways: [Way; 3] = [
+    let ways: [StartCase; 3] = [
         ("resume", "resume", |lab| resumes(lab, steps::standard_guest(lab, API, "1M")?)),
         ("rollback", "rollback", rollbacks),
         ("create-snapshot", "create from a snapshot", |lab| creates(lab, steps::idle_snapshot(lab)?)),
@@ -29,9 +30,13 @@ pub fn from_saved_state(lab: &Lab) -> Vec<Row> {
 }
 
 pub fn create_default(lab: &Lab) -> Vec<Row> {
-    let way: Way = ("create-default", "create with no options, 512 MiB guest", |lab| creates(lab, json!({})));
+    let way: StartCase =
+        ("create-default", "create with no options, 512 MiB guest", |lab| creates(lab, json!({})));
     let mut rows = beside_firecracker(lab, &[way], || {
-        restores_once_booted(lab, Firecracker::prepare(lab, SMALL_GUEST, lab.scratch(), Mode::Plain)?)
+        restores_once_booted(
+            lab,
+            Firecracker::prepare(lab, SMALL_GUEST, lab.scratch(), FirecrackerMode::Plain)?,
+        )
     });
     let [memory] = once(|| {
         steps::rest(lab)?;
@@ -43,13 +48,13 @@ pub fn create_default(lab: &Lab) -> Vec<Row> {
 }
 
 pub fn create_debian(lab: &Lab) -> Vec<Row> {
-    let way: Way = ("create-debian", "create with the image debian", |lab| {
+    let way: StartCase = ("create-debian", "create with the image debian", |lab| {
         lab.daemon()?.pull(DEBIAN_IMAGE)?;
         creates(lab, json!({"image": DEBIAN_IMAGE}))
     });
     beside_firecracker(lab, &[way], || {
         let image = lab.daemon()?.pull(DEBIAN_IMAGE)?;
-        let vm = Firecracker::with_image(lab, GUEST, lab.scratch(), Mode::Plain, &image)?;
+        let vm = Firecracker::with_image(lab, GUEST, lab.scratch(), FirecrackerMode::Plain, &image)?;
         // The daemon gives a VM a disk of the default image's size.
         vm.grow_disk(Size(lab.image.metadata()?.len()))?;
         restores_once_booted(lab, vm)
@@ -59,17 +64,18 @@ pub fn create_debian(lab: &Lab) -> Vec<Row> {
 /// Races those of `ways` that are wanted against one series of Firecracker's.
 pub fn beside_firecracker<'a>(
     lab: &'a Lab,
-    ways: &[Way],
+    ways: &[StartCase],
     firecracker: impl FnOnce() -> Result<Trial<'a>>,
 ) -> Vec<Row> {
     let ways: Vec<_> = ways.iter().filter(|(name, ..)| lab.wants(name)).collect();
-    let mut entrants: Vec<_> =
-        ways.iter().map(|(.., set_up)| Entrant::new(API.name(), set_up(lab))).collect();
+    let mut contestants: Vec<_> =
+        ways.iter().map(|(.., set_up)| Contestant::new(API.name(), set_up(lab))).collect();
     if lab.has(FIRECRACKER) {
-        entrants.push(Entrant::new(FIRECRACKER.name(), firecracker()));
+        contestants.push(Contestant::new(FIRECRACKER.name(), firecracker()));
     }
-    let times = race_trials(lab.runs, &mut entrants);
-    let row = |((_, title, _), ours): (&&Way, _)| Row::versus(*title, ours, times.get(ways.len()), HALF);
+    let times = race_trials(lab.runs, &mut contestants);
+    let row =
+        |((_, title, _), ours): (&&StartCase, _)| Row::versus(*title, ours, times.get(ways.len()), HALF);
     ways.iter().zip(&times).map(row).collect()
 }
 

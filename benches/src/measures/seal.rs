@@ -12,7 +12,7 @@ use ramet_snapshot::{Draft, PAGE_SIZE, PageSet, Stack};
 use super::steps::millis;
 use crate::host;
 use crate::lab::Lab;
-use crate::race::{Entrant, race};
+use crate::race::{Contestant, race};
 use crate::report::{Row, Target};
 
 pub const NAME: &str = "seal";
@@ -20,11 +20,11 @@ const PAGES: u64 = 256 * MIB / PAGE_SIZE;
 const DEFAULT_RUNS: usize = 20;
 
 /// A guest that writes nothing during the seal.
-struct Still {
+struct QuietGuest {
     helper: Sender<()>,
 }
 
-impl Guest for Still {
+impl Guest for QuietGuest {
     fn set_logging(&self, _: bool) -> io::Result<()> {
         Ok(())
     }
@@ -49,10 +49,10 @@ pub fn run(lab: &Lab) -> Vec<Row> {
 
 pub fn row(runs: Option<usize>) -> Row {
     /// Each returns what is to be freed off the clock.
-    type Way = fn(&mut Memory, &Still) -> Result<Option<Draft>>;
-    let mut entrants =
-        [("Ramet", seal as Way), ("pwrite", pwrite)].map(|(name, way)| Entrant::new(name, Ok(way)));
-    let [times] = race(runs.unwrap_or(DEFAULT_RUNS), &mut entrants, |way| {
+    type SealMethod = fn(&mut Memory, &QuietGuest) -> Result<Option<Draft>>;
+    let mut contestants =
+        [("Ramet", seal as SealMethod), ("pwrite", pwrite)].map(|(name, way)| Contestant::new(name, Ok(way)));
+    let [times] = race(runs.unwrap_or(DEFAULT_RUNS), &mut contestants, |way| {
         let (mut memory, guest) = rewritten()?;
         let start = Instant::now();
         let _layer = way(&mut memory, &guest)?;
@@ -62,13 +62,14 @@ pub fn row(runs: Option<usize>) -> Row {
 }
 
 /// A memory whose every page has been written over a layer.
-fn rewritten() -> Result<(Memory, Still)> {
+fn rewritten() -> Result<(Memory, QuietGuest)> {
     let stack = Stack::zeros(PAGES);
     let grain = Grain::of(&stack);
     let mut memory = Memory::new(stack, Draft::in_ram(PAGES)?, PageMap::of_this_process()?, grain)?;
-    let ((helper, words), handle) = (mpsc::channel(), memory.handle());
+    let (helper, words) = mpsc::channel();
+    let handle = memory.handle();
     thread::Builder::new().spawn(move || words.iter().for_each(|()| handle.help()))?;
-    let guest = Still { helper };
+    let guest = QuietGuest { helper };
     let write = |memory: &Memory, byte| (0..PAGES).for_each(|page| memory.mapping().write(page, &[byte]));
     write(&memory, 1);
     sealed_pages(&mut memory, &guest)?;
@@ -77,18 +78,18 @@ fn rewritten() -> Result<(Memory, Still)> {
 }
 
 /// Returns how many it has copied.
-fn sealed_pages(memory: &mut Memory, guest: &Still) -> Result<u64> {
+fn sealed_pages(memory: &mut Memory, guest: &QuietGuest) -> Result<u64> {
     let sealing = memory.begin_seal(Destination::Top { next: Draft::in_ram(PAGES)? }, guest)?;
     let sealed = sealing.capture(guest)?.finish()?;
     Ok(sealed.pages_copied_before_pause + sealed.pages_copied_in_pause)
 }
 
-fn seal(memory: &mut Memory, guest: &Still) -> Result<Option<Draft>> {
+fn seal(memory: &mut Memory, guest: &QuietGuest) -> Result<Option<Draft>> {
     ensure!(sealed_pages(memory, guest)? == PAGES, "the seal has left pages out");
     Ok(None)
 }
 
-fn pwrite(memory: &mut Memory, _: &Still) -> Result<Option<Draft>> {
+fn pwrite(memory: &mut Memory, _: &QuietGuest) -> Result<Option<Draft>> {
     let layer = Draft::in_ram(PAGES)?;
     memory.mapping().store(memory.mapping().all(), &layer.file)?;
     Ok(Some(layer))

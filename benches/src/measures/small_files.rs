@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 
 use super::steps;
 use crate::lab::Lab;
-use crate::products::Vm;
-use crate::race::{Entrant, race_trials, trial};
+use crate::products::vm::Vm;
+use crate::race::{Contestant, race_trials, trial};
 use crate::report::{Row, Target, Unit};
 use crate::stats::Random;
 use crate::{files, process};
@@ -25,7 +25,8 @@ pub fn run(lab: &Lab) -> Vec<Row> {
 }
 
 fn rows(lab: &Lab) -> Result<Vec<Row>> {
-    let (vm, dir) = (steps::daemon_guest(lab, "0")?, files::scratch_in(lab.scratch())?);
+    let vm = steps::daemon_guest(lab, "0")?;
+    let dir = files::scratch_in(lab.scratch())?;
     let tree = dir.path().join("tree");
     make_tree(&tree)?;
     vm.connect()?.copy_in(&tree, "/tmp/tree")?;
@@ -58,8 +59,10 @@ fn rows(lab: &Lab) -> Result<Vec<Row>> {
 
     let ways = [("into", trial(cp_in), trial(unpack)), ("out of", trial(cp_out), trial(pack))];
     let rows = ways.map(|(way, cp, tar)| {
-        let times =
-            race_trials(lab.runs, &mut [Entrant::new("Ramet", Ok(cp)), Entrant::new(BASELINE, Ok(tar))]);
+        let times = race_trials(
+            lab.runs,
+            &mut [Contestant::new("Ramet", Ok(cp)), Contestant::new(BASELINE, Ok(tar))],
+        );
         Row::times(format!("`vm cp` of 20,000 small files {way} the guest"), &times, 1, TARGET)
     });
     Ok(rows.into())
@@ -71,7 +74,8 @@ fn check_count(count: usize) -> Result<()> {
 }
 
 fn make_tree(root: &Path) -> Result<()> {
-    let (mut random, text) = (Random::new(1), [b'x'; MAX_FILE_BYTES]);
+    let mut random = Random::new(1);
+    let text = [b'x'; MAX_FILE_BYTES];
     for directory in 0..FILES / FILES_IN_A_DIRECTORY {
         let directory = root.join(directory.to_string());
         fs::create_dir_all(&directory)?;

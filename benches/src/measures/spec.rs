@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 
 use super::steps::millis;
 use crate::lab::Lab;
-use crate::products::daemon::Daemon;
-use crate::race::{Entrant, race};
+use crate::race::{Contestant, race};
 use crate::report::{Row, Series, Target, Unit};
 
 const MEASURE: &str = "create from a cached spec";
@@ -34,7 +33,8 @@ pub fn run(lab: &Lab) -> Vec<Row> {
 
 /// Each is until the server in the guest has answered.
 fn times(lab: &Lab) -> Result<Vec<Series>> {
-    let (daemon, spec) = (Daemon::start(lab)?, spec());
+    let daemon = lab.start_daemon()?;
+    let spec = spec();
     let sleeper = daemon.create(&spec)?;
     let page = daemon.exec(&sleeper, ASK_SERVER)?;
     daemon.apply(&sleeper, "suspend")?;
@@ -56,9 +56,10 @@ fn times(lab: &Lab) -> Result<Vec<Series>> {
         }
         Ok([answered])
     };
-    let mut entrants = [Entrant::new("Ramet", Ok(None)), Entrant::new("plain resume", Ok(Some(&sleeper)))];
+    let mut contestants =
+        [Contestant::new("Ramet", Ok(None)), Contestant::new("plain resume", Ok(Some(&sleeper)))];
     // The run in which the resumed VM's working set is learnt.
-    race(1, &mut entrants, trial);
-    let [times] = race(lab.runs, &mut entrants, trial);
+    race(1, &mut contestants, trial);
+    let [times] = race(lab.runs, &mut contestants, trial);
     Ok(times)
 }

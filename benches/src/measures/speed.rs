@@ -4,12 +4,13 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::LEVEL;
 use super::steps::{self, GUEST, millis};
+use super::targets::LEVEL;
 use crate::host::scale;
 use crate::lab::Lab;
-use crate::products::{AnyVm, Product};
-use crate::race::{Entrant, race};
+use crate::products::product::Product;
+use crate::products::vm::AnyVm;
+use crate::race::{Contestant, race};
 use crate::report::{Row, Target, Unit};
 
 /// A guest that was never forked stands for "before", so that the runs can be interleaved.
@@ -27,12 +28,12 @@ pub fn after_fork(lab: &Lab) -> Vec<Row> {
         }
         Ok(guests)
     };
-    let mut entrants = match warm_guests() {
+    let mut contestants = match warm_guests() {
         Ok([parent, child, unforked]) => [("parent", parent), ("child", child), ("never forked", unforked)]
-            .map(|(name, vm)| Entrant::new(name, Ok(vm))),
+            .map(|(name, vm)| Contestant::new(name, Ok(vm))),
         Err(error) => return vec![Row::failed("work after a fork", Unit::Milliseconds, &error, LEVEL)],
     };
-    let [times] = race(lab.runs, &mut entrants, |vm| Ok([steps::timed_work(lab, &**vm, &order)?]));
+    let [times] = race(lab.runs, &mut contestants, |vm| Ok([steps::timed_work(lab, &**vm, &order)?]));
     vec![
         Row::times("work on CPU and memory after a fork, parent", &times, 2, LEVEL),
         Row::times("work on CPU and memory after a fork, child", &times[1..], 1, LEVEL),
@@ -43,9 +44,9 @@ pub fn after_fork(lab: &Lab) -> Vec<Row> {
 pub fn two_at_once(lab: &Lab) -> Vec<Row> {
     let order = format!("spin {}", 20_000_000 * scale());
     let guests = |count| (0..count).map(|_| steps::guest(lab, Product::Ramet, GUEST, "1M")).collect();
-    let mut entrants =
-        [("two at once", 2), ("one alone", 1)].map(|(name, count)| Entrant::new(name, guests(count)));
-    let [times] = race(lab.runs, &mut entrants, |vms: &mut Vec<AnyVm>| {
+    let mut contestants =
+        [("two at once", 2), ("one alone", 1)].map(|(name, count)| Contestant::new(name, guests(count)));
+    let [times] = race(lab.runs, &mut contestants, |vms: &mut Vec<AnyVm>| {
         let start = Instant::now();
         steps::at_once(vms.iter(), |vm| vm.load(&order))?;
         Ok([millis(start.elapsed())])

@@ -11,10 +11,12 @@ use serde_json::{Value, json};
 
 use crate::host;
 use crate::lab::Lab;
-use crate::products::daemon_vm::{DaemonVm, Interface};
+use crate::products::daemon_vm::DaemonVm;
+use crate::products::product::Interface;
+use crate::products::product::Product;
 use crate::products::ramet::Ramet;
-use crate::products::{AnyVm, Product, Vm};
-use crate::race::Entrant;
+use crate::products::vm::{AnyVm, Vm};
+use crate::race::Contestant;
 pub use crate::timeline::millis;
 use crate::timeline::{Phases, Step, Stopwatch};
 use crate::usage::ProcessUsage;
@@ -28,11 +30,11 @@ const VCPU_COUNTERS: [&str; 2] = ["vcpu.exits", "vcpu.pageFaults"];
 type Counts = BTreeMap<String, u64>;
 
 /// Each of `products` that is installed. Ramet comes first.
-pub fn entrants<S: Send>(
+pub fn contestants<S: Send>(
     lab: &Lab,
     products: &[Product],
     set_up: impl Fn(Product) -> Result<S> + Sync,
-) -> Vec<Entrant<S>> {
+) -> Vec<Contestant<S>> {
     let installed = products.iter().filter(|product| lab.has(**product));
     set_up_at_once(installed.map(|product| (product.name(), *product)), set_up)
 }
@@ -41,12 +43,12 @@ pub fn entrants<S: Send>(
 pub fn set_up_at_once<'a, T: Send, S: Send>(
     named: impl IntoIterator<Item = (&'a str, T)>,
     set_up: impl Fn(T) -> Result<S> + Sync,
-) -> Vec<Entrant<S>> {
+) -> Vec<Contestant<S>> {
     let (names, items): (Vec<_>, Vec<_>) = named.into_iter().unzip();
     names
         .into_iter()
         .zip(each_at_once(items, set_up))
-        .map(|(name, state)| Entrant::new(name, state))
+        .map(|(name, state)| Contestant::new(name, state))
         .collect()
 }
 

@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ramet_protocol::api::{DaemonStatus, Port};
+use bytes::Bytes;
+use ramet_protocol::api::Port;
 use ramet_protocol::net::HOST_ADDRESS;
 use ramet_protocol::size::MIB;
 use serde_json::{Value, json};
@@ -16,9 +17,10 @@ use tempfile::TempDir;
 
 use super::steps;
 use crate::lab::Lab;
-use crate::products::daemon_vm::{DaemonVm, Interface};
-use crate::products::{Vm, Wire};
-use crate::race::{Entrant, race};
+use crate::products::daemon_vm::DaemonVm;
+use crate::products::product::Interface;
+use crate::products::vm::{NetBackend, Vm};
+use crate::race::{Contestant, race};
 use crate::report::{Row, Target, Unit};
 use crate::{files, process, tcp, wait};
 
@@ -105,8 +107,9 @@ fn rows(lab: &Lab) -> Result<Vec<Row>> {
             continue;
         }
         let all = ways.iter().map(|(.., transfer)| ("Ramet", *transfer)).chain([stream]);
-        let mut entrants: Vec<_> = all.map(|(name, transfer)| Entrant::new(name, Ok(transfer))).collect();
-        let [times] = race(lab.runs, &mut entrants, |transfer| Ok([transfer(&rig)?]));
+        let mut contestants: Vec<_> =
+            all.map(|(name, transfer)| Contestant::new(name, Ok(transfer))).collect();
+        let [times] = race(lab.runs, &mut contestants, |transfer| Ok([transfer(&rig)?]));
         for (index, (_, title, _)) in ways.iter().enumerate() {
             rows.push(Row::versus(format!("256 MiB: {title}"), &times[index], times.last(), TARGET));
         }
@@ -125,7 +128,7 @@ struct Rig<'a> {
 impl<'a> Rig<'a> {
     fn new(lab: &'a Lab) -> Result<Self> {
         let mut vm = steps::prepare_standard(lab, Interface::Http)?;
-        vm.plug(Wire::Nat)?;
+        vm.plug(NetBackend::Nat)?;
         steps::bring_up(lab, &mut vm, "0")?;
         vm.shell(WARM_MEMORY)?;
         let port: Port = serde_json::from_value(vm.post("ports", json!({"port": GUEST_PORT}))?)?;
@@ -199,7 +202,7 @@ impl<'a> Rig<'a> {
 
     /// The gateway takes the API key in the user's name, which a file keeps off the command line.
     fn sftp(&self, line: &str) -> Result<Command> {
-        let status: DaemonStatus = self.vm.daemon().get("/v1/status")?;
+        let status = self.vm.daemon().client().status()?;
         let port = status.ssh_port.context("the daemon has no SSH gateway")?;
         let host_key = status.ssh_host_key.context("the daemon has no host key")?;
         let config =
@@ -228,8 +231,8 @@ impl<'a> Rig<'a> {
         self.vm.load(&format!("{verb} {BYTES} 0.0.0.0:{GUEST_PORT}"))?;
         self.time(verb, || {
             let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.host_port))?;
-            stream.set_read_timeout(Some(wait::patience()))?;
-            stream.set_write_timeout(Some(wait::patience()))?;
+            stream.set_read_timeout(Some(wait::timeout()))?;
+            stream.set_write_timeout(Some(wait::timeout()))?;
             client(&stream)
         })
     }
@@ -293,22 +296,24 @@ fn http_in(rig: &Rig) -> Result<f64> {
     let mut piece = Vec::new();
     File::open(rig.source())?.take(PIECE_BYTES).read_to_end(&mut piece)?;
     let body = serde_json::to_vec(&json!({"content": BASE64_STANDARD.encode(piece), "encoding": "base64"}))?;
+    let body = Bytes::from(body);
     rig.time_into_files("PUT files", || {
         (0..BYTES / PIECE_BYTES).try_for_each(|index| {
             rig.vm
                 .daemon()
                 .api()
-                .exchange("PUT", &rig.file_route(&format!("{INBOX}/{index}"))?, &body)
+                .exchange("PUT", &rig.file_route(&format!("{INBOX}/{index}"))?, body.clone())
                 .map(drop)
         })
     })
 }
 
 fn http_out(rig: &Rig) -> Result<f64> {
-    let (route, mut reply) = (rig.file_route(PIECE)?, Vec::new());
+    let route = rig.file_route(PIECE)?;
+    let mut reply = Vec::new();
     let time = rig.time("GET files", || {
         for _ in 0..BYTES / PIECE_BYTES {
-            reply = rig.vm.daemon().api().exchange("GET", &route, b"")?;
+            reply = rig.vm.daemon().api().exchange("GET", &route, Bytes::new())?;
         }
         Ok(())
     })?;

@@ -8,14 +8,14 @@ use anyhow::{Context, Result, bail, ensure};
 use ramet_protocol::agent::client::{Client, Output};
 use ramet_protocol::agent::{Exec, Input, Request, frame};
 
-use super::Commands;
+use super::vm::Commands;
 use crate::process::{self, Process};
 use crate::wait;
 
 pub fn connect_vsock(socket: &Path, process: Option<&Process>) -> Result<Box<dyn Commands>> {
     let process = process.context("the VM does not run")?;
     let is_alive = || process.is_alive() && wait::check_interrupt().is_ok();
-    match Client::connect_while(socket, wait::patience(), is_alive) {
+    match Client::connect_while(socket, wait::timeout(), is_alive) {
         Err(_) if !process.is_alive() => bail!("the VMM ended: {}", process.last_words()),
         result => Ok(Box::new(result?)),
     }

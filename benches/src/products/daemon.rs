@@ -4,19 +4,19 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use ramet_client::Client;
 use ramet_protocol::api::{ExecResult, Image, Vm, VmId};
 use ramet_protocol::parts;
 use rustix::process::Signal;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::http::Api;
-use crate::lab::Lab;
 use crate::process::Process;
 use crate::{files, wait};
 
-/// With its default settings.
+/// A running daemon with the default settings.
 pub struct Daemon {
     program: PathBuf,
     api: Api,
@@ -25,14 +25,19 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub fn start(lab: &Lab) -> Result<Self> {
-        let home = files::scratch_in(lab.scratch())?;
+    /// Runs `program` on a new data directory under `parent`.
+    pub fn start(program: &Path, parent: &Path) -> Result<Self> {
+        let home = files::scratch_in(parent)?;
         let api = Api::kept_alive(home.path().join("ramet.sock"));
-        Ok(Self { program: lab.ramet.clone(), api, process: serve(&lab.ramet, home.path())?, home })
+        Ok(Self { program: program.to_owned(), api, process: serve(program, home.path())?, home })
     }
 
     pub fn api(&self) -> &Api {
         &self.api
+    }
+
+    pub fn client(&self) -> &Client {
+        self.api.client()
     }
 
     pub fn pid(&self) -> u32 {
@@ -50,7 +55,7 @@ impl Daemon {
 
     pub fn stop(&self) -> Result<()> {
         self.process.signal(Signal::TERM);
-        ensure!(self.process.ends_within(wait::patience()), "the daemon did not end");
+        ensure!(self.process.ends_within(wait::timeout()), "the daemon did not end");
         Ok(())
     }
 
@@ -90,7 +95,7 @@ impl Daemon {
     }
 
     pub fn delete(&self, vm: &VmId) -> Result<()> {
-        self.api.call("DELETE", &format!("/v1/vms/{vm}"), ()).map(|IgnoredAny| ())
+        self.client().delete_vm(vm.as_str(), false).map(drop)
     }
 }
 

@@ -4,22 +4,17 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
-use ramet_protocol::api::{self, Forks, VmId};
+use ramet_protocol::api::{Forks, VmId};
 use ramet_protocol::net::HOST_NAME;
 use ramet_protocol::vmm::Status;
 use serde_json::{Value, json};
 
 use super::daemon::Daemon;
 use super::http::Api;
-use super::{Commands, Fork, Product, Vm, Wire, ramet};
+use super::product::{Interface, Product};
+use super::ramet;
+use super::vm::{Commands, Fork, NetBackend, Vm};
 use crate::process;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Interface {
-    Http,
-    /// For a resume, a fork and a command. All else goes through the API.
-    Cli,
-}
 
 pub struct DaemonVm<'a> {
     daemon: &'a Daemon,
@@ -85,7 +80,7 @@ impl<'a> DaemonVm<'a> {
 
     /// Asks the VMM itself, since the daemon does not pass on its phases and counters.
     fn vmm_status(&self) -> Result<Status> {
-        let instance = self.daemon.get::<api::Vm>(&format!("/v1/vms/{}", self.id()?))?.vm_instance_id;
+        let instance = self.daemon.client().get_vm(self.id()?.as_str())?.vm_instance_id;
         Api::one_shot(self.daemon.home().join(format!("run/{instance}.sock"))).call("GET", "/vm", ())
     }
 }
@@ -99,8 +94,8 @@ impl<'a> Vm<'a> for DaemonVm<'a> {
         self.daemon.home()
     }
 
-    fn plug(&mut self, wire: Wire) -> Result<()> {
-        ensure!(wire == Wire::Nat, "the daemon's VMs are behind its NAT");
+    fn plug(&mut self, backend: NetBackend) -> Result<()> {
+        ensure!(backend == NetBackend::Nat, "the daemon's VMs are behind its NAT");
         self.request["network"] = json!({"allow": [HOST_NAME]});
         Ok(())
     }

@@ -16,27 +16,17 @@ use tempfile::TempDir;
 
 use super::agent::connect_vsock;
 use super::http::Api;
-use super::{Commands, Fork, Product, TMPFS, Vm, Wire, copy_disk};
+use super::product::{FirecrackerMode, Product};
+use super::vm::{Commands, Fork, NetBackend, TMPFS, Vm, copy_disk};
 use crate::files;
 use crate::lab::Lab;
 use crate::namespace::TAP;
 use crate::process::Process;
 use crate::wait::{self, NewFiles};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// Dirty pages are not tracked, so the guest pays nothing. A diff then holds all resident pages.
-    Plain,
-    /// Dirty pages are tracked. A later fork writes a diff onto a copy of the last one's memory file,
-    /// which a child still maps.
-    Tracking,
-    /// As `Plain`, with the disk on io_uring.
-    AsyncDisk,
-}
-
 pub struct Firecracker<'a> {
     lab: &'a Lab,
-    mode: Mode,
+    mode: FirecrackerMode,
     api: Api,
     process: Option<Process>,
     dir: TempDir,
@@ -50,22 +40,28 @@ pub struct Firecracker<'a> {
 }
 
 impl<'a> Firecracker<'a> {
-    pub fn prepare(lab: &'a Lab, memory: Size, parent: &Path, mode: Mode) -> Result<Self> {
+    pub fn prepare(lab: &'a Lab, memory: Size, parent: &Path, mode: FirecrackerMode) -> Result<Self> {
         Self::with_image(lab, memory, parent, mode, &lab.image)
     }
 
-    pub fn with_image(lab: &'a Lab, memory: Size, parent: &Path, mode: Mode, image: &Path) -> Result<Self> {
+    pub fn with_image(
+        lab: &'a Lab,
+        memory: Size,
+        parent: &Path,
+        mode: FirecrackerMode,
+        image: &Path,
+    ) -> Result<Self> {
         let vm = Self::with_disk(lab, parent, mode, image)?;
         let config = json!({
             "boot-source": {"kernel_image_path": lab.kernel, "initrd_path": lab.initrd, "boot_args": crate::host::kernel_args()},
             "machine-config": {
                 "vcpu_count": 1,
                 "mem_size_mib": memory.0 / MIB,
-                "track_dirty_pages": mode == Mode::Tracking,
+                "track_dirty_pages": mode == FirecrackerMode::Tracking,
             },
             "drives": [
                 {"drive_id": "disk", "path_on_host": "disk", "is_root_device": true, "is_read_only": false,
-                 "cache_type": "Writeback", "io_engine": if mode == Mode::AsyncDisk { "Async" } else { "Sync" }},
+                 "cache_type": "Writeback", "io_engine": if mode == FirecrackerMode::AsyncDisk { "Async" } else { "Sync" }},
             ],
             "vsock": {"guest_cid": 3, "uds_path": "vsock"},
         });
@@ -73,7 +69,7 @@ impl<'a> Firecracker<'a> {
         Ok(vm)
     }
 
-    fn with_disk(lab: &'a Lab, parent: &Path, mode: Mode, disk: &Path) -> Result<Self> {
+    fn with_disk(lab: &'a Lab, parent: &Path, mode: FirecrackerMode, disk: &Path) -> Result<Self> {
         let dir = files::scratch_in(parent)?;
         copy_disk(disk, dir.path())?;
         Ok(Self {
@@ -91,7 +87,8 @@ impl<'a> Firecracker<'a> {
 
     /// A VM with a copy of this one's disk, which resumes from this one's snapshot.
     pub fn copy(&self) -> Result<Self> {
-        let vm = Self::with_disk(self.lab, self.lab.scratch(), Mode::Plain, &self.dir().join("disk"))?;
+        let vm =
+            Self::with_disk(self.lab, self.lab.scratch(), FirecrackerMode::Plain, &self.dir().join("disk"))?;
         Ok(Self { saved: self.saved.clone(), ..vm })
     }
 
@@ -111,7 +108,7 @@ impl<'a> Firecracker<'a> {
     fn await_socket(&self) -> Result<()> {
         let process = self.process.as_ref().context("the VM does not run")?;
         wait::until("Firecracker to listen", Duration::ZERO, || {
-            if self.api.connect().is_ok() {
+            if self.api.client().connect().is_ok() {
                 return Ok(true);
             }
             ensure!(process.is_alive(), "Firecracker ended: {}", process.last_words());
@@ -158,8 +155,8 @@ impl<'a> Vm<'a> for Firecracker<'a> {
         self.dir.path()
     }
 
-    fn plug(&mut self, wire: Wire) -> Result<()> {
-        ensure!(wire == Wire::Tap, "Firecracker needs a TAP device");
+    fn plug(&mut self, backend: NetBackend) -> Result<()> {
+        ensure!(backend == NetBackend::Tap, "Firecracker needs a TAP device");
         let path = self.dir().join("config");
         let mut config: serde_json::Value = serde_json::from_slice(&fs::read(&path)?)?;
         config["network-interfaces"] = json!([{"iface_id": "eth0", "host_dev_name": TAP}]);
@@ -188,7 +185,7 @@ impl<'a> Vm<'a> for Firecracker<'a> {
 
     fn prepare_fork(&mut self) -> Result<()> {
         let snapshot = files::scratch_in(TMPFS.as_ref())?;
-        if let (Mode::Tracking, Some(last)) = (self.mode, &self.last_fork) {
+        if let (FirecrackerMode::Tracking, Some(last)) = (self.mode, &self.last_fork) {
             files::copy_sparse(&last.path().join("memory"), &snapshot.path().join("memory"))?;
         }
         self.next_fork = Some((Box::new(self.copy()?), snapshot));

@@ -16,8 +16,9 @@ use ramet_protocol::size::{MIB, Size, TIB};
 use serde_json::json;
 use tempfile::{TempDir, tempfile_in};
 
+use super::product::{Product, QemuRam};
 use super::qmp::Qmp;
-use super::{Commands, Fork, Product, TMPFS, Vm, Wire, copy_disk};
+use super::vm::{Commands, Fork, NetBackend, TMPFS, Vm, copy_disk};
 use crate::lab::Lab;
 use crate::process::Process;
 use crate::{files, wait};
@@ -32,19 +33,10 @@ const ARGUMENTS: &str = "-accel kvm -cpu host -smp 1 -nodefaults -no-user-config
     -device virtio-serial-device,max_ports=2 -chardev socket,id=agent,fd=1 \
     -device virtserialport,chardev=agent,name=agent";
 
-/// How the guest's memory is saved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ram {
-    /// In the migration file.
-    Migrated,
-    /// It is a file of its own, which a restore maps (`x-ignore-shared`). That cannot fork.
-    Mapped,
-}
-
 pub struct Qemu<'a> {
     lab: &'a Lab,
     memory: Size,
-    ram: Ram,
+    ram: QemuRam,
     /// Further arguments.
     network: String,
     running: Option<Running>,
@@ -62,11 +54,11 @@ struct Running {
 }
 
 impl<'a> Qemu<'a> {
-    pub fn prepare(lab: &'a Lab, memory: Size, parent: &Path, ram: Ram) -> Result<Self> {
+    pub fn prepare(lab: &'a Lab, memory: Size, parent: &Path, ram: QemuRam) -> Result<Self> {
         Self::with_disk(lab, memory, parent, ram, &lab.image)
     }
 
-    fn with_disk(lab: &'a Lab, memory: Size, parent: &Path, ram: Ram, disk: &Path) -> Result<Self> {
+    fn with_disk(lab: &'a Lab, memory: Size, parent: &Path, ram: QemuRam, disk: &Path) -> Result<Self> {
         let dir = files::scratch_in(parent)?;
         copy_disk(disk, dir.path())?;
         Ok(Self {
@@ -85,9 +77,9 @@ impl<'a> Qemu<'a> {
     fn spawn(&mut self, is_restore: bool) -> Result<()> {
         let size = format!("{}M", self.memory.0 / MIB);
         let backend = match self.ram {
-            Ram::Migrated => "memory-backend-ram",
-            Ram::Mapped if is_restore => "memory-backend-file,mem-path=memory,share=off",
-            Ram::Mapped => "memory-backend-file,mem-path=memory,share=on",
+            QemuRam::Migrated => "memory-backend-ram",
+            QemuRam::Mapped if is_restore => "memory-backend-file,mem-path=memory,share=off",
+            QemuRam::Mapped => "memory-backend-file,mem-path=memory,share=on",
         };
         let mut command = Command::new(self.lab.qemu.as_ref().context("there is no QEMU")?);
         command.current_dir(self.dir()).args(["-M", MACHINE, "-m", &size]).args(ARGUMENTS.split_whitespace());
@@ -99,8 +91,9 @@ impl<'a> Qemu<'a> {
             command.arg("-kernel").arg(&self.lab.kernel).arg("-initrd").arg(&self.lab.initrd);
             command.arg("-append").arg(format!("{} {SERIAL_PORT_ARG}=agent", crate::host::kernel_args()));
         }
-        let ((monitor, its_monitor), (agent, its_agent)) = (UnixStream::pair()?, UnixStream::pair()?);
-        agent.set_read_timeout(Some(wait::patience()))?;
+        let (monitor, its_monitor) = UnixStream::pair()?;
+        let (agent, its_agent) = UnixStream::pair()?;
+        agent.set_read_timeout(Some(wait::timeout()))?;
         command.stdin(OwnedFd::from(its_monitor)).stdout(OwnedFd::from(its_agent));
         let process = Process::spawn(&mut command, &self.dir().join("log"))?;
         self.running = Some(Running { process, monitor: Qmp::new(monitor)?, agent });
@@ -108,7 +101,8 @@ impl<'a> Qemu<'a> {
     }
 
     fn start_passt(&mut self) -> Result<()> {
-        let (prefix, socket) = (GUEST_NETWORK.prefix(), self.dir().join("passt"));
+        let prefix = GUEST_NETWORK.prefix();
+        let socket = self.dir().join("passt");
         let arguments =
             format!("-f -e -q -4 --runas 0:0 -s passt -a {GUEST_ADDRESS} -n {prefix} -g {GATEWAY_ADDRESS}");
         let mut command = Command::new("passt");
@@ -134,7 +128,7 @@ impl<'a> Qemu<'a> {
     fn prepare_migration(&mut self) -> Result<()> {
         let capabilities = json!({"capabilities": [
             {"capability": "events", "state": true},
-            {"capability": "x-ignore-shared", "state": self.ram == Ram::Mapped},
+            {"capability": "x-ignore-shared", "state": self.ram == QemuRam::Mapped},
         ]});
         self.monitor(|monitor| monitor.call("migrate-set-capabilities", capabilities))
     }
@@ -162,20 +156,21 @@ impl<'a> Vm<'a> for Qemu<'a> {
         self.dir.path()
     }
 
-    fn plug(&mut self, wire: Wire) -> Result<()> {
-        let (device, prefix) = ("-device virtio-net-device,netdev=net", GUEST_NETWORK.prefix());
-        self.network = match wire {
-            Wire::Nat => format!(
+    fn plug(&mut self, backend: NetBackend) -> Result<()> {
+        let device = "-device virtio-net-device,netdev=net";
+        let prefix = GUEST_NETWORK.prefix();
+        self.network = match backend {
+            NetBackend::Nat => format!(
                 "{device} -netdev user,id=net,ipv6=off,net={GUEST_ADDRESS}/{prefix},host={GATEWAY_ADDRESS}"
             ),
             // The MTU that passt would give by DHCP.
-            Wire::Passt => {
+            NetBackend::Passt => {
                 self.start_passt()?;
                 format!(
                     "{device},host_mtu=65520 -netdev stream,id=net,server=off,addr.type=unix,addr.path=passt"
                 )
             }
-            Wire::Tap => bail!("QEMU is not measured on a TAP device"),
+            NetBackend::Tap => bail!("QEMU is not measured on a TAP device"),
         };
         Ok(())
     }

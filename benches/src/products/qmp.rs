@@ -20,7 +20,7 @@ pub struct Qmp {
 
 impl Qmp {
     pub fn new(stream: UnixStream) -> Result<Self> {
-        stream.set_read_timeout(Some(wait::patience()))?;
+        stream.set_read_timeout(Some(wait::timeout()))?;
         Ok(Self { stream: BufReader::new(stream), events: Vec::new() })
     }
 
@@ -34,7 +34,8 @@ impl Qmp {
     /// Runs `migrate` or `migrate-incoming` on a file, to its end.
     pub fn migrate(&mut self, command: &str, file: &File) -> Result<()> {
         let request = json!({"execute": "getfd", "arguments": {"fdname": "state"}}).to_string();
-        let (files, mut space) = ([file.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let files = [file.as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
         sendmsg(

@@ -14,7 +14,8 @@ use tempfile::TempDir;
 
 use super::agent::connect_vsock;
 use super::http::Api;
-use super::{Commands, Fork, Product, Vm, Wire};
+use super::product::Product;
+use super::vm::{Commands, Fork, NetBackend, Vm};
 use crate::lab::Lab;
 use crate::namespace::TAP;
 use crate::process::Process;
@@ -102,7 +103,7 @@ impl<'a> Ramet<'a> {
     /// For after a request that makes the process exit.
     fn await_exit(&mut self) {
         if let Some(process) = self.process.take() {
-            process.ends_within(wait::patience());
+            process.ends_within(wait::timeout());
         }
     }
 }
@@ -116,13 +117,13 @@ impl<'a> Vm<'a> for Ramet<'a> {
         self.dir.path()
     }
 
-    fn plug(&mut self, wire: Wire) -> Result<()> {
-        match wire {
-            Wire::Nat => {
+    fn plug(&mut self, backend: NetBackend) -> Result<()> {
+        match backend {
+            NetBackend::Nat => {
                 self.network.egress = Some(Egress { allow: vec![HOST_NAME.parse()?], ..Egress::default() })
             }
-            Wire::Tap => self.network.backend = Some(Backend::Tap(TAP.to_owned())),
-            Wire::Passt => bail!("Ramet does not use passt"),
+            NetBackend::Tap => self.network.backend = Some(Backend::Tap(TAP.to_owned())),
+            NetBackend::Passt => bail!("Ramet does not use passt"),
         }
         Ok(())
     }
@@ -184,7 +185,8 @@ pub(super) fn pids(status: &Status) -> Vec<u32> {
 /// Does not wait for a rebase that the VMM has put off, which it may do for as long as it likes.
 pub(super) fn await_upkeep(is_newly_booted: bool, status: impl Fn() -> Result<Status>) -> Result<()> {
     let quiet = if is_newly_booted { REPORTING_PASS } else { Duration::ZERO };
-    let (mut released, mut since) = (0, Instant::now());
+    let mut released = 0;
+    let mut since = Instant::now();
     wait::until("the VMM's upkeep to end", SETTLE_POLL, || {
         let counters = status()?.counters;
         let count = |name| counters.get(name).copied().unwrap_or_default();

@@ -107,7 +107,8 @@ impl Series {
         if samples.is_empty() {
             return Self::failed(name, "there were no runs");
         }
-        let (median, p99) = (stats::median(&samples), stats::percentile(&samples, 99.0));
+        let median = stats::median(&samples);
+        let p99 = stats::percentile(&samples, 99.0);
         Self { name: name.to_owned(), outcome: Outcome::Measured { median, p99, samples } }
     }
 

@@ -26,7 +26,8 @@ impl Report {
             text(10.0, 36, "start", &format!("Host: {}", self.host_with(" emulated"))),
         ];
         for tick in TICKS {
-            let (x, colour) = (position(tick), if tick == 1.0 { "#888" } else { "#ddd" });
+            let x = position(tick);
+            let colour = if tick == 1.0 { "#888" } else { "#ddd" };
             parts.push(format!(r#"<path d="M{x:.1} {}V{height}" stroke="{colour}"/>"#, TOP - 14));
             parts.push(text(x, TOP - 20, "middle", &tick.to_string()));
         }

@@ -38,7 +38,8 @@ impl Report {
 
 impl<'a> Trace<'a> {
     fn add(&mut self, step: &'a Step) {
-        let (pid, start) = (self.process(&step.product), step.start_micros);
+        let pid = self.process(&step.product);
+        let start = step.start_micros;
         let length = step.parts.total().as_micros() as u64;
         let tid = self.track(pid, "steps", start, &step.parts);
         self.events.push(
