@@ -11,10 +11,13 @@ const OLDER_CPU: &str = "Opteron_G5,svm=on,npt=on,xsaveopt=on,phys-bits=38";
 #[test]
 #[ignore = "starts two emulated hosts"]
 fn only_a_vm_at_a_baseline_resumes_on_an_older_cpu() {
-    let (newer, older, scratch) = (Home::fresh(), Home::fresh(), host::scratch());
+    let newer = Home::fresh();
+    let older = Home::fresh();
+    let scratch = host::scratch();
     let _newer_daemon = super::serve(&newer);
     let [v2, v3, native] = ["x86-64-v2", "x86-64-v3", "host"].map(|baseline| {
-        let (vm, path) = (newer.boot(&["--cpu-baseline", baseline]), scratch.path().join(baseline));
+        let vm = newer.boot(&["--cpu-baseline", baseline]);
+        let path = scratch.path().join(baseline);
         let count = vm.start_counter();
         // Not AVX2, which a guest of QEMU 7.2 turns off with XSAVE.
         assert_eq!(vm.sh("cat /proc/cpuinfo").contains(" bmi2"), baseline != "x86-64-v2", "{baseline}");

@@ -56,7 +56,8 @@ fn groups_of_vms() -> usize {
 
 /// The files with a name that the runner can write to, and the inodes of those in RAM.
 fn writable_files(runner: u32) -> (Vec<PathBuf>, HashSet<u64>) {
-    let (mut files, mut in_ram) = (Vec::new(), HashSet::new());
+    let mut files = Vec::new();
+    let mut in_ram = HashSet::new();
     for entry in fs::read_dir(format!("/proc/{runner}/fd")).unwrap() {
         let link = entry.unwrap().path();
         // A connection may end meanwhile.
@@ -101,7 +102,8 @@ fn each_vm_of_a_daemon_without_root_has_landlock_and_limits_and_can_write_to_not
 
         let limits = |vm: &ramet_tests::Vm| {
             let status = vm.socket().status();
-            let (group, runner) = (status.cgroup.unwrap(), status.runner_pid.unwrap());
+            let group = status.cgroup.unwrap();
+            let runner = status.runner_pid.unwrap();
             assert_eq!(status.landlock, Some(6));
             assert!(host::process_field(runner, "Uid").unwrap().starts_with(&NOBODY.to_string()));
             let read = |name| fs::read_to_string(group.join(name)).unwrap().trim().to_owned();

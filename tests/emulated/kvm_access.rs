@@ -39,7 +39,8 @@ fn an_emulated_directory_becomes_a_native_one_with_all_that_it_holds() {
     home.ramet(&["vm", "snapshot", "parent", "--name", "kept"]).ok();
     let child = parent.fork();
     child.note("child");
-    let (child_id, key) = (child.id().to_owned(), home.status().api_key);
+    let child_id = child.id().to_owned();
+    let key = home.status().api_key;
     // They are to outlive their daemon.
     std::mem::forget((parent, child));
     let move_it = |emulate: &str| {

@@ -36,7 +36,8 @@ fn the_same_commands_work_and_a_process_survives_a_restart_of_the_host() {
     let daemon = serve(&home);
     let parent = home.boot(&[]);
     let count = parent.start_counter();
-    let (file, bytes) = (scratch.path().join("file"), host::random_bytes(2_000_000));
+    let file = scratch.path().join("file");
+    let bytes = host::random_bytes(2_000_000);
     fs::write(&file, &bytes).unwrap();
     home.ramet(&["vm", "cp", text(&file), &parent.path("/root/file")]).ok();
     let child = parent.fork();
@@ -84,7 +85,8 @@ fn flushed_writes_snapshots_and_suspended_vms_survive_a_power_cut() {
     parent.sh("echo inherited >>/root/notes");
     let child = parent.fork();
     child.note("child");
-    let (route, key) = (format!("/v1/vms/{}/exec-await", child.id()), [("Idempotency-Key", "cut")]);
+    let route = format!("/v1/vms/{}/exec-await", child.id());
+    let key = [("Idempotency-Key", "cut")];
     let command = json!({"command": "touch /run/begun; sleep 3000"});
     let _unanswered = home.send("POST", &route, &key, &command).unwrap();
     child.sh("until [ -e /run/begun ]; do sleep 0.1; done");

@@ -26,7 +26,8 @@ fn held_mib() -> u64 {
 
 /// How much more the host holds, at the most, while `work` runs.
 fn extra_mib(work: impl FnOnce()) -> u64 {
-    let (before, is_done) = (held_mib(), AtomicBool::new(false));
+    let before = held_mib();
+    let is_done = AtomicBool::new(false);
     thread::scope(|scope| {
         let peak = scope.spawn(|| {
             let mut peak = 0;

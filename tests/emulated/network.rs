@@ -15,7 +15,8 @@ fn ports_and_egress_are_those_of_the_real_host() {
 }
 
 fn check_ports_and_egress(world: &World) {
-    let (home, on_loopback) = (Home::fresh(), serve_on_host("loopback"));
+    let home = Home::fresh();
+    let on_loopback = serve_on_host("loopback");
     serve_on(world.listen(80), "world");
     serve_on(TcpListener::bind((Ipv4Addr::UNSPECIFIED, 80)).unwrap(), "host");
     let [own, private] = [OWN[1], PRIVATE[0]].map(|address| address.to_string());

@@ -8,7 +8,7 @@ use std::{env, thread};
 use ramet_tests::{Job, programs};
 
 /// The steps inside have time-outs of their own.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Runs the calling test again as the root of an emulated host with this much memory, and there calls `test`.
 pub fn on_own_host(memory: &str, test: impl FnOnce()) {
@@ -28,7 +28,7 @@ pub fn on_own_host_with(
     command.env("RAMET_EMULATOR_MEMORY", memory).envs(prepare());
     command.args(["on-kvm", "--emulate", "--"]).arg(env::current_exe().unwrap());
     command.args([thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
-    let ended = Job::start(&mut command).with_patience(PATIENCE).finish();
+    let ended = Job::start(&mut command).with_patience(TIMEOUT).finish();
     eprint!("{}", ended.stderr);
     assert!(ended.status.success() && ended.text().contains("1 passed"), "{}", ended.text());
 }

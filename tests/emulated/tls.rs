@@ -8,7 +8,8 @@ use super::monitoring;
 fn over_tls_the_cli_and_curl_work_once_they_trust_the_certificate() {
     let home = Home::configured("tls = true\nemulate = true\nlogFormat = 'json'");
     let webhook = monitoring::add_webhook(&home);
-    let (vm, status) = (home.boot(&[]), home.status());
+    let vm = home.boot(&[]);
+    let status = home.status();
     let certificate = home.path().join("tls/certificate.pem");
     let remote = |url: &str| {
         let mut command = home.command("ramet");

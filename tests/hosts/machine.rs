@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ramet_tests::{Job, host, programs, source, text};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(1800);
+const TIMEOUT: Duration = Duration::from_secs(1800);
 const END: &str = "ended with status ";
 const MEBIBYTES: &str = "1536";
 /// An emulated CPU does not speculate. Guests here keep their mitigations, as they do on hardware.
@@ -45,7 +45,8 @@ impl Disk {
     /// Returns what `script` prints. The daemon is shut down after it, which suspends the VMs.
     #[track_caller]
     pub fn run(&self, cpu: Cpu, linux: &str, script: &str) -> String {
-        let (start, linux) = (Instant::now(), part(linux));
+        let start = Instant::now();
+        let linux = part(linux);
         fs::write(self.path("script"), script).unwrap();
         self.shell(
             r#"rm -rf root console output; mkdir -p root/bin
@@ -61,7 +62,7 @@ impl Disk {
         let read =
             |name| String::from_utf8_lossy(&fs::read(self.path(name)).unwrap_or_default()).into_owned();
         let has_ended = || read("output").split_once(END).is_some_and(|(_, rest)| rest.contains('.'));
-        while !has_ended() && emulator.is_running() && start.elapsed() < PATIENCE {
+        while !has_ended() && emulator.is_running() && start.elapsed() < TIMEOUT {
             sleep(Duration::from_millis(200));
         }
         let complaint = if emulator.is_running() { String::new() } else { emulator.finish().stderr };
@@ -159,5 +160,5 @@ fn qemu(model: &str, linux: &Path) -> Command {
 
 fn part(name: &str) -> PathBuf {
     let getting = Job::start(Command::new(source("tests/hosts/debian.sh")).arg(name));
-    getting.with_patience(PATIENCE).finish().ok().into()
+    getting.with_patience(TIMEOUT).finish().ok().into()
 }

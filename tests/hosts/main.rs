@@ -22,7 +22,8 @@ const HASWELL: Cpu = Intel("corei7_haswell_4770", 400);
 fn self_test(cpu: Cpu, linux: &str, registers: &str, kvm: &[&str]) {
     let output = Disk::new().run(cpu, linux, "ramet --json doctor --self-test --rounds 1");
     let report: Value = serde_json::from_str(&output).unwrap();
-    let (facts, errors) = (&report["selfTest"]["facts"], &report["selfTest"]["bootErrors"]);
+    let facts = &report["selfTest"]["facts"];
+    let errors = &report["selfTest"]["bootErrors"];
     eprintln!("{facts:#}");
     assert!(report["selfTest"]["passed"] == true && report["emulated"] == false, "{report:#}");
     assert_eq!(errors.as_array().unwrap().len(), 0, "{errors:#}");

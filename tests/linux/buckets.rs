@@ -46,7 +46,8 @@ fn a_vm_outlives_its_data_directory_and_one_of_two_daemons_gets_it() {
     thread::scope(|scope| homes.iter().for_each(|home| drop(scope.spawn(|| home.status()))));
     let ends = homes.each_ref().map(|home| home.start(&["vm", "start", &id])).map(Job::finish);
     let won = usize::from(ends[1].status.success());
-    let (winner, loser) = (&homes[won], &homes[1 - won]);
+    let winner = &homes[won];
+    let loser = &homes[1 - won];
     ends[won].ok();
     ends[1 - won].fails(1, "holds its lease");
     assert!(loser.list().is_empty());
@@ -72,7 +73,8 @@ fn a_vm_outlives_its_data_directory_and_one_of_two_daemons_gets_it() {
 #[ignore = "starts two emulated hosts"]
 fn a_bucket_that_is_down_delays_no_vm_and_a_lost_host_s_vm_goes_on_from_its_checkpoint() {
     let mut s3 = S3::start();
-    let (lost, other) = (replicating(&s3, "lost"), replicating(&s3, "other"));
+    let lost = replicating(&s3, "lost");
+    let other = replicating(&s3, "other");
     let vm = lost.boot(&["--budget", "commands=1000"]);
     let count = vm.start_counter();
     await_replication(&lost);
@@ -99,9 +101,12 @@ fn a_bucket_that_is_down_delays_no_vm_and_a_lost_host_s_vm_goes_on_from_its_chec
 #[test]
 #[ignore = "starts an emulated host"]
 fn a_daemon_with_no_bucket_pushes_and_pulls_with_its_client_s_credentials() {
-    let (s3, home, url) = (S3::start(), own_home(""), "s3://ramet/by hand");
+    let s3 = S3::start();
+    let home = own_home("");
+    let url = "s3://ramet/by hand";
     let vm = home.boot(&[]);
-    let (count, snapshot) = (vm.start_counter(), vm.snapshot());
+    let count = vm.start_counter();
+    let snapshot = vm.snapshot();
     drop(vm);
     let with = |secret: &str, args: &[&str]| {
         let variables = [("AWS_ACCESS_KEY_ID", ID), ("AWS_SECRET_ACCESS_KEY", secret)];

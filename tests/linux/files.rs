@@ -42,8 +42,8 @@ fn files_are_made_read_listed_described_and_removed() {
 fn a_watch_reports_changes_in_directories_that_are_made_after_it() {
     let vm = vm_from(small());
     vm.sh("mkdir /watched");
-    let (socket, url) =
-        (home().path().join("ramet.sock"), format!("http://ramet/v1/vms/{}/watch-files", vm.id()));
+    let socket = home().path().join("ramet.sock");
+    let url = format!("http://ramet/v1/vms/{}/watch-files", vm.id());
     let mut curl = Command::new("curl");
     curl.args(["--silent", "--no-buffer", "--unix-socket", text(&socket), &url]);
     let mut watch = Job::start(curl.args([

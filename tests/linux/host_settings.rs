@@ -7,7 +7,8 @@ use crate::support::server::Server;
 
 #[test]
 fn a_guest_that_asks_for_the_hosts_settings_goes_through_its_proxy() {
-    let (proxy, home) = (Server::start(), own_home(""));
+    let proxy = Server::start();
+    let home = own_home("");
     proxy.commit("site", "page", "through the proxy");
     Job::run(home.command("ramet").arg("status").env("http_proxy", proxy.url(""))).ok();
     let vm = home.boot(&["--host-settings", "--egress", "none"]);

@@ -100,7 +100,8 @@ fn an_image_from_the_registry_has_its_files_owners_and_environment_even_after_a_
 #[test]
 fn the_same_image_runs_alike_from_a_docker_archive_and_an_oci_archive() {
     let image = layered("gzip");
-    let (docker, oci) = (image.docker_archive("saved:1"), image.oci_archive());
+    let docker = image.docker_archive("saved:1");
+    let oci = image.oci_archive();
     for arguments in [&[text(&docker)][..], &[text(&oci), "--name", "saved:1"]] {
         let name = home().ramet(&[&["image", "import"], arguments].concat()).ok();
         assert!(name.ends_with("saved:1"), "{name}");
@@ -149,7 +150,8 @@ fn the_entry_point_starts_as_a_service_unless_it_is_turned_off() {
 fn a_layer_with_a_wrong_digest_is_refused() {
     let image =
         Image::new().layer(Layer::new().file("file", 0o644, host::random_bytes(5000))).configured(json!({}));
-    let (reference, digest) = (REGISTRY.push(&image, "damaged"), image.layers[0]["digest"].as_str().unwrap());
+    let reference = REGISTRY.push(&image, "damaged");
+    let digest = image.layers[0]["digest"].as_str().unwrap();
     // The time in gzip's header, so that nothing but the digest can tell.
     for blob in [REGISTRY.blob(digest), image.layout().join("blobs").join(digest.replace(':', "/"))] {
         host::flip_bit(&File::options().read(true).write(true).open(blob).unwrap(), 4);

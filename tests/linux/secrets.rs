@@ -14,7 +14,8 @@ const CODE: &str = "code-that-a-layer-holds";
 
 #[test]
 fn commands_get_secrets_and_no_layer_log_or_reply_holds_one() {
-    let (git, home) = (Server::start(), own_home(""));
+    let git = Server::start();
+    let home = own_home("");
     git.commit("private/app", "code", CODE);
     let set = |name, value: &str| home.start(&["secret", "set", name]).feed(value.into()).finish().ok();
     set("API_KEY", SECRET);
@@ -53,7 +54,8 @@ fn commands_get_secrets_and_no_layer_log_or_reply_holds_one() {
 
 /// For each text, the files of the data directory that hold it, an emulated host's among them.
 fn files_with(home: &Home, texts: &[&str]) -> Vec<Vec<String>> {
-    let (disk, copy) = (home.path().join("emulated/disk.ext4"), host::scratch());
+    let disk = home.path().join("emulated/disk.ext4");
+    let copy = host::scratch();
     if disk.exists() {
         let mut debugfs = Command::new("debugfs");
         debugfs.env("PATH", "/usr/sbin:/sbin:/usr/bin").current_dir(&copy);

@@ -1,59 +1,51 @@
 //! The daemon's HTTP API on its Unix socket. A call costs far less than a run of the CLI.
 
-use std::io::{self, Read, Write};
-use std::os::unix::net::UnixStream;
+use std::io::{self, ErrorKind, Read};
 
-use ramet_protocol::unix;
+use anyhow::ensure;
+use ramet_client::{Client, Endpoint, Request};
 use serde_json::{Value, json};
 
-use crate::{Home, PATIENCE};
+use crate::{Home, TIMEOUT};
 
 /// A request that has been sent.
-pub struct Pending(UnixStream);
+pub struct Pending(ramet_client::Pending);
 
 impl Pending {
     pub fn is_answered(&self) -> bool {
-        rustix::io::ioctl_fionread(&self.0).unwrap() > 0
+        self.0.is_answered()
     }
 
     /// The status and the body. A body that is not JSON comes as a string.
-    pub fn reply(mut self) -> io::Result<(u16, Value)> {
-        let mut bytes = Vec::new();
-        if let Err(error) = self.0.read_to_end(&mut bytes) {
-            assert!(error.kind() != io::ErrorKind::WouldBlock, "the daemon neither answers nor hangs up");
+    pub fn reply(self) -> io::Result<(u16, Value)> {
+        let mut body = Vec::new();
+        let status = self.0.reply().and_then(|mut reply| reply.read_to_end(&mut body).map(|_| reply.status));
+        if let Err(error) = &status {
+            assert!(error.kind() != ErrorKind::TimedOut, "the daemon neither answers nor hangs up");
         }
-        let text = String::from_utf8_lossy(&bytes);
-        let (head, body) = text.split_once("\r\n\r\n").ok_or(io::ErrorKind::UnexpectedEof)?;
-        let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-        if length.is_some_and(|length: usize| body.len() < length) {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        let status = head.split(' ').nth(1).unwrap().parse().unwrap();
-        Ok((status, serde_json::from_str(body).unwrap_or_else(|_| body.into())))
+        let text = String::from_utf8_lossy(&body);
+        Ok((status?, serde_json::from_str(&text).unwrap_or_else(|_| text.as_ref().into())))
     }
 }
 
 impl Home {
-    /// Sends a request to the daemon that is running now; this starts none. A null body is none.
+    /// Sends a request to the daemon that is running now; this starts none. A null `body` sends no body.
     pub fn send(
         &self,
         method: &str,
         route: &str,
         headers: &[(&str, &str)],
         body: &Value,
-    ) -> io::Result<Pending> {
-        let mut stream = unix::connect(&self.path().join("ramet.sock"))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+    ) -> anyhow::Result<Pending> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
-        let headers: String = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-        // A reply to HTTP/1.0 is never in chunks, and ends with its connection.
-        let request = format!(
-            "{method} {route} HTTP/1.0\r\nHost: localhost\r\nContent-Type: application/json\r\n\
-             Content-Length: {}\r\n{headers}\r\n{body}",
-            body.len()
-        );
-        stream.write_all(request.as_bytes())?;
-        Ok(Pending(stream))
+        let mut request = Request::new(method, route).body("application/json", body);
+        for (name, value) in headers {
+            request = request.header(name, value);
+        }
+        let client = Client::new(Endpoint::Unix(self.path().join("ramet.sock"))).with_timeout(TIMEOUT);
+        let pending = client.begin(request)?;
+        ensure!(pending.is_sent(), "the daemon hung up before it had the whole request");
+        Ok(Pending(pending))
     }
 
     /// Starts the daemon if none runs.
@@ -68,7 +60,7 @@ impl Home {
             self.status();
             self.send(method, route, headers, &body)
         });
-        match sent.and_then(Pending::reply) {
+        match sent.and_then(|pending| Ok(pending.reply()?)) {
             Ok(reply) => reply,
             Err(error) => panic!("{method} {route} got no reply: {error}"),
         }

@@ -135,7 +135,8 @@ impl Vm<'_> {
     #[track_caller]
     pub fn check_file_system(&self) {
         let script = "fsfreeze --freeze / && dd if=/dev/vda bs=1M iflag=direct && fsfreeze --unfreeze /";
-        let (disk, scratch) = (self.attempt("exec", &[script]), host::scratch());
+        let disk = self.attempt("exec", &[script]);
+        let scratch = host::scratch();
         assert!(disk.status.success(), "{}", disk.stderr);
         let image = scratch.path().join("disk");
         fs::write(&image, disk.stdout).unwrap();
@@ -146,7 +147,9 @@ impl Vm<'_> {
     #[track_caller]
     pub fn check_clock(&self) {
         let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
-        let (before, guest, after) = (now(), self.sh("date +%s").parse::<u64>().unwrap(), now());
+        let before = now();
+        let guest = self.sh("date +%s").parse::<u64>().unwrap();
+        let after = now();
         assert!((before - 1..=after + 1).contains(&guest), "the guest says {guest}, not {before} to {after}");
     }
 }

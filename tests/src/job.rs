@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::{PATIENCE, host, wait_until};
+use crate::{TIMEOUT, host, wait_until};
 
 pub struct Job {
     name: String,
@@ -33,8 +33,10 @@ impl Job {
         let name = format!("{:?} {:?}", command.get_program(), command.get_args().collect::<Vec<_>>());
         let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child = spawned.unwrap_or_else(|error| panic!("cannot run {name}: {error}"));
-        let (mut out, mut err) = (child.stdout.take().unwrap(), child.stderr.take().unwrap());
-        let ((to_stdout, stdout), (to_stderr, stderr)) = (sync_channel(1), sync_channel(1));
+        let mut out = child.stdout.take().unwrap();
+        let mut err = child.stderr.take().unwrap();
+        let (to_stdout, stdout) = sync_channel(1);
+        let (to_stderr, stderr) = sync_channel(1);
         thread::spawn(move || {
             let mut buffer = vec![0; 1 << 16];
             while let Ok(count @ 1..) = out.read(&mut buffer)
@@ -45,7 +47,7 @@ impl Job {
             let mut all = Vec::new();
             let _ = (err.read_to_end(&mut all), to_stderr.send(all));
         });
-        Self { name, child, stdout, stderr, unread: Vec::new(), patience: PATIENCE }
+        Self { name, child, stdout, stderr, unread: Vec::new(), patience: TIMEOUT }
     }
 
     pub fn with_patience(mut self, patience: Duration) -> Self {
@@ -100,7 +102,7 @@ impl Job {
                 return String::from_utf8_lossy(&line).trim_end().to_owned();
             }
             if !self.read_more() {
-                let stderr = self.stderr.recv_timeout(PATIENCE).unwrap_or_default();
+                let stderr = self.stderr.recv_timeout(TIMEOUT).unwrap_or_default();
                 panic!("{} ended early: {}", self.name, String::from_utf8_lossy(&stderr));
             }
         }
@@ -110,7 +112,7 @@ impl Job {
     pub fn finish(mut self) -> Ended {
         self.child.stdin.take();
         while self.read_more() {}
-        let Ok(stderr) = self.stderr.recv_timeout(PATIENCE) else {
+        let Ok(stderr) = self.stderr.recv_timeout(TIMEOUT) else {
             panic!("something holds the standard error of {} open", self.name);
         };
         wait_until(&format!("{} ends", self.name), || !self.is_running());

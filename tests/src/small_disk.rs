@@ -29,7 +29,8 @@ pub struct SmallDisk {
 impl SmallDisk {
     /// Its daemon has the default settings, but starts nothing ahead: that would take and free space at any time.
     pub fn new(size: &str) -> Self {
-        let (mount_point, flags) = (host::scratch(), if geteuid().is_root() { "-m" } else { "-rm" });
+        let mount_point = host::scratch();
+        let flags = if geteuid().is_root() { "-m" } else { "-rm" };
         let mut unshare = Command::new("unshare");
         let mut holder =
             Job::start(unshare.args([flags, "sh", "-c", HOLDER, "sh", size]).arg(mount_point.path()));
@@ -48,7 +49,8 @@ impl SmallDisk {
         let mut ballast = File::options().append(true).create(true).open(self.ballast()).unwrap();
         // ext4 gives some space back once it has written what was waiting.
         for _ in 0..2 {
-            let (disk, length) = (fstatvfs(&ballast).unwrap(), ballast.metadata().unwrap().len());
+            let disk = fstatvfs(&ballast).unwrap();
+            let length = ballast.metadata().unwrap().len();
             // This is only quicker, and fails if something else takes space meanwhile.
             let most = (disk.f_bavail * disk.f_frsize).saturating_sub(1 << 20);
             let _ = fallocate(&ballast, FallocateFlags::empty(), length, most);

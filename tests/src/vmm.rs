@@ -2,28 +2,25 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::mpsc;
-use std::{io, thread};
 
+use ramet_client::{Client, Endpoint, Request};
 use ramet_protocol::environment::CHECK_SEALS_VARIABLE;
-use ramet_protocol::vmm::{Status, client};
+use ramet_protocol::vmm::Status;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{Job, PATIENCE, guest_file, programs, wait_until};
+use crate::{Job, TIMEOUT, guest_file, programs, wait_until};
 
 pub struct Socket(pub PathBuf);
 
 impl Socket {
-    fn exchange(&self, method: &'static str, route: &str, body: &str) -> io::Result<(u16, Vec<u8>)> {
-        let (path, route, body) = (self.0.clone(), route.to_owned(), body.to_owned());
-        let (sender, reply) = mpsc::channel();
-        thread::spawn(move || sender.send(client::exchange(&path, method, &route, body.as_bytes())));
-        reply.recv_timeout(PATIENCE).map_err(io::Error::other)?
+    fn exchange(&self, method: &str, route: &str, body: &str) -> anyhow::Result<(u16, Vec<u8>)> {
+        let client = Client::new(Endpoint::Unix(self.0.clone())).with_timeout(TIMEOUT);
+        client.exchange(Request::new(method, route).body("application/json", body.to_owned()))
     }
 
     #[track_caller]
-    fn expect(&self, method: &'static str, route: &str, body: &str) -> String {
+    fn expect(&self, method: &str, route: &str, body: &str) -> String {
         let (status, reply) = self.exchange(method, route, body).unwrap();
         let reply = String::from_utf8_lossy(&reply).into_owned();
         assert_eq!(status, 200, "{method} {route} {body}: {reply}");

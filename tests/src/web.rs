@@ -1,4 +1,7 @@
 //! Web servers and clients, in a guest and on the host's loopback.
+//!
+//! The clients are bare TCP streams, because the tests of ports watch the connection itself: they hold
+//! it open, count its bytes, and expect the server's close to come through.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream};
@@ -6,7 +9,7 @@ use std::thread;
 
 use ramet_protocol::net::HOST_ADDRESS;
 
-use crate::{PATIENCE, Vm};
+use crate::{TIMEOUT, Vm};
 
 #[track_caller]
 pub fn connect(port: u16) -> TcpStream {
@@ -16,7 +19,7 @@ pub fn connect(port: u16) -> TcpStream {
 #[track_caller]
 pub fn connect_at(address: IpAddr, port: u16) -> TcpStream {
     let stream = TcpStream::connect((address, port)).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 

@@ -42,7 +42,8 @@ pub fn isolated(test: impl FnOnce(&World)) {
     if env::var_os(INSIDE).is_some() {
         return test(&World::new());
     }
-    let (scratch, name) = (host::scratch(), thread::current().name().unwrap().to_owned());
+    let scratch = host::scratch();
+    let name = thread::current().name().unwrap().to_owned();
     fs::write(scratch.path().join("resolv.conf"), format!("nameserver {RESOLVER}\n")).unwrap();
     fs::write(scratch.path().join("hosts"), format!("127.0.0.1 localhost\n{} listed.test\n", PUBLIC[1]))
         .unwrap();
@@ -105,7 +106,8 @@ impl World {
 }
 
 fn serve_dns(asked: &Arc<Mutex<Vec<String>>>) {
-    let (udp, tcp) = (UdpSocket::bind((RESOLVER, 53)).unwrap(), TcpListener::bind((RESOLVER, 53)).unwrap());
+    let udp = UdpSocket::bind((RESOLVER, 53)).unwrap();
+    let tcp = TcpListener::bind((RESOLVER, 53)).unwrap();
     let asked = asked.clone();
     thread::spawn(move || {
         let mut query = [0; 512];
@@ -135,7 +137,8 @@ pub fn encode_name(name: &str) -> Vec<u8> {
 
 /// The name, the type, and where the question ends.
 fn question(query: &[u8]) -> (String, u16, usize) {
-    let (mut labels, mut at) = (Vec::new(), 12);
+    let mut labels = Vec::new();
+    let mut at = 12;
     while let length @ 1.. = usize::from(query[at]) {
         labels.push(String::from_utf8_lossy(&query[at + 1..][..length]).to_lowercase());
         at += 1 + length;
@@ -153,7 +156,8 @@ pub fn answer(query: &[u8], limit: usize) -> Vec<u8> {
     let record = |owner: &[u8], kind: u16, data: &[u8]| {
         [owner, &kind.to_be_bytes(), &[0, 1, 0, 0, 0, 1], &(data.len() as u16).to_be_bytes(), data].concat()
     };
-    let (asked, target) = ([0xc0, 12], encode_name("other.cdn.test"));
+    let asked = [0xc0, 12];
+    let target = encode_name("other.cdn.test");
     let mut records = match (name.split('.').next().unwrap(), kind) {
         ("private", 1) => vec![record(&asked, 1, &PRIVATE[0].octets())],
         ("other", 1) => vec![record(&asked, 1, &PUBLIC[1].octets())],

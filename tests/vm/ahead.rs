@@ -54,7 +54,8 @@ fn a_standby_becomes_the_next_vm_of_its_snapshot_with_that_vms_policy_and_no_tim
     let saved_by = uptime(&source);
     let first = home.create(&["--snapshot", &snapshot]);
 
-    let (pid, began) = (standby(&home), Instant::now());
+    let pid = standby(&home);
+    let began = Instant::now();
     sleep(WAIT);
     let waited = began.elapsed();
     let second = home.create(&["--snapshot", &snapshot, "--deny", &format!(":{port}")]);
@@ -87,7 +88,9 @@ fn a_create_resumes_a_cached_boot_that_has_nothing_of_another_vm() {
     let cached = || home.json::<Vec<Snapshot>>(&["snapshot", "list", "--layers"]);
     standby(&home);
     wait_until("only the boot is cached", || cached().len() == 1);
-    let (second, third, afresh) = (home.boot(&[]), home.boot(&[]), home.boot(&["--no-cache"]));
+    let second = home.boot(&[]);
+    let third = home.boot(&[]);
+    let afresh = home.boot(&["--no-cache"]);
     assert_eq!([&first, &second, &third, &afresh].map(has_booted_by_itself), [true, false, false, true]);
     assert_eq!(home.ramet(&["--json", "vm", "commands", second.id()]).ok(), "[]");
     assert_eq!(second.inspect().snapshot_id, None);
@@ -138,10 +141,12 @@ fn a_start_takes_a_spare_process_outlives_a_dead_one_and_leaves_none_behind_the_
 
 #[test]
 fn a_vm_that_has_forked_copies_its_changes_while_it_is_quiet_and_the_next_fork_has_them_all() {
-    let (parent, scratch) = (shared().vm(), host::scratch());
+    let parent = shared().vm();
+    let scratch = host::scratch();
     parent.sh("ramet-guest load fill 24M");
     let first = parent.fork();
-    let (old, socket) = (first.sh("ramet-guest load sum 24M"), parent.socket());
+    let old = first.sh("ramet-guest load sum 24M");
+    let socket = parent.socket();
     parent.sh("ramet-guest load dirty 24M");
     wait_until("it has copied ahead", || socket.status().counters[COPIED_AHEAD_BYTES] >= 24 * MIB);
 

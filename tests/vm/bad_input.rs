@@ -27,7 +27,8 @@ fn wrong_kernels(directory: &Path) -> Vec<String> {
 
 #[test]
 fn a_create_with_a_wrong_kernel_or_an_impossible_size_leaves_nothing() {
-    let (home, scratch) = (Home::fresh(), host::scratch());
+    let home = Home::fresh();
+    let scratch = host::scratch();
     home.status();
     let create = |options: &[&str]| home.ramet(&[&["vm", "create"], options].concat());
     for kernel in wrong_kernels(scratch.path()) {
@@ -146,8 +147,10 @@ fn a_vmm_refuses_a_bad_boot_and_can_still_boot() {
 #[test]
 fn a_vmm_refuses_a_bad_snapshot_or_restore_and_its_vm_runs_on() {
     let scratch = host::scratch();
-    let (running, empty) = (Vmm::start(scratch.path(), "running"), Vmm::start(scratch.path(), "empty"));
-    let (snapshot, files) = (scratch.path().join("saved"), host::tree(&empty.dir));
+    let running = Vmm::start(scratch.path(), "running");
+    let empty = Vmm::start(scratch.path(), "empty");
+    let snapshot = scratch.path().join("saved");
+    let files = host::tree(&empty.dir);
     running.boot_counter();
     running.socket.post::<Saved>("/snapshot", &json!({ "path": snapshot }));
 

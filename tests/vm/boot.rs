@@ -58,7 +58,8 @@ fn the_entropy_device_gives_new_bytes_each_time() {
     let vm = shared().vm();
     assert!(vm.sh("cat /sys/class/misc/hw_random/rng_current").starts_with("virtio"));
     let read = || vm.sh("head -c 32 /dev/hwrng | xxd -p -c 32");
-    let (first, second) = (read(), read());
+    let first = read();
+    let second = read();
     assert_eq!(first.len(), 64);
     assert_ne!(first, second);
 }

@@ -49,11 +49,14 @@ fn resume_at(changes: &[&str], vms: &[&Vm]) {
 
 /// Takes all that it is sent, on the host's loopback. Returns its port and its count.
 fn sink() -> (u16, Arc<AtomicU64>) {
-    let (listener, total) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicU64::new(0)));
-    let (port, counted) = (listener.local_addr().unwrap().port(), total.clone());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let total = Arc::new(AtomicU64::new(0));
+    let port = listener.local_addr().unwrap().port();
+    let counted = total.clone();
     thread::spawn(move || {
         for mut client in listener.incoming().flatten() {
-            let (counted, mut block) = (counted.clone(), vec![0; 1 << 16]);
+            let counted = counted.clone();
+            let mut block = vec![0; 1 << 16];
             thread::spawn(move || {
                 while let Ok(count @ 1..) = client.read(&mut block) {
                     counted.fetch_add(count as u64, Relaxed);
@@ -77,7 +80,8 @@ fn each_budget_stops_a_runaway_guest_and_its_fork_until_it_is_raised() {
     let limits = "forks=1,grace=0";
     let parent =
         home.boot(&["--budget", limits, "--persistence", "ephemeral", "--publish", "80", "--allow", &rule]);
-    let (count, snapshot) = (parent.start_counter(), parent.snapshot());
+    let count = parent.start_counter();
+    let snapshot = parent.snapshot();
     parent.sh("ramet-guest keep-awake 1h");
 
     parent.attempt("fork", &["--count", "2"]).fails(1, "has 1 left, not 2");
@@ -119,7 +123,8 @@ fn each_budget_stops_a_runaway_guest_and_its_fork_until_it_is_raised() {
     }
     budget(&parent, &["grace=0"]);
     are_stopped_by(Network, &both);
-    let (charged, received) = (used(&parent, Network), received.load(Relaxed));
+    let charged = used(&parent, Network);
+    let received = received.load(Relaxed);
     assert!((limit..=limit + 2 * NETWORK_OVERSHOOT).contains(&charged), "{charged} of {limit}");
     assert!((4 * MIB..=charged).contains(&received), "{received} of {charged}");
     assert_eq!(used(&parent, Cost), charged * 1_000_000_000 / (1 << 30));
@@ -175,7 +180,8 @@ fn what_a_guest_uses_while_no_daemon_runs_is_charged_and_its_network_stops_by_it
     let vm = home.boot(&["--budget", "network=8M,grace=1h", "--allow", &format!("{HOST_NAME}:{port}")]);
     let upload = format!("ramet-guest load upload 1T {HOST_ADDRESS}:{port}");
     start_job(&vm, &format!("sleep 10; {upload} & ramet-guest spend 2 & while :; do :; done"));
-    let (before, socket) = (budget(&vm, &[]).used, vm.socket());
+    let before = budget(&vm, &[]).used;
+    let socket = vm.socket();
     host::kill(home.daemon_pid());
     wait_until("the guest has used its share", || {
         let status = socket.status();
@@ -230,7 +236,8 @@ fn a_crash_or_a_recreate_refunds_nothing_and_a_recovery_waits_for_the_raise() {
 fn a_vm_that_a_full_disk_keeps_from_suspending_is_paused() {
     let disk = SmallDisk::new("300m");
     let vm = disk.home.boot(&["--persistence", "persistent", "--budget", "grace=0"]);
-    let (count, socket) = (vm.start_counter(), vm.socket());
+    let count = vm.start_counter();
+    let socket = vm.socket();
     disk.fill(0);
     budget(&vm, &["time=1ms"]);
     wait_until("it is paused", || socket.status().state == State::Paused);

@@ -32,7 +32,8 @@ fn waits_for(vm: &Vm, names: &[&str]) {
 
 #[test]
 fn a_copy_knows_that_it_is_one_and_does_not_repeat_the_checkpoint_that_made_it() {
-    let (home, vm) = (shared(), shared().vm());
+    let home = shared();
+    let vm = shared().vm();
     let first = status(&vm);
     assert_eq!(first["origin"], "restored");
     leave(&vm, "saved", "ramet-guest checkpoint first");
@@ -65,7 +66,8 @@ fn a_copy_knows_that_it_is_one_and_does_not_repeat_the_checkpoint_that_made_it()
 
 #[test]
 fn a_waiting_vm_sleeps_until_its_own_signal_or_its_timeout() {
-    let (home, vm) = (shared(), shared().vm());
+    let home = shared();
+    let vm = shared().vm();
     vm.set(&["--idle-timeout", "86400"]);
     vm.attempt("signal", &["early", "one"]).ok();
     vm.begin("signal", &["early", "-"]).feed("tw\u{f6}\n\n".into()).finish().ok();

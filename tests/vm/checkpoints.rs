@@ -93,7 +93,8 @@ fn a_crash_goes_back_to_the_last_checkpoint_and_keeps_the_newer_disk() {
 
 #[test]
 fn each_command_leaves_a_checkpoint_that_can_be_forked_until_the_rule_drops_it() {
-    let (home, vm) = (shared(), shared().vm());
+    let home = shared();
+    let vm = shared().vm();
     let labelled = vm.attempt("checkpoint", &["before it all"]).ok();
     vm.set(&["--checkpoint-after-exec", "--checkpoint-keep", "2", "--recover=false"]);
     ["a", "b", "c"].iter().for_each(|word| vm.note(word));

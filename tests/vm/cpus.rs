@@ -30,7 +30,8 @@ fn a_withdrawn_feature_strands_no_guest_and_one_that_is_lacking_is_named() {
     /// Intel's processor trace, which KVM does not offer.
     const TRACE: usize = 25;
     let vm = shared().vm();
-    let (count, is_amd) = (vm.start_counter(), vm.sh("cat /proc/cpuinfo").contains("AuthenticAMD"));
+    let count = vm.start_counter();
+    let is_amd = vm.sh("cat /proc/cpuinfo").contains("AuthenticAMD");
     vm.go_through(&["suspend"]);
     change_vcpus(&vm.folder(), |vcpu| {
         vcpu.show_feature(7, ERMS);

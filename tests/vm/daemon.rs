@@ -113,7 +113,8 @@ fn a_daemon_started_in_a_pipeline_or_a_terminal_lets_go_of_it_and_lives_on() {
 
 #[test]
 fn a_copy_of_a_data_directory_works_beside_the_original() {
-    let (home, scratch) = (Home::fresh(), host::scratch());
+    let home = Home::fresh();
+    let scratch = host::scratch();
     let stopped = home.boot(&["--label", "team=a"]);
     let suspended = stopped.fork();
     let count = suspended.start_counter();
@@ -142,9 +143,10 @@ fn a_copy_of_a_data_directory_works_beside_the_original() {
 #[test]
 fn a_data_directory_with_spaces_and_a_long_path_works_and_can_be_moved() {
     let scratch = host::scratch();
-    let (first, second) =
-        (scratch.path().join("a long, \"odd\" näme ".repeat(10)), scratch.path().join("moved"));
-    let (home, moved) = (Home::at(first.clone()), Home::at(second.clone()));
+    let first = scratch.path().join("a long, \"odd\" näme ".repeat(10));
+    let second = scratch.path().join("moved");
+    let home = Home::at(first.clone());
+    let moved = Home::at(second.clone());
     let id = home.ramet(&["vm", "create", "--memory", "128M", "--disk", "64M"]).ok();
     home.ramet(&["vm", "exec", &id, "echo kept | tee /run/notes /root/notes"]).ok();
     let child = home.ramet(&["vm", "fork", &id]).ok();

@@ -21,14 +21,16 @@ fn grow(vmm: &Vmm, size: &str) -> Result<u64, String> {
 
 #[track_caller]
 fn sees(vmm: &Vmm, what: &str) {
-    let (before, line) = (vmm.socket.console().len(), format!("sees {what}."));
+    let before = vmm.socket.console().len();
+    let line = format!("sees {what}.");
     wait_until(&line, || vmm.socket.console()[before..].contains(&line));
 }
 
 #[test]
 fn a_disk_grows_under_its_guest_and_stays_grown_through_fork_snapshot_suspend_and_kill() {
     let scratch = host::scratch();
-    let (parent, child) = (Vmm::start(scratch.path(), "parent"), Vmm::planned(scratch.path(), "child"));
+    let parent = Vmm::start(scratch.path(), "parent");
+    let child = Vmm::planned(scratch.path(), "child");
     parent.socket.post::<Status>("/boot", &Vmm::machine(WATCHER));
     sees(&parent, "64 1 ");
     for (size, cause) in [("32M", "cannot shrink"), ("70000001", "4 KiB"), ("2T", "at most")] {

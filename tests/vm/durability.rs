@@ -50,7 +50,8 @@ fn killing_a_vm_under_load_keeps_flushed_writes_and_a_clean_file_system() {
 
 #[test]
 fn a_file_call_that_has_returned_survives_a_kill_and_any_write_survives_a_suspend() {
-    let (home, scratch) = (shared(), host::scratch());
+    let home = shared();
+    let scratch = host::scratch();
     let vm = home.vm();
     let route = |rest| format!("/v1/vms/{}/{rest}", vm.id());
     fs::write(scratch.path().join("copied"), "copied ").unwrap();

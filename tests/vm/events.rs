@@ -9,7 +9,8 @@ fn next(stream: &mut Job) -> Value {
 
 #[test]
 fn each_change_of_a_vm_is_streamed_once_and_in_order() {
-    let (home, vm) = (shared(), shared().vm());
+    let home = shared();
+    let vm = shared().vm();
     let mut stream = home.start(&["--json", "events", "--follow", "--vm", vm.id(), "--after", "0"]);
     let mut seen = vec![next(&mut stream)];
     let snapshot = vm.snapshot();

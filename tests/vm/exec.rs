@@ -46,7 +46,8 @@ fn large_output_read_slowly_arrives_whole_in_bounded_memory_while_the_vm_answers
 
 #[test]
 fn random_bytes_pass_through_cat_unchanged() {
-    let (vm, bytes) = (shared().vm(), host::random_bytes(5_000_000));
+    let vm = shared().vm();
+    let bytes = host::random_bytes(5_000_000);
     let ended = vm.begin("exec", &["-i", "--", "cat"]).feed(bytes.clone()).finish();
     assert!(ended.status.success(), "{}", ended.stderr);
     assert!(ended.stdout == bytes, "{} bytes came back, or other ones", ended.stdout.len());

@@ -18,13 +18,16 @@ fn assert_is_v2(vm: &Vm) {
 
 #[test]
 fn a_vm_at_a_baseline_moves_to_another_data_directory_with_its_processes() {
-    let (from, to, scratch) = (shared(), Home::fresh(), host::scratch());
+    let from = shared();
+    let to = Home::fresh();
+    let scratch = host::scratch();
     let path = scratch.path().join("a snapshot.ramet");
     let file = text(&path);
     let vm = from.boot(&["--cpu-baseline", "x86-64-v2", "--allow", "host.ramet.internal"]);
     let count = vm.start_counter();
     vm.note("before");
-    let (id, notes) = (vm.snapshot(), vm.notes());
+    let id = vm.snapshot();
+    let notes = vm.notes();
     drop(vm);
 
     fs::write(&path, "older").unwrap();
@@ -84,8 +87,11 @@ fn a_configured_baseline_outlasts_forks_and_reboots() {
 #[test]
 #[ignore = "fills a disk"]
 fn an_import_onto_a_full_disk_is_a_clear_error_and_leaves_nothing() {
-    let (from, disk, scratch) = (shared(), SmallDisk::new("256m"), host::scratch());
-    let (id, path) = (from.vm().snapshot(), scratch.path().join("archive"));
+    let from = shared();
+    let disk = SmallDisk::new("256m");
+    let scratch = host::scratch();
+    let id = from.vm().snapshot();
+    let path = scratch.path().join("archive");
     from.ramet(&["snapshot", "export", &id, "/dev/full"]).fails(1, "No space");
     from.ramet(&["snapshot", "export", &id, text(&path)]).ok();
     from.ramet(&["snapshot", "delete", &id]).ok();

@@ -11,7 +11,8 @@ use serde_json::json;
 
 #[test]
 fn odd_file_names_round_trip() {
-    let (vm, scratch) = (shared().vm(), host::scratch());
+    let vm = shared().vm();
+    let scratch = host::scratch();
     let back = scratch.path().join("back");
     fs::create_dir(&back).unwrap();
     for name in ["two words", "it's \"$(quoted)\"", "100%25 %2F?a=b#c+", "žluťoučký 猫", "-rf", "new\nline"]
@@ -30,8 +31,11 @@ fn odd_file_names_round_trip() {
 
 #[test]
 fn a_directory_round_trips_with_its_bytes_modes_and_links() {
-    let (vm, scratch, bytes) = (shared().vm(), host::scratch(), host::random_bytes(MIB + 1));
-    let (tree, back) = (scratch.path().join("tree"), scratch.path().join("back"));
+    let vm = shared().vm();
+    let scratch = host::scratch();
+    let bytes = host::random_bytes(MIB + 1);
+    let tree = scratch.path().join("tree");
+    let back = scratch.path().join("back");
     fs::create_dir_all(tree.join("empty")).unwrap();
     fs::write(tree.join("data"), &bytes).unwrap();
     fs::set_permissions(tree.join("data"), Permissions::from_mode(0o751)).unwrap();
@@ -48,8 +52,10 @@ fn a_directory_round_trips_with_its_bytes_modes_and_links() {
 
 #[test]
 fn an_interrupted_copy_leaves_the_old_file_whole_in_either_direction() {
-    let (vm, scratch) = (shared().create(&["--memory", "128M"]), host::scratch());
-    let (huge, old) = (scratch.path().join("huge"), scratch.path().join("old"));
+    let vm = shared().create(&["--memory", "128M"]);
+    let scratch = host::scratch();
+    let huge = scratch.path().join("huge");
+    let old = scratch.path().join("old");
     // Too large to be copied before the interrupt. Holes would not be sent, and allocated zeros are.
     fallocate(fs::File::create(&huge).unwrap(), FallocateFlags::empty(), 0, 1 << 30).unwrap();
     fs::write(&old, "old").unwrap();
@@ -73,7 +79,8 @@ fn an_interrupted_copy_leaves_the_old_file_whole_in_either_direction() {
 
 #[test]
 fn copying_a_missing_file_names_it_and_makes_nothing() {
-    let (vm, scratch) = (shared().vm(), host::scratch());
+    let vm = shared().vm();
+    let scratch = host::scratch();
     let absent = scratch.path().join("absent");
     shared().ramet(&["vm", "cp", &vm.path("/no/such"), text(&absent)]).fails(1, "/no/such");
     shared().ramet(&["vm", "cp", text(&absent), &vm.path("/root")]).fails(1, "absent");
@@ -82,8 +89,10 @@ fn copying_a_missing_file_names_it_and_makes_nothing() {
 
 #[test]
 fn a_file_of_holes_that_is_larger_than_the_disk_round_trips() {
-    let (vm, scratch) = (shared().vm(), host::scratch());
-    let (holes, back) = (scratch.path().join("holes"), scratch.path().join("back"));
+    let vm = shared().vm();
+    let scratch = host::scratch();
+    let holes = scratch.path().join("holes");
+    let back = scratch.path().join("back");
     fs::File::create(&holes).unwrap().write_all_at(b"end", 100 << 30).unwrap();
     shared().ramet(&["vm", "cp", text(&holes), &vm.path("/root")]).ok();
     assert_eq!(vm.sh("tail -c 3 /root/holes"), "end");
@@ -94,7 +103,9 @@ fn a_file_of_holes_that_is_larger_than_the_disk_round_trips() {
 
 #[test]
 fn a_relative_path_and_a_tilde_lead_where_they_do_in_a_command() {
-    let (home, vm, scratch) = (shared(), shared().vm(), host::scratch());
+    let home = shared();
+    let vm = shared().vm();
+    let scratch = host::scratch();
     let file = scratch.path().join("file");
     fs::write(&file, "copied ").unwrap();
     for path in ["one", "~/two"] {

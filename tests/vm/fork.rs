@@ -61,7 +61,8 @@ fn forks_of_forks_each_go_on_from_their_own_parent() {
 fn a_2_vcpu_guest_forked_under_load_has_right_checksums_and_a_clean_file_system() {
     let parent = shared().boot(&["--cpus", "2"]);
     parent.start_load();
-    let (first, later) = (parent.fork(), parent.fork());
+    let first = parent.fork();
+    let later = parent.fork();
     let family = [&parent, &first, &later];
     thread::scope(|scope| family.iter().for_each(|vm| drop(scope.spawn(|| vm.check_load()))));
     parent.check_file_system();
@@ -128,7 +129,8 @@ fn every_child_answers_after_a_fork_while_data_flows_each_way() {
         for child in children.iter().flatten() {
             assert_eq!(child.sh("echo here"), "here");
         }
-        let (blocks, echoed) = (writer.join().unwrap(), reader.join().unwrap());
+        let blocks = writer.join().unwrap();
+        let echoed = reader.join().unwrap();
         assert!(echoed.status.success(), "{}", echoed.stderr);
         assert!(echoed.stdout == block.repeat(blocks), "the parent's stream lost or changed bytes");
     });

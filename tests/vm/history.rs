@@ -4,7 +4,7 @@ use ramet_protocol::api::VmState;
 use ramet_tests::{Home, Job, Vm, host, shared, wait_until};
 use serde_json::{Value, json};
 
-use crate::terminals::Client;
+use crate::terminals::TerminalClient;
 
 /// The starts and exits of the command with this text, once there are that many.
 #[track_caller]
@@ -52,11 +52,11 @@ fn each_door_records_its_commands_once_with_who_asked() {
     assert!(first["exitCode"] == 3 && first["durationMs"].as_u64().unwrap() >= 500, "{first}");
     vm.attempt("ssh", &["exit 4"]).exits(4);
     assert_eq!(outcome("exit 4"), json!(["operator", "root", "session", 4, false]));
-    let mut terminal = Client::of(vm.begin("terminal", &[]));
+    let mut terminal = TerminalClient::of(vm.begin("terminal", &[]));
     terminal.ask("echo $((6 * 7))", "42");
-    let mut second = Client::of(vm.begin("terminal", &[]));
+    let mut second = TerminalClient::of(vm.begin("terminal", &[]));
     second.ask("echo $((6 * 8)); exit 5", "48");
-    [terminal, second].map(Client::end).iter().for_each(|ended| drop(ended.exits(5)));
+    [terminal, second].map(TerminalClient::end).iter().for_each(|ended| drop(ended.exits(5)));
     assert_eq!(outcome("$SHELL"), json!(["operator", "root", "terminal", 5, false]));
 
     let body = json!({"command": ["sleep", "9999"], "timeoutMs": 500});

@@ -28,7 +28,8 @@ fn is_contained(misbehave: impl FnOnce(&Vm, &Home)) {
     let neighbour = home.boot(&[]);
     let count = neighbour.start_counter();
     let hostile = neighbour.fork();
-    let (daemon, before) = (home.daemon_pid(), host::peak_memory_bytes(home.daemon_pid()));
+    let daemon = home.daemon_pid();
+    let before = host::peak_memory_bytes(home.daemon_pid());
     misbehave(&hostile, &home);
 
     assert_eq!(neighbour.fork().count(), count.plus(1));

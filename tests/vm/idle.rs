@@ -39,7 +39,8 @@ fn an_idle_web_server_has_no_process_and_fifty_requests_wake_it_once_with_its_ol
     let vm = shared().create(&["--snapshot", "base", "--publish", "80"]);
     // The page is in a tmpfs, and nothing would start the server at a boot.
     vm.serve_page("80", "old memory");
-    let (port, status) = (vm.host_port(80), vm.socket().status());
+    let port = vm.host_port(80);
+    let status = vm.socket().status();
     vm.set(&SHORT);
     falls_asleep(&vm);
     assert_eq!(vm.inspect().pid, None);
@@ -73,7 +74,8 @@ fn an_attached_command_keep_awake_and_traffic_hold_a_vm_awake_until_they_end() {
 
 #[test]
 fn an_unanswered_request_holds_a_vm_awake_and_its_connection_does_not_once_it_is_answered() {
-    let (vm, server) = (shared().vm(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let vm = shared().vm();
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = server.local_addr().unwrap().port();
     vm.attempt("network", &["--allow", &format!("host.ramet.internal:{port}")]).ok();
     let request = r"printf 'GET / HTTP/1.1\r\n\r\n'; sleep 3000";
@@ -99,8 +101,11 @@ fn busy_vcpus_hold_a_vm_awake_until_its_work_is_done() {
 
 #[test]
 fn exec_and_file_calls_wake_a_vm_and_looking_at_it_does_not() {
-    let (home, vm, scratch) = (shared(), shared().vm(), host::scratch());
-    let (count, file) = (vm.start_counter(), scratch.path().join("file"));
+    let home = shared();
+    let vm = shared().vm();
+    let scratch = host::scratch();
+    let count = vm.start_counter();
+    let file = scratch.path().join("file");
     let route = format!("/v1/vms/{}/files/run/file", vm.id());
     let calls: [&dyn Fn(); 4] = [
         &|| assert_eq!(vm.count(), count.plus(1)),
@@ -179,7 +184,8 @@ fn a_client_that_dies_with_its_input_unread_does_not_keep_the_vm_awake() {
 
 #[test]
 fn a_guarded_command_whose_client_has_left_lets_its_vm_sleep_and_is_still_undone() {
-    let (home, vm) = (shared(), shared().vm());
+    let home = shared();
+    let vm = shared().vm();
     vm.sh("mkfifo /run/go");
     let body = json!({"command": "touch /run/began; cat /run/go; false", "rollbackOnFailure": true});
     let route = format!("/v1/vms/{}/exec-await", vm.id());

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 /// Follows the cursor to the end. `between` runs after the first page.
 fn pages(home: &Home, route: &str, field: &str, between: impl FnOnce()) -> Vec<Vec<String>> {
-    let (mut page, mut pages) = (home.get(route), Vec::new());
+    let mut page = home.get(route);
+    let mut pages = Vec::new();
     between();
     loop {
         pages.push(ids_of(&page[field]));

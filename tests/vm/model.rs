@@ -95,8 +95,8 @@ impl Model {
     fn ends(self, burst: &[(Verb, Outcome)]) -> BTreeSet<Self> {
         let mut ends = BTreeSet::from_iter(burst.is_empty().then_some(self));
         for (index, (verb, outcome)) in burst.iter().enumerate() {
-            let ((next, expected), rest) =
-                (self.after(*verb), [&burst[..index], &burst[index + 1..]].concat());
+            let (next, expected) = self.after(*verb);
+            let rest = [&burst[..index], &burst[index + 1..]].concat();
             let interrupts = |(verb, _): &(Verb, _)| {
                 matches!(verb, Verb::Suspend | Verb::Stop | Verb::Kill | Verb::Rollback | Verb::Delete)
             };
@@ -188,7 +188,8 @@ fn follow(home: &Home, snapshot: &str, bursts: u32, mut random: Random) {
 }
 
 fn compare(vms: usize, bursts: u32, seed: u64) {
-    let (home, mut random) = (Home::fresh().without_seal_checks(), Random::seeded(seed));
+    let home = Home::fresh().without_seal_checks();
+    let mut random = Random::seeded(seed);
     let first = home.boot(&[]);
     home.swap_mark(first.id(), FIRST_MARK);
     let snapshot = first.snapshot();
@@ -218,7 +219,8 @@ fn many_concurrent_random_verbs_agree_with_the_model() {
 #[test]
 fn the_model_accepts_only_what_some_order_explains() {
     let states = |burst: &[_]| Vec::from_iter(Model::first().ends(burst).iter().map(|end| end.state));
-    let (suspend, kill) = ((Verb::Suspend, Outcome::Done), (Verb::Kill, Outcome::Done));
+    let suspend = (Verb::Suspend, Outcome::Done);
+    let kill = (Verb::Kill, Outcome::Done);
     assert_eq!(states(&[(Verb::Start, Outcome::Done), suspend.clone()]), [State::Running, State::Suspended]);
     assert_eq!(states(&[kill.clone(), suspend.clone()]), [State::Stopped]);
     assert_eq!(states(&[(Verb::Suspend, Outcome::WrongState), suspend]), []);

@@ -9,15 +9,15 @@ use std::{fs, thread};
 use ramet_protocol::net::{GATEWAY_ADDRESS, counter};
 use ramet_protocol::vmm::{REFUSALS_FILE, Status};
 use ramet_tests::world::{OWN, PRIVATE, PUBLIC, ip, isolated};
-use ramet_tests::{Home, Job, MIB, PATIENCE, Vm, Vmm, host, wait_until};
+use ramet_tests::{Home, Job, MIB, TIMEOUT, Vm, Vmm, host, wait_until};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 fn accept(listener: &TcpListener) -> TcpStream {
-    rustix::net::sockopt::set_socket_timeout(listener, rustix::net::sockopt::Timeout::Recv, Some(PATIENCE))
+    rustix::net::sockopt::set_socket_timeout(listener, rustix::net::sockopt::Timeout::Recv, Some(TIMEOUT))
         .unwrap();
     let stream = listener.accept().unwrap().0;
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    stream.set_write_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 
@@ -47,7 +47,9 @@ fn reaches(vm: &Vm, server: impl ToString) -> bool {
 #[test]
 fn a_guest_resolves_a_name_downloads_64_mib_and_uploads_it_again() {
     isolated(|world| {
-        let (home, listener, data) = (Home::fresh(), world.listen(80), host::random_bytes(64 * MIB));
+        let home = Home::fresh();
+        let listener = world.listen(80);
+        let data = host::random_bytes(64 * MIB);
         let vm = home.create(&["--memory", "256M", "--disk", "64M"]);
         let download =
             vm.begin_sh("nc files.test 80 -e dd of=/dev/shm/file bs=1M status=none; md5sum </dev/shm/file");
@@ -79,10 +81,11 @@ fn a_parent_keeps_its_connections_and_a_child_or_a_resumed_vm_is_reset() {
     isolated(|world| {
         let (home, [busy, idle]) = (Home::fresh(), [80, 81].map(|port| world.listen(port)));
         greet(world.listen(7));
-        let (parent, data) =
-            (home.boot(&["--egress", "none", "--allow", "files.test"]), host::random_bytes(8 * MIB));
+        let parent = home.boot(&["--egress", "none", "--allow", "files.test"]);
+        let data = host::random_bytes(8 * MIB);
         parent.sh(READERS);
-        let (mut busy, _idle) = (accept(&busy), accept(&idle));
+        let mut busy = accept(&busy);
+        let _idle = accept(&idle);
         let child = thread::scope(|scope| {
             let fork = scope.spawn(|| parent.fork());
             let mut pieces = data.chunks(16 << 10);
@@ -134,7 +137,8 @@ fn a_thousand_connections_work_at_once() {
     isolated(|world| {
         let files = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
-        let (home, listener) = (Home::fresh(), world.listen(80));
+        let home = Home::fresh();
+        let listener = world.listen(80);
         let vm = home.boot(&[]);
         let client = vm.begin_sh(&format!("ramet-guest load connect 1000 {}:80", PUBLIC[0]));
         let streams: Vec<_> = (0..1000).map(|_| accept(&listener)).collect();
@@ -152,7 +156,8 @@ fn a_thousand_connections_work_at_once() {
 #[test]
 fn rate_limits_slow_the_network_each_way_and_the_disk() {
     isolated(|world| {
-        let (home, listener) = (Home::fresh(), world.listen(80));
+        let home = Home::fresh();
+        let listener = world.listen(80);
         let vm = home.boot(&["--network-rate", "256K"]);
         let takes_seconds = |order: &str, serve: &dyn Fn()| {
             let job = vm.begin_sh(&format!("ramet-guest load {order}"));
@@ -187,7 +192,8 @@ fn boot_caller(vmm: &Vmm, server: impl std::fmt::Display, network: serde_json::V
 #[test]
 fn a_policy_outlasts_a_resume_and_a_boot_unless_the_request_changes_it() {
     isolated(|world| {
-        let (scratch, listener) = (host::scratch(), world.listen(7));
+        let scratch = host::scratch();
+        let listener = world.listen(7);
         let refused = |vmm: &Vmm| {
             wait_until("the guest is refused", || {
                 vmm.socket.status().counters.get(counter::REFUSED) > Some(&0)
@@ -225,8 +231,10 @@ fn a_policy_outlasts_a_resume_and_a_boot_unless_the_request_changes_it() {
 fn a_tap_device_carries_large_frames_and_is_not_shared() {
     isolated(|_| {
         ip(&format!("tuntap add tap0 mode tap;address add {GATEWAY_ADDRESS}/24 dev tap0;link set tap0 up"));
-        let (scratch, listener) = (host::scratch(), TcpListener::bind((GATEWAY_ADDRESS, 7)).unwrap());
-        let (vmm, child) = (Vmm::start(scratch.path(), "vm"), Vmm::planned(scratch.path(), "child"));
+        let scratch = host::scratch();
+        let listener = TcpListener::bind((GATEWAY_ADDRESS, 7)).unwrap();
+        let vmm = Vmm::start(scratch.path(), "vm");
+        let child = Vmm::planned(scratch.path(), "child");
         let mut missing = Vmm::machine("true");
         missing["network"] = json!({"backend": {"tap": "tap9"}});
         vmm.socket.refuses("/boot", missing, 400, "\"tap9\"");
@@ -249,8 +257,8 @@ fn a_tap_device_carries_large_frames_and_is_not_shared() {
 #[test]
 fn a_vm_without_a_network_device_resumes_and_cannot_gain_one() {
     let scratch = host::scratch();
-    let (first, mut machine) =
-        (Vmm::start(scratch.path(), "vm"), Vmm::machine("while :; do echo count 1; sleep 0.2; done"));
+    let first = Vmm::start(scratch.path(), "vm");
+    let mut machine = Vmm::machine("while :; do echo count 1; sleep 0.2; done");
     machine["network"] = json!({"backend": "none"});
     first.socket.post::<Status>("/boot", &machine);
     first.check_counting();

@@ -14,7 +14,8 @@ fn sticky(priority: u8) -> Value {
 
 #[test]
 fn a_vm_is_sticky_unless_it_says_and_then_outlasts_idling_and_stopping() {
-    let (home, vm) = (shared(), shared().vm());
+    let home = shared();
+    let vm = shared().vm();
     assert_eq!(home.get(&format!("/v1/vms/{}", vm.id()))["persistence"], sticky(5));
     vm.set(&["--idle-timeout", "1"]);
     home.wait_for_state(vm.id(), "suspended");
@@ -68,7 +69,8 @@ fn eviction_takes_the_lowest_priority_and_then_the_oldest_and_no_more_than_it_mu
         id_of(&home.call("POST", &route, json!({ "persistence": persistence })))
     };
     // This one frees nothing while the other stays.
-    let (kept_snapshot, shared_snapshot) = (snapshot(json!({"type": "persistent"})), snapshot(sticky(0)));
+    let kept_snapshot = snapshot(json!({"type": "persistent"}));
+    let shared_snapshot = snapshot(sticky(0));
     home.sh(&persistent, "dd if=/dev/urandom of=/dev/shm/own bs=1M count=2 status=none");
     let sticky_snapshot = snapshot(sticky(7));
     home.apply(&persistent, "kill");

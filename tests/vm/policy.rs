@@ -11,8 +11,10 @@ fn change(vm: &Vm, options: &[&str]) -> String {
 
 #[test]
 fn a_policy_that_is_changed_while_a_vm_runs_takes_effect_and_is_inherited() {
-    let (parent, port) = (shared().vm(), serve_on_host("host"));
-    let (rule, reaches) = (format!("{HOST_NAME}:{port}"), |vm: &Vm| vm.fetch_from_host(port).is_some());
+    let parent = shared().vm();
+    let port = serve_on_host("host");
+    let rule = format!("{HOST_NAME}:{port}");
+    let reaches = |vm: &Vm| vm.fetch_from_host(port).is_some();
     assert!(!reaches(&parent));
     let has_logged = || parent.attempt("logs", &["--network"]).ok().contains(&format!(":{port}"));
     ramet_tests::wait_until("the refusal is logged", has_logged);
@@ -30,8 +32,10 @@ fn a_policy_that_is_changed_while_a_vm_runs_takes_effect_and_is_inherited() {
 
 #[test]
 fn a_vm_has_its_present_policy_after_a_resume_and_a_rollback() {
-    let (vm, port) = (shared().vm(), serve_on_host("host"));
-    let (rule, reaches) = (format!("{HOST_NAME}:{port}"), |vm: &Vm| vm.fetch_from_host(port).is_some());
+    let vm = shared().vm();
+    let port = serve_on_host("host");
+    let rule = format!("{HOST_NAME}:{port}");
+    let reaches = |vm: &Vm| vm.fetch_from_host(port).is_some();
     change(&vm, &["--allow", &rule]);
     let snapshot = vm.snapshot();
     vm.go_through(&["suspend"]);
@@ -49,7 +53,9 @@ fn a_vm_has_its_present_policy_after_a_resume_and_a_rollback() {
 
 #[test]
 fn a_guest_reaches_neither_the_api_nor_the_gateway_nor_a_published_port() {
-    let (vm, other, status) = (shared().vm(), shared().vm(), shared().status());
+    let vm = shared().vm();
+    let other = shared().vm();
+    let status = shared().status();
     other.serve_page("80", "other");
     other.attempt("publish", &["80"]).ok();
     let api = status.url.rsplit(':').next().unwrap().parse().unwrap();

@@ -26,7 +26,8 @@ fn serve_script(vm: &Vm, port: u16, script: &str) {
 
 #[test]
 fn ten_forks_of_a_web_server_each_answer_on_their_own_port_and_connect_out() {
-    let (home, outside) = (Home::fresh().without_seal_checks(), serve_on_host("outside"));
+    let home = Home::fresh().without_seal_checks();
+    let outside = serve_on_host("outside");
     let parent = home.boot(&["--publish", "80", "--allow", &format!("host.ramet.internal:{outside}")]);
     parent.serve_page("80", "parent");
     let forks: [Vm; 10] = parent.forks();
@@ -63,7 +64,8 @@ fn a_thousand_connections_are_open_at_once_and_commands_still_run() {
     let clients: Vec<_> = (0..1000).map(|_| connect(port)).collect();
     for round in ["first", "second"] {
         for (index, mut client) in clients.iter().enumerate() {
-            let (line, mut echo) = (format!("{round} {index}\n"), String::new());
+            let line = format!("{round} {index}\n");
+            let mut echo = String::new();
             client.write_all(line.as_bytes()).unwrap();
             BufReader::new(client).read_line(&mut echo).unwrap();
             assert_eq!(echo, line);
@@ -88,12 +90,15 @@ fn a_server_on_any_of_the_guests_addresses_answers_at_the_hosts_localhost() {
 
 #[test]
 fn all_data_arrives_after_a_half_close_and_the_connection_is_freed() {
-    let (vm, sent) = (shared().vm(), host::random_bytes(3_000_000));
+    let vm = shared().vm();
+    let sent = host::random_bytes(3_000_000);
     serve_script(&vm, 7, "cat >/run/got; cat /run/got");
     let descriptors = || vm.sh("ls -l /proc/[0-9]*/fd 2>/dev/null | grep -c socket:");
-    let (port, before) = (publish(&vm, 7), descriptors());
+    let port = publish(&vm, 7);
+    let before = descriptors();
 
-    let (mut client, mut got) = (connect(port), Vec::new());
+    let mut client = connect(port);
+    let mut got = Vec::new();
     client.write_all(&sent).and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
     client.read_to_end(&mut got).unwrap();
     assert!(got == sent);
@@ -109,7 +114,8 @@ fn all_data_arrives_after_a_half_close_and_the_connection_is_freed() {
 fn a_parent_keeps_its_connection_across_a_fork_and_the_child_drops_it() {
     let parent = shared().vm();
     serve_script(&parent, 7, "exec cat");
-    let (client, sent) = (connect(publish(&parent, 7)), host::random_bytes(2_000_000));
+    let client = connect(publish(&parent, 7));
+    let sent = host::random_bytes(2_000_000);
     thread::scope(|scope| {
         scope.spawn(|| (&client).write_all(&sent).and_then(|()| client.shutdown(Shutdown::Write)).unwrap());
         let mut got = vec![0; 1000];
@@ -126,7 +132,9 @@ fn the_address_stays_through_suspend_rollback_stop_and_a_daemon_restart() {
     let home = Home::fresh();
     let vm = home.boot(&["--publish", "80"]);
     vm.serve_page("80", "page");
-    let (port, snapshot, gateway) = (vm.host_port(80), vm.snapshot(), home.status().gateway.unwrap().port);
+    let port = vm.host_port(80);
+    let snapshot = vm.snapshot();
+    let gateway = home.status().gateway.unwrap().port;
     let is_closed_promptly = || {
         let read = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).and_then(io::read_to_string);
         assert_eq!(read.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
@@ -153,7 +161,8 @@ fn the_address_stays_through_suspend_rollback_stop_and_a_daemon_restart() {
 
 #[test]
 fn a_port_in_use_is_named_and_no_vm_is_made() {
-    let (home, taken) = (Home::fresh(), serve_on_host(""));
+    let home = Home::fresh();
+    let taken = serve_on_host("");
     let created = home.ramet(&["vm", "create", "--publish", "80", "--publish", &format!("{taken}:81")]);
     created.fails(1, &format!("host port {taken} is in use"));
     assert!(home.list().is_empty());
@@ -171,7 +180,8 @@ const WEBSOCKET_SERVER: &str = r#"
 
 #[test]
 fn the_gateway_leads_to_pages_and_websockets() {
-    let (vm, gateway) = (shared().vm(), shared().status().gateway.unwrap().port);
+    let vm = shared().vm();
+    let gateway = shared().status().gateway.unwrap().port;
     let through = |port| answer(ask(connect(gateway), &format!("{port}-{}.localhost:{gateway}", vm.id())));
     vm.serve_page("127.0.0.1:3000", "preview");
     assert!(matches!(through(3000), (401, page) if page.contains("not published")));

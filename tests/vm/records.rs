@@ -11,7 +11,8 @@ fn a_running_vm_and_its_snapshot_come_back_after_the_log_is_lost() {
     let home = Home::fresh();
     let vm = home.boot(&["--name", "kept", "--env", "A=b"]);
     let count = vm.start_counter();
-    let (snapshot, pid) = (vm.snapshot(), vm.inspect().pid);
+    let snapshot = vm.snapshot();
+    let pid = vm.inspect().pid;
     host::kill(home.daemon_pid());
     fs::write(home.path().join("ramet.db-wal"), "").unwrap();
 

@@ -17,7 +17,8 @@ fn notes(vm: &Vm) -> String {
 
 #[test]
 fn a_deleted_or_evicted_vm_or_snapshot_is_rebuilt_under_its_id() {
-    let (home, scratch) = (Home::fresh().without_seal_checks(), host::scratch());
+    let home = Home::fresh().without_seal_checks();
+    let scratch = host::scratch();
     let spec = scratch.path().join("spec.toml");
     fs::write(&spec, SPEC).unwrap();
     let vm = home.create(&["--spec", text(&spec), "--recreate", "--name", "phoenix", "--label", "team=a"]);

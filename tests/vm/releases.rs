@@ -62,7 +62,8 @@ fn the_guests_that_each_release_has_saved_go_on() {
     for release in releases() {
         let programs = source("target/releases").join(release.file_name().unwrap());
         assert!(programs.exists(), "{} is not built; run make releases", programs.display());
-        let (home, said) = (Home::fresh(), host::scratch());
+        let home = Home::fresh();
+        let said = host::scratch();
         // Of the tests' usual settings, a release refuses those that came after it.
         std::fs::write(home.path().join("config.toml"), "storageBudget = \"100%\"").unwrap();
         let mut write = home.command(source("tests/releases/write.sh"));

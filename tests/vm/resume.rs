@@ -71,7 +71,8 @@ fn rollback_brings_back_memory_and_disk() {
 fn the_verb_after_a_rollback_finds_the_old_process_and_folder_gone() {
     let vm = shared().vm();
     let snapshot = vm.snapshot();
-    let (pid, folder) = (vm.inspect().pid.unwrap(), vm.folder());
+    let pid = vm.inspect().pid.unwrap();
+    let folder = vm.folder();
     vm.attempt("rollback", &[&snapshot]).ok();
     vm.go_through(&["kill"]);
     assert_eq!((host::is_alive(pid), folder.exists()), (false, false));

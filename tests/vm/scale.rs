@@ -27,9 +27,11 @@ fn check_bounds(socket: &Socket) {
 
 fn snapshots_under_load(home: &Home, count: usize, samples: usize) {
     let vm = home.boot(&[]);
-    let (first, socket) = (vm.start_counter(), vm.socket());
+    let first = vm.start_counter();
+    let socket = vm.socket();
     vm.start_load();
-    let (mut sampled, step) = (Vec::new(), count / samples);
+    let mut sampled = Vec::new();
+    let step = count / samples;
     for number in 1..=count {
         let snapshot = vm.snapshot();
         check_bounds(&socket);

@@ -16,7 +16,7 @@ const SLACK_BYTES: u64 = 4 * MIB;
 const MAX_FILES_PER_VM: usize = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Verb {
+enum SoakVerb {
     Write,
     Snapshot,
     Checkpoint,
@@ -29,16 +29,16 @@ enum Verb {
 }
 
 /// The first four keep the VM's process.
-const VERBS: [(Verb, usize); 9] = [
-    (Verb::Write, 10),
-    (Verb::Snapshot, 4),
-    (Verb::Checkpoint, 2),
-    (Verb::Fork, 2),
-    (Verb::ForkAndReplace, 3),
-    (Verb::Suspend, 6),
-    (Verb::Rollback, 3),
-    (Verb::CreateFromSnapshot, 2),
-    (Verb::PowerCycle, 1),
+const VERBS: [(SoakVerb, usize); 9] = [
+    (SoakVerb::Write, 10),
+    (SoakVerb::Snapshot, 4),
+    (SoakVerb::Checkpoint, 2),
+    (SoakVerb::Fork, 2),
+    (SoakVerb::ForkAndReplace, 3),
+    (SoakVerb::Suspend, 6),
+    (SoakVerb::Rollback, 3),
+    (SoakVerb::CreateFromSnapshot, 2),
+    (SoakVerb::PowerCycle, 1),
 ];
 
 /// What `md5sum` prints of a file in the guest's memory, if it has one, and of one on its disk.
@@ -56,7 +56,8 @@ struct Subject<'a> {
 impl Subject<'_> {
     /// Checks that `vm` has this subject's data, changes some, and returns the new sums.
     fn rewrite(&self, vm: &str, random: &mut Random) -> Sums {
-        let (seek, count) = (random.below(240), 1 + random.below(16));
+        let seek = random.below(240);
+        let count = 1 + random.below(16);
         let script = format!(
             "sums() {{ echo 1 >/proc/sys/vm/drop_caches; md5sum /run/data /root/data 2>/dev/null || :; }}
              sums; echo now
@@ -79,34 +80,34 @@ impl Subject<'_> {
         }
     }
 
-    fn carry_out(&mut self, verb: Verb, random: &mut Random) {
+    fn carry_out(&mut self, verb: SoakVerb, random: &mut Random) {
         let home = self.home;
         match (verb, self.snapshot.clone()) {
-            (Verb::Write, _) => self.sums = self.rewrite(&self.vm, random),
-            (Verb::Snapshot, _) | (Verb::Rollback | Verb::CreateFromSnapshot, None) => {
+            (SoakVerb::Write, _) => self.sums = self.rewrite(&self.vm, random),
+            (SoakVerb::Snapshot, _) | (SoakVerb::Rollback | SoakVerb::CreateFromSnapshot, None) => {
                 self.forget_snapshot();
                 self.snapshot = Some((id_of(&home.apply(&self.vm, "snapshot")), self.sums.clone()));
             }
-            (Verb::Checkpoint, _) => drop(home.ramet(&["vm", "checkpoint", &self.vm]).ok()),
-            (Verb::Fork | Verb::ForkAndReplace, _) => {
+            (SoakVerb::Checkpoint, _) => drop(home.ramet(&["vm", "checkpoint", &self.vm]).ok()),
+            (SoakVerb::Fork | SoakVerb::ForkAndReplace, _) => {
                 let mut other = ids_of(&home.apply(&self.vm, "fork")["forks"]).remove(0);
                 let sums = self.rewrite(&other, random);
-                if verb == Verb::ForkAndReplace {
+                if verb == SoakVerb::ForkAndReplace {
                     mem::swap(&mut self.vm, &mut other);
                     self.sums = sums;
                 }
                 home.delete(&other);
             }
-            (Verb::Suspend, _) => drop(home.apply(&self.vm, "suspend")),
-            (Verb::Rollback, Some((snapshot, sums))) => {
+            (SoakVerb::Suspend, _) => drop(home.apply(&self.vm, "suspend")),
+            (SoakVerb::Rollback, Some((snapshot, sums))) => {
                 home.call("POST", &format!("/v1/vms/{}/rollback", self.vm), json!({"snapshotId": snapshot}));
                 self.sums = sums;
             }
-            (Verb::CreateFromSnapshot, Some((snapshot, sums))) => {
+            (SoakVerb::CreateFromSnapshot, Some((snapshot, sums))) => {
                 home.delete(&mem::replace(&mut self.vm, home.make(json!({"snapshotId": snapshot}))));
                 self.sums = sums;
             }
-            (Verb::PowerCycle, _) => {
+            (SoakVerb::PowerCycle, _) => {
                 let end = *random.pick(&["stop", "kill"]);
                 [end, "start"].into_iter().for_each(|verb| drop(home.apply(&self.vm, verb)));
                 self.sums.retain(|sum| sum.ends_with("/root/data"));
@@ -116,7 +117,7 @@ impl Subject<'_> {
 
     /// Leaves it checked and running, with no snapshot and no checkpoint.
     fn rest(&mut self, random: &mut Random) {
-        self.carry_out(Verb::Write, random);
+        self.carry_out(SoakVerb::Write, random);
         self.forget_snapshot();
         for checkpoint in ids_of(&self.home.json(&["vm", "checkpoints", &self.vm])) {
             self.home.call("DELETE", &format!("/v1/vms/snapshots/{checkpoint}"), Value::Null);
@@ -126,7 +127,8 @@ impl Subject<'_> {
 
 /// Returns the number of verbs.
 fn work(subjects: &mut [Subject], length: Duration, mut random: Random) -> usize {
-    let (began, mut count) = (Instant::now(), 0);
+    let began = Instant::now();
+    let mut count = 0;
     while began.elapsed() < length {
         let subject = &mut subjects[random.below(subjects.len())];
         let verbs = &VERBS[..if subject.is_steady { 4 } else { VERBS.len() }];
@@ -178,7 +180,8 @@ impl Held {
 }
 
 fn soak(vms: usize, length: Duration) {
-    let (home, mut random) = (&Home::fresh().without_seal_checks(), Random::seeded(9));
+    let home = &Home::fresh().without_seal_checks();
+    let mut random = Random::seeded(9);
     let subject = |index| Subject {
         home,
         vm: home.make_small(json!({})),

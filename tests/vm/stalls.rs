@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 fn a_verb_on_a_stopped_vmm_fails_and_the_vm_goes_on_when_the_vmm_does() {
     let home = Home::configured("vmmTimeoutSeconds = 10");
     let vm = home.boot(&[]);
-    let (other, mut count) = (vm.fork(), vm.start_counter());
+    let other = vm.fork();
+    let mut count = vm.start_counter();
     let status = vm.socket().settled();
     let route = |verb| format!("/v1/vms/{}/{verb}", vm.id());
     for stopped in [status.runner_pid.unwrap(), status.pid] {
@@ -77,7 +78,8 @@ fn a_containers_daemon_that_is_told_to_end_waits_for_a_vm_that_it_cannot_suspend
     let mut container = Job::start(home.command("sh").args(["-c", "exec ramet serve --supervise 2>&1"]));
     while !container.line().contains("http://") {}
     let vm = home.boot(&[]);
-    let (healthy, count) = (vm.fork(), vm.start_counter());
+    let healthy = vm.fork();
+    let count = vm.start_counter();
     let launcher = vm.socket().settled().pid;
 
     host::signal(launcher, Signal::STOP);

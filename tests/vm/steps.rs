@@ -11,7 +11,8 @@ const NOTE: &str = "echo $WORD >>/run/notes; echo $WORD >>/root/notes; sync";
 
 #[test]
 fn a_guarded_command_is_undone_if_it_fails_and_each_try_finds_the_vm_as_the_first_did() {
-    let (home, vm) = (shared(), shared().vm());
+    let home = shared();
+    let vm = shared().vm();
     let count = vm.start_counter();
     vm.note("a");
     let failing = format!("WORD=bad; {NOTE}; xargs </run/notes; exit 7");
@@ -141,7 +142,8 @@ fn a_try_that_crashes_its_guest_is_undone_and_its_signal_is_given_again() {
 #[test]
 #[ignore = "slow"]
 fn a_winner_whose_state_cannot_be_taken_over_is_kept() {
-    let (home, vm) = (shared(), shared().vm());
+    let home = shared();
+    let vm = shared().vm();
     vm.attempt("budget", &["cost=1,grace=1h"]).ok();
     let ended = vm.attempt("race", &[&format!("WORD=won; {NOTE}; ramet-guest spend 1")]);
     ended.exits(1);

@@ -43,7 +43,8 @@ fn a_full_disk_during_a_snapshot_or_suspend_is_a_clear_error_and_the_vm_runs_on(
     let disk = SmallDisk::new("300m");
     let home = &disk.home;
     let vm = home.boot(&[]);
-    let (mut count, pid) = (vm.start_counter(), vm.inspect().pid);
+    let mut count = vm.start_counter();
+    let pid = vm.inspect().pid;
     vm.note("kept");
     // Full in the middle of a layer, and then from the first byte.
     for room in [4 * MIB, 0] {
@@ -88,7 +89,8 @@ fn verify_finds_one_flipped_bit_in_any_file() {
 
 #[test]
 fn a_snapshot_after_changing_8_mib_writes_under_24_mib_also_after_a_resume() {
-    let (vm, scratch) = (shared().vm(), host::scratch());
+    let vm = shared().vm();
+    let scratch = host::scratch();
     write_random(&vm, "/dev/shm/old", 24);
     vm.snapshot();
     for (name, verbs) in [("warm", &[][..]), ("resumed", &["suspend", "start"])] {

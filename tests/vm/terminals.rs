@@ -11,9 +11,9 @@ use tungstenite::protocol::Role;
 use tungstenite::{Message, WebSocket};
 
 /// `ramet vm terminal`, and its keyboard.
-pub struct Client(Job, ChildStdin);
+pub struct TerminalClient(Job, ChildStdin);
 
-impl Client {
+impl TerminalClient {
     pub fn of(mut job: Job) -> Self {
         let keys = job.take_input();
         Self(job, keys)
@@ -51,9 +51,9 @@ fn get(vm: &Vm, route: &str) -> Value {
 #[test]
 fn a_terminal_is_joined_again_with_its_scrollback_after_a_suspend_and_in_a_fork() {
     let vm = shared().vm();
-    let mut first = Client::join(&vm, &[]);
+    let mut first = TerminalClient::join(&vm, &[]);
     first.ask("n=6; echo $TERM $((n * 7))", "xterm-256color 42");
-    let mut second = Client::join(&vm, &["main"]);
+    let mut second = TerminalClient::join(&vm, &["main"]);
     second.see("xterm-256color 42");
     second.ask("echo both $n", "both 6");
     first.see("both 6");
@@ -66,7 +66,7 @@ fn a_terminal_is_joined_again_with_its_scrollback_after_a_suspend_and_in_a_fork(
     first.end().fails(125, "was suspended");
     let child = vm.fork();
     for (vm, number) in [(&child, 7), (&vm, 8)] {
-        let mut client = Client::join(vm, &[]);
+        let mut client = TerminalClient::join(vm, &[]);
         client.see("both 6");
         client.ask(&format!("echo was $n; n={number}"), "was 6");
         writeln!(client.1, "exit $n").unwrap();
@@ -76,7 +76,7 @@ fn a_terminal_is_joined_again_with_its_scrollback_after_a_suspend_and_in_a_fork(
     assert!(logs["logs"].as_array().unwrap().contains(&json!({"line": "both 6"})), "{logs}");
 
     // The name is free again, for a new shell.
-    let mut client = Client::join(&vm, &[]);
+    let mut client = TerminalClient::join(&vm, &[]);
     client.ask("trap '' HUP; echo new${n}shell", "newshell");
     vm.attempt("terminal", &["--close"]).ok();
     client.end().exits(137);
@@ -92,9 +92,9 @@ fn what_a_client_types_just_before_it_leaves_reaches_the_terminal() {
     let lines: String = (0..5000).map(|number| format!("line {number}\n")).collect();
     // The end of the input closes the WebSocket in order, and Ctrl-] does not.
     for (name, leave) in [("ended", ""), ("left", "\x1d")] {
-        let mut client = Client::join(&vm, &[name]);
+        let mut client = TerminalClient::join(&vm, &[name]);
         client.ask(&format!("echo ready $((6 * 7)); head -n 5000 >/{name}; touch /{name}.done"), "ready 42");
-        let Client(job, mut keys) = client;
+        let TerminalClient(job, mut keys) = client;
         let typed = format!("{lines}{leave}");
         std::thread::spawn(move || keys.write_all(typed.as_bytes()));
         job.finish().fails(0, "goes on");
@@ -137,7 +137,8 @@ fn a_detached_command_is_followed_later() {
     assert_eq!((&output()["exitCode"], &output()["stderr"]), (&json!(3), &json!("late\n")));
 
     let start = || {
-        let (route, body) = (format!("/v1/vms/{}/commands", vm.id()), json!({"command": "sleep 900"}));
+        let route = format!("/v1/vms/{}/commands", vm.id());
+        let body = json!({"command": "sleep 900"});
         shared().api_with("POST", &route, &[("Idempotency-Key", vm.id())], body)
     };
     assert_eq!(start(), start());

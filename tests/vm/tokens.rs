@@ -1,13 +1,13 @@
 //! What a scoped token can do in a real guest. The refusals that need none are tested in `control`.
 
 use std::fs;
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::io::Read;
 
-use ramet_tests::{Job, PATIENCE, Vm, host, shared, text, wait_until};
+use ramet_client::{Client, Endpoint, Remote, Request};
+use ramet_tests::{Job, TIMEOUT, Vm, host, shared, text, wait_until};
 use serde_json::{Value, json};
 
-use crate::terminals::Client;
+use crate::terminals::TerminalClient;
 
 fn start(token: &str, args: &[&str]) -> Job {
     let mut command = shared().command("ramet");
@@ -20,7 +20,7 @@ fn a_token_has_its_users_rights_and_sees_no_other_users_commands() {
     vm.sh("echo ann:x:1000:1000::/home/ann:/bin/sh >> /etc/passwd; echo ann:x:1000: >> /etc/group");
     vm.sh("mkdir -p /home/ann; chown ann /home/ann; echo private > /root/note; chmod 700 /root");
     let roots = vm.attempt("exec", &["--detach", "echo private; sleep 900"]).ok();
-    let mut roots_terminal = Client::of(vm.begin("terminal", &[]));
+    let mut roots_terminal = TerminalClient::of(vm.begin("terminal", &[]));
     roots_terminal.ask("echo I am $(id -un)", "I am root");
     let token = shared().ramet(&["token", "create", "--vm", vm.id(), "--user", "ann"]).ok();
     let run = |verb, args: &[&str]| start(&token, &[&["vm", verb, vm.id()], args].concat()).finish();
@@ -32,7 +32,7 @@ fn a_token_has_its_users_rights_and_sees_no_other_users_commands() {
     run("fork", &[]).fails(1, "needs the API key");
     let listed = run("commands", &[]).ok();
     assert!(listed.contains("id -un") && listed.lines().count() == 2, "{listed}");
-    Client::of(start(&token, &["vm", "terminal", vm.id()])).ask("echo I am $(id -un)", "I am ann");
+    TerminalClient::of(start(&token, &["vm", "terminal", vm.id()])).ask("echo I am $(id -un)", "I am ann");
 
     let bearer = format!("Bearer {token}");
     let status = |method, route: &str, body| {
@@ -68,7 +68,7 @@ fn a_token_wakes_its_vm_is_not_for_a_fork_and_loses_its_connections_when_revoked
     vm.go_through(&["suspend"]);
     let mut command = start(&token, &["vm", "exec", vm.id(), "echo running; sleep 900"]);
     assert_eq!(command.line(), "running");
-    let mut terminal = Client::of(start(&token, &["vm", "terminal", vm.id()]));
+    let mut terminal = TerminalClient::of(start(&token, &["vm", "terminal", vm.id()]));
     terminal.ask("echo $((6 * 7))", "42");
 
     shared().ramet(&["token", "revoke", &token]).ok();
@@ -113,21 +113,16 @@ fn a_download_is_cut_when_its_token_is_revoked() {
     let vm = shared().vm();
     vm.sh(&format!("head -c {BYTES} /dev/zero > /run/zeros"));
     let token = shared().ramet(&["token", "create", "--vm", vm.id()]).ok();
-    let mut stream = TcpStream::connect(shared().status().url.trim_start_matches("http://")).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    write!(
-        stream,
-        "GET /v1/vms/{}/files/run/zeros HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n",
-        vm.id()
-    )
-    .unwrap();
-    let mut reply = vec![0; 12];
-    stream.read_exact(&mut reply).unwrap();
-    assert_eq!(reply, b"HTTP/1.1 200");
+    let endpoint = Endpoint::Remote(Remote::parse(&shared().status().url, None).unwrap());
+    let client = Client::new(endpoint).with_api_key(Some(token.clone())).with_timeout(TIMEOUT);
+    let mut reply =
+        client.send(Request::new("GET", &format!("/v1/vms/{}/files/run/zeros", vm.id()))).unwrap();
+    assert_eq!(reply.status, 200);
     shared().ramet(&["token", "revoke", &token]).ok();
-    let _ = stream.read_to_end(&mut reply);
+    let mut body = Vec::new();
+    let _ = reply.read_to_end(&mut body);
     // In JSON, each zero takes six bytes.
-    assert!(reply.len() < 6 * BYTES);
+    assert!(body.len() < 6 * BYTES);
 }
 
 #[test]

@@ -30,7 +30,8 @@ fn a_config_file_boots_at_once_with_the_console_on_standard_input_and_output() {
 #[test]
 fn a_panic_ends_the_process_with_a_failure_and_is_recorded() {
     let scratch = host::scratch();
-    let (config, dir) = (scratch.path().join("vm.json"), scratch.path().join("vm"));
+    let config = scratch.path().join("vm.json");
+    let dir = scratch.path().join("vm");
     fs::write(&config, Vmm::machine("exit").to_string()).unwrap();
     Job::run(Vmm::command().arg("--config").arg(config).arg("--dir").arg(&dir)).fails(1, "panicked");
     assert_eq!(last_exit(&dir), Exit::Panicked);

@@ -4,14 +4,17 @@ use std::fs;
 
 use ramet_protocol::api::VmState;
 
-use super::{ADD_ANN, Person, at, suspended, token};
+use super::{ADD_ANN, SshClient, at, suspended, token};
 use crate::support::home;
 
 #[test]
 fn each_form_of_name_and_kind_of_key_logs_in_as_its_user() {
-    let (vm, person) = (suspended(ADD_ANN), Person::new(home(), "rsa"));
-    let (id, for_all, for_ann) = (vm.id(), token(&vm, &[]), token(&vm, &["--user", "ann"]));
-    let who = |person: &Person, name: &str| person.ssh(name, "echo $(id -un) $PWD").ok();
+    let vm = suspended(ADD_ANN);
+    let person = SshClient::new(home(), "rsa");
+    let id = vm.id();
+    let for_all = token(&vm, &[]);
+    let for_ann = token(&vm, &["--user", "ann"]);
+    let who = |person: &SshClient, name: &str| person.ssh(name, "echo $(id -un) $PWD").ok();
     assert_eq!(who(&person, &format!("{id}:{for_all}")), "root /root");
     assert_eq!(who(&person, &format!("{id}+ann:{for_all}")), "ann /home/ann");
     assert_eq!(who(&person, &format!("{id}:{for_ann}")), "ann /home/ann");
@@ -29,7 +32,7 @@ fn each_form_of_name_and_kind_of_key_logs_in_as_its_user() {
     person.sh(&format!("printf '#!/bin/sh\\necho {for_ann}' >askpass; chmod +x askpass"));
     assert_eq!(who(&person, &format!("{id}+ann")), "ann /home/ann");
     fs::remove_file(person.path("askpass")).unwrap();
-    for person in [person, Person::new(home(), "ecdsa")] {
+    for person in [person, SshClient::new(home(), "ecdsa")] {
         person.add_key(&["--vm", id, "--user", "ann"]);
         assert_eq!(who(&person, id), "ann /home/ann");
     }
@@ -38,8 +41,11 @@ fn each_form_of_name_and_kind_of_key_logs_in_as_its_user() {
 
 #[test]
 fn a_refusal_is_always_the_same_asks_nothing_and_wakes_nothing() {
-    let (vm, person) = (suspended(""), Person::new(home(), "ed25519"));
-    let (id, good, revoked) = (vm.id(), token(&vm, &["--user", "ann"]), token(&vm, &[]));
+    let vm = suspended("");
+    let person = SshClient::new(home(), "ed25519");
+    let id = vm.id();
+    let good = token(&vm, &["--user", "ann"]);
+    let revoked = token(&vm, &[]);
     home().ramet(&["token", "revoke", &revoked]).ok();
     person.sh("printf '#!/bin/sh\\ntouch asked' >askpass; chmod +x askpass");
     for name in [
@@ -60,8 +66,10 @@ fn a_refusal_is_always_the_same_asks_nothing_and_wakes_nothing() {
 
 #[test]
 fn revoking_a_token_or_deleting_a_key_ends_its_session() {
-    let (vm, person) = (suspended(""), Person::new(home(), "ed25519"));
-    let (secret, key) = (token(&vm, &[]), person.add_key(&[]));
+    let vm = suspended("");
+    let person = SshClient::new(home(), "ed25519");
+    let secret = token(&vm, &[]);
+    let key = person.add_key(&[]);
     let ways = [
         (format!("{}:{secret}", vm.id()), ["token", "revoke", &secret]),
         (vm.id().into(), ["ssh-key", "delete", &key]),

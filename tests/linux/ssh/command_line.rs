@@ -4,13 +4,14 @@ use std::fs;
 
 use ramet_tests::{Job, Vm, programs, text, wait_until};
 
-use super::{ADD_ANN, Keyboard, Person, after, suspended, token};
+use super::{ADD_ANN, Keyboard, SshClient, after, suspended, token};
 use crate::support::{home, small};
 
 #[test]
 fn vm_ssh_needs_no_client_or_key_and_works_from_afar_with_a_token() {
     let vm = suspended(ADD_ANN);
-    let (url, secret) = (home().status().url, token(&vm, &["--user", "ann"]));
+    let url = home().status().url;
+    let secret = token(&vm, &["--user", "ann"]);
     let from_afar = |args: &[&str]| {
         let mut ramet = home().command(programs().join("ramet"));
         ramet.env_clear().env("RAMET_URL", &url).env("RAMET_API_KEY", &secret);
@@ -25,7 +26,8 @@ fn vm_ssh_needs_no_client_or_key_and_works_from_afar_with_a_token() {
 
 #[test]
 fn create_with_ssh_opens_a_shell_that_ends_with_the_command() {
-    let (keyboard, ramet) = (Keyboard::new(31, 101), programs().join("ramet"));
+    let keyboard = Keyboard::new(31, 101);
+    let ramet = programs().join("ramet");
     let mut job =
         keyboard.start(home().command("sh"), &[text(&ramet), "vm", "create", "--snapshot", small(), "--ssh"]);
     let vm = Vm::new(home(), job.line());
@@ -38,7 +40,8 @@ fn create_with_ssh_opens_a_shell_that_ends_with_the_command() {
 
 #[test]
 fn the_printed_configuration_leads_to_the_vm_with_no_question() {
-    let (vm, person) = (suspended(ADD_ANN), Person::operator(home()));
+    let vm = suspended(ADD_ANN);
+    let person = SshClient::operator(home());
     let own = "Host *\nIdentityFile key\nIdentityAgent none\nUserKnownHostsFile none\nGlobalKnownHostsFile none\nBatchMode yes";
     let block = vm.attempt("ssh", &["--user", "ann", "--print-config"]).ok();
     fs::write(person.path("config"), format!("{block}\n{own}\n")).unwrap();

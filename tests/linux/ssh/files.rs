@@ -5,14 +5,14 @@ use std::fs;
 use ramet_protocol::api::VmState;
 use ramet_tests::{MIB, Vm, host, text};
 
-use super::{ADD_ANN, Person, at, suspended, token};
+use super::{ADD_ANN, SshClient, at, suspended, token};
 use crate::support::image::{Image, Layer};
 use crate::support::{debian_home, debian_vm, home};
 
 /// Prints what must survive a copy of the tree in the present directory.
 const DESCRIBE: &str = r"find . -type f -exec stat -c '%n %a %Y' {} + -exec md5sum {} + | LC_ALL=C sort";
 
-impl Person {
+impl SshClient {
     /// Makes the directory `tree`, and describes it.
     fn plant(&self) -> String {
         fs::create_dir_all(self.path("tree/a b")).unwrap();
@@ -31,7 +31,8 @@ fn describe_in(vm: &Vm, directory: &str) -> String {
 
 #[test]
 fn scp_copies_a_tree_both_ways_in_either_protocol() {
-    let (vm, person) = (suspended(""), Person::operator(home()));
+    let vm = suspended("");
+    let person = SshClient::operator(home());
     let tree = person.plant();
     for (flags, name) in [("-rp", "new"), ("-Orp", "old")] {
         let there = format!("{}:{name}", at(vm.id()));
@@ -45,8 +46,10 @@ fn scp_copies_a_tree_both_ways_in_either_protocol() {
 
 #[test]
 fn sftp_has_the_rights_of_its_user() {
-    let (vm, person) = (suspended(ADD_ANN), Person::new(home(), "ed25519"));
-    let (tree, user) = (person.plant(), format!("User={}:{}", vm.id(), token(&vm, &["--user", "ann"])));
+    let vm = suspended(ADD_ANN);
+    let person = SshClient::new(home(), "ed25519");
+    let tree = person.plant();
+    let user = format!("User={}:{}", vm.id(), token(&vm, &["--user", "ann"]));
     let batch = "pwd\nput -rp tree\nls -l tree\nget -rp tree back\n-put config /etc/new\n-ls /root\n";
     let ended = person.start("sftp", &["-o", &user, "-b", "-", "gateway"]).feed(batch.into()).finish();
     let output = ended.ok();
@@ -57,8 +60,10 @@ fn sftp_has_the_rights_of_its_user() {
 
 #[test]
 fn rsync_works_with_an_image_that_has_none() {
-    let (vm, person) = (suspended(&format!("! which rsync; {ADD_ANN}")), Person::operator(home()));
-    let (tree, there) = (person.plant(), format!("{}+ann@gateway:copy", vm.id()));
+    let vm = suspended(&format!("! which rsync; {ADD_ANN}"));
+    let person = SshClient::operator(home());
+    let tree = person.plant();
+    let there = format!("{}+ann@gateway:copy", vm.id());
     let at_once = format!("seq 5 | xargs -P 5 -I N rsync -e 'ssh -F config' config {there}N");
     person.sh(&at_once);
     person.sh(&format!("ln -s run tree/link; touch tree/old; rsync -az -e 'ssh -F config' tree/ {there}"));
@@ -75,7 +80,8 @@ fn an_image_with_no_program_at_all_has_a_shell_sftp_and_rsync() {
     let image =
         Image::new().layer(Layer::new().file("only", 0o644, "one file")).configured(serde_json::json!({}));
     home().ramet(&["image", "import", text(&image.docker_archive("empty:ssh"))]).ok();
-    let (vm, person) = (home().boot(&["--image", "empty:ssh"]), Person::operator(home()));
+    let vm = home().boot(&["--image", "empty:ssh"]);
+    let person = SshClient::operator(home());
     vm.go_through(&["suspend"]);
     let place = at(vm.id());
     person.sh(&format!("scp -F config {place}:/only . && rsync -e 'ssh -F config' only {place}:/again"));
@@ -84,7 +90,8 @@ fn an_image_with_no_program_at_all_has_a_shell_sftp_and_rsync() {
 
 #[test]
 fn git_clones_and_pushes() {
-    let (vm, person) = (debian_vm(), Person::operator(debian_home()));
+    let vm = debian_vm();
+    let person = SshClient::operator(debian_home());
     let git = "git -c user.name=n -c user.email=n@example.com";
     vm.sh(&format!("git init -q -b main work; {git} -C work commit -q --allow-empty -m first; git clone -q --bare work repo"));
     let with_ssh =

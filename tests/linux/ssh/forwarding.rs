@@ -6,16 +6,18 @@ use ramet_protocol::net::HOST_NAME;
 use ramet_tests::web::serve_on_host;
 use ramet_tests::{MIB, host};
 
-use super::{ADD_ANN, Person, at, suspended};
+use super::{ADD_ANN, SshClient, at, suspended};
 use crate::support::{home, small, vm_from};
 
 #[test]
 fn a_local_forward_reaches_the_guests_servers_with_all_its_data() {
-    let (vm, person) = (vm_from(small()), Person::operator(home()));
+    let vm = vm_from(small());
+    let person = SshClient::operator(home());
     vm.serve_page("127.0.0.1:80", "inside");
     vm.sh("nc -ll -p 7 -e cat >/dev/null 2>&1 & until netstat -ltn | grep -q ':7 '; do sleep 0.1; done");
     vm.go_through(&["suspend"]);
-    let (place, bytes) = (at(vm.id()), host::random_bytes(2 * MIB));
+    let place = at(vm.id());
+    let bytes = host::random_bytes(2 * MIB);
     let echoed = person.start("ssh", &["-W", "localhost:7", &place]).feed(bytes.clone()).finish();
     echoed.ok();
     assert!(echoed.stdout == bytes);
@@ -35,7 +37,9 @@ fn a_local_forward_reaches_the_guests_servers_with_all_its_data() {
 
 #[test]
 fn a_local_forward_leaves_from_the_guest_and_under_its_policy() {
-    let (vm, person, port) = (suspended(""), Person::operator(home()), serve_on_host("outside"));
+    let vm = suspended("");
+    let person = SshClient::operator(home());
+    let port = serve_on_host("outside");
     let fetch = |host: &str| {
         let ssh = person.start("ssh", &["-W", &format!("{host}:{port}"), &at(vm.id())]);
         ssh.feed("GET / HTTP/1.0\r\n\r\n".into()).finish()
@@ -51,7 +55,9 @@ fn a_local_forward_leaves_from_the_guest_and_under_its_policy() {
 
 #[test]
 fn a_remote_forward_listens_in_the_guest_as_its_user_until_a_suspend() {
-    let (vm, person, port) = (suspended(ADD_ANN), Person::operator(home()), serve_on_host("from the client"));
+    let vm = suspended(ADD_ANN);
+    let person = SshClient::operator(home());
+    let port = serve_on_host("from the client");
     let as_ann = at(&format!("{}+ann", vm.id()));
     let forward = |from: u16, command| {
         person.start("ssh", &["-R", &format!("{from}:127.0.0.1:{port}"), &as_ann, command])

@@ -22,14 +22,15 @@ const ADD_ANN: &str =
 
 /// Someone with a key pair, who knows the gateway's host key and nothing of this machine's
 /// configuration, agent or keys. Every host name leads to the gateway.
-struct Person {
+struct SshClient {
     home: &'static Home,
     directory: TempDir,
 }
 
-impl Person {
+impl SshClient {
     fn new(home: &'static Home, key_type: &str) -> Self {
-        let (person, status) = (Self { home, directory: host::scratch() }, home.status());
+        let person = Self { home, directory: host::scratch() };
+        let status = home.status();
         let [key, known] = ["key", "known_hosts"].map(|name| person.path(name).display().to_string());
         run("ssh-keygen", &["-q", "-N", "", "-t", key_type, "-f", &key]);
         fs::write(&known, format!("gateway {}\n", status.ssh_host_key.unwrap())).unwrap();

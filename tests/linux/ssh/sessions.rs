@@ -3,13 +3,15 @@
 use ramet_tests::{MIB, host, wait_until};
 use rustix::process::Signal;
 
-use super::{Keyboard, Person, after, at, suspended};
+use super::{Keyboard, SshClient, after, at, suspended};
 use crate::support::home;
 
 #[test]
 fn a_command_wakes_its_vm_and_has_its_streams_variables_and_status() {
-    let (vm, person) = (suspended(""), Person::operator(home()));
-    let (bytes, place) = (host::random_bytes(3 * MIB), at(vm.id()));
+    let vm = suspended("");
+    let person = SshClient::operator(home());
+    let bytes = host::random_bytes(3 * MIB);
+    let place = at(vm.id());
     let script = r#"cat; echo "$WORD $PWD $RAMET_VM_ID" >&2; sleep 1000 & exit 7"#;
     let ended =
         person.start("ssh", &["-o", "SetEnv=WORD=\"a b\"", &place, script]).feed(bytes.clone()).finish();
@@ -23,7 +25,8 @@ fn a_command_wakes_its_vm_and_has_its_streams_variables_and_status() {
 
 #[test]
 fn a_shell_has_a_terminal_that_follows_the_window_takes_ctrl_c_and_is_hung_up() {
-    let (vm, person) = (suspended("echo export PROFILE=read >/root/.profile"), Person::operator(home()));
+    let vm = suspended("echo export PROFILE=read >/root/.profile");
+    let person = SshClient::operator(home());
     let keyboard = Keyboard::new(31, 101);
     let mut ssh = keyboard.start(person.command("sh"), &["ssh", "-F", "config", &at(vm.id())]);
     keyboard.press("echo first=$((1)) $TERM $PROFILE $(stty size)\n");
@@ -47,7 +50,8 @@ fn a_shell_has_a_terminal_that_follows_the_window_takes_ctrl_c_and_is_hung_up() 
 
 #[test]
 fn a_channel_that_is_stuck_both_ways_holds_up_no_other_and_a_suspend_says_so() {
-    let (vm, person) = (suspended(""), Person::operator(home()));
+    let vm = suspended("");
+    let person = SshClient::operator(home());
     let place = at(vm.id());
     let shared = |options: &[&str], command| {
         person.start("ssh", &[&["-S", "shared"], options, &[&place, command]].concat())

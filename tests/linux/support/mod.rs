@@ -20,7 +20,7 @@ use registry::Registry;
 use server::Server;
 
 /// For a step that downloads or installs a whole system.
-const LONG_PATIENCE: Duration = Duration::from_secs(900);
+const LONG_TIMEOUT: Duration = Duration::from_secs(900);
 
 pub static REGISTRY: LazyLock<Registry> = LazyLock::new(Registry::start);
 
@@ -89,7 +89,7 @@ pub fn fixture(name: &str) -> PathBuf {
 /// For a job that prints little.
 #[track_caller]
 pub fn patiently(mut job: Job) -> Ended {
-    let deadline = Instant::now() + LONG_PATIENCE;
+    let deadline = Instant::now() + LONG_TIMEOUT;
     while job.is_running() {
         assert!(Instant::now() < deadline, "gave up waiting for a long step");
         sleep(Duration::from_millis(50));

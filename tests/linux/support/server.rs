@@ -23,7 +23,7 @@ pub const USER: &str = "reader";
 pub const PASSWORD: &str = "git-password-5d41402abc";
 
 #[derive(Default)]
-struct State {
+struct ServerState {
     requests: AtomicUsize,
     down: AtomicBool,
 }
@@ -31,7 +31,7 @@ struct State {
 pub struct Server {
     root: TempDir,
     port: u16,
-    state: Arc<State>,
+    state: Arc<ServerState>,
 }
 
 impl Server {
@@ -39,7 +39,8 @@ impl Server {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let port = listener.local_addr().unwrap().port();
         let server = Self { root: host::scratch(), port, state: Arc::default() };
-        let (root, state) = (server.root.path().to_owned(), server.state.clone());
+        let root = server.root.path().to_owned();
+        let state = server.state.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 state.requests.fetch_add(1, Relaxed);
@@ -90,7 +91,8 @@ impl Server {
     /// Offers a package that holds one shell script, `/usr/bin/NAME`.
     pub fn offer_script(&self, name: &str, depends: &str, script: &str) {
         let scratch = host::scratch();
-        let (tree, package) = (scratch.path().join("tree"), scratch.path().join(format!("{name}.deb")));
+        let tree = scratch.path().join("tree");
+        let package = scratch.path().join(format!("{name}.deb"));
         let control = format!(
             "Package: {name}\nVersion: 1\nArchitecture: all\nDepends: {depends}\n\
              Maintainer: Tester <tester@example.test>\nDescription: for a test\n"
@@ -113,8 +115,8 @@ impl Server {
     pub fn offer(&self, package: &Path) {
         let name = run("dpkg-deb", &["--field", text(package), "Package"]);
         let size = fs::copy(package, self.root.path().join(format!("{name}.deb"))).unwrap();
-        let (fields, sum) =
-            (run("dpkg-deb", &["--field", text(package)]), run("sha256sum", &[text(package)]));
+        let fields = run("dpkg-deb", &["--field", text(package)]);
+        let sum = run("sha256sum", &[text(package)]);
         let mut index =
             fs::File::options().create(true).append(true).open(self.root.path().join("Packages")).unwrap();
         writeln!(index, "{fields}\nFilename: {name}.deb\nSize: {size}\nSHA256: {sum:.64}\n").unwrap();

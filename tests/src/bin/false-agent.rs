@@ -45,7 +45,8 @@ fn take_over() -> io::Result<OwnedFd> {
 
 /// The largest message that there can be, of lists in lists: at full speed, or a byte at a time.
 fn answer(mut connection: File, floods: bool) -> io::Result<()> {
-    let (start, end) = (&br#"{"type":"done","x":["#[..], &b"0]}"[..]);
+    let start = &br#"{"type":"done","x":["#[..];
+    let end = &b"0]}"[..];
     let lists = b"[[[0]]],".repeat((MAX_AGENT_FRAME_BYTES - start.len() - end.len()) / 8);
     let length = (start.len() + lists.len() + end.len()) as u32;
     let frame = [&[0], &length.to_le_bytes()[..], start, &lists, end].concat();
@@ -58,7 +59,8 @@ fn answer(mut connection: File, floods: bool) -> io::Result<()> {
 }
 
 fn call_the_host() -> io::Result<()> {
-    let (svm_family, svm_cid) = (libc::AF_VSOCK as _, libc::VMADDR_CID_HOST);
+    let svm_family = libc::AF_VSOCK as _;
+    let svm_cid = libc::VMADDR_CID_HOST;
     let host = libc::sockaddr_vm { svm_family, svm_reserved1: 0, svm_port: PORT, svm_cid, svm_zero: [0; 4] };
     loop {
         let socket = socket(AddressFamily::VSOCK, SocketType::STREAM, None)?;

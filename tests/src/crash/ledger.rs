@@ -72,7 +72,8 @@ impl<'a> Ledger<'a> {
     pub fn check(&mut self, vm: &str, may_have_booted: bool) {
         let listed = self.home.apply(vm, "start");
         self.last_mark += 1;
-        let (found, mark) = (self.home.swap_mark(vm, self.last_mark), Mark::both(self.last_mark));
+        let found = self.home.swap_mark(vm, self.last_mark);
+        let mark = Mark::both(self.last_mark);
         let expected = std::mem::replace(self.entry(vm), Entry { mark, listed }).mark;
         let is_kept = found == expected || may_have_booted && found == expected.booted();
         assert!(is_kept, "{vm} has {found:?}, not {expected:?}");

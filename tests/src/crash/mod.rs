@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::{Home, PATIENCE, Pending, Random, SmallDisk, host, id_of, ids_of, wait_until};
+use crate::{Home, Pending, Random, SmallDisk, TIMEOUT, host, id_of, ids_of, wait_until};
 use ledger::Ledger;
 pub use operation::Operation;
 use operation::Request;
@@ -93,7 +93,8 @@ impl<'a> Trial<'a> {
     pub fn crash_at(&mut self, operation: Operation, victim: Victim, at_the_reply: bool) {
         let request = operation.prepare(&mut self.ledger, &mut self.random);
         let bystanders = self.ledger.launchers_except(request.vm.as_deref());
-        let (daemon, start) = (self.home.daemon_pid(), Instant::now());
+        let daemon = self.home.daemon_pid();
+        let start = Instant::now();
         let pending = self.home.send(request.method, &request.route, &[], &request.body).unwrap();
 
         let share = self.random.fraction();
@@ -197,7 +198,7 @@ impl<'a> Trial<'a> {
 
     /// Clearing up may go on after the daemon has begun to answer.
     fn assert_no_orphans(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while let orphans @ [_, ..] = &self.orphans()[..] {
             assert!(Instant::now() < deadline, "these have no owner: {orphans:?}");
             sleep(Duration::from_millis(50));

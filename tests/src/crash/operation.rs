@@ -89,9 +89,10 @@ impl Request {
         reply: Option<Value>,
         exposed: &BTreeSet<String>,
     ) {
-        let (vms, snapshots) =
-            (ledger.listed("/v1/vms", "vms"), ledger.listed("/v1/vms/snapshots", "snapshots"));
-        let (mut exposed, vm) = (exposed.clone(), self.vm.clone().unwrap_or_default());
+        let vms = ledger.listed("/v1/vms", "vms");
+        let snapshots = ledger.listed("/v1/vms/snapshots", "snapshots");
+        let mut exposed = exposed.clone();
+        let vm = self.vm.clone().unwrap_or_default();
         let new_vms = ledger.with_newcomers(std::iter::empty());
         let is_new = |id: &&String| ledger.snapshots.iter().all(|(known, _)| known != *id);
         let new_snapshots: Vec<String> = snapshots.keys().filter(is_new).cloned().collect();
