@@ -9,7 +9,7 @@ use std::{env, fs, io, thread};
 use ramet_guest::call_client::CallClient;
 use ramet_guest::generation::Status;
 use ramet_guest::process::LEAD_SESSION;
-use ramet_guest::wake_requests::{self, WakeRequest, WakeRequests};
+use ramet_guest::wake_requests::{self, RequestDirectory, WakeRequest};
 use ramet_guest::{RUN_DIRECTORY, budget, cannot, identity, init, lent, load, log, sftp, systemd};
 use ramet_protocol::agent::TIMED_OUT_STATUS;
 
@@ -38,7 +38,7 @@ fn main() -> ExitCode {
     ramet_protocol::resolver::use_built_in_sources();
     let arguments: Vec<_> = env::args_os().skip(1).collect();
     let words: Vec<_> = arguments.iter().map(|argument| argument.to_string_lossy()).collect();
-    let requests = WakeRequests::within(RUN_DIRECTORY);
+    let requests = RequestDirectory::within(RUN_DIRECTORY);
     let caller = CallClient::within(RUN_DIRECTORY);
     let request = |kind, time| requests.set(kind, time).map_err(cannot("leave the wish"));
     let result = match words.iter().map(AsRef::as_ref).collect::<Vec<&str>>()[..] {
@@ -132,7 +132,7 @@ fn await_boot() -> io::Result<()> {
 }
 
 /// Ends with the command's status, as a shell would report it.
-fn keep_awake(requests: &WakeRequests, command: &[OsString]) -> io::Result<()> {
+fn keep_awake(requests: &RequestDirectory, command: &[OsString]) -> io::Result<()> {
     let _held = requests.hold_awake().map_err(cannot("keep the VM awake"))?;
     let Some((program, arguments)) = command.split_first() else {
         loop {

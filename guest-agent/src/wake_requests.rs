@@ -10,9 +10,9 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use ramet_protocol::agent::Wishes;
+use ramet_protocol::agent::WakeRequests;
 use ramet_protocol::duration;
-use ramet_protocol::limits::MAX_WISHES;
+use ramet_protocol::limits::MAX_WAKE_REQUESTS;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use crate::invalid;
@@ -35,9 +35,10 @@ impl WakeRequest {
     }
 }
 
-pub struct WakeRequests(PathBuf);
+/// The directory in which programs leave their requests.
+pub struct RequestDirectory(PathBuf);
 
-impl WakeRequests {
+impl RequestDirectory {
     pub fn within(directory: impl AsRef<Path>) -> Self {
         Self(directory.as_ref().join("wishes"))
     }
@@ -62,14 +63,14 @@ impl WakeRequests {
         directory.lock_shared().map(|()| directory)
     }
 
-    pub fn read(&self) -> Wishes {
+    pub fn read(&self) -> WakeRequests {
         let is_held = File::open(&self.0).is_ok_and(|directory| directory.try_lock().is_err());
         let keep_awake = is_held || self.times_to_come(WakeRequest::AwakeUntil).next().is_some();
-        Wishes { keep_awake, wake_at: self.times_to_come(WakeRequest::WakeAt).min() }
+        WakeRequests { keep_awake, wake_at: self.times_to_come(WakeRequest::WakeAt).min() }
     }
 
     fn times_to_come(&self, kind: WakeRequest) -> impl Iterator<Item = u64> {
-        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten().take(MAX_WISHES);
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten().take(MAX_WAKE_REQUESTS);
         entries
             .filter(move |entry| entry.file_name().as_encoded_bytes().starts_with(kind.name().as_bytes()))
             .filter_map(|entry| fs::read_link(entry.path()).ok()?.to_str()?.parse().ok())

@@ -71,7 +71,7 @@ fn a_guest_that_powers_off_is_stopped_and_has_no_process() {
     // The VM may be gone before the command has been reported as ended.
     vm.attempt("exec", &["poweroff"]);
     vm.wait_for(VmState::Stopped);
-    assert_eq!(vm.inspect().last_exit.unwrap().reason, "stopped");
+    assert_eq!(vm.inspect().last_exit.unwrap().reason.as_str(), "stopped");
     wait_until("the VMM is gone", || !host::is_alive(pid));
 }
 
@@ -93,7 +93,7 @@ fn a_guest_that_panics_is_stopped_and_says_why() {
     vm.attempt("exec", &["echo c >/proc/sysrq-trigger"]).fails(125, "panic");
     vm.wait_for(VmState::Stopped);
     let exit = vm.inspect().last_exit.unwrap();
-    assert_eq!(exit.reason, "crashed");
+    assert_eq!(exit.reason.as_str(), "crashed");
     assert!(exit.message.unwrap().contains("sysrq triggered crash"));
     assert!(vm.attempt("logs", &[]).ok().contains("Kernel panic"));
     let crash = shared().events(vm.id()).pop().unwrap();

@@ -19,7 +19,7 @@ fn flushed_writes_survive_a_killed_vmm_on_both_sides_of_a_fork() {
     }
     for (vm, words) in [(&child, "before child"), (&parent, "before parent")] {
         vm.wait_for(VmState::Stopped);
-        assert_eq!(vm.inspect().last_exit.unwrap().reason, "crashed");
+        assert_eq!(vm.inspect().last_exit.unwrap().reason.as_str(), "crashed");
         vm.go_through(&["start"]);
         assert_eq!(vm.notes(), ["", words]);
     }

@@ -137,7 +137,7 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::MoveToNative(options) => move_to_native::run(options, output)?,
         Command::Bench(options) => return bench::run(options, output),
         Command::OnKvm(options) => {
-            ramet_control::imports::map_images();
+            ramet_images::parts::map_images();
             return Ok(on_kvm::run(options));
         }
         Command::Completions(options) => manual::completions(options, Cli::command(), output)?,

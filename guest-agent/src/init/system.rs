@@ -8,7 +8,7 @@ use rustix::mount::MountFlags;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::root::mount_at;
-use crate::wake_requests::WakeRequests;
+use crate::wake_requests::RequestDirectory;
 use crate::{RUN_DIRECTORY, cannot, log};
 
 pub fn prepare() -> io::Result<()> {
@@ -23,7 +23,7 @@ pub fn prepare() -> io::Result<()> {
         mount_at("/dev/shm", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=1777"),
         link_descriptors().map_err(cannot("link /dev/fd")),
         make_tmp().map_err(cannot("make /tmp")),
-        WakeRequests::within(RUN_DIRECTORY).create().map_err(cannot("make the directory of wishes")),
+        RequestDirectory::within(RUN_DIRECTORY).create().map_err(cannot("make the directory of wishes")),
         fs::create_dir_all("/etc").map_err(cannot("make /etc")),
         super::network::start(),
         // The agent needs a few descriptors for each command.

@@ -14,7 +14,7 @@ use super::files::{Job, Operation};
 use super::{Key, Machine, Server};
 use crate::generation::Status;
 use crate::process::User;
-use crate::wake_requests::WakeRequests;
+use crate::wake_requests::RequestDirectory;
 
 impl<M: Machine> Server<M> {
     /// Handles what a connection has sent, as far as there is room for the results.
@@ -147,10 +147,10 @@ impl<M: Machine> Server<M> {
                 self.end_owned(&owners)?;
                 self.connections[index].reply(&Reply::Done);
             }
-            Request::Wishes => {
-                let mut wishes = WakeRequests::within(self.machine.directory()).read();
-                wishes.wake_at = wishes.wake_at.into_iter().chain(self.calls.first_timeout()).min();
-                connection.reply(&Reply::Wishes(wishes));
+            Request::WakeRequests => {
+                let mut requests = RequestDirectory::within(self.machine.directory()).read();
+                requests.wake_at = requests.wake_at.into_iter().chain(self.calls.first_timeout()).min();
+                connection.reply(&Reply::WakeRequests(requests));
             }
             Request::Calls { notices } => {
                 self.notices.show(notices);

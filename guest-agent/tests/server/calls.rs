@@ -123,8 +123,8 @@ fn a_fork_repeats_no_call_of_its_parent_and_waits_anew() {
 fn a_wait_sets_an_alarm_and_gives_its_signal_back_if_its_caller_has_gone() {
     let agent = Agent::start();
     let mut daemon = agent.attend("a", "a", None);
-    let alarm = || match agent.connect().request(&Request::Wishes).unwrap() {
-        Reply::Wishes(wishes) => wishes.wake_at,
+    let alarm = || match agent.connect().request(&Request::WakeRequests).unwrap() {
+        Reply::WakeRequests(requests) => requests.wake_at,
         other => panic!("{other:?}"),
     };
     let caller =

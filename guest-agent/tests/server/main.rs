@@ -18,9 +18,9 @@ use std::{io, thread};
 
 use ramet_guest::process::Spawner;
 use ramet_guest::server::{Machine, Server};
-use ramet_guest::wake_requests::{WakeRequest, WakeRequests, after};
+use ramet_guest::wake_requests::{RequestDirectory, WakeRequest, after};
 use ramet_protocol::agent::client::{Client, Error, Output};
-use ramet_protocol::agent::{Exec, FailureCode, Hello, Reply, Request, Wishes};
+use ramet_protocol::agent::{Exec, FailureCode, Hello, Reply, Request, WakeRequests};
 use tempfile::TempDir;
 
 const OWN_ADDRESS: &str = "127.0.0.2";
@@ -110,15 +110,15 @@ fn eventually(condition: impl Fn() -> bool) {
 }
 
 #[test]
-fn the_host_learns_the_wishes_that_still_hold() {
+fn the_host_learns_the_wake_requests_that_still_hold() {
     let agent = Agent::start();
     let expect = |keep_awake, wake_at| {
-        let wishes = Reply::Wishes(Wishes { keep_awake, wake_at });
+        let expected = Reply::WakeRequests(WakeRequests { keep_awake, wake_at });
         // A child that another test is starting may hold a copy of the lock for a moment.
-        eventually(|| agent.connect().request(&Request::Wishes).unwrap() == wishes);
+        eventually(|| agent.connect().request(&Request::WakeRequests).unwrap() == expected);
     };
     expect(false, None);
-    let requests = WakeRequests::within(&agent.1);
+    let requests = RequestDirectory::within(&agent.1);
     requests.create().unwrap();
     let held = requests.hold_awake().unwrap();
     expect(true, None);
@@ -141,7 +141,7 @@ fn the_host_learns_the_wishes_that_still_hold() {
 #[test]
 fn the_ready_signal_ends_a_wait_and_may_be_given_twice() {
     let directory = tempfile::tempdir().unwrap();
-    let requests = WakeRequests::within(&directory);
+    let requests = RequestDirectory::within(&directory);
     requests.create().unwrap();
     thread::scope(|scope| {
         let waiter = scope.spawn(|| requests.await_signal().unwrap());

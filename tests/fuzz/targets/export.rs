@@ -1,3 +1,3 @@
 #![no_main]
 
-ramet_fuzz::fuzz!(ramet_control::transfer::fuzzing::TARGET);
+ramet_fuzz::fuzz!(ramet_transfer::fuzzing::TARGET);

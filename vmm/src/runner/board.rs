@@ -16,7 +16,7 @@ use ramet_devices::serial::Serial;
 use ramet_devices::virtio::{Device, Mmio, MmioState, QUEUE_NOTIFY, Registers};
 use ramet_devices::vsock::Vsock;
 use ramet_devices::{GuestRam, Irq};
-use ramet_protocol::limits::BUDGET_LOOK_MILLIS;
+use ramet_protocol::limits::BUDGET_CHECK_MILLIS;
 use ramet_protocol::net::RateLimits;
 use ramet_snapshot::disk::Disk;
 use ramet_snapshot::memory::Handle;
@@ -184,7 +184,7 @@ impl Board {
             let _ = writeln!(std::io::stdout(), "{bytes}");
             // The seccomp filter allows a futex but no sleep, so park instead. Nothing unparks a vCPU's
             // thread.
-            std::thread::park_timeout(Duration::from_millis(2 * BUDGET_LOOK_MILLIS));
+            std::thread::park_timeout(Duration::from_millis(2 * BUDGET_CHECK_MILLIS));
         }
     }
 

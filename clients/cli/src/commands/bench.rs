@@ -118,7 +118,7 @@ fn run_emulated(options: &Options) -> Result<Report> {
     let exchange = tempfile::tempdir().context("cannot make a directory for the report")?;
     remove_on_signal(exchange.path().to_owned())?;
     write(&exchange.path().join(EXTENTS_FILE), &serde_json::to_string(&ramet_bench::image_extents()?)?)?;
-    ramet_control::imports::map_images();
+    ramet_images::parts::map_images();
     let command = Command {
         program: env::current_exe()?.into(),
         args: env::args_os().skip(1).chain(["--exchange".into(), exchange.path().into()]).collect(),

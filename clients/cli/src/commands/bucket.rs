@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use ramet_base::config::bucket::read_key;
 use ramet_client::Client;
-use ramet_control::config::bucket::read_key;
 use ramet_protocol::api::{
     BucketAccess, BucketContents, BucketStatus, DeleteFromBucket, Name, PullSnapshot, PushSnapshot, Pushed,
     UseBucket,

@@ -9,8 +9,8 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 use ramet_archive::Attributes;
 use ramet_client::Client;
-use ramet_control::transfer::file::Whole;
 use ramet_protocol::api::Name;
+use ramet_transfer::file::Whole;
 use serde_json::json;
 
 use crate::output::{self, Output, upload};

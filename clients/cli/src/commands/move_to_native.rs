@@ -12,7 +12,7 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use ramet_archive::{Source, Trust, unpack};
-use ramet_control::home::Home;
+use ramet_base::home::Home;
 use ramet_emulator::{disk_path, has_disk, inner_home, probe_kvm, run_on_disk};
 use ramet_protocol::environment::EMULATE_VARIABLE;
 use rustix::process::geteuid;

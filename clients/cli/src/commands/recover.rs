@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use ramet_control::home::Home;
+use ramet_base::home::Home;
 use ramet_protocol::api::Recover;
 
 use crate::daemon::{autostart, connect};

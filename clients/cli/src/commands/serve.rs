@@ -7,13 +7,13 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::Args;
-use ramet_control::config::Config;
-use ramet_control::gateway;
-use ramet_control::home::Home;
-use ramet_control::listen::Listeners;
-use ramet_control::logging;
-use ramet_control::tls::Pem;
+use ramet_base::config::{Config, Suffix};
+
+use ramet_base::home::Home;
+use ramet_base::logging;
 use ramet_protocol::environment::{EMULATE_VARIABLE, is_emulated};
+use ramet_server::listen::Listeners;
+use ramet_server::tls::Pem;
 
 use crate::daemon::emulated::{self, OUTER_CONFIG, OUTER_TLS};
 use crate::daemon::{supervisor, tls};
@@ -38,7 +38,7 @@ pub struct Serve {
     gateway_listen: Option<SocketAddr>,
     /// The gateway answers to PORT-VM.SUFFIX [default: localhost]
     #[arg(long, value_name = "SUFFIX", env = "RAMET_GATEWAY_SUFFIX")]
-    gateway_suffix: Option<gateway::Suffix>,
+    gateway_suffix: Option<Suffix>,
     /// Where the SSH gateway listens [default: a port on loopback, the same as last time if it is free]
     #[arg(long, value_name = "ADDR")]
     ssh_listen: Option<SocketAddr>,
@@ -79,19 +79,22 @@ impl Serve {
 
 pub fn run(options: Serve) -> Result<ExitCode> {
     // An error in the configuration file is already logged in the format that the flag asks for.
-    options.log_format.unwrap_or_default().choose();
+    if let Some(format) = options.log_format {
+        logging::start(format)?;
+    }
     let home = Home::from_env()?;
     if !options.on_demand && supervisor::is_wanted(options.supervise) {
+        logging::start(options.log_format.unwrap_or_default())?;
         return supervisor::run(&home);
     }
-    let outer_access = emulated::outer_access(&home);
-    let has_outer = outer_access.is_some();
+    let outer_endpoint = emulated::outer_endpoint(&home);
+    let has_outer = outer_endpoint.is_some();
     let (file, text) = match env::var(OUTER_CONFIG) {
         Ok(text) if has_outer => (Config::parse(&text)?, text),
         _ => Config::load(&home)?,
     };
     let mut config = options.over(file);
-    config.log_format.choose();
+    logging::start(config.log_format)?;
     config.bucket.complete(&home, has_outer)?;
     let Some(mut listeners) = Listeners::open(&home, config.listen)? else {
         if options.on_demand {
@@ -103,30 +106,29 @@ pub fn run(options: Serve) -> Result<ExitCode> {
     let tls = if has_outer {
         env::var(OUTER_TLS).ok().filter(|text| !text.is_empty()).map(Pem)
     } else {
-        tls::for_daemon(&home, &config, &mut listeners.access)?
+        tls::for_daemon(&home, &config, &mut listeners.endpoint)?
     };
-    let gateway = gateway::Options { listen: config.gateway_listen, suffix: config.gateway_suffix.clone() };
-    if !has_outer && gateway.listen.is_some_and(|address| !address.ip().is_loopback()) {
+
+    if !has_outer && config.gateway_listen.is_some_and(|address| !address.ip().is_loopback()) {
         notice(
             "the gateway has no TLS, and whoever reaches it reaches every published port and public sandbox",
         );
     }
-    match outer_access {
-        Some(access) => listeners.access = access,
+    match outer_endpoint {
+        Some(endpoint) => listeners.endpoint = endpoint,
         None if emulated::is_chosen(&home, config.emulate)? => {
-            ramet_control::imports::map_images();
-            return emulated::serve(&home, listeners, gateway, &config, text, tls, options.repair);
+            ramet_images::parts::map_images();
+            return emulated::serve(&home, listeners, &config, text, tls, options.repair);
         }
         None => {}
     }
-    ramet_control::serve(
+    ramet_server::serve(
         home,
         listeners,
-        ramet_control::Options {
+        ramet_server::Options {
             emulated: is_emulated(),
             has_outer,
             is_last: has_outer || supervisor::has_started_us(),
-            gateway,
             tls,
             config,
             repair: options.repair,

@@ -4,8 +4,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use ramet_base::home::Home;
 use ramet_client::Client;
-use ramet_control::home::Home;
 use ramet_protocol::api::{Failure, ShutDown};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, pidfd_open};

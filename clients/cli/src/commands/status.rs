@@ -1,7 +1,6 @@
 //! `ramet status`.
 
 use anyhow::Result;
-use ramet_control::unrecorded;
 use ramet_protocol::size::MIB;
 
 use super::{bucket, webhook};
@@ -32,7 +31,7 @@ pub fn run(output: Output) -> Result<()> {
             ("data", Some(format!("{} MiB", status.data_bytes.div_ceil(MIB)))),
             (
                 "no record",
-                unrecorded::summary(&status.unrecorded)
+                ramet_engine::summarize_unrecorded(&status.unrecorded)
                     .map(|folders| format!("{folders}; see `ramet recover`")),
             ),
         ]);

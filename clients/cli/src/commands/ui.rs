@@ -9,7 +9,7 @@ use std::{env, fs};
 use anyhow::Result;
 use clap::Args;
 use ramet_client::{Request, escape};
-use ramet_control::http::page::ROUTE;
+use ramet_server::PAGE_ROUTE;
 use serde_json::json;
 
 use crate::daemon::connect::{self, variable};
@@ -28,7 +28,7 @@ pub struct Options {
 pub fn run(options: Options, output: Output) -> Result<()> {
     let client = connect::from_env()?;
     // Fails if the daemon has no web page.
-    client.send(Request::new("GET", ROUTE))?;
+    client.send(Request::new("GET", PAGE_ROUTE))?;
     let ticket = || client.create_page_ticket().map(|reply| reply.ticket);
     let url = match (variable("RAMET_URL"), variable("RAMET_API_KEY")) {
         (None, _) => page_url(&client.status()?.url, Some(&ticket()?)),
@@ -48,7 +48,7 @@ pub fn run(options: Options, output: Output) -> Result<()> {
 /// The key goes in the URL's fragment, which a browser never sends to a server.
 fn page_url(daemon: &str, key: Option<&str>) -> String {
     let fragment = key.map(|key| format!("#key={}", escape(key))).unwrap_or_default();
-    format!("{}{ROUTE}{fragment}", daemon.trim_end_matches('/'))
+    format!("{}{PAGE_ROUTE}{fragment}", daemon.trim_end_matches('/'))
 }
 
 fn opener() -> Option<PathBuf> {

@@ -9,9 +9,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use ramet_control::home::{Home, open_log};
-use ramet_control::logging::as_notice;
-use ramet_control::process::detach;
+use ramet_base::home::{Home, open_log};
+use ramet_base::logging::as_notice;
+use ramet_base::process::detach;
 use ramet_protocol::parts::{GUEST_DIR_VARIABLE, PAGE_DIR_VARIABLE};
 use ramet_protocol::unix;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};

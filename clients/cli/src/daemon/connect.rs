@@ -4,8 +4,8 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use ramet_base::home::Home;
 use ramet_client::{Client, Endpoint, Remote};
-use ramet_control::home::Home;
 
 use super::autostart;
 

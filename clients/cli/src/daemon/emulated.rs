@@ -12,17 +12,18 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 use clap::builder::{FalseyValueParser, TypedValueParser};
-use ramet_control::config::Config;
-use ramet_control::fetcher::{self, runner};
-use ramet_control::home::Home;
-use ramet_control::listen::{Access, Listeners};
-use ramet_control::tls::Pem;
-use ramet_control::{gateway, logging, ports::outer};
+use ramet_base::config::Config;
+use ramet_base::home::Home;
+use ramet_base::host::outer;
+use ramet_base::logging;
 use ramet_emulator::{
     Daemon, Forwarder, Listener, NoKvm, Target, cpu_has_virtualization, has_disk, inner_home, probe_kvm,
 };
+use ramet_images::fetcher::runner;
 use ramet_protocol::environment::EMULATE_VARIABLE;
 use ramet_protocol::parts;
+use ramet_server::listen::{ApiEndpoint, Listeners};
+use ramet_server::tls::Pem;
 
 use crate::output::notice;
 
@@ -69,14 +70,14 @@ pub fn is_asked_for(home: &Home) -> bool {
 
 /// For a `/dev/kvm` that belongs to `group`.
 pub fn how_to_open_kvm(group: u32) -> String {
-    let access = match group {
+    let endpoint = match group {
         0 => "run sudo setfacl -m u:$USER:rw /dev/kvm".to_owned(),
         _ => format!(
             "run sudo usermod -aG {group} $USER and log in again, or give a container the group {group} \
              (--group-add, supplementalGroups)"
         ),
     };
-    format!("{access}; or set {EMULATE_VARIABLE}=1 for an emulated host, which is many times slower")
+    format!("{endpoint}; or set {EMULATE_VARIABLE}=1 for an emulated host, which is many times slower")
 }
 
 /// An emulated host has a disk of its own, and would show none of what a native daemon has stored.
@@ -95,8 +96,8 @@ pub fn check_nothing_is_hidden(home: &Home) -> Result<()> {
 /// The inner daemon reports that it is ready on the standard output that it shares with this one.
 pub fn serve(
     home: &Home,
-    Listeners { lock: _lock, unix, tcp, access }: Listeners,
-    gateway: gateway::Options,
+    Listeners { lock: _lock, unix, tcp, endpoint }: Listeners,
+
     config: &Config,
     config_text: String,
     tls: Option<Pem>,
@@ -104,12 +105,16 @@ pub fn serve(
 ) -> Result<ExitCode> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, tcp.local_addr()?.port()));
     let inner = Home::at(&inner_home())?;
+    let args = [
+        "serve".to_owned(),
+        format!("--listen={address}"),
+        format!("--gateway-suffix={}", config.gateway_suffix),
+    ];
     let args =
-        ["serve".to_owned(), format!("--listen={address}"), format!("--gateway-suffix={}", gateway.suffix)];
-    let args = args.into_iter().chain(gateway.listen.map(|address| format!("--gateway-listen={address}")));
+        args.into_iter().chain(config.gateway_listen.map(|address| format!("--gateway-listen={address}")));
     let args = args.chain(repair.then(|| "--repair".to_owned()));
     let args = args.chain(config.ssh_listen.map(|address| format!("--ssh-listen={address}")));
-    let args = args.chain([format!("--log-format={}", logging::Format::current().name())]);
+    let args = args.chain([format!("--log-format={}", config.log_format.name())]);
     let scratch = home.path().join("emulated/scratch");
     // What the jobs of an earlier daemon left, if anything.
     let _ = fs::remove_dir_all(&scratch);
@@ -117,8 +122,8 @@ pub fn serve(
         home: home.path(),
         args: args.map(Into::into).collect(),
         env: vec![
-            (OUTER_URL.into(), access.url.into()),
-            (OUTER_API_KEY.into(), access.api_key.into()),
+            (OUTER_URL.into(), endpoint.url.into()),
+            (OUTER_API_KEY.into(), endpoint.api_key.into()),
             (OUTER_CONFIG.into(), config_text.into()),
             (OUTER_TLS.into(), tls.map(|pem| pem.0).unwrap_or_default().into()),
         ],
@@ -156,7 +161,7 @@ fn hold_ports(forwarder: &Forwarder, inner: &Home) {
 fn run_fetchers(forwarder: &Forwarder, inner: &Home, scratch: &Path) {
     thread::scope(|scope| {
         loop {
-            match forwarder.connect(Target::Unix(fetcher::socket(inner).into())) {
+            match forwarder.connect(Target::Unix(outer::fetcher_socket(inner).into())) {
                 Ok(daemon) if runner::is_called(&daemon) => {
                     // Without a thread the connection closes, which fails that job.
                     let _ = thread::Builder::new()
@@ -169,9 +174,9 @@ fn run_fetchers(forwarder: &Forwarder, inner: &Home, scratch: &Path) {
 }
 
 /// For the inner daemon: the URL and key of the outer one, which stand for its own.
-pub fn outer_access(home: &Home) -> Option<Access> {
-    let access = Access { url: env::var(OUTER_URL).ok()?, api_key: env::var(OUTER_API_KEY).ok()? };
-    (home.path() == inner_home()).then_some(access)
+pub fn outer_endpoint(home: &Home) -> Option<ApiEndpoint> {
+    let endpoint = ApiEndpoint { url: env::var(OUTER_URL).ok()?, api_key: env::var(OUTER_API_KEY).ok()? };
+    (home.path() == inner_home()).then_some(endpoint)
 }
 
 #[cfg(test)]

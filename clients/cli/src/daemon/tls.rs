@@ -1,15 +1,15 @@
 //! Whether `ramet serve` speaks TLS, and with which certificate.
 
 use anyhow::Result;
-use ramet_control::config::Config;
-use ramet_control::home::Home;
-use ramet_control::listen::Access;
-use ramet_control::tls::Pem;
+use ramet_base::config::Config;
+use ramet_base::home::Home;
+use ramet_server::listen::ApiEndpoint;
+use ramet_server::tls::Pem;
 
 use crate::output::notice;
 
 /// Decides whether the TCP port speaks TLS, and puts that in its URL.
-pub fn for_daemon(home: &Home, config: &Config, access: &mut Access) -> Result<Option<Pem>> {
+pub fn for_daemon(home: &Home, config: &Config, endpoint: &mut ApiEndpoint) -> Result<Option<Pem>> {
     let address = config.listen.map(|address| address.ip());
     let names = || {
         let host = rustix::system::uname().nodename().to_str().ok().map(str::to_owned);
@@ -23,7 +23,7 @@ pub fn for_daemon(home: &Home, config: &Config, access: &mut Access) -> Result<O
     };
     let pem = Pem::choose(home, config, names)?;
     if pem.is_some() {
-        access.url = access.url.replacen("http:", "https:", 1);
+        endpoint.url = endpoint.url.replacen("http:", "https:", 1);
     } else if address.is_some_and(|ip| !ip.is_loopback()) {
         notice("the API is plain HTTP; across a network, put a TLS proxy or a tunnel in front of it");
     }

@@ -11,7 +11,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use ramet_control::logging::{self, Format, Level};
+use ramet_base::logging::{self, Format};
 use ramet_protocol::api::Labels;
 use ramet_protocol::text::{escape, escape_json, escape_lines};
 use serde::Serialize;
@@ -52,20 +52,21 @@ impl Output {
 }
 
 pub fn notice(message: impl Display) {
-    log(Level::Info, message);
-}
-
-fn log(level: Level, message: impl Display) {
-    // Only `ramet serve` ever sets this format.
-    if Format::current() == Format::Json {
-        return logging::write(level, message);
-    }
-    // There is nowhere left to report a failure of this.
-    let _ = writeln!(io::stderr(), "ramet: {}", escape(&message.to_string()));
+    if has_json_log() { tracing::info!("{message}") } else { print_line(message) }
 }
 
 pub fn report(error: &anyhow::Error) {
-    log(Level::Error, format_args!("{error:#}"));
+    if has_json_log() { tracing::error!("{error:#}") } else { print_line(format_args!("{error:#}")) }
+}
+
+/// Only `ramet serve` starts a log.
+fn has_json_log() -> bool {
+    logging::format() == Some(Format::Json)
+}
+
+fn print_line(message: impl Display) {
+    // There is nowhere left to report a failure of this.
+    let _ = writeln!(io::stderr(), "ramet: {}", escape(&message.to_string()));
 }
 
 /// Lines up the columns of some rows.

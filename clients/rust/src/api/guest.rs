@@ -4,7 +4,7 @@ use anyhow::Result;
 use ramet_protocol::agent::WindowSize;
 use ramet_protocol::api::{
     ClosedSession, CommandList, Empty, RaceResult, RaceVm, SessionList, SignalCommand, StartCommand,
-    StartedCommand,
+    StartedCommand, USER_HEADER,
 };
 
 use crate::client::Client;
@@ -77,7 +77,7 @@ impl Client {
 /// Names the Linux user that a request acts as. Without one, that is the VM's user.
 fn as_user(request: Request, user: Option<&str>) -> Request {
     match user {
-        Some(user) => request.header("X-Freestyle-Vm-Linux-User-Id", user),
+        Some(user) => request.header(USER_HEADER, user),
         None => request,
     }
 }

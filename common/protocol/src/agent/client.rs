@@ -1,4 +1,4 @@
-//! A blocking client of the agent.
+//! A blocking client of the agent, for benchmarks and tests. The daemon shares only its handshake and its errors.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
@@ -24,6 +24,13 @@ pub enum Error {
     Refused(Failure),
     #[error("no answer from the guest's agent: {0}")]
     Unreachable(#[from] io::Error),
+}
+
+impl Error {
+    /// For a reply that the protocol does not allow at this point.
+    pub fn unexpected_reply() -> Self {
+        io::Error::new(io::ErrorKind::InvalidData, "it replied out of turn").into()
+    }
 }
 
 /// A command's result. Output beyond [`MAX_EXEC_AWAIT_OUTPUT_BYTES`] is an error.
@@ -75,7 +82,7 @@ pub fn dial(vsock: &Path) -> io::Result<UnixStream> {
 }
 
 /// Completes a [`dial`]. `timeout` then also bounds each read and write.
-pub fn await_answer(stream: UnixStream, timeout: Duration) -> io::Result<Client> {
+fn await_answer(stream: UnixStream, timeout: Duration) -> io::Result<Client> {
     set_timeout(&stream, timeout)?;
     let mut client = Client::new(stream);
     let mut line = Vec::new();
@@ -137,7 +144,7 @@ impl<S: Read + Write> Client<S> {
         };
         match self.request(&Request::Hello(hello))? {
             Reply::Hello(greeted) => Ok(greeted),
-            _ => Err(out_of_turn()),
+            _ => Err(Error::unexpected_reply()),
         }
     }
 
@@ -151,7 +158,7 @@ impl<S: Read + Write> Client<S> {
     pub fn start(&mut self, request: &Request) -> Result<Started, Error> {
         match self.request(request)? {
             Reply::Started(started) => Ok(started),
-            _ => Err(out_of_turn()),
+            _ => Err(Error::unexpected_reply()),
         }
     }
 
@@ -166,36 +173,18 @@ impl<S: Read + Write> Client<S> {
                 Kind::ErrorData => stderr.extend(frame.payload),
                 Kind::Message => match reply(&frame)? {
                     Reply::Exited(exit) => return Ok(Output { exit, stdout, stderr }),
-                    _ => return Err(out_of_turn()),
+                    _ => return Err(Error::unexpected_reply()),
                 },
             }
         }
         Err(io::Error::other(format!("the output is over {MAX_EXEC_AWAIT_OUTPUT_BYTES} bytes")).into())
     }
 
-    /// Returns once the guest has begun to shut down.
-    pub fn shutdown(&mut self) -> Result<(), Error> {
-        match self.request(&Request::Shutdown)? {
-            Reply::Done => Ok(()),
-            _ => Err(out_of_turn()),
-        }
-    }
-
     /// The next page of [`Request::ListOwners`].
     pub fn owners(&mut self, after: String) -> Result<Vec<String>, Error> {
         match self.request(&Request::ListOwners { after })? {
             Reply::Owners { owners } => Ok(owners),
-            _ => Err(out_of_turn()),
-        }
-    }
-
-    /// Skips output, and returns the next reply.
-    pub fn next_reply(&mut self) -> Result<Reply, Error> {
-        loop {
-            let frame = self.receive()?;
-            if frame.kind == Kind::Message {
-                return reply(&frame);
-            }
+            _ => Err(Error::unexpected_reply()),
         }
     }
 
@@ -219,10 +208,6 @@ fn reply(frame: &Frame) -> Result<Reply, Error> {
         Reply::Failed(failure) => Err(Error::Refused(failure)),
         reply => Ok(reply),
     }
-}
-
-fn out_of_turn() -> Error {
-    io::Error::new(io::ErrorKind::InvalidData, "it replied out of turn").into()
 }
 
 fn in_plain_words(error: io::Error) -> io::Error {

@@ -18,7 +18,7 @@
 //! | `Signal`, `Shutdown`, `EndOwned` | | `Done` |
 //! | `ListOwners` | | `Owners` |
 //! | `ListCommands` | | `Commands` |
-//! | `Wishes` | | `Wishes` |
+//! | `WakeRequests` | | `WakeRequests` |
 //! | `GrowDisk`, `MakeDirectory`, `Remove`, `Rename` | | `Done` |
 //! | `Flush` | | `Ready` at once, then `Done` |
 //! | `Describe` | | `Entries` |
@@ -44,7 +44,6 @@ mod files;
 pub mod frame;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
-mod rationed;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -53,18 +52,8 @@ use serde::{Deserialize, Serialize};
 
 pub use calls::{Answer, BUDGET_NOTICE, Call, CallId, Instance, Notices, Origin, Wait, check_signal_name};
 pub use files::{ChangeKind, DirectoryEntry, Entry, FileChange, FileKind, FileStatus};
-pub use rationed::Rationed;
 
 pub const VERSION: u32 = 6;
-/// The first version that knows [`Request::Connect`].
-pub const CONNECT_VERSION: u32 = 2;
-/// The first version that knows entry points, ids in [`Exec`], users in file operations, and the
-/// requests from [`Request::Stat`] on. An older one would ignore a user, and act as root.
-pub const FULL_VERSION: u32 = 3;
-/// The first version that knows terminals and [`Request::Output`], and says whose a command is.
-pub const TERMINAL_VERSION: u32 = 4;
-/// The first version that knows [`Request::Calls`].
-pub const CALLS_VERSION: u32 = 5;
 /// The first version that knows [`Request::Flush`], and that answers a change of files only once it is on disk.
 pub const FLUSH_VERSION: u32 = 6;
 /// The first version that knows [`Exec::owner`].
@@ -220,7 +209,8 @@ pub enum Request {
     GrowDisk {
         bytes: u64,
     },
-    Wishes,
+    #[serde(rename = "wishes")]
+    WakeRequests,
     /// Makes this the one connection that carries the guest's calls. It follows a hello.
     Calls {
         notices: Notices,
@@ -302,7 +292,7 @@ pub struct Entrypoint {
 /// What a guest's programs have asked for with `ramet-guest keep-awake` and `wake-at`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Wishes {
+pub struct WakeRequests {
     pub keep_awake: bool,
     /// In Unix seconds.
     pub wake_at: Option<u64>,
@@ -396,20 +386,43 @@ pub enum Reply {
     Hello(Greeted),
     Started(Started),
     Exited(Exited),
-    Commands { commands: Vec<Command> },
-    Directory { entries: Vec<DirectoryEntry> },
-    Entries { entries: Vec<Entry> },
-    Note { note: Option<String> },
-    Home { path: String },
-    Owners { owners: Vec<String> },
+    Commands {
+        commands: Vec<Command>,
+    },
+    Directory {
+        entries: Vec<DirectoryEntry>,
+    },
+    Entries {
+        entries: Vec<Entry>,
+    },
+    Note {
+        note: Option<String>,
+    },
+    Home {
+        path: String,
+    },
+    Owners {
+        owners: Vec<String>,
+    },
     Status(FileStatus),
     Changed(FileChange),
-    Listening { port: u16 },
-    Knock { id: u64, from: std::net::SocketAddr },
-    Wishes(Wishes),
+    Listening {
+        port: u16,
+    },
+    Knock {
+        id: u64,
+        from: std::net::SocketAddr,
+    },
+    #[serde(rename = "wishes")]
+    WakeRequests(WakeRequests),
     // The calls that are pending, or whose end the daemon has yet to confirm.
-    Waits { ids: Vec<CallId> },
-    Call { id: CallId, call: Call },
+    Waits {
+        ids: Vec<CallId>,
+    },
+    Call {
+        id: CallId,
+        call: Call,
+    },
     Ready,
     Done,
     Failed(Failure),
@@ -450,7 +463,7 @@ pub struct Command {
     pub pid: Option<u32>,
     /// Absent while it runs.
     pub exit_code: Option<i32>,
-    /// As it was named. An agent before version 4 gives none of the fields from here on.
+    /// As the request named it.
     pub user: Option<String>,
     /// The name of the terminal that it belongs to.
     pub terminal: Option<String>,

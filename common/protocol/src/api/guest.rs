@@ -246,3 +246,6 @@ pub enum FileOrDirectory {
         files: Vec<DirectoryEntry>,
     },
 }
+
+/// Names the `USER[:GROUP]` of the guest that a request acts as.
+pub const USER_HEADER: &str = "X-Freestyle-Vm-Linux-User-Id";

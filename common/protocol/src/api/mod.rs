@@ -49,8 +49,8 @@ pub use event::{CommandMode, Event, EventDetails, EventKind, EventList, History}
 pub use failure::{Code, Failure};
 pub use guest::{
     CommandList, CommandOutput, Encoding, ExecAwait, ExecResult, ExecStream, FileOrDirectory, MakeDirectory,
-    STDERR, STDOUT, SignalCommand, StartCommand, StartedCommand, StreamEvent, WatchFiles, WatchLine,
-    WriteFile,
+    STDERR, STDOUT, SignalCommand, StartCommand, StartedCommand, StreamEvent, USER_HEADER, WatchFiles,
+    WatchLine, WriteFile,
 };
 pub use image::{
     DEBIAN_IMAGE, DEFAULT_IMAGE, DeletedImage, DockerCredentials, Image, ImageList, ImageOrigin, PullImage,
@@ -82,8 +82,8 @@ pub use usage::{Usage, UsageList};
 #[cfg(feature = "openapi")]
 pub use vm::SizeSchema;
 pub use vm::{
-    AwaitVm, ChangeVm, DeletedVm, ExitedVm, ForkVm, Forks, LastExit, ResizeVm, RollbackVm, StartVm,
-    StoppedVm, SuspendedVm, Vm, VmCounts, VmList, VmLogs, VmState,
+    AwaitVm, ChangeVm, DeletedVm, ExitReason, ExitedVm, ForkVm, Forks, LastExit, ResizeVm, RollbackVm,
+    StartVm, StoppedVm, SuspendedVm, Vm, VmCounts, VmList, VmLogs, VmState,
 };
 pub use webhook::{CreateWebhook, NewWebhook, Webhook, WebhookList, WebhookTest};
 

@@ -100,9 +100,40 @@ pub struct Vm {
 #[serde(rename_all = "camelCase")]
 pub struct LastExit {
     /// `suspended`, `stopped`, `killed` or `crashed`.
-    pub reason: String,
+    #[cfg_attr(feature = "openapi", schema(value_type = String))]
+    pub reason: ExitReason,
     /// What is known of a crash, or why Ramet suspended the VM.
     pub message: Option<String>,
+}
+
+/// How a VM's process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ExitReason {
+    Suspended,
+    Stopped,
+    Killed,
+    Crashed,
+    /// Only a wait for a VM ends with this.
+    Deleted,
+}
+
+impl ExitReason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Suspended => "suspended",
+            Self::Stopped => "stopped",
+            Self::Killed => "killed",
+            Self::Crashed => "crashed",
+            Self::Deleted => "deleted",
+        }
+    }
+}
+
+impl std::fmt::Display for ExitReason {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.as_str())
+    }
 }
 
 /// A number of bytes, or a size like `512M` or `2GiB`.
@@ -185,7 +216,8 @@ pub struct AwaitVm {
 pub struct ExitedVm {
     pub id: VmId,
     /// `stopped`, `killed`, `crashed` or `deleted`.
-    pub exit_status: String,
+    #[cfg_attr(feature = "openapi", schema(value_type = String))]
+    pub exit_status: ExitReason,
     /// What is known of a crash.
     pub message: Option<String>,
 }

@@ -14,7 +14,7 @@ pub const MAX_TOKEN_SECONDS: u64 = 3650 * 24 * 60 * 60;
 /// beside those. More wait.
 pub const MAX_TOKEN_REQUESTS: usize = 256;
 pub const MAX_TOKEN_FILE_REQUESTS: usize = 8;
-/// How many wrong credentials in a minute are refused at once, on all doors together. Each further
+/// How many wrong credentials in a minute are refused at once, on all listeners together. Each further
 /// refusal is held back. A right credential never waits, so guessing locks nobody out.
 pub const MAX_PROMPT_REFUSALS: u32 = 600;
 pub const REFUSAL_DELAY_SECONDS: u64 = 2;

@@ -7,8 +7,8 @@ pub const MIN_BUCKET_KEY_BYTES: usize = 32;
 pub const MAX_BUCKET_KEY_BYTES: u64 = 4096;
 /// How long a start waits for a lease that it must have.
 pub const LEASE_SECONDS: u64 = 10;
-/// How long a start looks whether a lease that it holds was taken by force.
-pub const LEASE_GLANCE_MILLIS: u64 = 300;
+/// How long a start waits to learn whether a lease that it holds was taken by force.
+pub const LEASE_CHECK_MILLIS: u64 = 300;
 /// How often the bucket, and the lease of each running VM, is looked at.
 pub const BUCKET_WATCH_SECONDS: u64 = 30;
 /// The longest wait between two tries of replication while the bucket is unavailable.

@@ -6,8 +6,8 @@ pub const MAX_COMMAND_ID_BYTES: usize = 128;
 pub const MAX_WATCHED_DIRECTORIES: usize = 16_384;
 /// How long an image's entry point has to end at a shutdown, and systemd's services by default.
 pub const ENTRYPOINT_STOP_SECONDS: u64 = 20;
-/// The most wishes to stay awake or to be woken that an agent reads.
-pub const MAX_WISHES: usize = 4096;
+/// The most requests to stay awake or to be woken that an agent reads.
+pub const MAX_WAKE_REQUESTS: usize = 4096;
 /// How long other processes have to end at a shutdown.
 pub const PROCESS_STOP_SECONDS: u64 = 3;
 /// The longest wait before an entry point that keeps failing is started again.

@@ -114,7 +114,7 @@ pub const HALF_CLOSED_PORT_SECONDS: u64 = 120;
 pub const MAX_GATEWAY_CONNECTIONS: usize = 4096;
 /// How long the gateway waits for the head of a client's next request.
 pub const GATEWAY_IDLE_SECONDS: u64 = 120;
-/// The most that an agent may send in answer to a greeting, a shutdown or the question of its wishes.
+/// The most that an agent may send in answer to a greeting, a shutdown or the query for its wake requests.
 pub const MAX_SHORT_EXCHANGE_BYTES: usize = 64 << 10;
 /// The most JSON values in an agent's reply. Each takes far more memory than the bytes that it came in.
 pub const MAX_AGENT_REPLY_VALUES: usize = 250_000;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use ramet_control::home::Home;
+use ramet_base::home::Home;
 use ramet_emulator::{self as emulator, NoKvm};
 use ramet_protocol::environment::is_emulated;
 use ramet_protocol::parts;

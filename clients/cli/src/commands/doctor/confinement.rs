@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ramet_control::home::Home;
+use ramet_base::home::Home;
 use ramet_protocol::unix;
 
 use super::report::{Check, Status};
@@ -52,7 +52,7 @@ fn cgroup(home: Option<&Home>) -> Check {
     let fix = "run ramet serve as a systemd service with Delegate=cpu memory pids";
     let daemon =
         home.and_then(|home| rustix::net::sockopt::socket_peercred(unix::connect(&home.socket()).ok()?).ok());
-    match daemon.map(|daemon| ramet_control::cgroup::in_force(daemon.pid.as_raw_pid().unsigned_abs())) {
+    match daemon.map(|daemon| ramet_machine::cgroup::in_force(daemon.pid.as_raw_pid().unsigned_abs())) {
         Some(Some(group)) => {
             Check::passed(name, format!("on each VM's memory, CPU and threads, in {}", group.display()))
         }

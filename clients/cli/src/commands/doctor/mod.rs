@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use ramet_control::home::Home;
+use ramet_base::home::Home;
 use ramet_protocol::environment::is_emulated;
 
 use crate::output::Output;

@@ -1,8 +1,7 @@
 //! Whether the database is sound, and knows every folder.
 
 use anyhow::Result;
-use ramet_control::home::Home;
-use ramet_control::unrecorded;
+use ramet_base::home::Home;
 use ramet_protocol::api::Unrecorded;
 
 use super::report::{Check, Status};
@@ -12,7 +11,7 @@ pub fn examine(home: &Home) -> Check {
     let name = "records";
     let fix = "run ramet recover";
     match list(home) {
-        Ok(Some(folders)) => match unrecorded::summary(&folders) {
+        Ok(Some(folders)) => match ramet_engine::summarize_unrecorded(&folders) {
             Some(folders) => Check::failed(name, Status::Warning, format!("none for {folders}"), fix),
             None => Check::passed(name, "one for each VM's and snapshot's folder"),
         },
@@ -28,7 +27,7 @@ fn list(home: &Home) -> Result<Option<Vec<Unrecorded>>> {
     }
     match home.lock() {
         Ok(Some(_lock)) if !ramet_emulator::has_disk(home.path()) => {
-            Ok(Some(unrecorded::list_without_daemon(home)?))
+            Ok(Some(ramet_engine::list_unrecorded_folders(home)?))
         }
         Ok(None) => Ok(connect::without_autostart(home).status().ok().map(|status| status.unrecorded)),
         _ => Ok(None),

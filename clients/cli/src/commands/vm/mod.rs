@@ -293,7 +293,9 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Wait { vm, timeout } => {
             let exit = client?.await_vm(&vm.vm, &AwaitVm { timeout_seconds: timeout })?;
             output.result(&exit, || format!("{}\n", exit.exit_status))?;
-            if let Some(message) = exit.message.filter(|_| exit.exit_status == "crashed") {
+            if let Some(message) =
+                exit.message.filter(|_| exit.exit_status == ramet_protocol::api::ExitReason::Crashed)
+            {
                 bail!("{} crashed: {message}", vm.vm);
             }
         }

@@ -31,7 +31,7 @@ pub fn describe(vm: &Vm) -> String {
     let env: Vec<_> = vm.env.iter().map(|(name, value)| format!("{name}={value:?}")).collect();
     let last_exit = vm.last_exit.as_ref().map(|exit| match &exit.message {
         Some(message) => format!("{}: {message}", exit.reason),
-        None => exit.reason.clone(),
+        None => exit.reason.to_string(),
     });
     let fields = field_rows([
         ("id", Some(vm.id.to_string())),

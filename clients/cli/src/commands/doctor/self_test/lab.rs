@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use ramet_control::home::Home;
+use ramet_base::home::Home;
 use ramet_protocol::api::Vm;
 use ramet_protocol::environment::{CHECK_SEALS_VARIABLE, EMULATE_VARIABLE, PROGRAM, VMM, restrict};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};

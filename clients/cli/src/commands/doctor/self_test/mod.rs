@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use ramet_control::home::Home;
+use ramet_base::home::Home;
 use serde::Serialize;
 
 use crate::output::{notice, table};

@@ -16,7 +16,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args};
 use ramet_client::Client;
 use ramet_client::websocket::{Received, unexpected_message};
-use ramet_control::agent::CollectedOutput;
+use ramet_machine::guest::CollectedOutput;
 use ramet_protocol::agent::frame::{CHUNK_BYTES, Kind};
 use ramet_protocol::agent::{Input, Program};
 use ramet_protocol::api::{CommandList, Encoding, ExecResult, ExecStream, StartCommand, StreamEvent};
