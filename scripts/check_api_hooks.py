@@ -1,7 +1,7 @@
 """For check-api.sh: leads generated requests to a real VM, and clears away what they make.
 
 A generated id names nothing, and a generated key or user is seldom valid, so without this nearly
-every request would be refused at the door. One in five is still sent as it was generated.
+every request would be refused by its first check. One in five is still sent as it was generated.
 """
 
 import os

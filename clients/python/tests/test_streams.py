@@ -7,7 +7,7 @@ from ramet import Output, errors
 
 EXITED = {"type": "exited", "exitCode": 7}
 SUSPENDED = {"type": "error", "code": "VM_GONE", "message": "a was suspended"}
-PATIENCE = 120
+TIMEOUT = 120
 
 
 def started(dropped=0):
@@ -80,7 +80,7 @@ def test_leaving_the_loop_lets_go_of_the_command(sockets, vm):
     sockets.scripts += [[started(), b"\x01a"]]
     for _ in vm.commands.ref("c").follow():
         break
-    assert sockets.left.wait(PATIENCE)
+    assert sockets.left.wait(TIMEOUT)
 
 
 def test_a_silent_command_times_the_wait_out(sockets, vm):
@@ -94,7 +94,7 @@ def test_large_input_goes_in_pieces_that_the_daemon_takes(sockets, vm):
     with vm.commands.ref("c").attach() as attachment:
         attachment.write(bytes((4 << 20) + 1))
         attachment.end_input()
-    assert sockets.left.wait(PATIENCE)
+    assert sockets.left.wait(TIMEOUT)
     assert sockets.received == [bytes(4 << 20), bytes(1), {"type": "end"}]
 
 
@@ -132,6 +132,6 @@ def test_a_terminal_outlasts_a_timeout_and_its_reader_ends_when_it_detaches(sock
         terminal.write("ü")
         terminal.resize(cols=1, rows=2)
         terminal.signal("SIGINT")
-    assert reading.result() == b"" and sockets.left.wait(PATIENCE) and len(sockets.requests) == 1
+    assert reading.result() == b"" and sockets.left.wait(TIMEOUT) and len(sockets.requests) == 1
     events = [{"type": "resize", "cols": 1, "rows": 2}, {"type": "signal", "signal": "SIGINT"}]
     assert sockets.received == [b"\xc3\xbc", *events]

@@ -71,7 +71,7 @@ fn vms_are_added_all_or_none() {
 }
 
 #[test]
-fn a_deleted_vm_frees_its_name_and_leaves_its_folder_as_scrap() {
+fn a_deleted_vm_frees_its_name_and_leaves_its_folder_as_garbage() {
     let (_directory, database) = open();
     let first = vm("a");
     database.add_vms(from_ref(&first)).unwrap();
@@ -98,7 +98,7 @@ fn a_name_leads_to_the_last_vm_that_had_it_and_the_earlier_ones_are_not_read() {
 }
 
 #[test]
-fn a_rollback_swaps_which_folder_is_scrap() {
+fn a_rollback_swaps_which_folder_is_garbage() {
     let (_directory, database) = open();
     let old = vm("a");
     database.add_vms(from_ref(&old)).unwrap();

@@ -95,7 +95,10 @@ pub fn run(options: Serve) -> Result<ExitCode> {
     };
     let mut config = options.over(file);
     logging::start(config.log_format)?;
-    config.bucket.complete(&home, has_outer)?;
+    if has_outer {
+        ramet_base::host::settings::receive(&mut config.bucket);
+    }
+    config.bucket.complete(&home)?;
     let Some(mut listeners) = Listeners::open(&home, config.listen)? else {
         if options.on_demand {
             return Ok(ExitCode::SUCCESS);

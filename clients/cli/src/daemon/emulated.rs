@@ -140,7 +140,7 @@ pub fn serve(
             });
         }),
     };
-    daemon.env.extend(config.bucket.for_inner());
+    daemon.env.extend(ramet_base::host::settings::pass_on(&config.bucket));
     Ok(daemon.run()?.into())
 }
 

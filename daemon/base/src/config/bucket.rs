@@ -1,9 +1,8 @@
 //! The table `[bucket]`.
 
-use std::ffi::OsString;
+use std::fmt;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::{env, fmt};
 
 use ramet_bucket::{Key, Location, s3};
 use ramet_protocol::api::BucketAccess;
@@ -13,10 +12,6 @@ use serde::{Deserialize, Deserializer};
 
 use crate::error::{Context, Error, Result};
 use crate::home::Home;
-
-/// The variables in which the outer process passes the real host's values to a daemon in an emulated host.
-const OUTER_KEY: &str = "RAMET_OUTER_BUCKET_KEY";
-const OUTER_HOST_NAME: &str = "RAMET_OUTER_HOST_NAME";
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default, deny_unknown_fields)]
@@ -56,24 +51,16 @@ pub enum HandOver {
 
 impl BucketConfig {
     /// Adds what is not in the file itself.
-    pub fn complete(&mut self, home: &Home, has_outer: bool) -> Result<()> {
+    pub fn complete(&mut self, home: &Home) -> Result<()> {
         if self.replicate && self.url.is_none() {
             return Err(Error::bad_request("config.toml: bucket.replicate needs bucket.url"));
         }
-        let from_outer = |name| env::var(name).ok().filter(|text| has_outer && !text.is_empty());
-        self.key = match (&self.key_file, from_outer(OUTER_KEY)) {
-            (Some(path), None) => Some(read_key(&home.path().join(path))?),
-            (_, key) => key,
-        };
-        let own = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        self.host_name = self.host_name.take().or(from_outer(OUTER_HOST_NAME)).or_else(|| Some(own()));
+        if let (Some(path), None) = (&self.key_file, &self.key) {
+            self.key = Some(read_key(&home.path().join(path))?);
+        }
+        self.host_name
+            .get_or_insert_with(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
         Ok(())
-    }
-
-    /// For the environment of the daemon in an emulated host.
-    pub fn for_inner(&self) -> [(OsString, OsString); 2] {
-        [(OUTER_KEY, &self.key), (OUTER_HOST_NAME, &self.host_name)]
-            .map(|(name, value)| (name.into(), value.clone().unwrap_or_default().into()))
     }
 
     /// Without the key.

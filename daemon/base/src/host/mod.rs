@@ -7,6 +7,7 @@
 mod bind;
 mod listener;
 pub mod outer;
+pub mod settings;
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};

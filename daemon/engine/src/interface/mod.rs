@@ -1,6 +1,6 @@
 //! Everything that can be asked of the engine. Each file has the methods on one subject.
 //!
-//! A method here only admits its request and hands it to a verb. It takes and returns the types of the API, and names
+//! A method here only admits its request and hands it to a verb. It takes and returns plain data, the API's types or the store's records, and names
 //! a VM or a snapshot by its id or its name.
 
 mod buckets;
@@ -138,7 +138,7 @@ impl Engine {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        if self.is_admitted { verb(self.core.clone()).await } else { self.core.spawn(verb).await }
+        if self.is_admitted { Box::pin(verb(self.core.clone())).await } else { self.core.spawn(verb).await }
     }
 
     /// For a kill or a delete.
@@ -147,7 +147,11 @@ impl Engine {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        if self.is_admitted { verb(self.core.clone()).await } else { self.core.spawn_urgently(verb).await }
+        if self.is_admitted {
+            Box::pin(verb(self.core.clone())).await
+        } else {
+            self.core.spawn_urgently(verb).await
+        }
     }
 
     #[cfg(test)]

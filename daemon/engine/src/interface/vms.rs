@@ -10,7 +10,7 @@ use ramet_protocol::api::{
     PortList, Publish, ResizeVm, RollbackVm, SignalVm, SignaledVm, Spec, StartVm, Vm, VmId, VmList, VmState,
 };
 use ramet_protocol::net::Refusal;
-use ramet_store::{Attempt, Settings, VmRecord, Wanted};
+use ramet_store::{Attempt, VmRecord, Wanted};
 
 use super::Engine;
 use crate::describe;
@@ -34,18 +34,6 @@ impl Engine {
         self.run(|core| fork::fork(core, vm, request, attempt)).await
     }
 
-    /// As [`Self::fork`]. `adapt` changes the settings that the forks inherit.
-    pub async fn fork_adapted(
-        &self,
-        vm: &str,
-        request: ForkVm,
-        attempt: Attempt,
-        adapt: impl FnOnce(&mut Settings) + Send + 'static,
-    ) -> Result<Forks> {
-        let vm = vm.to_owned();
-        self.run(|core| fork::fork_adapted(core, vm, request, attempt, adapt)).await
-    }
-
     /// Boots or resumes a VM. One that another host has handed over is first taken from the bucket.
     ///
     /// A shutdown that has begun refuses it even in a [`Self::batch`], so make it the first change there.
@@ -56,19 +44,25 @@ impl Engine {
     /// Saves a VM's memory, and ends its process.
     pub async fn suspend(&self, vm: &str) -> Result<Outcome> {
         let vm = vm.to_owned();
-        self.run(|core| power::end(core, vm, Verb::Suspend)).await
+        self.run(|core| power::end(core, vm, Verb::Suspend, None)).await
+    }
+
+    /// As [`Self::suspend`], and changes the VM's life before any other verb can have it.
+    pub async fn suspend_and_change_life(&self, vm: &str, change: ChangeLife) -> Result<Outcome> {
+        let vm = vm.to_owned();
+        self.run(|core| power::end(core, vm, Verb::Suspend, Some(change))).await
     }
 
     /// Has the guest shut down, and cuts its power if it does not in time.
     pub async fn stop(&self, vm: &str) -> Result<Outcome> {
         let vm = vm.to_owned();
-        self.run(|core| power::end(core, vm, Verb::Stop)).await
+        self.run(|core| power::end(core, vm, Verb::Stop, None)).await
     }
 
     /// Cuts a VM's power, ahead of the verbs that wait for it.
     pub async fn kill(&self, vm: &str) -> Result<Outcome> {
         let vm = vm.to_owned();
-        self.run_urgently(|core| power::end(core, vm, Verb::Kill)).await
+        self.run_urgently(|core| power::end(core, vm, Verb::Kill, None)).await
     }
 
     /// Goes ahead as a kill does. With `forget`, the VM is not rebuilt even if it asked to be.

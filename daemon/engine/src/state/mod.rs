@@ -85,13 +85,15 @@ pub struct Core {
 
 impl Core {
     /// Runs a verb in a task of its own, so that it finishes even if its client goes away. A shutdown waits for it.
+    ///
+    /// A verb's future is large, and is boxed at once so that it is not copied along the stack.
     pub async fn spawn<T, F>(self: &Arc<Self>, verb: impl FnOnce(Arc<Self>) -> F) -> Result<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let admitted = self.gate.admit()?;
-        run_to_end(admitted, verb(self.clone())).await
+        run_to_end(admitted, Box::pin(verb(self.clone()))).await
     }
 
     /// As [`Self::spawn`], for a kill or a delete, which a shutdown admits until its very end.
@@ -101,7 +103,7 @@ impl Core {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let admitted = self.gate.admit_urgently()?;
-        run_to_end(admitted, verb(self.clone())).await
+        run_to_end(admitted, Box::pin(verb(self.clone()))).await
     }
 
     /// Runs `save` once few enough other VMs are being saved. A save whose VMM is stuck gives its permit up.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ramet_base::blocking;
 use ramet_base::error::{Context, Error, Result};
 use ramet_machine::{Gone, Vmm};
-use ramet_protocol::api::{Code, DeleteEvent, EventKind, ExitReason, LastExit, Vm, VmState};
+use ramet_protocol::api::{ChangeLife, Code, DeleteEvent, EventKind, ExitReason, LastExit, Vm, VmState};
 use ramet_snapshot::{Folder, Pool};
 use tokio::time::Instant;
 
@@ -29,8 +29,8 @@ pub struct Outcome {
     pub deleted: bool,
 }
 
-/// A suspend, stop or kill that a user asks for.
-pub async fn end(core: Arc<Core>, vm: String, verb: Verb) -> Result<Outcome> {
+/// A suspend, stop or kill that a user asks for. `life` is applied once that has succeeded.
+pub async fn end(core: Arc<Core>, vm: String, verb: Verb, life: Option<ChangeLife>) -> Result<Outcome> {
     let mut lock = if verb == Verb::Kill {
         VmLock::acquire_urgently(&core, &vm).await
     } else {
@@ -62,6 +62,9 @@ pub async fn end(core: Arc<Core>, vm: String, verb: Verb) -> Result<Outcome> {
     }
 
     if !deleted {
+        if let Some(life) = life {
+            super::settings::change_life(&mut lock, &life).await?;
+        }
         core.buckets.queue.hand_over(&lock.vm.id).await;
     }
     Ok(Outcome { vm: lock.describe(), forced, deleted })

@@ -233,20 +233,15 @@ impl Sandboxes {
                 return sandboxes.engine.suspend(id.as_str()).await;
             }
             let _lock = sandboxes.lock(&id).await;
-            let mut outcome = sandboxes.engine.suspend(id.as_str()).await?;
-            if let Some(record) = sandboxes.record(id.as_str())?
-                && !record.paused
-                && !outcome.deleted
-            {
-                let noted = async {
-                    sandboxes.save(&as_paused(record)).await?;
-                    sandboxes.set_idle_timeout(&id, Some(sandboxes.table.paused_idle_seconds)).await?;
-                    sandboxes.engine.inspect_vm(id.as_str()).await
-                };
-                let noted = noted.await;
-                if !sandboxes.forget_if_killed(&id)? {
-                    outcome.vm = noted?;
-                }
+            let Some(record) = sandboxes.record(id.as_str())?.filter(|record| !record.paused) else {
+                return sandboxes.engine.suspend(id.as_str()).await;
+            };
+            let idle_timeout_seconds = Some(Some(sandboxes.table.paused_idle_seconds));
+            let life = ChangeLife { idle_timeout_seconds, ..ChangeLife::default() };
+            let outcome = sandboxes.engine.suspend_and_change_life(id.as_str(), life).await?;
+            if !outcome.deleted {
+                sandboxes.save(&as_paused(record)).await?;
+                sandboxes.forget_if_killed(&id)?;
             }
             Ok(outcome)
         })
