@@ -28,7 +28,7 @@ pub fn on_own_host_with(
     command.env("RAMET_EMULATOR_MEMORY", memory).envs(prepare());
     command.args(["on-kvm", "--emulate", "--"]).arg(env::current_exe().unwrap());
     command.args([thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
-    let ended = Job::start(&mut command).with_patience(TIMEOUT).finish();
+    let ended = Job::start(&mut command).with_timeout(TIMEOUT).finish();
     eprint!("{}", ended.stderr);
     assert!(ended.status.success() && ended.text().contains("1 passed"), "{}", ended.text());
 }

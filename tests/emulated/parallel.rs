@@ -15,7 +15,7 @@ fn the_self_test_passes_with_two_cpus_and_leaves_nothing() {
     let mut doctor = home.command("ramet");
     doctor.args(["--json", "doctor", "--self-test", "--rounds", "1"]);
     doctor.env("RAMET_EMULATE", "1").env("RAMET_EMULATOR_CPUS", "2");
-    let ended = Job::start(&mut doctor).with_patience(Duration::from_secs(1200)).finish();
+    let ended = Job::start(&mut doctor).with_timeout(Duration::from_secs(1200)).finish();
     let report = &serde_json::from_str::<Value>(&ended.text()).unwrap()["selfTest"];
     assert!(ended.status.success() && report["passed"] == true, "{report:#}");
     assert_eq!(report["steps"].as_array().unwrap().len(), 6);

@@ -160,5 +160,5 @@ fn qemu(model: &str, linux: &Path) -> Command {
 
 fn part(name: &str) -> PathBuf {
     let getting = Job::start(Command::new(source("tests/hosts/debian.sh")).arg(name));
-    getting.with_patience(TIMEOUT).finish().ok().into()
+    getting.with_timeout(TIMEOUT).finish().ok().into()
 }

@@ -13,7 +13,7 @@ use crate::{TIMEOUT, host, wait_until};
 pub struct Job {
     name: String,
     /// How long its output may be silent.
-    patience: Duration,
+    timeout: Duration,
     child: Child,
     stdout: Receiver<Vec<u8>>,
     stderr: Receiver<Vec<u8>>,
@@ -47,11 +47,11 @@ impl Job {
             let mut all = Vec::new();
             let _ = (err.read_to_end(&mut all), to_stderr.send(all));
         });
-        Self { name, child, stdout, stderr, unread: Vec::new(), patience: TIMEOUT }
+        Self { name, child, stdout, stderr, unread: Vec::new(), timeout: TIMEOUT }
     }
 
-    pub fn with_patience(mut self, patience: Duration) -> Self {
-        self.patience = patience;
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
         self
     }
 
@@ -86,7 +86,7 @@ impl Job {
     /// Returns false at the end of the output.
     #[track_caller]
     pub fn read_more(&mut self) -> bool {
-        match self.stdout.recv_timeout(self.patience) {
+        match self.stdout.recv_timeout(self.timeout) {
             Ok(chunk) => self.unread.extend(chunk),
             Err(RecvTimeoutError::Disconnected) => return false,
             Err(RecvTimeoutError::Timeout) => panic!("{} neither prints nor ends", self.name),

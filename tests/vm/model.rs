@@ -113,7 +113,7 @@ impl Model {
     }
 }
 
-fn carry_out(home: &Home, vm: &str, snapshot: &str, verb: Verb) -> Outcome {
+fn perform(home: &Home, vm: &str, snapshot: &str, verb: Verb) -> Outcome {
     let (method, route, body) = match verb {
         Verb::Start => ("POST", "/start", json!({})),
         Verb::StartFromDisk => ("POST", "/start", json!({"discardMemory": true})),
@@ -168,7 +168,7 @@ fn follow(home: &Home, snapshot: &str, bursts: u32, mut random: Random) {
         let burst = thread::scope(|scope| {
             let vm = &vm;
             let calls = [(); BURST].map(|()| *random.pick(&verbs));
-            let calls = calls.map(|verb| scope.spawn(move || (verb, carry_out(home, vm, snapshot, verb))));
+            let calls = calls.map(|verb| scope.spawn(move || (verb, perform(home, vm, snapshot, verb))));
             calls.map(|call| call.join().unwrap())
         });
         let state = listed_state(home, &vm);

@@ -80,7 +80,7 @@ impl Subject<'_> {
         }
     }
 
-    fn carry_out(&mut self, verb: SoakVerb, random: &mut Random) {
+    fn perform(&mut self, verb: SoakVerb, random: &mut Random) {
         let home = self.home;
         match (verb, self.snapshot.clone()) {
             (SoakVerb::Write, _) => self.sums = self.rewrite(&self.vm, random),
@@ -117,7 +117,7 @@ impl Subject<'_> {
 
     /// Leaves it checked and running, with no snapshot and no checkpoint.
     fn rest(&mut self, random: &mut Random) {
-        self.carry_out(SoakVerb::Write, random);
+        self.perform(SoakVerb::Write, random);
         self.forget_snapshot();
         for checkpoint in ids_of(&self.home.json(&["vm", "checkpoints", &self.vm])) {
             self.home.call("DELETE", &format!("/v1/vms/snapshots/{checkpoint}"), Value::Null);
@@ -133,7 +133,7 @@ fn work(subjects: &mut [Subject], length: Duration, mut random: Random) -> usize
         let subject = &mut subjects[random.below(subjects.len())];
         let verbs = &VERBS[..if subject.is_steady { 4 } else { VERBS.len() }];
         let verbs: Vec<_> = verbs.iter().flat_map(|(verb, weight)| [*verb].repeat(*weight)).collect();
-        subject.carry_out(*random.pick(&verbs), &mut random);
+        subject.perform(*random.pick(&verbs), &mut random);
         count += 1;
     }
     subjects.iter_mut().for_each(|subject| subject.rest(&mut random));

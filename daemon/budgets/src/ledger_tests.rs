@@ -15,7 +15,8 @@ fn ledger(words: &str) -> Ledger {
 #[test]
 fn cost_is_the_same_in_any_number_of_steps_and_never_overflows() {
     let toml = "[rates]\nvcpuHour = 0.1\nmemoryGibHour = '0.000000007'\ncpuHour = 1\nnetworkGib = 0.09";
-    let (rates, mut ledger) = (Config::parse(toml).unwrap().rates, Ledger::default());
+    let rates = Config::parse(toml).unwrap().rates;
+    let mut ledger = Ledger::default();
     let step =
         Consumption { cpus: 3, memory_bytes: 2 * GIB, running_millis: 36, cpu_millis: 18, network_bytes: 0 };
     (0..100_000).for_each(|_| ledger.charge(step, &rates));
@@ -24,7 +25,8 @@ fn cost_is_the_same_in_any_number_of_steps_and_never_overflows() {
     });
     assert_eq!(Money(ledger.used(Cost)).to_string(), "0.890000014");
 
-    let (most, rate) = (u64::MAX, Money(u64::MAX));
+    let most = u64::MAX;
+    let rate = Money(u64::MAX);
     let all = Consumption {
         cpus: 32,
         memory_bytes: most,

@@ -29,7 +29,7 @@ pub(crate) fn answer(
         return Ok(json!(process.status()));
     }
     check_possible(process, route)?;
-    let reply = carry_out(process, route, body, spawn)?;
+    let reply = perform(process, route, body, spawn)?;
     process.change(|state| state.routes.push(route.to_owned()));
     Ok(reply)
 }
@@ -48,12 +48,7 @@ fn check_possible(process: &Process, route: &str) -> Result<()> {
     }
 }
 
-fn carry_out(
-    process: &Process,
-    route: &str,
-    body: &[u8],
-    spawn: impl Fn(PathBuf) -> Process,
-) -> Result<Value> {
+fn perform(process: &Process, route: &str, body: &[u8], spawn: impl Fn(PathBuf) -> Process) -> Result<Value> {
     let saved = || json!(Saved { written_bytes: 0, seal: SealReport::default() });
     match route {
         "/boot" => boot(process, parse(body)?)?,

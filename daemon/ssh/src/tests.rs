@@ -89,8 +89,8 @@ impl Gateway {
     }
 
     async fn enter_by_key(&self, name: &str, key: &PrivateKey, hash: Option<HashAlg>) -> Option<Client> {
-        let (mut client, key) =
-            (self.connect().await, PrivateKeyWithHashAlg::new(Arc::new(key.clone()), hash));
+        let mut client = self.connect().await;
+        let key = PrivateKeyWithHashAlg::new(Arc::new(key.clone()), hash);
         client.handle.authenticate_publickey(name, key).await.unwrap().success().then_some(client)
     }
 
@@ -148,7 +148,8 @@ async fn a_token_or_the_api_key_logs_in_from_the_name_or_as_the_password() {
 #[tokio::test]
 async fn every_cause_gets_the_same_refusal_and_no_prompt() {
     let gateway = Gateway::new();
-    let (good, revoked) = (gateway.token(None).await.token, gateway.token(None).await.token);
+    let good = gateway.token(None).await.token;
+    let revoked = gateway.token(None).await.token;
     let expired = gateway.token(Some(1)).await.token;
     gateway.services.access.revoke_token(&revoked, None).await.unwrap();
     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -157,7 +158,8 @@ async fn every_cause_gets_the_same_refusal_and_no_prompt() {
     for (place, secret) in
         tries.into_iter().chain([("nowhere", &*good), ("nowhere", API_KEY), ("a+", API_KEY)])
     {
-        let (mut client, name) = (gateway.connect().await.handle, format!("{place}:{secret}"));
+        let mut client = gateway.connect().await.handle;
+        let name = format!("{place}:{secret}");
         assert_eq!(
             offered(client.authenticate_none(&name).await.unwrap()),
             [MethodKind::PublicKey],
@@ -212,7 +214,8 @@ async fn what_is_not_one_usable_public_key_is_refused_without_being_quoted() {
     let gateway = Gateway::new();
     let ((private, line), (_, weak)) = (key(1), generated(gateway.home.path(), "rsa", "1024"));
     let private = private.to_openssh(Default::default()).unwrap().to_string();
-    let (two, restricted) = (format!("{line}\n{line}"), format!("command=\"true\" {line}"));
+    let two = format!("{line}\n{line}");
+    let restricted = format!("command=\"true\" {line}");
     for (text, why) in [(private, "private"), (weak, "2048"), (two, "one line"), (restricted, "no options")] {
         let message = gateway.add_key(text, AddSshKey::default()).await.unwrap_err().message;
         assert!(message.contains(why) && !message.contains("AAAAC3"), "{message}");

@@ -49,7 +49,9 @@ fn cache() -> Option<PathBuf> {
 
 fn unpack(root: &Path) -> io::Result<()> {
     let draft = root.with_extension("partial");
-    root.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if let Some(parent) = root.parent() {
+        fs::create_dir_all(parent)?;
+    }
     let lock = File::create(root.with_file_name("installed.lock"))?;
     lock.lock()?;
     if root.exists() {

@@ -167,7 +167,8 @@ fn piece_of(pages: Pages, bytes: u64) -> Vec<u8> {
 #[tokio::test]
 async fn an_import_has_every_byte_and_nothing_of_this_host() {
     // Over two pieces, which do not compress.
-    let (from, to) = (Host::holding(&seeded("memory", 9 << 20)), Host::new());
+    let from = Host::holding(&seeded("memory", 9 << 20));
+    let to = Host::new();
     let reply = to.import(&from.export().await).await;
     assert_eq!(
         (&reply["id"], &reply["name"], &reply["labels"]),
@@ -179,7 +180,8 @@ async fn an_import_has_every_byte_and_nothing_of_this_host() {
         "{notices}"
     );
 
-    let (old, new) = (from.folder().load().unwrap(), to.folder().load().unwrap());
+    let old = from.folder().load().unwrap();
+    let new = to.folder().load().unwrap();
     assert_eq!(new.layers().count(), 4);
     for (one, other) in old.layers().zip(new.layers()) {
         let bytes = |host: &Host, id| fs::read(host.folder().path().join(format!("{id}.layer"))).unwrap();
@@ -202,7 +204,9 @@ async fn an_import_has_every_byte_and_nothing_of_this_host() {
 
 #[tokio::test]
 async fn a_second_import_changes_nothing_and_a_taken_id_or_name_is_refused() {
-    let (from, to, parts) = (Host::holding(b"memory"), Host::new(), Parts::new().await);
+    let from = Host::holding(b"memory");
+    let to = Host::new();
+    let parts = Parts::new().await;
     let archive = from.export().await;
     assert_eq!(to.import(&archive).await["id"], ID);
     for (host, archive) in [(&to, &archive), (&from, &archive), (&from, &to.export().await)] {
@@ -237,7 +241,8 @@ async fn cuts_and_changed_bytes_are_refused_and_leave_nothing() {
 }
 
 async fn refuses_damage_at_every(step: usize) {
-    let (archive, host) = (Host::holding(b"memory").export().await, Host::new());
+    let archive = Host::holding(b"memory").export().await;
+    let host = Host::new();
     host.refuses(b"", "DAMAGED", "empty").await;
     for (at, random) in seeded("flips", archive.len()).into_iter().enumerate().step_by(step) {
         host.refuses(&archive[..at.max(1)], "DAMAGED", "cut short").await;
@@ -293,7 +298,8 @@ async fn a_forged_archive_with_right_checksums_is_refused_by_its_cause() {
         ("does not unpack", |parts| parts.pieces[3].1 = piece_of(Pages::one(7), 64 * MIB)),
         ("more than it says", |parts| parts.pieces = vec![(3, piece_of(Pages::new(0, 1024), 4 * MIB)); 999]),
     ];
-    let (parts, host) = (Parts::new().await, Host::new());
+    let parts = Parts::new().await;
+    let host = Host::new();
     for (words, forge) in forgeries {
         host.refuses(&parts.with(forge), "DAMAGED", words).await;
     }

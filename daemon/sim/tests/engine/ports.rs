@@ -105,7 +105,8 @@ async fn a_download_that_the_server_or_an_unpublish_cuts_is_reset() {
     add_running_vm(&host, "web").await;
     let host_port = try_publish(&host, "web", port).await.unwrap().host_port;
     let [(aborted, aborting), (unpublished, _server)] = [(); 2].map(|()| {
-        let (mut client, mut guest) = (connect(host_port), server.accept().unwrap().0);
+        let mut client = connect(host_port);
+        let mut guest = server.accept().unwrap().0;
         guest.write_all(b"half").and_then(|()| client.read_exact(&mut [0; 4])).unwrap();
         (client, guest)
     });

@@ -27,7 +27,8 @@ impl Host {
 async fn only_what_is_missing_travels_even_after_layers_were_merged() {
     let objects = Arc::new(InMemory::new());
     let [from, to, fresh] = [(); 3].map(|()| Host::on(&objects, KEY, ""));
-    let (vm, base) = (from.add_vm(), memory("base", 9));
+    let vm = from.add_vm();
+    let base = memory("base", 9);
     let changed = on_top(base.clone(), 100, &seeded("change", 1 << 20));
     let ids: Vec<_> = changed.layers().iter().map(|layer| layer.id()).collect();
     let merged =
@@ -94,7 +95,8 @@ async fn no_cut_or_altered_object_gets_in_and_a_resend_mends_it() {
 async fn a_prune_keeps_just_what_is_still_named() {
     let objects = Arc::new(InMemory::new());
     let [from, to] = [(); 2].map(|()| Host::on(&objects, None, ""));
-    let (vm, base) = (from.add_vm(), memory("base", 2));
+    let vm = from.add_vm();
+    let base = memory("base", 2);
     let changed = on_top(base.clone(), 5000, &seeded("change", 1 << 20));
     let [base, changed] = [base, changed].map(|memory| from.add_snapshot(&vm, memory));
     from.push(&base, false).await;

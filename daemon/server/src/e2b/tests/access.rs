@@ -31,7 +31,8 @@ fn assert_refused(reply: Reply, what: impl std::fmt::Debug) {
 async fn every_route_of_the_control_api_needs_the_api_key() {
     let api = Api::new();
     let id = api.add("a", |_, _| {});
-    let (dead, own) = (dead_tokens(&api, &id).await, api.own_token(&id));
+    let dead = dead_tokens(&api, &id).await;
+    let own = api.own_token(&id);
     let (scoped, _) = api.token(json!({ "vms": [id] })).await;
     let paths = api::supported().map(|(path, _)| path).into_iter().chain(api::UNSUPPORTED).collect();
     for (method, route) in each_operation(paths, &id) {
@@ -46,7 +47,8 @@ async fn every_route_of_the_control_api_needs_the_api_key() {
 #[tokio::test(start_paused = true)]
 async fn every_route_of_envd_needs_a_token_for_its_sandbox_and_user() {
     let api = Api::new();
-    let (id, other) = (api.add("a", |_, _| {}), api.add("b", |_, _| {}));
+    let id = api.add("a", |_, _| {});
+    let other = api.add("b", |_, _| {});
     let wrong =
         [&dead_tokens(&api, &id).await[..], &[api.own_token(&other), KEY.1.into(), String::new()]].concat();
     let (of_other_vm, _) = api.token(json!({ "vms": [other] })).await;

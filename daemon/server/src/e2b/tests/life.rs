@@ -14,7 +14,8 @@ impl Api {
 
     /// Each page of a list of sandboxes, as their templates.
     async fn pages(&self, query: &str) -> Vec<String> {
-        let (mut pages, mut next) = (Vec::new(), String::new());
+        let mut pages = Vec::new();
+        let mut next = String::new();
         loop {
             let reply = self.control("GET", &format!("/v2/sandboxes?{query}{next}"), Value::Null).await;
             let entries = reply.body.as_array().unwrap().iter();
@@ -63,7 +64,8 @@ async fn a_later_daemon_ends_the_sandboxes_whose_time_is_up_and_keeps_the_paused
 #[tokio::test]
 async fn a_timeout_counts_from_now_and_a_paused_sandbox_takes_none() {
     let api = Api::new();
-    let (running, paused) = (api.add("a", |_, _| {}), api.add("b", |record, _| record.paused = true));
+    let running = api.add("a", |_, _| {});
+    let paused = api.add("b", |record, _| record.paused = true);
     let set =
         async |id| api.control("POST", &format!("/sandboxes/{id}/timeout"), json!({ "timeout": 60 })).await;
     let before = unix_millis();

@@ -51,7 +51,9 @@ impl Api {
     fn add(&self, name: &str, change: impl FnOnce(&mut SandboxRecord, &mut VmRecord)) -> String {
         let last_exit = Some(LastExit { reason: ExitReason::Suspended, message: Some("a shutdown".into()) });
         let mut vm = VmRecord { state: VmState::Suspended, last_exit, ..samples::vm(name) };
-        let (id, started_at, terms) = (vm.id.clone(), unix_millis(), Terms::default());
+        let id = vm.id.clone();
+        let started_at = unix_millis();
+        let terms = Terms::default();
         let ends_at = started_at + 3_600_000;
         let mut record = SandboxRecord { id, started_at, ends_at, paused: false, request: None, terms };
         change(&mut record, &mut vm);
@@ -67,7 +69,8 @@ impl Api {
 
     /// The secret and the id of one of Ramet's tokens.
     async fn token(&self, asked: Value) -> (String, String) {
-        let (attempt, asked) = (Attempt::fresh().unwrap(), serde_json::from_value(asked).unwrap());
+        let attempt = Attempt::fresh().unwrap();
+        let asked = serde_json::from_value(asked).unwrap();
         let made = json!(self.daemon.server.access.create_token(&attempt, asked).await.unwrap());
         (made["token"].as_str().unwrap().into(), made["id"].as_str().unwrap().into())
     }

@@ -51,7 +51,8 @@ async fn a_call_that_cannot_be_read_is_refused_before_its_guest_is_woken() {
     let api = Api::new();
     let id = api.add("a", |_, _| {});
     let token = api.own_token(&id);
-    let (json, huge) = ("application/json", [0, 255, 255, 255, 255].to_vec());
+    let json = "application/json";
+    let huge = [0, 255, 255, 255, 255].to_vec();
     for (method, kind, body, code, words) in [
         ("List", "application/proto", Vec::new(), "unimplemented", "application/proto"),
         ("List", json, b"{".to_vec(), "invalid_argument", "not valid JSON"),

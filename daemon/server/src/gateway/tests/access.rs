@@ -27,9 +27,11 @@ impl Rig {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_port_that_is_not_published_needs_a_credential_which_its_guest_never_sees() {
-    let (rig, server) = (Rig::new().await, server());
+    let rig = Rig::new().await;
+    let server = server();
     rig.add_vm("other", VmState::Stopped);
-    let (own, foreign) = (rig.token("my-app").await, rig.token("other").await);
+    let own = rig.token("my-app").await;
+    let foreign = rig.token("other").await;
     assert_eq!(rig.status(server.1, ""), "401");
     assert_eq!(rig.status(server.1, "Authorization: Bearer wrong\r\n"), "401");
     assert_eq!(rig.status(server.1, &format!("Authorization: Bearer {foreign}\r\n")), "403");
@@ -46,7 +48,8 @@ async fn a_port_that_is_not_published_needs_a_credential_which_its_guest_never_s
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_published_port_is_open_to_all_until_it_is_unpublished() {
-    let (rig, server) = (Rig::new().await, server());
+    let rig = Rig::new().await;
+    let server = server();
     let port = server.1;
     rig.daemon.engine.publish("my-app", port.to_string().parse().unwrap()).await.unwrap();
     assert!(rig.passes(&server, "Authorization: Bearer apps\r\n").contains("bearer apps"));
@@ -64,10 +67,12 @@ async fn a_published_port_is_open_to_all_until_it_is_unpublished() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_sandbox_is_open_unless_it_allows_no_public_traffic() {
     for is_private in [false, true] {
-        let (rig, server) = (Rig::new().await, server());
-        let (id, tokens) =
-            (rig.daemon.engine.vm_record("my-app").unwrap().id, Tokens::of(&rig.daemon.server));
-        let (right, other) = (tokens.traffic_token(id.as_str()), tokens.token(id.as_str()));
+        let rig = Rig::new().await;
+        let server = server();
+        let id = rig.daemon.engine.vm_record("my-app").unwrap().id;
+        let tokens = Tokens::of(&rig.daemon.server);
+        let right = tokens.traffic_token(id.as_str());
+        let other = tokens.token(id.as_str());
         let terms = Terms { is_private, ..Terms::default() };
         let record = SandboxRecord { id, started_at: 0, ends_at: 0, paused: false, request: None, terms };
         rig.daemon.database.save_sandbox(&record).unwrap();

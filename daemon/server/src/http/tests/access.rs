@@ -70,10 +70,12 @@ fn operations(vm: &str) -> Vec<(String, String)> {
 #[tokio::test]
 async fn every_route_refuses_no_token_another_vms_and_another_users() {
     let api = Api::new();
-    let (web, _other) = (api.add_stopped_vm("web"), api.add_stopped_vm("other"));
+    let web = api.add_stopped_vm("web");
+    let _other = api.add_stopped_vm("other");
     let (of_other_vm, _) = api.token(json!({"vms": ["other"]})).await;
     let (of_bob, _) = api.token(json!({"vms": ["web"], "users": ["bob"]})).await;
-    let (of_other_vm, of_bob) = (format!("Bearer {of_other_vm}"), format!("Bearer {of_bob}"));
+    let of_other_vm = format!("Bearer {of_other_vm}");
+    let of_bob = format!("Bearer {of_bob}");
     let all = [operations("web"), operations(web.id.as_str())].concat();
     assert!(all.len() > 2 * 80, "{}", all.len());
     for (method, route) in all {
@@ -210,8 +212,8 @@ async fn each_way_to_take_a_right_away_ends_an_open_grant_and_no_other_change_do
     ] {
         let identity = api.call("POST", "/identity/v1/identities", "").await.1;
         let base = format!("/identity/v1/identities/{}", identity["id"].as_str().unwrap());
-        let (grant_route, token) =
-            (format!("{base}/permissions/vm/web"), api.call("POST", &format!("{base}/tokens"), "").await.1);
+        let grant_route = format!("{base}/permissions/vm/web");
+        let token = api.call("POST", &format!("{base}/tokens"), "").await.1;
         api.call("POST", &grant_route, r#"{"allowedUsers": ["ann"]}"#).await;
         let grant = api.grant(token["token"].as_str().unwrap(), "web").await;
         let mut revoked = Box::pin(grant.revoked());
@@ -286,7 +288,8 @@ async fn a_bad_request_for_a_token_makes_none() {
 
 #[tokio::test(start_paused = true)]
 async fn guessing_is_slowed_and_locks_nobody_out() {
-    let (api, began) = (Api::new(), Instant::now());
+    let api = Api::new();
+    let began = Instant::now();
     for _ in 0..MAX_PROMPT_REFUSALS {
         api.daemon.server.authenticator.authenticate("guess").await.unwrap_err();
     }

@@ -35,7 +35,8 @@ async fn the_description_defines_every_schema_that_it_names() {
 
 #[tokio::test]
 async fn every_described_operation_is_routed_whole_and_in_the_manual() {
-    let (api, mut ids) = (Api::new(), HashSet::new());
+    let api = Api::new();
+    let mut ids = HashSet::new();
     let manual = fs::read_to_string(MANUAL).unwrap();
     for (path, item) in description(&api).await["paths"].as_object().unwrap() {
         assert!(manual.contains(&format!(" {path}`")), "{path}");

@@ -24,7 +24,8 @@ async fn fields(stream: BodyDataStream) -> String {
 #[tokio::test]
 async fn a_stream_begins_where_it_is_asked_to_and_ends_at_shutdown() {
     let api = Api::new();
-    let (a, b) = (api.add_stopped_vm("a").id, api.add_stopped_vm("b").id);
+    let a = api.add_stopped_vm("a").id;
+    let b = api.add_stopped_vm("b").id;
     [&a, &b]
         .iter()
         .for_each(|id| api.daemon.engine.journal().announce(EventKind::Created, id.as_str(), None));

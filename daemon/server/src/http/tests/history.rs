@@ -26,7 +26,8 @@ fn each(page: &Value, field: &str) -> Value {
 #[tokio::test]
 async fn a_history_is_paged_both_ways_and_filtered_and_its_commands_are_not_among_the_plain_events() {
     let api = Api::new();
-    let (vm, other) = (api.add_stopped_vm("a"), api.add_stopped_vm("b"));
+    let vm = api.add_stopped_vm("a");
+    let other = api.add_stopped_vm("b");
     assert_eq!(api.history("a", "").await["events"], json!([]));
     api.daemon.engine.journal().announce(EventKind::Created, vm.id.as_str(), None);
     api.command(&vm, EventKind::CommandStarted, "c");
@@ -61,7 +62,8 @@ async fn a_history_is_paged_both_ways_and_filtered_and_its_commands_are_not_amon
 #[tokio::test]
 async fn a_flood_pushes_out_only_its_own_sort_and_no_command_that_still_runs() {
     let api = Api::new();
-    let (vm, other) = (api.add_stopped_vm("a"), api.add_stopped_vm("b"));
+    let vm = api.add_stopped_vm("a");
+    let other = api.add_stopped_vm("b");
     api.daemon.engine.journal().announce(EventKind::Created, vm.id.as_str(), None);
     api.daemon.engine.journal().announce(EventKind::Progress, other.id.as_str(), None);
     api.command(&vm, EventKind::CommandStarted, "server");
@@ -84,7 +86,8 @@ async fn a_flood_pushes_out_only_its_own_sort_and_no_command_that_still_runs() {
 #[tokio::test]
 async fn a_deleted_vms_history_lasts_a_week_and_says_who_deleted_it() {
     let api = Api::new();
-    let (vm, kept) = (api.add_stopped_vm("a"), api.add_stopped_vm("b"));
+    let vm = api.add_stopped_vm("a");
+    let kept = api.add_stopped_vm("b");
     for id in [&vm.id, &kept.id] {
         (0..600).for_each(|_| api.daemon.engine.journal().announce(EventKind::Changed, id.as_str(), None));
     }

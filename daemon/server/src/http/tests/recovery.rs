@@ -28,7 +28,8 @@ impl Api {
     }
 
     async fn add_snapshot(&self, name: &str) -> SnapshotRecord {
-        let (database, mut snapshot) = (&self.daemon.database, sample_snapshot(name));
+        let database = &self.daemon.database;
+        let mut snapshot = sample_snapshot(name);
         (snapshot.settings.cpus, snapshot.settings.memory_bytes) = (1, 64 << 20);
         database.begin_snapshot(&snapshot).unwrap();
         store(&self.daemon.home.snapshot(&snapshot.id), Stack::zeros(PAGES));
@@ -86,7 +87,8 @@ impl Api {
 }
 
 fn flip(path: &Path, offset: u64) {
-    let (file, mut byte) = (fs::File::options().read(true).write(true).open(path).unwrap(), [0]);
+    let file = fs::File::options().read(true).write(true).open(path).unwrap();
+    let mut byte = [0];
     file.read_exact_at(&mut byte, offset).unwrap();
     file.write_all_at(&[!byte[0]], offset).unwrap();
 }
@@ -110,7 +112,8 @@ async fn a_clean_shutdown_leaves_all_in_the_one_file() {
 async fn each_kind_of_damage_is_refused_and_then_all_comes_back_from_the_folders() {
     type Damage = fn(&Path, &Path);
     let api = Api::new();
-    let (vm, snapshot) = (api.add_saved_vm("a").await, api.add_snapshot("b").await);
+    let vm = api.add_saved_vm("a").await;
+    let snapshot = api.add_snapshot("b").await;
     let digits = "1".repeat(64);
     let image = ImageRecord { name: "c:1".into(), id: format!("sha256:{digits}"), ..ImageRecord::default() };
     fs::write(api.path("images").join(digits), "").unwrap();
@@ -166,7 +169,9 @@ async fn pending_vms_are_finished_if_all_have_whole_folders_and_none_still_runs(
         vms.iter().for_each(|vm| store(&paths(vm).dir, Stack::zeros(PAGES)));
         vms
     };
-    let (whole, cut_short, running) = (batch(["a", "b"]), batch(["c", "d"]), batch(["e", "f"]));
+    let whole = batch(["a", "b"]);
+    let cut_short = batch(["c", "d"]);
+    let running = batch(["e", "f"]);
     cut(&paths(&cut_short[1]).dir.join("manifest"), 10);
     let process = UnixListener::bind(paths(&running[0]).socket).unwrap();
     api.begin_vm("never-ready");
@@ -186,7 +191,8 @@ async fn pending_vms_are_finished_if_all_have_whole_folders_and_none_still_runs(
 async fn a_log_that_goes_back_to_unfinished_work_costs_no_folder_and_revives_no_deleted_vm() {
     let api = Api::new();
     let database = &api.daemon.database;
-    let (deleted, rolled_back) = (api.add_saved_vm("deleted").await, api.add_saved_vm("rolled-back").await);
+    let deleted = api.add_saved_vm("deleted").await;
+    let rolled_back = api.add_saved_vm("rolled-back").await;
     let moved = VmRecord { folder: format!("{}.1", rolled_back.id), ..rolled_back.clone() };
     let created = api.begin_vm("created");
     database.store_secret("KEPT", "value").await.unwrap();
@@ -232,8 +238,10 @@ async fn a_log_that_goes_back_to_unfinished_work_costs_no_folder_and_revives_no_
 
 #[tokio::test]
 async fn a_folder_with_no_record_keeps_its_sockets_and_takes_nothing_of_another_vm() {
-    let (api, other) = (Api::new(), Api::new());
-    let (namesake, snapshot) = (other.add_saved_vm("a").await, other.add_snapshot("b").await);
+    let api = Api::new();
+    let other = Api::new();
+    let namesake = other.add_saved_vm("a").await;
+    let snapshot = other.add_snapshot("b").await;
     let archive = {
         let request = Request::get("/v1/vms/snapshots/b/export").body(Body::empty()).unwrap();
         to_bytes(other.daemon.api().oneshot(request).await.unwrap().into_body(), usize::MAX).await
@@ -265,13 +273,15 @@ async fn a_folder_with_no_record_keeps_its_sockets_and_takes_nothing_of_another_
 #[tokio::test]
 async fn a_recovered_vm_has_its_latest_settings_and_its_lease() {
     let api = Api::new();
-    let (database, mut vm) = (&api.daemon.database, api.add_saved_vm("a").await);
+    let database = &api.daemon.database;
+    let mut vm = api.add_saved_vm("a").await;
     vm.settings.labels.insert("team".into(), "x".into());
     database.save_vm(&vm).unwrap();
     database.bar_lease(&vm.id, "s3://bucket", 7).unwrap();
     database.sync().await.unwrap();
-    let (home, holder, lease) =
-        (api.killed(), database.holder_id().unwrap(), database.lease(&vm.id).unwrap());
+    let home = api.killed();
+    let holder = database.holder_id().unwrap();
+    let lease = database.lease(&vm.id).unwrap();
     fs::remove_file(home.path().join("ramet.db")).unwrap();
 
     let api = Api::repaired(home, "is missing").await;

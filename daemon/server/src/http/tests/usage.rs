@@ -11,7 +11,8 @@ async fn a_layer_is_unique_until_another_folder_links_it() {
         fs::write(layer(&parent, name), vec![1; bytes]).unwrap();
         fs::metadata(layer(&parent, name)).unwrap().blocks() * 512
     };
-    let (shared, own) = (write("shared.layer", 64 << 10), write("own.layer", 8 << 10));
+    let shared = write("shared.layer", 64 << 10);
+    let own = write("own.layer", 8 << 10);
     fs::hard_link(layer(&parent, "shared.layer"), layer(&fork, "shared.layer")).unwrap();
     fs::hard_link(layer(&parent, "own.layer"), api.daemon.home.pool().join("own.layer")).unwrap();
 

@@ -122,7 +122,8 @@ async fn build_up_a_backlog(address: &str) -> (Api, String) {
         api.call("GET", "/v1/webhooks", "").await.1["webhooks"][0]["url"],
         format!("http://{address}/hush")
     );
-    let (metrics, id) = (api.scrape().await, &status["id"]);
+    let metrics = api.scrape().await;
+    let id = &status["id"];
     for line in [format!("backlog{{webhook={id}}} 50\n"), format!("up{{webhook={id}}} 0\n")] {
         assert!(metrics.contains(&format!("ramet_webhook_{line}")), "{metrics}");
     }
@@ -199,7 +200,8 @@ async fn a_silent_receiver_holds_up_no_other_and_each_gets_only_what_it_asked_fo
 async fn gone_disables_a_webhook_until_a_test_arrives_and_an_event_can_be_skipped() {
     let api = Api::new();
     let (route, mut receiver) = api.add_receiver(json!({})).await;
-    let (test, skip) = (format!("{route}/test"), format!("{route}/skip"));
+    let test = format!("{route}/test");
+    let skip = format!("{route}/skip");
     api.refuses("POST", &skip, "", "WRONG_STATE", "none waits").await;
     api.happen(&[Started, Stopped]);
     receiver.next().await.answer(StatusCode::GONE);
