@@ -32,7 +32,7 @@ use tokio::sync::watch;
 use crate::audience::ClientHold;
 use crate::connector::Connector;
 use crate::meter::Meter;
-use crate::presence::{Gone, Presence, wait_until_gone};
+use crate::presence::{Gone, Presence, gone_soon, wait_until_gone};
 
 pub use commands::Feeder;
 pub use files::{Download, FileWatch, Found, NewFile, Unpacking};
@@ -155,13 +155,7 @@ impl Guest {
     /// After a connection to the agent failed or dropped: why the VM went away, or nothing if it is
     /// still there.
     pub async fn why_dropped(&self) -> Option<Gone> {
-        let mut presence = self.presence.clone();
-        let noticed = presence.wait_for(|now| *now != Presence::Here);
-        tokio::time::timeout(self.scale.of(EXIT_NOTICE), noticed).await.ok()?.ok()?;
-        match &*presence.wait_for(|now| !matches!(now, Presence::Leaving(_))).await.ok()? {
-            Presence::Gone(why) => Some(why.clone()),
-            _ => None,
-        }
+        gone_soon(self.presence.clone(), self.scale.of(EXIT_NOTICE)).await
     }
 
     /// The error for a caller whose VM went away: "build-7 was suspended".
