@@ -38,7 +38,8 @@ TEST_ARGS ?=
 # Folders of tests/clients; none is all.
 SUITES ?=
 SCRIPT_TESTS := python3 -m unittest discover --start-directory scripts
-RUST_TESTS := cargo test --locked --workspace --exclude ramet-tests
+# Under make --jobs, cargo would be told of a job server that it cannot reach, and warn for each crate.
+RUST_TESTS := env -u MAKEFLAGS cargo test --locked --workspace --exclude ramet-tests
 # Selecting the workspace gives the dependencies the features that they have in test-rust, so none is built twice.
 GUEST_TESTS := cargo test --locked --workspace
 # test-guests runs these modules of tests/vm apart from the others, so that both of its jobs end together.
