@@ -110,11 +110,7 @@ fn main() -> ExitCode {
 fn run(command: Command, output: Output) -> Result<ExitCode> {
     if matches!(
         command,
-        Command::Serve(_)
-            | Command::Doctor(_)
-            | Command::MoveToNative(_)
-            | Command::Bench(_)
-            | Command::OnKvm(_)
+        Command::Doctor(_) | Command::MoveToNative(_) | Command::Bench(_) | Command::OnKvm(_)
     ) {
         packed::restart_unpacked()?;
     }

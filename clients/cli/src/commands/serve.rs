@@ -5,18 +5,18 @@ use std::net::SocketAddr;
 use std::path::{self, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use ramet_base::config::{Config, Suffix};
-
 use ramet_base::home::Home;
 use ramet_base::logging;
 use ramet_protocol::environment::{EMULATE_VARIABLE, is_emulated};
 use ramet_server::listen::Listeners;
 use ramet_server::tls::Pem;
 
+use crate::daemon::autostart::HAS_FAILED;
 use crate::daemon::emulated::{self, OUTER_CONFIG, OUTER_TLS};
-use crate::daemon::{supervisor, tls};
+use crate::daemon::{packed, supervisor, tls};
 use crate::output::notice;
 
 #[derive(Args)]
@@ -75,9 +75,21 @@ impl Serve {
             ..file
         }
     }
+
+    /// The flags that are no settings, and that the daemon in an emulated host gets too.
+    fn inner_flags(&self) -> Vec<String> {
+        let flags = [(self.repair, "--repair"), (self.on_demand, "--on-demand")];
+        flags.into_iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| flag.to_owned()).collect()
+    }
 }
 
 pub fn run(options: Serve) -> Result<ExitCode> {
+    let outcome = serve(&options);
+    if options.on_demand { outcome.context(HAS_FAILED) } else { outcome }
+}
+
+fn serve(options: &Serve) -> Result<ExitCode> {
+    packed::restart_unpacked()?;
     // An error in the configuration file is already logged in the format that the flag asks for.
     if let Some(format) = options.log_format {
         logging::start(format)?;
@@ -121,7 +133,7 @@ pub fn run(options: Serve) -> Result<ExitCode> {
         Some(endpoint) => listeners.endpoint = endpoint,
         None if emulated::is_chosen(&home, config.emulate)? => {
             ramet_images::parts::map_images();
-            return emulated::serve(&home, listeners, &config, text, tls, options.repair);
+            return emulated::serve(&home, listeners, &config, text, tls, options.inner_flags());
         }
         None => {}
     }

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ramet_base::home::{Home, open_log};
 use ramet_base::logging::as_notice;
 use ramet_base::process::detach;
@@ -18,6 +18,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// How long a daemon may take to start or to end. An emulated host on a busy machine takes minutes.
 pub const DAEMON_TIMEOUT: Duration = Duration::from_secs(600);
+/// Begins the line in which a daemon that was started on demand logs why it ends.
+pub const HAS_FAILED: &str = "the daemon has failed";
 const LOCK_POLL: Duration = Duration::from_millis(10);
 const LOG_POLL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
@@ -74,54 +76,73 @@ fn start(home: &Home, flags: &[&str], deadline: Instant) -> Result<bool> {
             "the daemon is still starting; see {}",
             home.daemon_log().display()
         );
-        // If the daemon has ended, its last line is the cause, which is reported below and is no notice.
-        let lines = notices.read();
-        if daemon.try_wait()?.is_some() {
-            notices.held = lines;
-            break;
-        }
-        pass_on(&lines);
+        pass_on(&notices.read());
     }
     let is_ready = BufReader::new(stdout).read_line(&mut String::new())? > 0;
-    if is_ready || daemon.wait()?.success() {
-        pass_on(&notices.read());
-        return Ok(is_ready);
+    let status = if is_ready { None } else { Some(daemon.wait()?) };
+    pass_on(&notices.read());
+    match status {
+        Some(status) if !status.success() => {
+            bail!("cannot start the daemon: {}", notices.cause.unwrap_or_else(|| status.to_string()))
+        }
+        _ => Ok(is_ready),
     }
-    let mut lines = notices.read();
-    let cause = match lines.pop() {
-        Some(line) => line.trim_start_matches("ramet: ").trim_end().to_owned(),
-        None => daemon.wait()?.to_string(),
-    };
-    pass_on(&lines);
-    Err(anyhow!("cannot start the daemon: {cause}"))
 }
 
 /// What is added to the daemon's log from now on.
 struct Notices {
     log: BufReader<File>,
-    held: Vec<String>,
     partial: Vec<u8>,
+    /// Why the daemon has failed. It logs that before it ends: seconds before, in an emulated host.
+    cause: Option<String>,
 }
 
 impl Notices {
     fn follow(home: &Home) -> io::Result<Self> {
         let mut log = File::open(home.daemon_log())?;
         log.seek(SeekFrom::End(0))?;
-        Ok(Self { log: BufReader::new(log), held: Vec::new(), partial: Vec::new() })
+        Ok(Self { log: BufReader::new(log), partial: Vec::new(), cause: None })
     }
 
-    /// The whole lines that have not been taken yet.
-    fn read(&mut self) -> Vec<String> {
-        let mut lines = std::mem::take(&mut self.held);
+    /// The whole lines that have not been taken yet, but for those that give the cause of a failure.
+    fn read(&mut self) -> String {
+        let mut lines = String::new();
         while self.log.read_until(b'\n', &mut self.partial).is_ok() && self.partial.ends_with(b"\n") {
-            lines.extend(as_notice(&String::from_utf8_lossy(&self.partial)));
+            let line = as_notice(&String::from_utf8_lossy(&self.partial)).unwrap_or_default();
             self.partial.clear();
+            match line.strip_prefix(&format!("ramet: {HAS_FAILED}: ")) {
+                Some(cause) => _ = self.cause.get_or_insert_with(|| cause.trim_end().to_owned()),
+                None => lines.push_str(&line),
+            }
         }
         lines
     }
 }
 
-fn pass_on(lines: &[String]) {
+fn pass_on(lines: &str) {
     // A closed standard error is no reason to fail the command.
-    let _ = io::stderr().write_all(lines.concat().as_bytes());
+    let _ = io::stderr().write_all(lines.as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cause_of_a_failure_is_no_notice_although_the_daemon_has_not_ended_yet() {
+        let text = format!("ramet: {HAS_FAILED}: no room");
+        let json = format!(r#"{{"level":"error","message":"{HAS_FAILED}: no room"}}"#);
+        for failure in [text, json] {
+            let root = tempfile::tempdir().unwrap();
+            let home = Home::at(root.path()).unwrap();
+            let mut log = open_log(&home.daemon_log()).unwrap();
+            writeln!(log, "ramet: {HAS_FAILED}: an earlier daemon's fault").unwrap();
+            let mut notices = Notices::follow(&home).unwrap();
+            writeln!(log, "ramet: before\n{failure}").unwrap();
+            assert_eq!(notices.read(), "ramet: before\n");
+            writeln!(log, "ramet: after").unwrap();
+            assert_eq!(notices.read(), "ramet: after\n");
+            assert_eq!(notices.cause.as_deref(), Some("no room"));
+        }
+    }
 }

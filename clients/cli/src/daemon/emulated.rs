@@ -97,11 +97,10 @@ pub fn check_nothing_is_hidden(home: &Home) -> Result<()> {
 pub fn serve(
     home: &Home,
     Listeners { lock: _lock, unix, tcp, endpoint }: Listeners,
-
     config: &Config,
     config_text: String,
     tls: Option<Pem>,
-    repair: bool,
+    flags: Vec<String>,
 ) -> Result<ExitCode> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, tcp.local_addr()?.port()));
     let inner = Home::at(&inner_home())?;
@@ -112,7 +111,7 @@ pub fn serve(
     ];
     let args =
         args.into_iter().chain(config.gateway_listen.map(|address| format!("--gateway-listen={address}")));
-    let args = args.chain(repair.then(|| "--repair".to_owned()));
+    let args = args.chain(flags);
     let args = args.chain(config.ssh_listen.map(|address| format!("--ssh-listen={address}")));
     let args = args.chain([format!("--log-format={}", config.log_format.name())]);
     let scratch = home.path().join("emulated/scratch");
