@@ -1,9 +1,9 @@
 //! Giving access, and taking it away. Each change is on disk before its reply.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use ramet_base::actor::OPERATOR;
-use ramet_base::clock::{now, unix_millis};
+use ramet_base::clock::{now, rfc3339, unix_millis};
 use ramet_base::error::{Error, Result};
 use ramet_base::random;
 use ramet_protocol::api::{Code, CreateToken, Grant, GrantList, Identity, IdentityList, NewToken, Token};
@@ -136,7 +136,7 @@ impl Access {
     }
 
     fn describe(&self, token: TokenRecord) -> Result<Token> {
-        let time = |ms| humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(ms)).to_string();
+        let time = |ms| rfc3339(Duration::from_millis(ms));
         Ok(Token {
             grants: self.database.grants(&token.identity, None, 0)?.permissions,
             id: token.id,

@@ -1,5 +1,6 @@
 //! The seam between the daemon and the processes that run its VMs. [`crate::Kvm`] is the real side.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,8 +11,6 @@ use ramet_base::layout::VmPaths;
 use ramet_base::locks::Overtaking;
 use ramet_base::proc::{HostMemory, ProcessMemory};
 use ramet_protocol::api::VmId;
-use ramet_protocol::vmm::client;
-use serde_json::Value;
 
 use crate::connector::Connector;
 
@@ -61,13 +60,14 @@ pub trait Hypervisor: Send + Sync {
 pub trait VmmProcess: Connector {
     fn pid(&self) -> u32;
 
-    /// One request of the VMM's API, with no deadline. Dropping the future cancels it.
+    /// One request of the VMM's API, with no deadline. Returns the reply's status and body. Dropping the
+    /// future cancels it.
     fn request<'a>(
         &'a self,
         method: &'a str,
         route: &'a str,
         body: Vec<u8>,
-    ) -> BoxFuture<'a, std::result::Result<Value, client::Error>>;
+    ) -> BoxFuture<'a, io::Result<(u16, Vec<u8>)>>;
 
     /// Called just before a restore, so that the guest can accept the next connection as it wakes.
     fn connect_ahead(&self) {}

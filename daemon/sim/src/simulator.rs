@@ -16,8 +16,7 @@ use ramet_machine::{Connection, Connector, Hypervisor, VmmProcess};
 use ramet_protocol::agent::Request;
 use ramet_protocol::api::VmId;
 use ramet_protocol::size::GIB;
-use ramet_protocol::vmm::{State, client};
-use serde_json::Value;
+use ramet_protocol::vmm::State;
 
 use crate::agent::{self, CustomAgent};
 use crate::process::Process;
@@ -167,16 +166,18 @@ impl VmmProcess for Attached {
         _method: &'a str,
         route: &'a str,
         body: Vec<u8>,
-    ) -> BoxFuture<'a, std::result::Result<Value, client::Error>> {
+    ) -> BoxFuture<'a, io::Result<(u16, Vec<u8>)>> {
         Box::pin(async move {
             // A real answer never comes at once, and other tasks run meanwhile.
             tokio::task::yield_now().await;
             self.process.until(|state| state.has_ended || !state.is_stalled).await;
             if self.process.has_ended() {
-                return Err(client::Error::Unreachable(io::ErrorKind::ConnectionRefused.into()));
+                return Err(io::ErrorKind::ConnectionRefused.into());
             }
-            routes::answer(&self.process, route, &body, |dir| self.simulator.add_process(dir))
-                .map_err(client::Error::Refused)
+            match routes::answer(&self.process, route, &body, |dir| self.simulator.add_process(dir)) {
+                Ok(reply) => Ok((200, serde_json::to_vec(&reply)?)),
+                Err(failure) => Ok((400, serde_json::to_vec(&failure)?)),
+            }
         })
     }
 

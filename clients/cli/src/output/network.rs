@@ -1,6 +1,6 @@
 //! A VM's ports, network policy and traffic, as text.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use ramet_protocol::api::{Policy, Port, Traffic};
 use ramet_protocol::net::{Base, Refusal};
@@ -73,8 +73,5 @@ pub fn refusals(refusals: &[Refusal]) -> String {
 }
 
 fn time(unix_millis: u64) -> String {
-    /// RFC 3339 has no later year than 9999.
-    const LATEST_MILLIS: u64 = 253_402_300_799_000;
-    let time = SystemTime::UNIX_EPOCH + Duration::from_millis(unix_millis.min(LATEST_MILLIS));
-    humantime::format_rfc3339_seconds(time).to_string()
+    ramet_base::clock::rfc3339(Duration::from_millis(unix_millis))
 }

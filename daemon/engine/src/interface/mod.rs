@@ -36,7 +36,7 @@ use tokio::sync::{Notify, Semaphore};
 
 use crate::policy;
 use crate::state::admission::Admission;
-use crate::state::gate::Gate;
+use crate::state::gate::{Gate, Priority};
 use crate::state::locks::Locks;
 use crate::state::ports::Ports;
 use crate::state::{Core, Hooks};
@@ -138,11 +138,10 @@ impl Engine {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        if self.is_admitted { Box::pin(verb(self.core.clone())).await } else { self.core.spawn(verb).await }
+        self.run_as(Priority::Normal, verb).await
     }
 
-    /// For a kill or a delete.
-    async fn run_urgently<T, F>(&self, verb: impl FnOnce(Arc<Core>) -> F) -> Result<T>
+    async fn run_as<T, F>(&self, priority: Priority, verb: impl FnOnce(Arc<Core>) -> F) -> Result<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
@@ -150,7 +149,7 @@ impl Engine {
         if self.is_admitted {
             Box::pin(verb(self.core.clone())).await
         } else {
-            self.core.spawn_urgently(verb).await
+            self.core.spawn_as(priority, verb).await
         }
     }
 

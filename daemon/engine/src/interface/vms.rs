@@ -16,6 +16,7 @@ use super::Engine;
 use crate::describe;
 use crate::lifecycle::Verb;
 use crate::specs::Readiness;
+use crate::state::gate::Priority;
 use crate::verbs::create::{self, CreateOptions};
 use crate::verbs::power::{self, Outcome};
 use crate::verbs::settings::change_life;
@@ -62,13 +63,13 @@ impl Engine {
     /// Cuts a VM's power, ahead of the verbs that wait for it.
     pub async fn kill(&self, vm: &str) -> Result<Outcome> {
         let vm = vm.to_owned();
-        self.run_urgently(|core| power::end(core, vm, Verb::Kill, None)).await
+        self.run_as(Priority::Urgent, |core| power::end(core, vm, Verb::Kill, None)).await
     }
 
     /// Goes ahead as a kill does. With `forget`, the VM is not rebuilt even if it asked to be.
     pub async fn delete_vm(&self, vm: &str, forget: bool) -> Result<VmId> {
         let vm = vm.to_owned();
-        self.run_urgently(|core| delete::vm(core, vm, forget)).await
+        self.run_as(Priority::Urgent, |core| delete::vm(core, vm, forget)).await
     }
 
     /// Puts a snapshot in a VM's place, and keeps the state that it replaces as a checkpoint.

@@ -8,6 +8,13 @@ use ramet_base::locks::{ExclusiveLock, SharedLock};
 use ramet_base::shutdown::{Closing, shutting_down};
 use tokio::sync::{RwLock, watch};
 
+#[derive(Clone, Copy)]
+pub enum Priority {
+    Normal,
+    /// That of a kill or a delete, which a shutdown admits until its very end.
+    Urgent,
+}
+
 #[derive(Default)]
 pub struct Gate {
     /// Set while a shutdown waits for the verbs that are under way.
@@ -24,18 +31,12 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn admit(&self) -> Result<SharedLock> {
-        if self.is_ending.load(Ordering::Relaxed) {
-            return Err(shutting_down());
-        }
-        self.enter(&self.verbs)
-    }
-
-    pub fn admit_urgently(&self) -> Result<SharedLock> {
-        self.enter(&self.urgent_verbs)
-    }
-
-    fn enter(&self, gate: &Arc<RwLock<()>>) -> Result<SharedLock> {
+    pub fn admit(&self, priority: Priority) -> Result<SharedLock> {
+        let gate = match priority {
+            Priority::Normal if self.is_ending.load(Ordering::Relaxed) => return Err(shutting_down()),
+            Priority::Normal => &self.verbs,
+            Priority::Urgent => &self.urgent_verbs,
+        };
         let admitted = gate.clone().try_read_owned().map_err(|_| shutting_down())?;
         if self.is_finished() { Err(shutting_down()) } else { Ok(admitted) }
     }

@@ -37,7 +37,7 @@ use tokio::sync::{Notify, Semaphore};
 use tracing::Instrument;
 
 use self::admission::{Admission, Room};
-use self::gate::Gate;
+use self::gate::{Gate, Priority};
 use self::locks::Locks;
 use self::ports::Ports;
 use self::running::RunningVm;
@@ -92,17 +92,19 @@ impl Core {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let admitted = self.gate.admit()?;
-        run_to_end(admitted, Box::pin(verb(self.clone()))).await
+        self.spawn_as(Priority::Normal, verb).await
     }
 
-    /// As [`Self::spawn`], for a kill or a delete, which a shutdown admits until its very end.
-    pub async fn spawn_urgently<T, F>(self: &Arc<Self>, verb: impl FnOnce(Arc<Self>) -> F) -> Result<T>
+    pub async fn spawn_as<T, F>(
+        self: &Arc<Self>,
+        priority: Priority,
+        verb: impl FnOnce(Arc<Self>) -> F,
+    ) -> Result<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let admitted = self.gate.admit_urgently()?;
+        let admitted = self.gate.admit(priority)?;
         run_to_end(admitted, Box::pin(verb(self.clone()))).await
     }
 

@@ -99,9 +99,8 @@ impl Guest {
         let NewFile { mode, owner, defers_sync } = file;
         let request = Request::WriteFile { path: path.into(), user: owned(user), mode, owner, defers_sync };
         let (receiver, input) = self.begin(&request).await?;
-        let mut output = OutputStream::new(receiver);
-        output.needs_flush = !defers_sync && self.leaves_changes_unflushed();
-        self.upload(content, input, output).await
+        self.upload(content, input, receiver).await?;
+        if defers_sync { Ok(()) } else { self.flush_if_agent_does_not().await }
     }
 
     /// A tar archive of a file, link or directory.
@@ -117,8 +116,9 @@ impl Guest {
         user: Option<&str>,
         archive: impl AsyncRead + Unpin,
     ) -> Result<()> {
-        let Unpacking { output, input } = self.begin_unpack(path, user).await?;
-        self.upload(archive, input, output).await
+        let (receiver, input) = self.begin(&Request::Unpack { path: path.into(), user: owned(user) }).await?;
+        self.upload(archive, input, receiver).await?;
+        self.flush_if_agent_does_not().await
     }
 
     /// As [`Self::unpack`], for a caller that sends the archive itself.
@@ -180,6 +180,10 @@ impl Guest {
 
     async fn change(&self, request: Request) -> Result<()> {
         self.order(request).await?;
+        self.flush_if_agent_does_not().await
+    }
+
+    async fn flush_if_agent_does_not(&self) -> Result<()> {
         if self.leaves_changes_unflushed() {
             self.flush().await?;
         }
@@ -190,18 +194,16 @@ impl Guest {
         &self,
         mut data: impl AsyncRead + Unpin,
         mut input: InputStream,
-        mut output: OutputStream<()>,
+        receiver: Receiver,
     ) -> Result<()> {
+        let mut output = OutputStream::<()>::new(receiver);
         // The agent reads all the data even after a failure, so its reply need not be read until the end.
         let mut chunk = Vec::with_capacity(CHUNK_BYTES);
         while data.read_buf(&mut chunk).await? > 0 {
             self.in_time(input.data(&chunk).map(Ok)).await?;
             chunk.clear();
         }
-        // The flush is done separately, so that it gets a timeout of its own.
-        let needs_flush = std::mem::take(&mut output.needs_flush);
         match self.in_time(input.input(Input::End).then(|()| output.next())).await? {
-            Chunk::End(()) if needs_flush => self.flush().await,
             Chunk::End(()) => Ok(()),
             Chunk::Data(..) => Err(unexpected_reply()),
         }

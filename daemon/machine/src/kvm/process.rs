@@ -17,7 +17,6 @@ use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open, pidfd_send_signal, waitid,
 };
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -59,8 +58,8 @@ impl VmmProcess for KvmProcess {
         method: &'a str,
         route: &'a str,
         body: Vec<u8>,
-    ) -> BoxFuture<'a, Result<Value, client::Error>> {
-        Box::pin(async move { exchange(&self.socket, method, route, &body).await })
+    ) -> BoxFuture<'a, io::Result<(u16, Vec<u8>)>> {
+        Box::pin(async move { send(&self.socket, method, route, &body).await })
     }
 
     fn connect_ahead(&self) {
@@ -112,6 +111,11 @@ pub(super) async fn exchange<T: DeserializeOwned>(
     route: &str,
     body: &[u8],
 ) -> Result<T, client::Error> {
+    client::decode(send(socket, method, route, body).await?)
+}
+
+/// Returns the reply's status and body.
+async fn send(socket: &Path, method: &str, route: &str, body: &[u8]) -> io::Result<(u16, Vec<u8>)> {
     let mut stream = UnixStream::from_std(connect(socket)?)?;
     stream.write_all(&client::request(method, route, body)).await?;
     let mut reply = Vec::new();
@@ -120,7 +124,7 @@ pub(super) async fn exchange<T: DeserializeOwned>(
     if reply.is_empty() {
         read?;
     }
-    client::decode(client::read_reply(&reply[..])?)
+    client::read_reply(&reply[..])
 }
 
 /// Fails where a blocking connect would wait, as for a process that is stopped and has a full backlog.

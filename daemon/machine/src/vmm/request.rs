@@ -85,8 +85,7 @@ impl Vmm {
         body: &impl Serialize,
     ) -> Result<T, client::Error> {
         let body = serde_json::to_vec(body).map_err(io::Error::from)?;
-        let reply = self.process.request(method, route, body).await?;
-        Ok(serde_json::from_value(reply).map_err(io::Error::from)?)
+        client::decode(self.process.request(method, route, body).await?)
     }
 
     pub(super) async fn post<T: DeserializeOwned>(&self, route: &str, body: impl Serialize) -> Result<T> {

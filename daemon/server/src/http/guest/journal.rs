@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use axum::Json;
 use axum::extract::State;
+use ramet_base::clock::LAST_SECOND;
 use ramet_base::error::{Context, Error, Result};
 use ramet_protocol::agent::Exec;
 use ramet_protocol::api::{Code, ServiceLogEntry, ServiceLogs};
@@ -17,9 +18,6 @@ use super::systemd::Systemd;
 use crate::http::extract::{CurrentAttempt, Params, Query};
 use crate::http::user::AsUser;
 use crate::state::{Routes, Shared};
-
-/// The year 10000, which RFC 3339 cannot write.
-const END_OF_TIME: Duration = Duration::from_secs(253_402_300_800);
 
 pub fn routes_with_queries() -> Routes {
     Routes::new().routes(routes!(service_logs))
@@ -108,7 +106,8 @@ fn journalctl(unit: &str, Range { lines, since }: Range) -> Result<Exec> {
 
 fn parse_entry(line: &str, unit: &str) -> Option<ServiceLogEntry> {
     let Entry { micros, message, priority } = serde_json::from_str(line).ok()?;
-    let time = Some(Duration::from_micros(micros.parse().ok()?)).filter(|time| *time < END_OF_TIME)?;
+    let time =
+        Some(Duration::from_micros(micros.parse().ok()?)).filter(|time| time.as_secs() <= LAST_SECOND)?;
     let message = match message {
         Message::Text(text) => text,
         Message::Bytes(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
