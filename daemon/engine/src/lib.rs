@@ -54,6 +54,7 @@ pub use guarded::step::{GuardRules, GuardedStep};
 pub use interface::{Engine, EngineStatus, Services};
 pub use lifecycle::Verb;
 pub use specs::Readiness;
+pub use state::Pending;
 pub use storage::adopt::{Adopted, Naming};
 pub use unrecorded::{list_without_daemon as list_unrecorded_folders, summary as summarize_unrecorded};
 pub use verbs::create::CreateOptions;

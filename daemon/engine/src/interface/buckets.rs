@@ -1,6 +1,5 @@
 //! Buckets: sending and fetching snapshots, and moving VMs between hosts.
 
-use ramet_base::error::Result;
 use ramet_protocol::api::{
     BucketContents, DeleteFromBucket, Pruned, PullSnapshot, PullVm, PulledSnapshot, PushSnapshot, PushVm,
     Pushed, UseBucket, Vm,
@@ -8,40 +7,41 @@ use ramet_protocol::api::{
 
 use super::Engine;
 use crate::bucket::{snapshots, take_over, vms};
+use crate::state::Pending;
 
 impl Engine {
     /// Sends the layers that the bucket lacks.
-    pub async fn push_snapshot(&self, snapshot: &str, request: PushSnapshot) -> Result<Pushed> {
-        snapshots::push(&self.core, snapshot, request).await
+    pub fn push_snapshot<'a>(&'a self, snapshot: &'a str, request: PushSnapshot) -> Pending<'a, Pushed> {
+        Box::pin(snapshots::push(&self.core, snapshot, request))
     }
 
     /// Fetches the layers that this host lacks.
-    pub async fn pull_snapshot(&self, request: PullSnapshot) -> Result<PulledSnapshot> {
-        snapshots::pull(&self.core, request).await
+    pub fn pull_snapshot(&self, request: PullSnapshot) -> Pending<'_, PulledSnapshot> {
+        Box::pin(snapshots::pull(&self.core, request))
     }
 
     /// Suspends a VM, saves it in the daemon's own bucket, and gives up its lease.
-    pub async fn push_vm(&self, vm: &str, request: PushVm) -> Result<Pushed> {
-        vms::push(&self.core, vm, request).await
+    pub fn push_vm<'a>(&'a self, vm: &'a str, request: PushVm) -> Pending<'a, Pushed> {
+        Box::pin(vms::push(&self.core, vm, request))
     }
 
     /// Takes a VM over, with its lease. It is left at rest.
-    pub async fn pull_vm(&self, vm: &str, request: PullVm) -> Result<Vm> {
-        take_over::pull(&self.core, vm, request).await
+    pub fn pull_vm<'a>(&'a self, vm: &'a str, request: PullVm) -> Pending<'a, Vm> {
+        Box::pin(take_over::pull(&self.core, vm, request))
     }
 
     /// The snapshots and VMs in a bucket.
-    pub async fn list_bucket(&self, request: UseBucket) -> Result<BucketContents> {
-        self.core.buckets.list(request).await
+    pub fn list_bucket(&self, request: UseBucket) -> Pending<'_, BucketContents> {
+        Box::pin(self.core.buckets.list(request))
     }
 
     /// No host's own copy is touched.
-    pub async fn delete_from_bucket(&self, request: DeleteFromBucket) -> Result<()> {
-        self.core.buckets.delete(request).await
+    pub fn delete_from_bucket(&self, request: DeleteFromBucket) -> Pending<'_, ()> {
+        Box::pin(self.core.buckets.delete(request))
     }
 
     /// Deletes the objects that nothing in the bucket needs.
-    pub async fn prune_bucket(&self, request: UseBucket) -> Result<Pruned> {
-        self.core.buckets.prune(request).await
+    pub fn prune_bucket(&self, request: UseBucket) -> Pending<'_, Pruned> {
+        Box::pin(self.core.buckets.prune(request))
     }
 }

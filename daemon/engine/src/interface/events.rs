@@ -9,6 +9,7 @@ use ramet_store::history::Span;
 use ramet_store::{Attempt, RecordKind};
 
 use super::Engine;
+use crate::state::Pending;
 
 impl Engine {
     /// The id that the events of a VM or a snapshot name. Events outlast their subject, so an id need not be that
@@ -90,8 +91,12 @@ impl Engine {
     }
 
     /// Only this reply has its secret.
-    pub async fn create_webhook(&self, request: CreateWebhook, attempt: &Attempt) -> Result<NewWebhook> {
-        self.core.webhooks.create(attempt, request).await
+    pub fn create_webhook<'a>(
+        &'a self,
+        request: CreateWebhook,
+        attempt: &'a Attempt,
+    ) -> Pending<'a, NewWebhook> {
+        Box::pin(self.core.webhooks.create(attempt, request))
     }
 
     /// Its backlog goes with it.
@@ -100,8 +105,8 @@ impl Engine {
     }
 
     /// Sends one message, ahead of the backlog.
-    pub async fn test_webhook(&self, id: &str) -> Result<WebhookTest> {
-        self.core.webhooks.test(id).await
+    pub fn test_webhook<'a>(&'a self, id: &'a str) -> Pending<'a, WebhookTest> {
+        Box::pin(self.core.webhooks.test(id))
     }
 
     /// Drops the oldest event of its backlog.

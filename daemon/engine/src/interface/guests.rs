@@ -3,7 +3,7 @@
 use std::num::NonZeroU16;
 
 use ramet_base::actor::Actor;
-use ramet_base::error::{Error, Result};
+use ramet_base::error::Error;
 use ramet_machine::audience;
 use ramet_machine::guest::{Guest, Tunnel};
 use ramet_protocol::agent::{Exec, Exited, Started};
@@ -14,6 +14,7 @@ use super::Engine;
 use crate::guarded::command::{self, GuardedOutcome};
 use crate::guarded::race;
 use crate::guarded::step::{GuardRules, GuardedStep};
+use crate::state::Pending;
 use crate::verbs::reach;
 
 impl Engine {
@@ -22,18 +23,18 @@ impl Engine {
     ///
     /// It keeps the VM from idling while the present request has a client. Its commands get the VM's secrets, count
     /// against the VM's budget, and go into the VM's history.
-    pub async fn guest(&self, vm: &str, action: &str) -> Result<Guest> {
-        reach::guest(&self.core, vm, action).await
+    pub fn guest<'a>(&'a self, vm: &'a str, action: &'a str) -> Pending<'a, Guest> {
+        Box::pin(reach::guest(&self.core, vm, action))
     }
 
     /// As [`Self::guest`], without its secrets and with no record of its commands: for connections.
-    pub async fn plain_guest(&self, vm: &str, action: &str) -> Result<Guest> {
-        reach::plain_guest(&self.core, vm, action).await
+    pub fn plain_guest<'a>(&'a self, vm: &'a str, action: &'a str) -> Pending<'a, Guest> {
+        Box::pin(reach::plain_guest(&self.core, vm, action))
     }
 
     /// A connection to a server in a guest, whether or not its port is published. It wakes the VM.
-    pub async fn connect(&self, vm: &str, port: NonZeroU16) -> Result<Tunnel> {
-        reach::connect(&self.core, vm, port).await
+    pub fn connect<'a>(&'a self, vm: &'a str, port: NonZeroU16) -> Pending<'a, Tunnel> {
+        Box::pin(reach::connect(&self.core, vm, port))
     }
 
     /// Restarts a running VM's idle timeout, for a use that did not reach its guest. It wakes nothing.
@@ -44,32 +45,34 @@ impl Engine {
     }
 
     /// Runs a command from a checkpoint, and tries it again or undoes it as `rules` say.
-    pub async fn run_guarded(&self, vm: VmId, exec: Exec, rules: GuardRules) -> Result<GuardedOutcome> {
-        command::collect(self.core.clone(), vm, exec, rules).await
+    pub fn run_guarded(&self, vm: VmId, exec: Exec, rules: GuardRules) -> Pending<'_, GuardedOutcome> {
+        Box::pin(command::collect(self.core.clone(), vm, exec, rules))
     }
 
     /// Takes the checkpoint of a guarded command, for a caller that runs each try itself.
-    pub async fn begin_guarded(&self, vm: &VmId, rules: GuardRules) -> Result<GuardedStep> {
-        GuardedStep::begin(&self.core, vm, rules).await
+    pub fn begin_guarded<'a>(&'a self, vm: &'a VmId, rules: GuardRules) -> Pending<'a, GuardedStep> {
+        Box::pin(GuardedStep::begin(&self.core, vm, rules))
     }
 
     /// For such a caller, when following a try has failed with `error`. If the VM only fell asleep after the
     /// client had left, this waits for it to run again and returns the exit. Otherwise it returns `error`.
-    pub async fn follow_after_suspend(
-        &self,
-        guest: &mut Guest,
-        started: &Started,
+    pub fn follow_after_suspend<'a>(
+        &'a self,
+        guest: &'a mut Guest,
+        started: &'a Started,
         timeout_ms: Option<u64>,
         error: Error,
-    ) -> Result<Exited> {
-        command::follow_after_suspend(&self.core, guest, started, timeout_ms, error, |_, _| {}).await
+    ) -> Pending<'a, Exited> {
+        Box::pin(command::follow_after_suspend(&self.core, guest, started, timeout_ms, error, |_, _| {}))
     }
 
     /// Runs each command in a fork of its own, and gives the VM the state of the first that succeeds. Dropping
     /// this calls the race off. Also returns whether a command printed a secret.
-    pub async fn race(&self, vm: VmId, request: RaceVm) -> Result<(RaceResult, bool)> {
-        let (_while_awaited, left) = oneshot::channel::<()>();
-        let race = race::race(self.core.clone(), vm, request, async { drop(left.await) });
-        audience::outlast(Actor::current().scope(race)).await.map_err(Error::internal)?
+    pub fn race(&self, vm: VmId, request: RaceVm) -> Pending<'_, (RaceResult, bool)> {
+        Box::pin(async move {
+            let (_while_awaited, left) = oneshot::channel::<()>();
+            let race = race::race(self.core.clone(), vm, request, async { drop(left.await) });
+            audience::outlast(Actor::current().scope(race)).await.map_err(Error::internal)?
+        })
     }
 }

@@ -8,6 +8,7 @@ use ramet_images::fetcher::Fetch;
 use ramet_protocol::api::{Image, PullImage, Secret};
 
 use super::Engine;
+use crate::state::Pending;
 use crate::storage::space;
 
 impl Engine {
@@ -17,9 +18,8 @@ impl Engine {
     }
 
     /// It is cancelled if `progress` loses its client.
-    pub async fn pull_image(&self, request: PullImage, progress: Progress) -> Result<Image> {
+    pub fn pull_image(&self, request: PullImage, progress: Progress) -> Pending<'_, Image> {
         self.run(|core| async move { core.images.pull(request, space::for_image(&core), progress).await })
-            .await
     }
 
     /// The first half of an import: receives an archive.
@@ -28,19 +28,19 @@ impl Engine {
     }
 
     /// The second half. Without a name, the image gets those in its archive.
-    pub async fn import_image(
+    pub fn import_image(
         &self,
         upload: Fetch,
         name: Option<String>,
         progress: Progress,
-    ) -> Result<Vec<Image>> {
-        self.run(|core| async move { core.images.import(upload, name, &progress).await }).await
+    ) -> Pending<'_, Vec<Image>> {
+        self.run(|core| async move { core.images.import(upload, name, &progress).await })
     }
 
     /// VMs that were made from it are not harmed. Returns its name as it is stored.
-    pub async fn delete_image(&self, name: &str) -> Result<String> {
+    pub fn delete_image(&self, name: &str) -> Pending<'_, String> {
         let name = name.to_owned();
-        self.run(|core| async move { core.images.delete(name).await }).await
+        self.run(|core| async move { core.images.delete(name).await })
     }
 
     /// Their names, and no values.

@@ -1,7 +1,10 @@
 //! Everything that can be asked of the engine. Each file has the methods on one subject.
 //!
-//! A method here only admits its request and hands it to a verb. It takes and returns plain data, the API's types or the store's records, and names
-//! a VM or a snapshot by its id or its name.
+//! A method here only admits its request and hands it to a verb. It takes and returns plain data, the API's types
+//! or the store's records, and names a VM or a snapshot by its id or its name.
+//!
+//! One that calls a verb returns a [`Pending`], and is no `async fn`. The compiler would check and compile the
+//! whole verb again in each crate that called an `async fn`.
 
 mod buckets;
 mod events;
@@ -39,7 +42,7 @@ use crate::state::admission::Admission;
 use crate::state::gate::{Gate, Priority};
 use crate::state::locks::Locks;
 use crate::state::ports::Ports;
-use crate::state::{Core, Hooks};
+use crate::state::{Core, Hooks, Pending};
 use crate::verbs::reach;
 
 pub use system::EngineStatus;
@@ -125,32 +128,24 @@ impl Engine {
 
     /// Runs several calls as one verb: all finish even if the future is dropped, and no shutdown comes between
     /// them. They must be made on the handle that `work` is given.
-    pub async fn batch<T, F>(&self, work: impl FnOnce(Self) -> F) -> Result<T>
+    pub fn batch<T, F>(&self, work: impl FnOnce(Self) -> F) -> Pending<'_, T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        self.run(|core| work(Self { core, is_admitted: true })).await
+        self.run(|core| work(Self { core, is_admitted: true }))
     }
 
-    async fn run<T, F>(&self, verb: impl FnOnce(Arc<Core>) -> F) -> Result<T>
+    fn run<T, F>(&self, verb: impl FnOnce(Arc<Core>) -> F) -> Pending<'_, T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        self.run_as(Priority::Normal, verb).await
+        self.run_as(Priority::Normal, Box::pin(verb(self.core.clone())))
     }
 
-    async fn run_as<T, F>(&self, priority: Priority, verb: impl FnOnce(Arc<Core>) -> F) -> Result<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        if self.is_admitted {
-            Box::pin(verb(self.core.clone())).await
-        } else {
-            self.core.spawn_as(priority, verb).await
-        }
+    fn run_as<T: Send + 'static>(&self, priority: Priority, verb: Pending<'static, T>) -> Pending<'_, T> {
+        if self.is_admitted { verb } else { self.core.spawn_as(priority, verb) }
     }
 
     #[cfg(test)]

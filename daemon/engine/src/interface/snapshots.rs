@@ -12,6 +12,7 @@ use ramet_store::{Attempt, Page, RecordKind, SnapshotRecord, Wanted};
 
 use super::Engine;
 use crate::checkpoint;
+use crate::state::Pending;
 use crate::storage::adopt::{Adopted, Naming};
 use crate::storage::export;
 use crate::verbs::create::{self, CreateOptions};
@@ -19,18 +20,18 @@ use crate::verbs::{delete, materialize, snapshot};
 
 impl Engine {
     /// Returns when the snapshot of a VM in any state is safe on disk.
-    pub async fn take_snapshot(&self, vm: &str, request: SnapshotVm, attempt: Attempt) -> Result<Snapshot> {
+    pub fn take_snapshot(&self, vm: &str, request: SnapshotVm, attempt: Attempt) -> Pending<'_, Snapshot> {
         let vm = vm.to_owned();
-        self.run(|core| snapshot::take(core, vm, request, attempt)).await
+        self.run(|core| snapshot::take(core, vm, request, attempt))
     }
 
     /// As [`Self::take_snapshot`], for one that belongs to its VM, and that a crash goes back to.
-    pub async fn take_checkpoint(
+    pub fn take_checkpoint(
         &self,
         vm: &str,
         label: Option<String>,
         attempt: Attempt,
-    ) -> Result<Snapshot> {
+    ) -> Pending<'_, Snapshot> {
         let vm = vm.to_owned();
         self.run(|core| async move {
             materialize::vm(&core, &vm).await?;
@@ -42,18 +43,17 @@ impl Engine {
             )
             .await
         })
-        .await
     }
 
     /// Builds a snapshot from a spec. Without an image in that, it starts from `debian`.
-    pub async fn create_snapshot(&self, spec: Box<Spec>, options: CreateOptions) -> Result<Snapshot> {
-        self.run(|core| create::snapshot(core, spec, options)).await
+    pub fn create_snapshot(&self, spec: Box<Spec>, options: CreateOptions) -> Pending<'_, Snapshot> {
+        self.run(|core| create::snapshot(core, spec, options))
     }
 
     /// With `forget`, it is not rebuilt even if it asked to be.
-    pub async fn delete_snapshot(&self, snapshot: &str, forget: bool) -> Result<SnapshotId> {
+    pub fn delete_snapshot(&self, snapshot: &str, forget: bool) -> Pending<'_, SnapshotId> {
         let snapshot = snapshot.to_owned();
-        self.run(|core| delete::snapshot(core, snapshot, forget)).await
+        self.run(|core| delete::snapshot(core, snapshot, forget))
     }
 
     /// The error says what became of one that is gone.
@@ -87,27 +87,30 @@ impl Engine {
     }
 
     /// With what its layers hold.
-    pub async fn inspect_snapshot(&self, id_or_name: &str) -> Result<SnapshotDetails> {
-        snapshot::inspect(&self.core, id_or_name).await
+    pub fn inspect_snapshot<'a>(&'a self, id_or_name: &'a str) -> Pending<'a, SnapshotDetails> {
+        Box::pin(snapshot::inspect(&self.core, id_or_name))
     }
 
     /// Reads all of it, and compares that with its hashes.
-    pub async fn verify_snapshot(&self, id_or_name: &str) -> Result<Snapshot> {
-        snapshot::verify(&self.core, id_or_name).await
+    pub fn verify_snapshot<'a>(&'a self, id_or_name: &'a str) -> Pending<'a, Snapshot> {
+        Box::pin(snapshot::verify(&self.core, id_or_name))
     }
 
     /// The bytes of an export file. A failure after the first ends the stream with an error.
-    pub async fn export_snapshot(&self, snapshot: &str) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
-        export::export(&self.core, snapshot).await
+    pub fn export_snapshot<'a>(
+        &'a self,
+        snapshot: &'a str,
+    ) -> Pending<'a, BoxStream<'static, Result<Vec<u8>>>> {
+        Box::pin(export::export(&self.core, snapshot))
     }
 
     /// Reads an export file. Nothing is recorded before its last byte has been checked.
-    pub async fn import_snapshot(
+    pub fn import_snapshot(
         &self,
         file: BoxStream<'static, io::Result<Bytes>>,
         naming: Naming,
-    ) -> Result<Adopted> {
-        export::import(&self.core, file, naming).await
+    ) -> Pending<'_, Adopted> {
+        Box::pin(export::import(&self.core, file, naming))
     }
 
     fn snapshot_list(&self, page: Page<SnapshotRecord>) -> Result<SnapshotList> {

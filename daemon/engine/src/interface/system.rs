@@ -6,7 +6,7 @@ use ramet_protocol::api::{BucketStatus, Recover, Recovery, Unrecorded, VmCounts,
 use tokio::task::JoinHandle;
 
 use super::Engine;
-use crate::state::run_to_end;
+use crate::state::{Pending, run_to_end};
 use crate::verbs::shutdown;
 use crate::{gauges, policy, ports, recovery, unrecorded};
 
@@ -15,11 +15,13 @@ impl Engine {
     /// that left half done, and listens on the published ports again.
     ///
     /// The work goes on in the task that it returns, so a process that hangs holds up only its own VM.
-    pub async fn recover(&self) -> Result<JoinHandle<()>> {
-        self.core.webhooks.start()?;
-        let recovery = recovery::recover(&self.core)?;
-        ports::restore(&self.core).await?;
-        Ok(recovery)
+    pub fn recover(&self) -> Pending<'_, JoinHandle<()>> {
+        Box::pin(async move {
+            self.core.webhooks.start()?;
+            let recovery = recovery::recover(&self.core)?;
+            ports::restore(&self.core).await?;
+            Ok(recovery)
+        })
     }
 
     /// Starts all that happens with nobody asking: idling, alarms, eviction and replication.
@@ -42,8 +44,8 @@ impl Engine {
 
     /// Waits for the verbs that are under way, suspends every VM, and then admits nothing more. Returns those VMs.
     /// If one cannot be suspended, it goes on running and so does the engine.
-    pub async fn shut_down(&self) -> Result<Vec<VmId>> {
-        run_to_end((), shutdown::shutdown(self.core.clone())).await
+    pub fn shut_down(&self) -> Pending<'_, Vec<VmId>> {
+        Box::pin(run_to_end((), shutdown::shutdown(self.core.clone())))
     }
 
     /// From now on only kills and deletes are admitted, even if a shutdown fails.
@@ -93,8 +95,8 @@ impl Engine {
     }
 
     /// What the VM or snapshot with this id takes of the disk and of memory. `None` if there is no such one.
-    pub async fn usage(&self, id: String) -> Result<Option<ramet_protocol::api::Usage>> {
-        crate::usage::measure(&self.core, id).await
+    pub fn usage(&self, id: String) -> Pending<'_, Option<ramet_protocol::api::Usage>> {
+        Box::pin(crate::usage::measure(&self.core, id))
     }
 
     /// Every metric, in Prometheus's text format.
@@ -107,8 +109,8 @@ impl Engine {
     }
 
     /// Brings back the VMs and snapshots whose folders have no record, or discards such folders.
-    pub async fn recover_folders(&self, request: Recover) -> Result<Recovery> {
-        self.run(|core| unrecorded::recover(core, request)).await
+    pub fn recover_folders(&self, request: Recover) -> Pending<'_, Recovery> {
+        self.run(|core| unrecorded::recover(core, request))
     }
 }
 

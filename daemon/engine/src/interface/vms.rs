@@ -16,6 +16,7 @@ use super::Engine;
 use crate::describe;
 use crate::lifecycle::Verb;
 use crate::specs::Readiness;
+use crate::state::Pending;
 use crate::state::gate::Priority;
 use crate::verbs::create::{self, CreateOptions};
 use crate::verbs::power::{self, Outcome};
@@ -25,111 +26,110 @@ use crate::vm_lock::VmLock;
 
 impl Engine {
     /// Builds what the spec lacks, and returns when a command can run in the new VM.
-    pub async fn create_vm(&self, spec: Box<Spec>, options: CreateOptions) -> Result<Vm> {
-        self.run(|core| create::vm(core, spec, options)).await
+    pub fn create_vm(&self, spec: Box<Spec>, options: CreateOptions) -> Pending<'_, Vm> {
+        self.run(|core| create::vm(core, spec, options))
     }
 
     /// Makes running copies of a VM in any state, all or none.
-    pub async fn fork(&self, vm: &str, request: ForkVm, attempt: Attempt) -> Result<Forks> {
+    pub fn fork(&self, vm: &str, request: ForkVm, attempt: Attempt) -> Pending<'_, Forks> {
         let vm = vm.to_owned();
-        self.run(|core| fork::fork(core, vm, request, attempt)).await
+        self.run(|core| fork::fork(core, vm, request, attempt))
     }
 
     /// Boots or resumes a VM. One that another host has handed over is first taken from the bucket.
     ///
     /// A shutdown that has begun refuses it even in a [`Self::batch`], so make it the first change there.
-    pub async fn start_vm(&self, vm: &str, request: StartVm, readiness: Readiness) -> Result<Vm> {
-        start::start(&self.core, vm.to_owned(), request, readiness).await
+    pub fn start_vm<'a>(&'a self, vm: &'a str, request: StartVm, readiness: Readiness) -> Pending<'a, Vm> {
+        Box::pin(start::start(&self.core, vm.to_owned(), request, readiness))
     }
 
     /// Saves a VM's memory, and ends its process.
-    pub async fn suspend(&self, vm: &str) -> Result<Outcome> {
+    pub fn suspend(&self, vm: &str) -> Pending<'_, Outcome> {
         let vm = vm.to_owned();
-        self.run(|core| power::end(core, vm, Verb::Suspend, None)).await
+        self.run(|core| power::end(core, vm, Verb::Suspend, None))
     }
 
     /// As [`Self::suspend`], and changes the VM's life before any other verb can have it.
-    pub async fn suspend_and_change_life(&self, vm: &str, change: ChangeLife) -> Result<Outcome> {
+    pub fn suspend_and_change_life(&self, vm: &str, change: ChangeLife) -> Pending<'_, Outcome> {
         let vm = vm.to_owned();
-        self.run(|core| power::end(core, vm, Verb::Suspend, Some(change))).await
+        self.run(|core| power::end(core, vm, Verb::Suspend, Some(change)))
     }
 
     /// Has the guest shut down, and cuts its power if it does not in time.
-    pub async fn stop(&self, vm: &str) -> Result<Outcome> {
+    pub fn stop(&self, vm: &str) -> Pending<'_, Outcome> {
         let vm = vm.to_owned();
-        self.run(|core| power::end(core, vm, Verb::Stop, None)).await
+        self.run(|core| power::end(core, vm, Verb::Stop, None))
     }
 
     /// Cuts a VM's power, ahead of the verbs that wait for it.
-    pub async fn kill(&self, vm: &str) -> Result<Outcome> {
+    pub fn kill(&self, vm: &str) -> Pending<'_, Outcome> {
         let vm = vm.to_owned();
-        self.run_as(Priority::Urgent, |core| power::end(core, vm, Verb::Kill, None)).await
+        self.run_as(Priority::Urgent, Box::pin(power::end(self.core.clone(), vm, Verb::Kill, None)))
     }
 
     /// Goes ahead as a kill does. With `forget`, the VM is not rebuilt even if it asked to be.
-    pub async fn delete_vm(&self, vm: &str, forget: bool) -> Result<VmId> {
+    pub fn delete_vm(&self, vm: &str, forget: bool) -> Pending<'_, VmId> {
         let vm = vm.to_owned();
-        self.run_as(Priority::Urgent, |core| delete::vm(core, vm, forget)).await
+        self.run_as(Priority::Urgent, Box::pin(delete::vm(self.core.clone(), vm, forget)))
     }
 
     /// Puts a snapshot in a VM's place, and keeps the state that it replaces as a checkpoint.
-    pub async fn roll_back(&self, vm: &str, request: RollbackVm) -> Result<Vm> {
+    pub fn roll_back(&self, vm: &str, request: RollbackVm) -> Pending<'_, Vm> {
         let vm = vm.to_owned();
-        self.run(|core| rollback::rollback(core, vm, request)).await
+        self.run(|core| rollback::rollback(core, vm, request))
     }
 
     /// Changes a VM's life, labels or alarm.
-    pub async fn change_vm(&self, vm: &str, request: ChangeVm) -> Result<Vm> {
+    pub fn change_vm(&self, vm: &str, request: ChangeVm) -> Pending<'_, Vm> {
         let vm = vm.to_owned();
-        self.run(|core| change::change(core, vm, request)).await
+        self.run(|core| change::change(core, vm, request))
     }
 
     /// As [`Self::change_vm`], but a change that changes nothing has no event.
-    pub async fn change_life(&self, vm: &str, change: ChangeLife) -> Result<()> {
+    pub fn change_life(&self, vm: &str, change: ChangeLife) -> Pending<'_, ()> {
         let vm = vm.to_owned();
         self.run(|core| async move { change_life(&mut VmLock::acquire(&core, &vm).await?, &change).await })
-            .await
     }
 
     /// Grows a VM's disk, or changes a stopped VM's memory and vCPUs.
-    pub async fn resize(&self, vm: &str, request: ResizeVm) -> Result<Vm> {
+    pub fn resize(&self, vm: &str, request: ResizeVm) -> Pending<'_, Vm> {
         let vm = vm.to_owned();
-        self.run(|core| change::resize(core, vm, request)).await
+        self.run(|core| change::resize(core, vm, request))
     }
 
     /// Returns once the VMs that the budget had put to sleep run again, or wait only for room.
-    pub async fn change_budget(&self, vm: &str, change: ChangeBudget) -> Result<Budget> {
+    pub fn change_budget(&self, vm: &str, change: ChangeBudget) -> Pending<'_, Budget> {
         let vm = vm.to_owned();
-        self.run(|core| budget::change(core, vm, change)).await
+        self.run(|core| budget::change(core, vm, change))
     }
 
     /// Returns once the new network policy is in force.
-    pub async fn change_policy(&self, vm: &str, change: ChangePolicy) -> Result<Policy> {
+    pub fn change_policy(&self, vm: &str, change: ChangePolicy) -> Pending<'_, Policy> {
         let vm = vm.to_owned();
-        self.run(|core| network::change_policy(core, vm, change)).await
+        self.run(|core| network::change_policy(core, vm, change))
     }
 
     /// Has a port of the host lead to one of the guest's.
-    pub async fn publish(&self, vm: &str, request: Publish) -> Result<Port> {
+    pub fn publish(&self, vm: &str, request: Publish) -> Pending<'_, Port> {
         let vm = vm.to_owned();
-        self.run(|core| network::publish(core, vm, request)).await
+        self.run(|core| network::publish(core, vm, request))
     }
 
     /// Returns the ports that stay published.
-    pub async fn unpublish(&self, vm: &str, port: u16) -> Result<PortList> {
+    pub fn unpublish(&self, vm: &str, port: u16) -> Pending<'_, PortList> {
         let vm = vm.to_owned();
-        self.run(|core| network::unpublish(core, vm, port)).await
+        self.run(|core| network::unpublish(core, vm, port))
     }
 
     /// Answers a guest's `ramet-guest wait`, and wakes its VM.
-    pub async fn signal(&self, vm: &str, request: SignalVm, attempt: Attempt) -> Result<SignaledVm> {
+    pub fn signal(&self, vm: &str, request: SignalVm, attempt: Attempt) -> Pending<'_, SignaledVm> {
         let vm = vm.to_owned();
-        self.run(|core| signal::send(core, vm, request, attempt)).await
+        self.run(|core| signal::send(core, vm, request, attempt))
     }
 
     /// Waits for a VM to stop. This neither wakes it nor keeps it awake.
-    pub async fn wait_for_exit(&self, vm: &str, request: AwaitVm) -> Result<ExitedVm> {
-        wait::exit(&self.core, vm, request).await
+    pub fn wait_for_exit<'a>(&'a self, vm: &'a str, request: AwaitVm) -> Pending<'a, ExitedVm> {
+        Box::pin(wait::exit(&self.core, vm, request))
     }
 
     /// The error says what became of one that is gone. Like every method below, this wakes and rebuilds nothing.

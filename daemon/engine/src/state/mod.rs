@@ -48,10 +48,12 @@ pub struct Hooks {
     /// Starts the tasks that watch a VM's process.
     pub supervise: fn(&Arc<Core>, &VmRecord, &Arc<RunningVm>),
     /// Wakes a VM, and connects to a port of its guest.
-    pub connect: for<'a> fn(&'a Arc<Core>, &'a str, NonZeroU16) -> Connecting<'a>,
+    pub connect: for<'a> fn(&'a Arc<Core>, &'a str, NonZeroU16) -> Pending<'a, Tunnel>,
 }
 
-type Connecting<'a> = BoxFuture<'a, Result<Tunnel>>;
+/// Work that starts when it is awaited. A verb's future is large, and the box keeps it from being copied along the
+/// stack.
+pub type Pending<'a, T> = BoxFuture<'a, Result<T>>;
 
 /// The services of the crates below, and the engine's own tables.
 pub struct Core {
@@ -85,27 +87,20 @@ pub struct Core {
 
 impl Core {
     /// Runs a verb in a task of its own, so that it finishes even if its client goes away. A shutdown waits for it.
-    ///
-    /// A verb's future is large, and is boxed at once so that it is not copied along the stack.
-    pub async fn spawn<T, F>(self: &Arc<Self>, verb: impl FnOnce(Arc<Self>) -> F) -> Result<T>
+    pub fn spawn<T, F>(self: &Arc<Self>, verb: impl FnOnce(Arc<Self>) -> F) -> Pending<'_, T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        self.spawn_as(Priority::Normal, verb).await
+        self.spawn_as(Priority::Normal, Box::pin(verb(self.clone())))
     }
 
-    pub async fn spawn_as<T, F>(
-        self: &Arc<Self>,
+    pub fn spawn_as<T: Send + 'static>(
+        &self,
         priority: Priority,
-        verb: impl FnOnce(Arc<Self>) -> F,
-    ) -> Result<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        let admitted = self.gate.admit(priority)?;
-        run_to_end(admitted, Box::pin(verb(self.clone()))).await
+        verb: Pending<'static, T>,
+    ) -> Pending<'_, T> {
+        Box::pin(async move { run_to_end(self.gate.admit(priority)?, verb).await })
     }
 
     /// Runs `save` once few enough other VMs are being saved. A save whose VMM is stuck gives its permit up.
