@@ -152,7 +152,14 @@ impl Memory {
             true => !expected.page_equals(*page, None),
             false => !expected.page_equals(*page, Some(self.mapping())),
         };
-        Ok((0..self.stack.all().end).find(differs))
+        // Most of a guest is a hole in both, and reading those would be most of the work.
+        let mut holes = zeros.clone();
+        for (piece, layer) in self.stack.pieces(self.stack.all()) {
+            if layer.is_some() {
+                holes.remove(piece);
+            }
+        }
+        Ok(holes.gaps_within(self.stack.all()).flat_map(|pages| pages.start..pages.end).find(differs))
     }
 }
 

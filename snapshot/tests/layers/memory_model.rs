@@ -390,6 +390,22 @@ fn a_rebase_can_wait_only_if_much_of_what_it_frees_was_just_written() {
 }
 
 #[test]
+fn the_check_of_a_seal_finds_a_write_over_a_layer_or_a_hole_and_a_page_that_was_lost() {
+    const HUGE_PAGE: u64 = 512;
+    let in_top = 3 * HUGE_PAGE + 7;
+    let write = |page| Touch::Write(Pages::one(page), 2);
+    let lose_layer = Touch::Release(Pages::new(0, HUGE_PAGE));
+    for (touch, page) in [(write(5), 5), (write(20), 20), (write(in_top), in_top), (lose_layer, 4)] {
+        let scratch = common::scratch();
+        let mut vm = Vm::large(scratch.path(), 4 * HUGE_PAGE);
+        vm.write(4, 8, 1);
+        vm.seal(&[], &[], false);
+        vm.guest.touch(&touch);
+        assert_eq!(vm.memory.first_difference().unwrap(), Some(page), "{touch:?}");
+    }
+}
+
+#[test]
 fn a_rebase_of_over_1_gib_cannot_wait() {
     const LIMIT: u64 = (1 << 30) / PAGE_SIZE;
     let scratch = common::scratch();
