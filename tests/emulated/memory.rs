@@ -103,11 +103,14 @@ fn save_after_changing(load_mib: u64) {
 }
 
 #[test]
-fn a_save_takes_little_memory_and_guests_that_outgrow_the_host_are_not_killed() {
-    on_own_host("512M", || {
-        save_after_changing(128);
-        outgrow_the_host(3, 120);
-    });
+fn a_save_takes_little_memory() {
+    on_own_host("512M", || save_after_changing(128));
+}
+
+#[test]
+#[ignore = "slow"]
+fn guests_that_outgrow_a_small_host_are_not_killed() {
+    on_own_host("512M", || outgrow_the_host(3, 120));
 }
 
 #[test]

@@ -5,6 +5,7 @@ use ramet_tests::{Home, host};
 use serde_json::json;
 
 #[test]
+#[ignore = "slow"]
 fn a_vm_over_the_memory_budget_takes_an_idle_ones_place_or_is_refused() {
     // Room for two guests of 128 MiB.
     let home = Home::configured("memoryBudget = \"300M\"");

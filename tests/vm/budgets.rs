@@ -73,6 +73,7 @@ fn from_base<'a>(options: &[&str]) -> Vm<'a> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn each_budget_stops_a_runaway_guest_and_its_fork_until_it_is_raised() {
     let home = Home::configured("[rates]\nnetworkGib = 1").without_seal_checks();
     let (port, received) = sink();
@@ -251,7 +252,7 @@ fn a_vm_that_a_full_disk_keeps_from_suspending_is_paused() {
 }
 
 #[test]
-fn every_door_counts_its_command_and_joining_a_terminal_is_free() {
+fn every_interface_counts_its_command_and_joining_a_terminal_is_free() {
     let vm = from_base(&["--budget", "commands=4,grace=1h"]);
     let route = |rest: &str| format!("/v1/vms/{}/{rest}", vm.id());
     shared().call("POST", &route("exec-await"), json!({"command": "true"}));

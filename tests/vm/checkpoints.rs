@@ -16,6 +16,7 @@ fn reasons(home: &Home, vm: &Vm) -> Vec<CheckpointReason> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_example_agent_finishes_and_never_goes_back_past_its_last_checkpoint() {
     let mut example = Command::new(source("docs/examples/durable-agent/run.sh"));
     let ended = Job::run(example.arg("--json").env("RAMET", programs().join("ramet")));

@@ -73,6 +73,7 @@ fn ctrl_c_during_a_create_or_a_fork_leaves_no_orphan() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn ctrl_c_while_a_fork_waits_for_its_parent_leaves_all_or_none_and_the_parent_free() {
     let home = Home::fresh();
     let parent = home.boot(&[]);

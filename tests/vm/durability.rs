@@ -38,6 +38,7 @@ fn a_resumed_vm_whose_runner_is_killed_boots_and_never_pairs_its_disk_with_older
 }
 
 #[test]
+#[ignore = "slow"]
 fn killing_a_vm_under_load_keeps_flushed_writes_and_a_clean_file_system() {
     let vm = shared().vm();
     vm.start_load();

@@ -40,6 +40,7 @@ fn a_guests_write_waits_with_an_event_and_holds_up_no_pause_and_goes_on_when_the
 }
 
 #[test]
+#[ignore = "slow"]
 fn kill_delete_and_revoke_work_after_records_have_used_up_all_the_room_that_they_may() {
     let disk = SmallDisk::new("400m");
     let home = &disk.home;

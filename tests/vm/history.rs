@@ -40,7 +40,7 @@ fn terminate(home: &Home, vm: &Vm, id: &str) {
 }
 
 #[test]
-fn each_door_records_its_commands_once_with_who_asked() {
+fn each_interface_records_its_commands_once_with_who_asked() {
     let home = shared();
     home.call("PUT", "/v1/secrets/HISTORY", json!({"value": "hunter2-of-history"}));
     let vm = Vm::new(home, home.make_small(json!({"secrets": ["HISTORY"]})));

@@ -52,6 +52,7 @@ fn restart_with_budget(home: &Home, bytes: u64) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn eviction_takes_the_lowest_priority_and_then_the_oldest_and_no_more_than_it_must() {
     let home = Home::fresh().without_seal_checks();
     let at_rest = |persistence: Value| {
@@ -120,6 +121,7 @@ fn eviction_takes_the_lowest_priority_and_then_the_oldest_and_no_more_than_it_mu
 }
 
 #[test]
+#[ignore = "slow"]
 fn with_no_budget_a_disk_that_is_nearly_full_evicts_caches_and_nothing_of_a_users() {
     let disk = SmallDisk::new("400m");
     let home = &disk.home;

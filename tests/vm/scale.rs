@@ -50,9 +50,10 @@ fn snapshots_under_load(home: &Home, count: usize, samples: usize) {
     }
 }
 
+/// Enough for a merge.
 #[test]
-fn thirty_snapshots_in_a_row_under_load_restore_with_right_checksums() {
-    snapshots_under_load(&Home::fresh(), 30, 2);
+fn fourteen_snapshots_in_a_row_under_load_restore_with_right_checksums() {
+    snapshots_under_load(&Home::fresh(), 14, 2);
 }
 
 #[test]

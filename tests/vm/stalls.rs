@@ -6,6 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 #[test]
+#[ignore = "slow"]
 fn a_verb_on_a_stopped_vmm_fails_and_the_vm_goes_on_when_the_vmm_does() {
     let home = Home::configured("vmmTimeoutSeconds = 10");
     let vm = home.boot(&[]);

@@ -7,13 +7,13 @@ import pytest
 
 from ramet import Ramet, errors
 
-PATIENCE = 300
+TIMEOUT = 300
 
 
 def read_until(terminal, wanted):
     seen = b""
     while wanted not in seen:
-        data = terminal.read(PATIENCE)
+        data = terminal.read(TIMEOUT)
         assert data, f"it ended after {seen!r}"
         seen += data
     return seen
@@ -52,7 +52,7 @@ def test_a_command_takes_options_a_timeout_and_a_signal(vm):
     sleeper = vm.commands.start(["sleep", "1000"])
     assert sleeper.output().exit_code is None and sleeper.id in [each.id for each in vm.commands.list()]
     sleeper.kill()
-    assert sleeper.wait(timeout=PATIENCE).exit_code == 128 + signal.SIGTERM
+    assert sleeper.wait(timeout=TIMEOUT).exit_code == 128 + signal.SIGTERM
 
 
 def test_a_repeated_key_runs_nothing_twice(vm):
@@ -62,7 +62,7 @@ def test_a_repeated_key_runs_nothing_twice(vm):
 
 def test_streams_go_on_after_a_suspend_without_repeats(vm):
     job = vm.commands.start("echo one; until [ -e /go ]; do sleep 0.2; done; echo two >&2")
-    following = job.follow(timeout=PATIENCE)
+    following = job.follow(timeout=TIMEOUT)
     assert next(following).data == b"one\n"
     terminal = vm.pty.open(cols=90, rows=20)
     terminal.write("kept=memory; stty size\n")
@@ -77,7 +77,7 @@ def test_streams_go_on_after_a_suspend_without_repeats(vm):
     terminal.resize(cols=70, rows=10)
     terminal.write("touch /go; echo $kept $(stty size)\n")
     assert b"20 90" not in read_until(terminal, b"memory 10 70")
-    assert [(each.stream, each.data) for each in job.follow(timeout=PATIENCE)] == [("stderr", b"two\n")]
+    assert [(each.stream, each.data) for each in job.follow(timeout=TIMEOUT)] == [("stderr", b"two\n")]
     assert [(each.session_id, each.running) for each in vm.pty.list()] == [(terminal.session_id, True)]
     assert vm.user("nobody").pty.list() == []
     vm.pty.close(terminal.session_id)
@@ -87,7 +87,7 @@ def test_streams_go_on_after_a_suspend_without_repeats(vm):
 
 def test_output_that_is_no_longer_kept_is_counted(vm):
     job = vm.commands.start(["head", "-c", "1500000", "/dev/zero"])
-    assert job.wait(timeout=PATIENCE).dropped_bytes > 0
+    assert job.wait(timeout=TIMEOUT).dropped_bytes > 0
     assert sum(len(each.data) for each in job.follow()) + job.missed_bytes == job.position == 1500000
 
 

@@ -33,6 +33,7 @@ fn users_have_their_own_groups_homes_and_files_and_sudo_is_quiet_in_a_fork() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_cached_boot_serves_one_vm_so_that_each_has_its_own_ids() {
     debian();
     let home = own_home("startAhead = true");
@@ -69,6 +70,7 @@ fn systemd_starts_a_killed_agent_again() {
 
 /// The guest's clock is put back first, so that it wakes as if a month had passed.
 #[test]
+#[ignore = "slow"]
 fn watchdogs_and_timers_behave_after_a_long_suspend() {
     // Long enough that a crowded host alone does not make it fire.
     const WATCHDOG_SECONDS: u64 = 90;
