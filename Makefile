@@ -47,7 +47,7 @@ VM_MODULES := $(basename $(notdir $(wildcard tests/vm/*.rs)))
 LATE_MODULES := policy ports recreate resume scale store vmm
 ON_KVM := --config 'target.$(TRIPLE).runner = ["tests/on-kvm.sh"]'
 
-.PHONY: all tools programs demo check docs lint lint-rust lint-scripts test test-all test-unit test-rust test-scripts
+.PHONY: all tools programs kernel demo check docs lint lint-rust lint-scripts test test-all test-unit test-rust test-scripts
 .PHONY: test-guests test-programs test-vm test-vm-early test-vm-late
 .PHONY: test-hosts test-emulated test-linux test-clients test-tools test-api test-deb test-install releases deb bench fuzz clean
 ifndef SIDE_BY_SIDE
@@ -76,6 +76,8 @@ $(BUILT)/ramet-guest: programs ;
 
 $(LINKS): | programs
 	@mkdir -p $(@D) && ln -sfn ../$(TRIPLE)/release/$(@F) $@
+
+kernel: $(GUEST)/vmlinux
 
 # A new file takes the old one's name, because VMs link to the parts that are read-only.
 $(GUEST)/vmlinux: guest-kernel/build.sh $(wildcard guest-kernel/config/* $(RAMET_KERNEL_SOURCE)) | tools
