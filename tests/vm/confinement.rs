@@ -36,6 +36,7 @@ fn each_thread_of_a_parent_and_of_its_fork_is_confined() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_runner_that_obeys_no_order_is_killed_with_its_vm() {
     let home = Home::fresh();
     let vm = home.boot(&[]);

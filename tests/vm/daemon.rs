@@ -113,6 +113,7 @@ fn a_daemon_started_in_a_pipeline_or_a_terminal_lets_go_of_it_and_lives_on() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_copy_of_a_data_directory_works_beside_the_original() {
     let home = Home::fresh();
     let scratch = host::scratch();

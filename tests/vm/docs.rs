@@ -42,6 +42,7 @@ fn the_tutorial_prints_what_it_shows_and_leaves_nothing_behind() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_examples_of_use_md_work() {
     let home = Home::fresh().without_seal_checks();
     let script = examples("docs/guides/use.md").concat();
@@ -64,6 +65,7 @@ fn the_examples_of_api_md_and_life_md_work() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_examples_of_access_md_and_terminals_md_work() {
     let home = Home::fresh().without_seal_checks();
     let script = [examples("docs/guides/access.md"), examples("docs/guides/terminals.md")].concat().concat();

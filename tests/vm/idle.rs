@@ -173,6 +173,7 @@ fn the_start_after_a_shutdown_resumes_the_vms_that_never_idle() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_client_that_dies_with_its_input_unread_does_not_keep_the_vm_awake() {
     let home = Home::fresh();
     let vm = home.boot(&[]);

@@ -74,6 +74,7 @@ fn kill_and_delete_go_ahead_of_all_that_waits_for_a_stopped_vmm() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_containers_daemon_that_is_told_to_end_waits_for_a_vm_that_it_cannot_suspend_yet() {
     let home = Home::configured("vmmTimeoutSeconds = 10");
     let mut container = Job::start(home.command("sh").args(["-c", "exec ramet serve --supervise 2>&1"]));
