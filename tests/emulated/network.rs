@@ -14,6 +14,17 @@ fn ports_and_egress_are_those_of_the_real_host() {
     isolated(check_ports_and_egress);
 }
 
+/// The inner daemon logs the cause, and the outer process ends only when the emulated host has.
+#[test]
+fn a_gateway_port_in_use_is_the_one_line_error_of_the_command_that_starts_the_daemon() {
+    let taken = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let address = taken.local_addr().unwrap();
+    let home = Home::configured(&format!("emulate = true\ngatewayListen = \"{address}\""));
+    let cause =
+        format!("cannot start the daemon: cannot start the gateway: host port {} is in use", address.port());
+    home.ramet(&["vm", "list"]).fails(1, &cause);
+}
+
 fn check_ports_and_egress(world: &World) {
     let home = Home::fresh();
     let on_loopback = serve_on_host("loopback");
